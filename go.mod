@@ -1,6 +1,6 @@
 module github.com/rdma/rdma
 
-go 1.26.8
+go 1.26.0
 
 require (
 	github.com/pkg/errors v0.9.1

@@ -1,0 +1,124 @@
+package driver
+
+import "math/bits"
+
+// The descriptors in this file have the layout of their libibverbs twins on 64-bit
+// little-endian Linux, so the cgo core hands them over without a copy. They hold no
+// Go pointer.
+
+// SGE is an ibv_sge. sideway sends none of length 0, and sets LKey on inline requests too.
+type SGE struct {
+	Addr uint64
+	Len  uint32
+	LKey uint32
+}
+
+// SendOp is an ibv_wr_opcode.
+type SendOp uint32
+
+// The send-queue operations.
+const (
+	OpWrite SendOp = iota
+	OpWriteImm
+	OpSend
+	OpSendImm
+	OpRead
+	OpCompareSwap
+	OpFetchAdd
+	OpLocalInvalidate
+	OpBind
+	OpSendInvalidate
+)
+
+// SendFlags are ibv_send_flags.
+type SendFlags uint32
+
+// The flags of a send request.
+const (
+	Fence SendFlags = 1 << iota
+	Signaled
+	Solicited
+	Inline
+)
+
+// SendWR is an ibv_send_wr. Descriptors are reused: what the operation does not
+// need holds old values.
+type SendWR struct {
+	ID     uint64
+	_      [2]uint64 // next and sg_list, which the cgo core fills in
+	NumSGE int32
+	Op     SendOp
+	Flags  SendFlags
+	// Imm is immediate data in network order (see NetworkOrder), or the key to
+	// invalidate in host order.
+	Imm   uint32
+	union [4]uint64
+	_     uint64 // XRC
+	Bind  Bind
+}
+
+// Bind is the bind_mw part of an ibv_send_wr.
+type Bind struct {
+	MW     Handle
+	RKey   uint32
+	_      uint32
+	MR     Handle
+	Addr   uint64
+	Len    uint64
+	Access uint32
+	_      uint32
+}
+
+// SetRemote sets the target of a write or read.
+func (w *SendWR) SetRemote(addr uint64, rkey uint32) {
+	w.union[0], w.union[1] = addr, uint64(rkey)
+}
+
+// Remote returns the target of a write or read.
+func (w *SendWR) Remote() (addr uint64, rkey uint32) {
+	return w.union[0], uint32(w.union[1])
+}
+
+// SetAtomic sets the target and operands of an atomic.
+func (w *SendWR) SetAtomic(addr uint64, rkey uint32, compareOrAdd, swap uint64) {
+	w.union = [4]uint64{addr, compareOrAdd, swap, uint64(rkey)}
+}
+
+// Atomic returns the target and operands of an atomic.
+func (w *SendWR) Atomic() (addr uint64, rkey uint32, compareOrAdd, swap uint64) {
+	return w.union[0], uint32(w.union[3]), w.union[1], w.union[2]
+}
+
+// SetDestination sets where a UD send goes.
+func (w *SendWR) SetDestination(ah Handle, qpNum, qkey uint32) {
+	w.union[0], w.union[1] = uint64(ah), uint64(qpNum)|uint64(qkey)<<32
+}
+
+// Destination returns where a UD send goes.
+func (w *SendWR) Destination() (ah Handle, qpNum, qkey uint32) {
+	return Handle(w.union[0]), uint32(w.union[1]), uint32(w.union[1] >> 32)
+}
+
+// RecvWR is an ibv_recv_wr.
+type RecvWR struct {
+	ID     uint64
+	_      [2]uint64 // next and sg_list, which the cgo core fills in
+	NumSGE int32
+	_      uint32
+}
+
+// SendList is a batch of send requests. Each takes its NumSGE elements from SGEs in
+// turn. A driver keeps neither slice once the post returns.
+type SendList struct {
+	WRs  []SendWR
+	SGEs []SGE
+}
+
+// RecvList is a batch of receive requests, laid out like a SendList.
+type RecvList struct {
+	WRs  []RecvWR
+	SGEs []SGE
+}
+
+// NetworkOrder converts immediate data to or from the form that descriptors hold.
+func NetworkOrder(v uint32) uint32 { return bits.ReverseBytes32(v) }
