@@ -53,7 +53,6 @@ type Features struct {
 	MemoryWindows  bool // type 2
 	OnDemandPaging bool
 	Timestamps     bool
-	ResizeSRQ      bool
 }
 
 // PortState is an ibv_port_state.

@@ -40,8 +40,6 @@ type Device interface {
 	// QueryGIDs returns the filled slots. Netdev is empty where the interface is not
 	// visible; Subnet is left to sideway.
 	QueryGIDs(port uint8) (gid.Table, error)
-	// QueryGID reads one slot, cheaply enough for every connection. An empty one is ENODATA.
-	QueryGID(port uint8, index int) (gid.Entry, error)
 	QueryPKey(port uint8, index int) (uint16, error)
 	// Counters returns the port's counters under their sysfs names.
 	Counters(port uint8) (map[string]uint64, error)
@@ -161,7 +159,6 @@ type SRQ interface {
 	Receiver
 	Query() (SRQAttributes, error)
 	SetLimit(limit int) error
-	Resize(maxWR int) error
 }
 
 // QPConfig describes a queue pair. Only requests with the Signaled flag, and failed
