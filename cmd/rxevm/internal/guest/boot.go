@@ -1,0 +1,153 @@
+//go:build linux
+
+// Package guest is the init process of the virtual machine. It is rxevm's own
+// executable, copied into the initramfs.
+package guest
+
+import (
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
+)
+
+const maxOpenFiles = 1 << 20
+
+// IsInit reports whether this process is the guest's init.
+func IsInit() bool {
+	return os.Getpid() == 1 && os.Getenv(protocol.GuestVariable) != ""
+}
+
+// Main boots the guest and serves one job. The host ends the machine when it has
+// the result, so Main returns only after a failure, which it prints on the console.
+func Main() {
+	fmt.Fprintln(os.Stderr, "init:", serve())
+	_ = unix.IoctlSetInt(int(os.Stderr.Fd()), unix.TCSBRK, 1) // tcdrain
+	_ = unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)
+}
+
+func serve() error {
+	for _, step := range []func() error{mountKernelFiles, loadModules, raiseLimits, addDevice} {
+		if err := step(); err != nil {
+			return err
+		}
+	}
+	port, err := openPort()
+	if err != nil {
+		return err
+	}
+	if _, err := port.Write([]byte{protocol.Ready}); err != nil {
+		return errors.Wrap(err, "report to the host")
+	}
+
+	// Every run starts here, from the snapshot.
+	conn := protocol.NewConn(port)
+	job, err := conn.ReceiveJob()
+	if err != nil {
+		return errors.Wrap(err, "receive the command")
+	}
+	exit := protocol.Message{Kind: protocol.Exit}
+	if exit.Code, err = run(conn, job); err != nil {
+		exit.Data = []byte(err.Error())
+	}
+	if err := conn.Send(exit); err != nil {
+		return errors.Wrap(err, "send the exit status")
+	}
+	for {
+		time.Sleep(time.Hour)
+	}
+}
+
+func loadModules() error {
+	dir := "/" + protocol.ModuleDir
+	entries, err := os.ReadDir(dir)
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	for _, entry := range entries {
+		image, err := os.ReadFile(filepath.Join(dir, entry.Name()))
+		if err != nil {
+			return errors.WithStack(err)
+		}
+		// ENODEV comes from an accelerated variant that this CPU cannot run.
+		if err := unix.InitModule(image, ""); err != nil && !errors.Is(err, unix.ENODEV) {
+			return errors.Wrapf(err, "load module %s", entry.Name())
+		}
+	}
+	return errors.WithStack(os.RemoveAll(dir))
+}
+
+func raiseLimits() error {
+	for resource, limit := range map[int]uint64{
+		unix.RLIMIT_MEMLOCK: unix.RLIM_INFINITY,
+		unix.RLIMIT_NOFILE:  maxOpenFiles,
+	} {
+		if err := unix.Setrlimit(resource, &unix.Rlimit{Cur: limit, Max: limit}); err != nil {
+			return errors.Wrapf(err, "raise limit %d", resource)
+		}
+	}
+	return nil
+}
+
+// addDevice makes the network and the RDMA device with the host's iproute2. It
+// unmounts the host's files afterwards: QEMU cannot snapshot a mounted export.
+func addDevice() error {
+	// With duplicate address detection, IPv6 addresses are unusable for a second.
+	if err := os.WriteFile("/proc/sys/net/ipv6/conf/default/accept_dad", []byte("0"), 0); err != nil {
+		return errors.WithStack(err)
+	}
+	if err := unix.Sethostname([]byte("localhost")); err != nil {
+		return errors.Wrap(err, "set the host name")
+	}
+	if err := mountHost(); err != nil {
+		return err
+	}
+	cmd := exec.Command("/bin/sh", "-exc", `
+		ip link set lo up
+		ip link del dummy0
+		ip link add eth0 address 02:00:00:00:00:01 type dummy
+		ip address add 192.0.2.1/24 dev eth0
+		ip link set eth0 up
+		rdma link add `+protocol.Device+` type rxe netdev eth0`)
+	cmd.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}
+	cmd.Dir = "/"
+	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: hostRoot}
+	if out, err := cmd.CombinedOutput(); err != nil {
+		return errors.Wrapf(err, "add %s:\n%s", protocol.Device, out)
+	}
+	// The kernel fills the GID table in the background.
+	err := await("the IPv4 GID", func() bool {
+		_, err := os.ReadFile("/sys/class/infiniband/" + protocol.Device + "/ports/1/gid_attrs/types/1")
+		return err == nil
+	})
+	if err != nil {
+		return err
+	}
+	return errors.Wrap(unix.Unmount(hostRoot, 0), "unmount the host's files")
+}
+
+func openPort() (port *os.File, err error) {
+	err = await("the serial port", func() bool {
+		if names, _ := filepath.Glob("/dev/vport*p1"); len(names) > 0 {
+			port, _ = os.OpenFile(names[0], os.O_RDWR, 0)
+		}
+		return port != nil
+	})
+	return port, err
+}
+
+func await(what string, done func() bool) error {
+	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return errors.Errorf("%s did not appear", what)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,75 @@
+//go:build linux
+
+package vm
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+)
+
+// cached makes sure that the folder dir exists, with build filling it if not.
+// The folder appears whole or not at all, and of concurrent callers one builds
+// while the others wait.
+func cached(dir string, build func(dir string) error) error {
+	if touch(dir) {
+		return nil
+	}
+	parent := filepath.Dir(dir)
+	if err := os.MkdirAll(parent, 0o700); err != nil {
+		return errors.Wrap(err, "make the cache (XDG_CACHE_HOME moves it)")
+	}
+	lock, err := os.OpenFile(dir+".lock", os.O_CREATE|os.O_RDWR, 0o600)
+	if err != nil {
+		return errors.WithStack(err)
+	}
+	defer lock.Close()
+	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
+		return errors.Wrapf(err, "lock %s", lock.Name())
+	}
+	if touch(dir) {
+		return nil
+	}
+
+	partial := dir + ".partial"
+	if err := os.RemoveAll(partial); err != nil { // left by a run that was killed
+		return errors.WithStack(err)
+	}
+	if err := os.Mkdir(partial, 0o700); err != nil {
+		return errors.WithStack(err)
+	}
+	if err := build(partial); err != nil {
+		_ = os.RemoveAll(partial)
+		return err
+	}
+	return errors.WithStack(os.Rename(partial, dir))
+}
+
+// touch reports whether dir exists, and marks it as used.
+func touch(dir string) bool {
+	now := time.Now()
+	_ = os.Chtimes(dir, now, now)
+	_, err := os.Stat(dir)
+	return err == nil
+}
+
+// prune removes the entries of dir that have been unused for maxAge.
+func prune(dir string, maxAge time.Duration) {
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > maxAge {
+			_ = os.RemoveAll(filepath.Join(dir, entry.Name()))
+		}
+	}
+}
+
+// digest names a cache entry after everything that went into it.
+func digest(parts ...string) string {
+	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
+	return fmt.Sprintf("%x", sum[:8])
+}

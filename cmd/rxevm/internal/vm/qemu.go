@@ -1,0 +1,159 @@
+//go:build linux
+
+package vm
+
+import (
+	"encoding/json"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/errors"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
+)
+
+var kernelOptions = []string{
+	"console=ttyS0", "loglevel=5", protocol.GuestVariable + "=1",
+	// Any oops ends the machine, through -no-reboot.
+	"oops=panic", "panic=-1",
+	// A busy host stalls the guest, which must not take that for its own fault.
+	"nowatchdog", "no_timer_check", "tsc=reliable", "rcupdate.rcu_cpu_stall_suppress=1",
+	// Hardening costs much under emulation, and this guest guards nothing.
+	"mitigations=off", "nokaslr", "init_on_alloc=0", "randomize_kstack_offset=off", "audit=0", "cryptomgr.notests",
+}
+
+// hostCPU describes the processor: a snapshot holds its features and clock rate.
+func hostCPU() string {
+	info, _ := os.ReadFile("/proc/cpuinfo")
+	return strings.Join(regexp.MustCompile(`(?m)^(model name|flags)\s*:.*`).FindAllString(string(info), 2), "\n")
+}
+
+// hardware is the part of QEMU's arguments that a snapshot depends on.
+func hardware(cfg Config, kernelDir, cpu string) []string {
+	// Emulated, "rep movsb" copies a byte at a time, and five-level paging slows every TLB miss.
+	accel, model := "tcg,thread=multi", "max,erms=off,fsrm=off,la57=off"
+	if regexp.MustCompile(`\b(vmx|svm)\b`).MatchString(cpu) && unix.Access("/dev/kvm", unix.R_OK|unix.W_OK) == nil {
+		accel, model = "kvm", "host"
+	}
+	return []string{
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none",
+		"-machine", "pc,memory-backend=ram", "-accel", accel, "-cpu", model,
+		"-smp", strconv.Itoa(cfg.CPUs), "-m", fmt.Sprintf("%dM", cfg.MemoryMiB),
+		"-kernel", filepath.Join(kernelDir, kernelFile), "-append", strings.Join(kernelOptions, " "),
+		"-chardev", "socket,id=monitor,fd=3", "-mon", "monitor,mode=control",
+		"-chardev", "socket,id=port,fd=4", "-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port,nr=1",
+		"-chardev", "socket,id=console,fd=5", "-serial", "chardev:console",
+		"-virtfs", "local,path=/,security_model=none,multidevs=remap,readonly=on,mount_tag=" + protocol.ReadOnlyTag,
+		"-virtfs", "local,path=/,security_model=none,multidevs=remap,mount_tag=" + protocol.WritableTag,
+	}
+}
+
+// machine is a running QEMU.
+type machine struct {
+	cmd     *exec.Cmd
+	monitor *os.File
+	replies *json.Decoder
+	port    *os.File
+	console console       // read it only after stop
+	faulted chan struct{} // closed when the kernel reports a fault
+	silent  chan struct{} // closed at the end of the console
+}
+
+// dieWithParent also keeps the terminal's signals from the child. The kernel
+// sends Pdeathsig when the parent thread ends, which in Go happens only to a
+// locked thread, and rxevm locks none.
+func dieWithParent() *syscall.SysProcAttr {
+	return &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
+}
+
+// startMachine runs QEMU in dir and copies its console to echo.
+func startMachine(dir string, args []string, echo io.Writer) (*machine, error) {
+	path, err := find(qemuProgram)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	var ours, theirs [3]*os.File // monitor, port, console
+	for i := range ours {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return nil, errors.Wrap(err, "make a socket for QEMU")
+		}
+		ours[i], theirs[i] = os.NewFile(uintptr(pair[0]), "qemu"), os.NewFile(uintptr(pair[1]), "rxevm")
+		defer theirs[i].Close()
+	}
+	m := &machine{
+		cmd:     exec.Command(path, args...),
+		monitor: ours[0],
+		replies: json.NewDecoder(ours[0]),
+		port:    ours[1],
+		faulted: make(chan struct{}),
+		silent:  make(chan struct{}),
+	}
+	m.cmd.Dir = dir
+	m.cmd.ExtraFiles = theirs[:]
+	m.cmd.Stderr = theirs[2]
+	m.cmd.SysProcAttr = dieWithParent()
+	if err := m.cmd.Start(); err != nil {
+		return nil, errors.WithStack(err)
+	}
+	go func() {
+		defer close(m.silent)
+		defer ours[2].Close()
+		m.console.read(ours[2], echo, func() { close(m.faulted) })
+	}()
+	return m, nil
+}
+
+func (m *machine) kill() { _ = m.cmd.Process.Kill() }
+
+// stop ends the machine. It returns the kernel's fault if there was one, and
+// otherwise cause, if any, with the log.
+func (m *machine) stop(cause error) error {
+	m.kill()
+	_ = m.cmd.Wait()
+	<-m.silent
+	_ = m.monitor.Close()
+	_ = m.port.Close()
+	if m.console.fault != "" {
+		cause = errors.Errorf("the guest kernel failed: %s", m.console.fault)
+	}
+	if cause == nil {
+		return nil
+	}
+	return fmt.Errorf("%w%s", cause, m.console.tail())
+}
+
+// ask sends one QMP command, with the JSON object arguments and any descriptors,
+// and returns the status field of the answer.
+func (m *machine) ask(command, arguments string, fds ...int) (status string, err error) {
+	var rights []byte
+	if len(fds) > 0 {
+		rights = unix.UnixRights(fds...)
+	}
+	request := fmt.Appendf(nil, `{"execute":%q,"arguments":%s}`, command, arguments)
+	if err := unix.Sendmsg(int(m.monitor.Fd()), request, rights, nil, unix.MSG_NOSIGNAL); err != nil {
+		return "", errors.Wrap(err, "QEMU stopped")
+	}
+	for {
+		var reply struct {
+			Return *struct{ Status string }
+			Error  *struct{ Desc string }
+		}
+		switch err := m.replies.Decode(&reply); {
+		case err != nil:
+			return "", errors.Wrap(err, "QEMU stopped")
+		case reply.Error != nil:
+			return "", errors.Errorf("QEMU refused %s: %s", command, reply.Error.Desc)
+		case reply.Return != nil: // anything else is the greeting or an event
+			return reply.Return.Status, nil
+		}
+	}
+}

@@ -1,0 +1,72 @@
+//go:build linux
+
+package vm
+
+import (
+	"bytes"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+)
+
+const qemuProgram = "qemu-system-x86_64"
+
+// packageOf gives the Debian package of each program that rxevm runs.
+var packageOf = map[string]string{
+	qemuProgram: "qemu-system-x86",
+	"ip":        "iproute2",
+	"rdma":      "iproute2",
+	"apt-cache": "apt",
+	"apt-get":   "apt",
+	"dpkg-deb":  "dpkg",
+	"depmod":    "kmod",
+	"modprobe":  "kmod",
+	"xz":        "xz-utils",
+}
+
+// find also looks in the folders that only root has in its PATH.
+func find(program string) (path string, err error) {
+	for _, dir := range []string{"", "/usr/sbin", "/sbin"} {
+		if path, err = exec.LookPath(filepath.Join(dir, program)); err == nil {
+			break
+		}
+	}
+	return path, err
+}
+
+// need names, in one error, all the programs that are missing.
+func need(programs ...string) error {
+	var missing, packages []string
+	for _, program := range programs {
+		if _, err := find(program); err != nil {
+			missing = append(missing, program)
+			packages = append(packages, packageOf[program])
+		}
+	}
+	if len(missing) == 0 {
+		return nil
+	}
+	slices.Sort(packages)
+	return errors.Errorf("cannot find %s; run: sudo apt-get install %s",
+		strings.Join(missing, ", "), strings.Join(slices.Compact(packages), " "))
+}
+
+// output runs a program in dir and returns its stdout.
+func output(dir, program string, args ...string) ([]byte, error) {
+	path, err := find(program)
+	if err != nil {
+		return nil, errors.WithStack(err)
+	}
+	var stderr bytes.Buffer
+	cmd := exec.Command(path, args...)
+	cmd.Dir = dir
+	cmd.Env = append(os.Environ(), "LC_ALL=C")
+	cmd.Stderr = &stderr
+	cmd.SysProcAttr = dieWithParent()
+	out, err := cmd.Output()
+	return out, errors.Wrapf(err, "%s %s: %s", program, strings.Join(args, " "), bytes.TrimSpace(stderr.Bytes()))
+}
