@@ -1,0 +1,160 @@
+package rxetest
+
+import (
+	"fmt"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// End is one end of a Link.
+type End struct {
+	Device    string     // the RDMA device
+	Interface string     // the network interface under it
+	Addr      netip.Addr // its address, which is also its GID at GIDIndex
+
+	mac   string
+	table int // routes the traffic that leaves through this end
+}
+
+// Link is two Soft-RoCE devices on the ends of a veth pair. Packets for one end's
+// address leave through the other end, whether or not their source is bound. Only
+// an end's traffic to itself, from its own address, stays off the link.
+type Link struct {
+	A, B End
+
+	t testing.TB
+}
+
+var (
+	linksMu sync.Mutex
+	links   int // made by this process, so that a new link never has an old one's names
+)
+
+// NewLink makes a link with no loss, and removes it when the test ends. The kernel
+// cannot remove a device that is open, so close both by then.
+func NewLink(t testing.TB) *Link {
+	t.Helper()
+	Require(t)
+	linksMu.Lock()
+	defer linksMu.Unlock()
+	l := &Link{A: newEnd(links, 1), B: newEnd(links, 2), t: t}
+	links++
+
+	// The rule for local addresses comes first by default, and would keep all
+	// packets off the link.
+	if Run(t, "ip", "rule", "show", "pref", "0") != "" {
+		batch(t, "ip", "rule add pref 100 lookup local\nrule del pref 0\n")
+	}
+	batch(t, "ip", fmt.Sprintf("link add %s address %s type veth peer name %s address %s\n",
+		l.A.Interface, l.A.mac, l.B.Interface, l.B.mac)+l.script(rules("add")))
+	t.Cleanup(func() { batch(t, "ip", l.script(rules("del"))+"link del "+l.A.Interface+"\n") })
+
+	for _, end := range []End{l.A, l.B} {
+		for setting, value := range map[string]string{
+			"ipv4/conf/%s/accept_local": "1",
+			"ipv4/conf/%s/rp_filter":    "0",
+			"ipv6/conf/%s/disable_ipv6": "1", // its chatter would count as dropped packets
+		} {
+			require.NoError(t, os.WriteFile("/proc/sys/net/"+fmt.Sprintf(setting, end.Interface), []byte(value), 0))
+		}
+	}
+	batch(t, "rdma", l.script("link add $device type rxe netdev $interface"))
+	t.Cleanup(func() { batch(t, "rdma", l.script("link delete $device")) })
+	l.Up()
+	l.SetLoss(0)
+	return l
+}
+
+func newEnd(link, side int) End {
+	n := 2*link + side
+	return End{
+		Device:    fmt.Sprintf("rxe%d", n),
+		Interface: fmt.Sprintf("veth%d", n),
+		Addr:      netip.AddrFrom4([4]byte{198, 18, byte(link), byte(side)}), // the range for benchmarks
+		mac:       fmt.Sprintf("02:00:00:01:%02x:%02x", byte(link), side),
+		table:     1000 + n,
+	}
+}
+
+// rules send what is addressed to the far end over the link, until it has arrived.
+func rules(verb string) string {
+	return strings.ReplaceAll(`
+		rule VERB pref 10 to $addr iif $interface lookup local
+		rule VERB pref 10 to $addr from $addr lookup local
+		rule VERB pref 20 to $farAddr lookup $table`, "VERB", verb)
+}
+
+// script fills in template once for each end.
+func (l *Link) script(template string) string {
+	var lines string
+	for _, ends := range [][2]End{{l.A, l.B}, {l.B, l.A}} {
+		near, far := ends[0], ends[1]
+		lines += strings.NewReplacer(
+			"$device", near.Device, "$interface", near.Interface, "$addr", near.Addr.String(),
+			"$table", strconv.Itoa(near.table), "$farAddr", far.Addr.String(), "$farMAC", far.mac,
+		).Replace(template) + "\n"
+	}
+	return lines
+}
+
+// SetLoss drops that percentage of the packets in each direction, at random. At
+// 100 each end sees what it would if the other's host had died.
+func (l *Link) SetLoss(percent float64) {
+	l.t.Helper()
+	// The limit is high so that a full queue adds no drops of its own.
+	batch(l.t, "tc", l.script(fmt.Sprintf("qdisc replace dev $interface root netem limit 100000 loss %f%%", percent)))
+}
+
+// Dropped counts the packets that SetLoss has dropped, both directions together.
+// A test of loss should require that it rose.
+func (l *Link) Dropped() int {
+	l.t.Helper()
+	type qdisc struct {
+		Dev   string `json:"dev"`
+		Drops int    `json:"drops"`
+	}
+	dropped := 0
+	for _, q := range query[qdisc](l.t, "tc", "-s", "qdisc", "show") {
+		if q.Dev == l.A.Interface || q.Dev == l.B.Interface {
+			dropped += q.Drops
+		}
+	}
+	return dropped
+}
+
+// Down takes both interfaces down, and waits until both ports say so.
+func (l *Link) Down() {
+	l.t.Helper()
+	batch(l.t, "ip", l.script("link set $interface down"))
+	l.awaitPorts("state", "DOWN")
+}
+
+// Up undoes Down, and waits until both ports are active and have their GIDs.
+func (l *Link) Up() {
+	l.t.Helper()
+	// An interface that goes down loses its routes and neighbours.
+	batch(l.t, "ip", l.script(`
+		address replace $addr/24 dev $interface
+		link set $interface up
+		neighbour replace $farAddr lladdr $farMAC dev $interface nud permanent
+		route replace $farAddr dev $interface src $addr table $table`))
+	l.awaitPorts("state", "ACTIVE")
+	l.awaitPorts(fmt.Sprintf("gids/%d", GIDIndex), ":ffff:")
+}
+
+func (l *Link) awaitPorts(file, want string) {
+	l.t.Helper()
+	for _, end := range []End{l.A, l.B} {
+		path := "/sys/class/infiniband/" + end.Device + "/ports/1/" + file
+		require.True(l.t, eventually(func() bool {
+			text, _ := os.ReadFile(path)
+			return strings.Contains(string(text), want)
+		}), "%s never showed %s", path, want)
+	}
+}
