@@ -55,7 +55,9 @@ func guestEnv(host []string, kernel string) []string {
 func scratchDirs(dirs ...string) []string {
 	var found []string
 	for _, dir := range dirs {
-		if path, err := resolve(dir); dir != "" && err == nil && !within(path, guestOwned) {
+		path, _ := resolve(dir)
+		info, err := os.Stat(path)
+		if dir != "" && err == nil && info.IsDir() && path != "/" && !within(path, guestOwned) {
 			found = append(found, path)
 		}
 	}
@@ -81,6 +83,9 @@ func sharedPaths(opts options) ([]string, error) {
 		}
 		if within(path, guestOwned) {
 			return nil, errors.Errorf("cannot share %q: the guest has its own /dev, /proc and /sys", given)
+		}
+		if path == "/" {
+			return nil, errors.New("cannot share the root; name a folder under it")
 		}
 		shared = append(shared, path)
 	}
