@@ -130,7 +130,7 @@ func onesComplementSum(header []byte) uint16 {
 //
 // On InfiniBand, add the completion's source LID, service level and path bits before Build.
 func (h GRH) Reply(table gid.Table, port uint8) (AddressHandleAttribute, error) {
-	var candidates gid.Table
+	candidates := make(gid.Table, 0, 8) // on the stack, for a server that answers every datagram
 	for _, e := range table {
 		if (e.Type == gid.RoCEv2) == (h.Type == gid.RoCEv2) && (e.GID == h.DestGID || h.DestGID.IsMulticast()) {
 			candidates = append(candidates, e)

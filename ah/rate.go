@@ -41,7 +41,7 @@ const (
 var rateNames = spell.Names[Rate]{
 	Package: "ah", Type: "Rate", Prefixes: []string{"IBV_RATE_", "IB_RATE_", "Rate"},
 	Values: []spell.Name[Rate]{
-		{Value: RateMax, Text: "max"},
+		{Value: RateMax, Text: "max", Also: []string{"0"}},
 		rateName(Rate2500Mbps, "2.5"),
 		rateName(Rate5Gbps, "5"),
 		rateName(Rate10Gbps, "10"),
@@ -69,18 +69,15 @@ var rateNames = spell.Names[Rate]{
 }
 
 func rateName(r Rate, gbps string) spell.Name[Rate] {
-	return spell.Name[Rate]{Value: r, Text: gbps + " Gb/s", Also: []string{gbps + "G", gbps + "Gbps", gbps + "Gb/sec", gbps + "Gbit/s"}}
+	also := []string{gbps, gbps + "G", gbps + "Gbps", gbps + "Gb/sec", gbps + "Gbit/s"}
+	return spell.Name[Rate]{Value: r, Text: gbps + " Gb/s", Also: also}
 }
 
 // ParseRate reads a speed such as "100 Gb/s", "100G", "IBV_RATE_100_GBPS" or "max", in any letter
 // case. A bare number is a speed in Gb/s, never a code.
 func ParseRate(text string) (Rate, error) {
 	// Underscores are otherwise dropped, which would make 25 of C's 2_5.
-	text = strings.Replace(text, "2_5", "2.5", 1)
-	if bare := strings.TrimSpace(text); bare != "0" && strings.Trim(bare, "0123456789.") == "" {
-		text = bare + "G"
-	}
-	return rateNames.Parse(text)
+	return rateNames.ParseName(strings.Replace(text, "2_5", "2.5", 1))
 }
 
 // Valid reports whether r is one of the rates above.

@@ -98,5 +98,5 @@ func (t Table) notFound(filters []Filter) error {
 		}
 	}
 	return errors.WithStack(fmt.Errorf("%w: none is %s; add such an address or use one of the filled slots: %v",
-		ErrNotFound, strings.Join(wanted, " and "), t))
+		ErrNotFound, strings.Join(wanted, " and "), t.String()))
 }

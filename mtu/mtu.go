@@ -73,10 +73,10 @@ func FromBytes(n int) (MTU, error) {
 // Parse reads a size such as "1024", "4K", "IBV_MTU_1024" or ibv_devinfo's "1024 (3)", in any
 // letter case. A bare number is always bytes, never a code.
 func Parse(text string) (MTU, error) {
-	if n, err := strconv.ParseInt(spell.Fold(text), 0, 32); err == nil {
+	if n, ok := spell.Number[uint32](text); ok {
 		return FromBytes(int(n))
 	}
-	return names.Parse(text)
+	return names.ParseName(text)
 }
 
 // Min returns the smaller MTU, which is the one that two ports can agree on.

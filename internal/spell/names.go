@@ -53,13 +53,18 @@ func (n *Names[T]) String(v T) string {
 
 // Parse reads an enum value from its name or number.
 func (n *Names[T]) Parse(text string) (T, error) {
+	if v, ok := Number[T](text); ok && n.Has(v) {
+		return v, nil
+	}
+	return n.ParseName(text)
+}
+
+// ParseName reads an enum value from its name only, for enums whose names are themselves numbers.
+func (n *Names[T]) ParseName(text string) (T, error) {
 	if err := CheckLen(n.Package, text); err != nil {
 		return 0, err
 	}
 	if v, ok := n.named(text); ok {
-		return v, nil
-	}
-	if v, ok := number[T](text); ok && n.Has(v) {
 		return v, nil
 	}
 	return 0, n.unknown(text)
@@ -107,7 +112,7 @@ func (n *Names[T]) ParseBits(text string) (T, error) {
 		for word := range strings.FieldsSeq(part) {
 			v, ok := n.named(word)
 			if !ok {
-				v, ok = number[T](word)
+				v, ok = Number[T](word)
 			}
 			if !ok && Fold(word) != "NONE" {
 				return 0, n.unknown(word)
@@ -143,8 +148,11 @@ func (n *Names[T]) unknown(text string) error {
 	return errors.Errorf("%s: unknown %s %s: use one of %s", n.Package, n.Type, Quote(text), strings.Join(known, ", "))
 }
 
-// number reads decimal, or hex after 0x. Zeros in front are padding, not a sign of octal.
-func number[T Integer](text string) (T, bool) {
+// Number reads decimal, or hex after 0x. Zeros in front are padding, not a sign of octal.
+func Number[T Integer](text string) (T, bool) {
+	if len(text) > MaxLen {
+		return 0, false
+	}
 	text, base := strings.ToLower(strings.TrimSpace(text)), 10
 	if digits, ok := strings.CutPrefix(text, "0x"); ok {
 		text, base = digits, 16
