@@ -1,0 +1,116 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "datapath.h"
+// #include "verbs.h"
+import "C"
+
+import (
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type cq struct {
+	poller     C.struct_sw_poller
+	timestamps bool
+	device     *device
+	raw        *C.struct_sw_ibv_cq
+	channel    *channel
+	owner      owner
+}
+
+func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
+	c := &cq{device: d, channel: config.Channel.(*channel), owner: newOwner(), timestamps: config.Timestamps}
+	attr := C.struct_sw_ibv_cq_init_attr_ex{
+		cqe:         C.uint32_t(config.Entries),
+		cq_context:  c.owner,
+		channel:     c.channel.raw,
+		comp_vector: C.uint32_t(config.Vector),
+	}
+	var err error
+	if config.Extended {
+		err = c.createExtended(&attr)
+	} else if c.raw, err = C.sw_create_cq(d.context, &attr); c.raw == nil {
+		err = refusal(err)
+	}
+	if c.raw == nil {
+		return nil, err
+	}
+	c.poller.cq = addressOf(c.raw)
+	c.channel.listeners.add(c.owner, config.Notify)
+	d.listeners.add(c.owner, config.OnEvent)
+	return c, nil
+}
+
+// createExtended sets c.raw, or says why not.
+func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex) error {
+	attrs, err := c.device.attributes()
+	if err != nil {
+		return err
+	}
+	attr.wc_flags = C.SW_IBV_WC_STANDARD_FLAGS
+	if c.timestamps {
+		if !attrs.Features.Timestamps {
+			return syscall.EOPNOTSUPP
+		}
+		attr.wc_flags |= C.SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+	}
+	raw, err := C.sw_create_cq_ex(c.device.context, attr)
+	if raw == nil {
+		return refusal(err)
+	}
+	readable := C.sw_can_poll_extended(raw) != 0
+	switch {
+	case c.timestamps && (!readable || (*C.struct_sw_ibv_cq_ex)(unsafe.Pointer(raw)).read_completion_ts == nil):
+		C.sw_destroy_cq(raw)
+		return syscall.EOPNOTSUPP
+	case !readable:
+		c.poller.method = C.SW_POLL_CLASSIC
+	case isRXE(attrs): // before rdma-core 59, ending a poll that ran dry damages the CQ
+		c.poller.method = C.SW_POLL_EXTENDED_SINGLY
+	default:
+		c.poller.method = C.SW_POLL_EXTENDED
+	}
+	c.raw = raw
+	return nil
+}
+
+// expectDatagrams makes an extended poll read who sent each message.
+func (c *cq) expectDatagrams() { atomic.StoreUint32((*uint32)(&c.poller.datagrams), 1) }
+
+func (c *cq) Raw() unsafe.Pointer {
+	c.expectDatagrams() // the caller may give it to a QP that we never see
+	return unsafe.Pointer(c.raw)
+}
+
+func (c *cq) Entries() int { return int(c.raw.cqe) }
+
+func (c *cq) Poll(done []driver.Completion) (int, error) {
+	return outcome(C.sw_poll(&c.poller, completions(done), room(done)))
+}
+
+func (c *cq) PollTimestamps(done []driver.Completion, ticks []uint64) (int, error) {
+	if !c.timestamps {
+		return 0, syscall.EOPNOTSUPP
+	}
+	return outcome(C.sw_poll_timestamps(&c.poller, completions(done), room(done), (*C.uint64_t)(&ticks[:len(done)][0])))
+}
+
+func (c *cq) Arm(solicitedOnly bool) error {
+	return errnoOf(C.sw_arm(c.poller.cq, C.int(flag(solicitedOnly))))
+}
+
+func (c *cq) Resize(entries int) error { return errnoOf(C.sw_resize_cq(c.raw, C.int(entries))) }
+
+func (c *cq) Close() error {
+	if err := c.device.released(C.sw_destroy_cq(c.raw)); err != nil {
+		return err
+	}
+	c.channel.listeners.remove(c.owner)
+	c.device.listeners.remove(c.owner)
+	return nil
+}

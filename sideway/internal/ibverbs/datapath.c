@@ -1,0 +1,325 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+#include "datapath.h"
+#include "verbs.h"
+
+#define likely(condition) __builtin_expect(!!(condition), 1)
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define INLINE static inline __attribute__((always_inline))
+#define COLD static __attribute__((cold, noinline))
+
+INLINE sw_result result(uint32_t count, int status)
+{
+	return count | (uint64_t)status << 32;
+}
+
+INLINE int status_of(sw_result r)
+{
+	return r >> 32;
+}
+
+/* The providers that fail a post with -1 set no errno, and mean a full queue, as does ENOSPC. */
+COLD int post_status(int rc)
+{
+	int status = rc == -1 ? ENOMEM : sw_status(rc);
+
+	return status == ENOSPC ? ENOMEM : status;
+}
+
+/* A provider that names no bad request took them all, and then failed to ring its doorbell. */
+#define POSTED(rc, wr, bad, count) \
+	(likely(!(rc)) ? result(count, 0) : result((bad) ? (bad) - (wr) : (count), post_status(rc)))
+
+INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
+{
+	struct sw_ibv_send_wr *bad = wr;
+
+	wr[count - 1].next = 0;
+
+	int rc = qp->context->ops.post_send(qp, wr, &bad);
+
+	return POSTED(rc, wr, bad, count);
+}
+
+/*
+ * A provider reads the window's present key as it takes a bind, and leaves storing the
+ * new one to us. So each bind ends a post.
+ */
+COLD sw_result post_with_binds(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
+{
+	int first = 0;
+
+	for (int i = 0; i < count; i++) {
+		int bind = wr[i].opcode == SW_IBV_WR_BIND_MW;
+
+		if (bind)
+			wr[i].imm_data = 0; /* rxe refuses a leftover */
+		else if (i < count - 1)
+			continue;
+
+		sw_result r = first + post_linked(qp, wr + first, i + 1 - first);
+
+		if (bind && (int)r > i)
+			((struct sw_ibv_mw *)wr[i].bind_mw.mw)->rkey = wr[i].bind_mw.rkey;
+		if (status_of(r))
+			return r;
+		first = i + 1;
+	}
+	return result(count, 0);
+}
+
+INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count, const struct sw_ibv_sge *sge)
+{
+	int binds = 0;
+
+	for (struct sw_ibv_send_wr *w = wr; w < wr + count; w++) {
+		w->next = (uintptr_t)(w + 1);
+		w->sg_list = (uintptr_t)sge;
+		sge += w->num_sge;
+		binds |= w->opcode == SW_IBV_WR_BIND_MW;
+	}
+	return unlikely(binds) ? post_with_binds(qp, wr, count) : post_linked(qp, wr, count);
+}
+
+static __attribute__((noinline)) void set_inline_list(struct sw_ibv_qp_ex *qp, const struct sw_ibv_sge *sge, int count)
+{
+	struct sw_ibv_data_buf list[SW_MAX_LIST];
+
+	for (int i = 0; i < count; i++)
+		list[i] = (struct sw_ibv_data_buf){ sge[i].addr, sge[i].length };
+	qp->wr_set_inline_data_list(qp, count, list);
+}
+
+INLINE void set_data(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const struct sw_ibv_sge *sge)
+{
+	int inlined = w->send_flags & SW_IBV_SEND_INLINE;
+
+	if (likely(w->num_sge == 1 && !inlined))
+		qp->wr_set_sge(qp, sge->lkey, sge->addr, sge->length);
+	else if (w->num_sge == 1)
+		qp->wr_set_inline_data(qp, (void *)sge->addr, sge->length);
+	else if (w->num_sge && inlined)
+		set_inline_list(qp, sge, w->num_sge);
+	else
+		qp->wr_set_sge_list(qp, w->num_sge, sge); /* even an empty list: it finishes the request */
+}
+
+INLINE void build(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const struct sw_ibv_sge *sge, int datagram)
+{
+	qp->wr_id = w->wr_id;
+	qp->wr_flags = w->send_flags;
+	switch (w->opcode) {
+	case SW_IBV_WR_RDMA_WRITE:
+		qp->wr_rdma_write(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr);
+		break;
+	case SW_IBV_WR_RDMA_WRITE_WITH_IMM:
+		qp->wr_rdma_write_imm(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr, w->imm_data);
+		break;
+	case SW_IBV_WR_SEND:
+		qp->wr_send(qp);
+		break;
+	case SW_IBV_WR_SEND_WITH_IMM:
+		qp->wr_send_imm(qp, w->imm_data);
+		break;
+	case SW_IBV_WR_RDMA_READ:
+		qp->wr_rdma_read(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr);
+		break;
+	case SW_IBV_WR_ATOMIC_CMP_AND_SWP:
+		qp->wr_atomic_cmp_swp(qp, w->wr.atomic.rkey, w->wr.atomic.remote_addr, w->wr.atomic.compare_add,
+				      w->wr.atomic.swap);
+		break;
+	case SW_IBV_WR_ATOMIC_FETCH_AND_ADD:
+		qp->wr_atomic_fetch_add(qp, w->wr.atomic.rkey, w->wr.atomic.remote_addr, w->wr.atomic.compare_add);
+		break;
+	case SW_IBV_WR_SEND_WITH_INV:
+		qp->wr_send_inv(qp, w->imm_data);
+		break;
+	case SW_IBV_WR_LOCAL_INV:
+		qp->wr_local_inv(qp, w->imm_data);
+		return; /* it takes no data */
+	}
+	if (datagram)
+		qp->wr_set_ud_addr(qp, (void *)w->wr.ud.ah, w->wr.ud.remote_qpn, w->wr.ud.remote_qkey);
+	set_data(qp, w, sge);
+}
+
+/*
+ * The ibv_wr_* calls take a whole list or none of it. ibv_post_send may be mixed with them,
+ * and gets the lists that they cannot take: for a request's kind, or for want of room.
+ */
+static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
+			       const struct sw_ibv_sge *first_sge)
+{
+	const struct sw_sender s = *sender;
+	struct sw_ibv_qp_ex *qp = (void *)s.qp;
+	const struct sw_ibv_sge *sge = first_sge;
+	int rc;
+
+	qp->wr_start(qp);
+	for (struct sw_ibv_send_wr *w = wr; w < wr + count; sge += w++->num_sge) {
+		if (unlikely(!(s.extended_ops >> w->opcode & 1) || w->num_sge > s.max_list)) {
+			qp->wr_abort(qp);
+			goto classic;
+		}
+		build(qp, w, sge, s.datagram);
+	}
+	rc = qp->wr_complete(qp);
+	if (likely(!rc))
+		return result(count, 0);
+	if (post_status(rc) != ENOMEM)
+		return result(0, post_status(rc));
+classic:
+	return post_classic(&qp->qp_base, wr, count, first_sge);
+}
+
+INLINE sw_result post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
+			   const struct sw_ibv_sge *sge)
+{
+	if (sender->extended_ops)
+		return post_extended(sender, wr, count, sge);
+	return post_classic((void *)sender->qp, wr, count, sge);
+}
+
+sw_result sw_post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
+		       const struct sw_ibv_sge *sge)
+{
+	return post_send(sender, wr, count, sge);
+}
+
+INLINE void link_receives(struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
+{
+	for (struct sw_ibv_recv_wr *w = wr; w < wr + count; w++) {
+		w->next = (uintptr_t)(w + 1);
+		w->sg_list = (uintptr_t)sge;
+		sge += w->num_sge;
+	}
+	wr[count - 1].next = 0;
+}
+
+sw_result sw_post_recv(uintptr_t handle, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
+{
+	struct sw_ibv_qp *qp = (void *)handle;
+	struct sw_ibv_recv_wr *bad = wr;
+
+	link_receives(wr, count, sge);
+
+	int rc = qp->context->ops.post_recv(qp, wr, &bad);
+
+	/* rxe refuses a receive in RESET without naming it, and receives have no doorbell to fail. */
+	return POSTED(rc, wr, bad ? bad : wr, count);
+}
+
+sw_result sw_post_srq_recv(uintptr_t handle, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
+{
+	struct sw_ibv_srq *srq = (void *)handle;
+	struct sw_ibv_recv_wr *bad = wr;
+
+	link_receives(wr, count, sge);
+
+	int rc = srq->context->ops.post_srq_recv(srq, wr, &bad);
+
+	return POSTED(rc, wr, bad ? bad : wr, count);
+}
+
+/* Some providers accept a request for a field, and then supply no reader for it. */
+int sw_can_poll_extended(struct sw_ibv_cq *classic)
+{
+	struct sw_ibv_cq_ex *cq = (void *)classic;
+
+	return cq->start_poll && cq->read_opcode && cq->read_vendor_err && cq->read_byte_len && cq->read_imm_data &&
+	       cq->read_qp_num && cq->read_src_qp && cq->read_wc_flags && cq->read_slid && cq->read_sl &&
+	       cq->read_dlid_path_bits;
+}
+
+/* Each field costs a call, so we read only those that mean something. */
+INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const struct sw_poller *poller)
+{
+	*wc = (struct sw_ibv_wc){ .wr_id = cq->wr_id, .status = cq->status };
+	wc->qp_num = cq->read_qp_num(cq);
+	if (unlikely(wc->status)) {
+		wc->vendor_err = cq->read_vendor_err(cq);
+		return;
+	}
+	wc->opcode = cq->read_opcode(cq);
+	wc->byte_len = cq->read_byte_len(cq);
+	if (!(wc->opcode & SW_IBV_WC_RECV))
+		return;
+	wc->wc_flags = cq->read_wc_flags(cq);
+	if (wc->wc_flags & (SW_IBV_WC_WITH_IMM | SW_IBV_WC_WITH_INV))
+		wc->imm_data = cq->read_imm_data(cq);
+	if (__atomic_load_n(&poller->datagrams, __ATOMIC_RELAXED)) {
+		wc->src_qp = cq->read_src_qp(cq);
+		wc->slid = cq->read_slid(cq);
+		wc->sl = cq->read_sl(cq);
+		wc->dlid_path_bits = cq->read_dlid_path_bits(cq);
+	}
+}
+
+/* Completions already read are delivered; a lasting failure shows at the next poll. */
+INLINE sw_result poll_extended(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room, uint64_t *ticks)
+{
+	struct sw_ibv_cq_ex *cq = (void *)poller->cq;
+	struct sw_ibv_poll_cq_attr attr = { 0 };
+	int singly = poller->method == SW_POLL_EXTENDED_SINGLY;
+	int count = 0;
+
+	do {
+		int rc = cq->start_poll(cq, &attr);
+
+		if (rc)
+			return result(count, count || rc == ENOENT || rc == -ENOENT ? 0 : EIO);
+		do {
+			read_completion(cq, wc + count, poller);
+			if (ticks)
+				ticks[count] = cq->read_completion_ts(cq);
+		} while (++count < room && !singly && !cq->next_poll(cq));
+		cq->end_poll(cq);
+	} while (singly && count < room);
+	return result(count, 0);
+}
+
+static sw_result poll_untimed(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+{
+	return poll_extended(poller, wc, room, NULL);
+}
+
+INLINE sw_result poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+{
+	if (poller->method != SW_POLL_CLASSIC)
+		return poll_untimed(poller, wc, room);
+
+	struct sw_ibv_cq *cq = (void *)poller->cq;
+	int count = cq->context->ops.poll_cq(cq, room, wc);
+
+	/* What a provider returns for a failed poll is no errno. */
+	return likely(count >= 0) ? result(count, 0) : result(0, EIO);
+}
+
+sw_result sw_poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+{
+	return poll(poller, wc, room);
+}
+
+sw_result sw_poll_timestamps(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room, uint64_t *ticks)
+{
+	return poll_extended(poller, wc, room, ticks);
+}
+
+struct sw_post_and_poll_result sw_post_and_poll(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
+						const struct sw_ibv_sge *sge, const struct sw_poller *poller,
+						struct sw_ibv_wc *wc, int room)
+{
+	struct sw_post_and_poll_result r = { .posted = post_send(sender, wr, count, sge) };
+
+	if (likely(!status_of(r.posted)))
+		r.polled = poll(poller, wc, room);
+	return r;
+}
+
+int sw_arm(uintptr_t handle, int solicited_only)
+{
+	struct sw_ibv_cq *cq = (void *)handle;
+
+	errno = 0;
+	return sw_status(cq->context->ops.req_notify_cq(cq, solicited_only));
+}

@@ -1,0 +1,63 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "datapath.h"
+import "C"
+
+import (
+	"math"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// The descriptors of package driver are cast, not copied. The ABI test checks every field.
+
+func completions(done []driver.Completion) *C.struct_sw_ibv_wc {
+	return (*C.struct_sw_ibv_wc)(unsafe.Pointer(unsafe.SliceData(done)))
+}
+
+func sends(list *driver.SendList) *C.struct_sw_ibv_send_wr {
+	return (*C.struct_sw_ibv_send_wr)(unsafe.Pointer(unsafe.SliceData(list.WRs)))
+}
+
+func receives(list *driver.RecvList) *C.struct_sw_ibv_recv_wr {
+	return (*C.struct_sw_ibv_recv_wr)(unsafe.Pointer(unsafe.SliceData(list.WRs)))
+}
+
+func elements(sges []driver.SGE) *C.struct_sw_ibv_sge {
+	return (*C.struct_sw_ibv_sge)(unsafe.Pointer(unsafe.SliceData(sges)))
+}
+
+func room(done []driver.Completion) C.int { return C.int(min(len(done), math.MaxInt32)) }
+
+// outcome unpacks a result. An errno below 256 becomes an error without an allocation.
+func outcome(r C.sw_result) (int, error) {
+	if r>>32 != 0 {
+		return int(uint32(r)), syscall.Errno(r >> 32)
+	}
+	return int(r), nil
+}
+
+func (q *qp) PostSend(list *driver.SendList) (int, error) {
+	return outcome(C.sw_post_send(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs)))
+}
+
+func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
+	r := C.sw_post_and_poll(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs),
+		&q.sendCQ.poller, completions(done), room(done))
+	if posted, err = outcome(r.posted); err == nil {
+		polled, err = outcome(r.polled)
+	}
+	return posted, polled, err
+}
+
+func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
+	return outcome(C.sw_post_recv(q.sender.qp, receives(list), C.int(len(list.WRs)), elements(list.SGEs)))
+}
+
+func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
+	return outcome(C.sw_post_srq_recv(addressOf(s.raw), receives(list), C.int(len(list.WRs)), elements(list.SGEs)))
+}

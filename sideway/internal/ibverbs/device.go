@@ -1,0 +1,228 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "verbs.h"
+import "C"
+
+import (
+	"bytes"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// List returns the devices that libibverbs can drive. If there are none, its error
+// names the missing piece and the remedy, and unwraps to ENODEV.
+func List() ([]driver.DeviceInfo, error) {
+	var infos []driver.DeviceInfo
+	err := withDevices(func(devices []*C.struct_sw_ibv_device) error {
+		if len(devices) == 0 {
+			return thisHost.whyNone(nil)
+		}
+		for _, raw := range devices {
+			infos = append(infos, describe(raw))
+		}
+		return nil
+	})
+	return infos, err
+}
+
+// Opener returns what opens the named device. An unknown name is ENODEV. Where a piece
+// is missing, the errno comes wrapped in its name and the remedy.
+func Opener(name string) driver.Opener {
+	return func(onEvent func(driver.EventType, uint8)) (driver.Device, error) {
+		d := &device{}
+		err := withDevices(func(devices []*C.struct_sw_ibv_device) (err error) {
+			for _, raw := range devices {
+				if textOf(raw.name[:]) != name {
+					continue
+				}
+				if d.context, err = C.sw_open_device(raw); d.context == nil {
+					return thisHost.whyNotOpened(name, refusal(err))
+				}
+				return nil
+			}
+			return thisHost.whyUnlisted(name, len(devices))
+		})
+		if err != nil {
+			return nil, err
+		}
+		if err := d.watchEvents(onEvent); err != nil {
+			C.sw_close_device(d.context)
+			return nil, err
+		}
+		return d, nil
+	}
+}
+
+// withDevices lends the library's device list to use.
+func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
+	if err := loadVerbs(); err != nil {
+		return thisHost.whyNone(err)
+	}
+	var count C.int
+	list, err := C.sw_get_device_list(&count)
+	if list == nil {
+		switch err := refusal(err); err { //nolint:errorlint // a bare errno
+		case syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM:
+			return err
+		default: // how the library says that the kernel lacks something
+			return use(nil)
+		}
+	}
+	defer C.sw_free_device_list(list)
+	return use(unsafe.Slice(list, count))
+}
+
+func guidOf(raw *C.struct_sw_ibv_device) uint64 { return uint64(C.sw_get_device_guid(raw)) }
+
+func describe(raw *C.struct_sw_ibv_device) driver.DeviceInfo {
+	info := driver.DeviceInfo{Name: textOf(raw.name[:]), GUID: guidOf(raw)}
+	info.PCIAddress, info.NUMANode = sysfs(textOf(raw.ibdev_path[:])).place()
+	return info
+}
+
+// textOf reads a C string that may fill its array.
+func textOf(array []C.char) string {
+	text, _, _ := bytes.Cut(unsafe.Slice((*byte)(unsafe.Pointer(&array[0])), len(array)), []byte{0})
+	return string(text)
+}
+
+// addressOf gives a C object's address as an integer, which cgo passes unchecked.
+func addressOf[T any](object *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(object))) }
+
+type device struct {
+	context   *C.struct_sw_ibv_context
+	watcher   *watcher
+	listeners callbacks[func(driver.EventType)]
+	fatal     atomic.Bool                             // the fatal event has been delivered
+	known     atomic.Pointer[driver.DeviceAttributes] // the last answer of Query
+}
+
+func (d *device) Raw() unsafe.Pointer     { return unsafe.Pointer(d.context) }
+func (d *device) Info() driver.DeviceInfo { return describe(d.context.device) }
+func (d *device) sysfs() sysfs            { return sysfs(textOf(d.context.device.ibdev_path[:])) }
+
+func (d *device) Close() error {
+	d.watcher.stop()
+	C.sw_close_device(d.context) // it frees the context whatever it answers
+	return nil
+}
+
+// removed reports whether the kernel has taken the device away, and with it every object.
+func (d *device) removed() bool {
+	var attr C.struct_sw_ibv_port_attr
+	return syscall.Errno(C.sw_query_port(d.context, 1, &attr)) == syscall.EIO
+}
+
+// released is errnoOf for a call that gives something up. After a removal such calls may
+// fail for ever, though the kernel has already let go.
+func (d *device) released(status C.int) error {
+	if status != 0 && d.removed() {
+		return nil
+	}
+	return errnoOf(status)
+}
+
+// attributes is Query without the system call, after the first.
+func (d *device) attributes() (driver.DeviceAttributes, error) {
+	if known := d.known.Load(); known != nil {
+		return *known, nil
+	}
+	return d.Query()
+}
+
+// isRXE reports whether this is Soft-RoCE. Its provider, in versions still in wide use,
+// corrupts some extended calls and reports success, and no call tells its version.
+func isRXE(attrs driver.DeviceAttributes) bool { return attrs.VendorID == 0xffffff }
+
+func (d *device) Query() (driver.DeviceAttributes, error) {
+	var extended C.struct_sw_ibv_device_attr_ex
+	if err := errnoOf(C.sw_query_device(d.context, &extended)); err != nil {
+		return driver.DeviceAttributes{}, err
+	}
+	a := &extended.orig_attr
+	attrs := driver.DeviceAttributes{
+		Firmware:        textOf(a.fw_ver[:]),
+		VendorID:        uint32(a.vendor_id),
+		PartID:          uint32(a.vendor_part_id),
+		HardwareVersion: uint32(a.hw_ver),
+		Ports:           uint8(a.phys_port_cnt),
+		ClockKHz:        uint64(extended.hca_core_clock),
+		Limits: driver.Limits{
+			MaxMRSize:          uint64(a.max_mr_size),
+			MaxQP:              int(a.max_qp),
+			MaxWR:              int(a.max_qp_wr),
+			MaxSGE:             int(a.max_sge),
+			MaxReadSGE:         int(a.max_sge_rd),
+			MaxCQ:              int(a.max_cq),
+			MaxCQEntries:       int(a.max_cqe),
+			MaxMR:              int(a.max_mr),
+			MaxPD:              int(a.max_pd),
+			MaxMW:              int(a.max_mw),
+			MaxAH:              int(a.max_ah),
+			MaxSRQ:             int(a.max_srq),
+			MaxSRQWR:           int(a.max_srq_wr),
+			MaxSRQSGE:          int(a.max_srq_sge),
+			MaxReadAtomic:      int(a.max_qp_init_rd_atom),
+			MaxDestReadAtomic:  int(a.max_qp_rd_atom),
+			MaxMulticastGroups: int(a.max_mcast_grp),
+			CompletionVectors:  int(d.context.num_comp_vectors),
+		},
+		Features: driver.Features{
+			Atomics:        a.atomic_cap != C.SW_IBV_ATOMIC_NONE,
+			MemoryWindows:  a.device_cap_flags&(C.SW_IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
+			OnDemandPaging: extended.odp_caps.general_caps&C.SW_IBV_ODP_SUPPORT != 0,
+			Timestamps:     extended.completion_timestamp_mask != 0,
+		},
+	}
+	d.known.Store(&attrs)
+	return attrs, nil
+}
+
+func (d *device) QueryPort(port uint8) (driver.PortAttributes, error) {
+	var a C.struct_sw_ibv_port_attr
+	if err := errnoOf(C.sw_query_port(d.context, C.uint8_t(port), &a)); err != nil {
+		return driver.PortAttributes{}, err
+	}
+	speed := uint32(a.active_speed_ex)
+	if speed == 0 {
+		speed = uint32(a.active_speed)
+	}
+	return driver.PortAttributes{
+		State:          driver.PortState(a.state),
+		Ethernet:       a.link_layer == C.SW_IBV_LINK_LAYER_ETHERNET,
+		GRHRequired:    a.flags&C.SW_IBV_QPF_GRH_REQUIRED != 0,
+		MaxMTU:         mtu.MTU(a.max_mtu),
+		ActiveMTU:      mtu.MTU(a.active_mtu),
+		MaxMessageSize: int64(a.max_msg_sz),
+		LID:            ah.LID(a.lid),
+		SMLID:          ah.LID(a.sm_lid),
+		LMC:            uint8(a.lmc),
+		GIDTableLen:    int(a.gid_tbl_len),
+		PKeyTableLen:   int(a.pkey_tbl_len),
+		RateMbps:       lanes[uint8(a.active_width)] * laneMbps[speed],
+	}, nil
+}
+
+// The meanings of a port's width and speed codes.
+var (
+	lanes    = map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
+	laneMbps = map[uint32]int{1: 2500, 2: 5000, 4: 10000, 8: 10000, 16: 14000, 32: 25000, 64: 50000, 128: 100000, 256: 200000}
+)
+
+func (d *device) QueryPKey(port uint8, index int) (uint16, error) {
+	var pkey C.uint16_t
+	err := errnoOf(C.sw_query_pkey(d.context, C.uint8_t(port), C.int(index), &pkey))
+	if err == syscall.ENOENT { //nolint:errorlint // a bare errno
+		return 0, syscall.EINVAL // the library looked in sysfs for a slot that is not there
+	}
+	return uint16(pkey), err
+}
+
+func (d *device) Counters(port uint8) (map[string]uint64, error) { return d.sysfs().counters(port) }

@@ -1,0 +1,145 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "verbs.h"
+import "C"
+
+import (
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// owner is the context value that we give a CQ, QP or SRQ, by which its events find their
+// callback. None is used twice, so a late event cannot reach a newer object.
+type owner = C.uintptr_t
+
+var lastOwner atomic.Uint64
+
+// newOwner sets the top bit, which is in no pointer that a vendor library gives its own objects.
+func newOwner() owner { return owner(lastOwner.Add(1) | 1<<63) }
+
+// callbacks finds the function that an object's events go to.
+type callbacks[F func() | func(driver.EventType)] struct {
+	mu      sync.RWMutex
+	byOwner map[owner]F
+}
+
+func (c *callbacks[F]) add(o owner, f F) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.byOwner == nil {
+		c.byOwner = make(map[owner]F)
+	}
+	c.byOwner[o] = f
+}
+
+func (c *callbacks[F]) remove(o owner) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	delete(c.byOwner, o)
+}
+
+func (c *callbacks[F]) find(o owner) F {
+	c.mu.RLock()
+	defer c.mu.RUnlock()
+	return c.byOwner[o]
+}
+
+// drained turns the status that ended a run of reads into the answer that watch expects.
+func drained(status C.int) error {
+	if syscall.Errno(status) == syscall.EAGAIN {
+		return nil
+	}
+	return errnoOf(status)
+}
+
+// watchEvents starts delivering async events.
+func (d *device) watchEvents(onEvent func(driver.EventType, uint8)) (err error) {
+	var event C.struct_sw_event
+	toDevice := func(kind driver.EventType, port uint8) {
+		if kind == driver.EventDeviceFatal && d.fatal.Swap(true) {
+			return
+		}
+		if onEvent != nil {
+			onEvent(kind, port)
+		}
+	}
+	drain := func() error {
+		for {
+			if status := C.sw_next_event(d.context, &event); status != 0 {
+				return drained(status)
+			}
+			kind := driver.EventType(event.kind)
+			if concernsDevice(kind) {
+				toDevice(kind, uint8(event.port))
+			} else if callback := d.listeners.find(event.owner); callback != nil {
+				callback(kind)
+			}
+		}
+	}
+	d.watcher, err = watch(&d.context.async_fd, drain, func(error) { toDevice(driver.EventDeviceFatal, 0) })
+	return err
+}
+
+func concernsDevice(kind driver.EventType) bool {
+	switch kind {
+	case driver.EventDeviceFatal, driver.EventPortActive, driver.EventPortError, driver.EventLIDChange,
+		driver.EventPKeyChange, driver.EventSMChange, driver.EventClientReregister, driver.EventGIDChange:
+		return true
+	default:
+		return false
+	}
+}
+
+type channel struct {
+	device    *device
+	raw       *C.struct_sw_ibv_comp_channel
+	watcher   *watcher
+	listeners callbacks[func()]
+	pending   C.struct_sw_notifications
+}
+
+func (d *device) CreateChannel() (driver.Channel, error) {
+	raw, err := C.sw_create_channel(d.context)
+	if raw == nil {
+		return nil, refusal(err)
+	}
+	c := &channel{device: d, raw: raw}
+	// If reading fails the device is gone, which its own event reports.
+	if c.watcher, err = watch(&raw.fd, c.drain, nil); err != nil {
+		C.sw_destroy_channel(raw)
+		return nil, err
+	}
+	return c, nil
+}
+
+func (c *channel) drain() error {
+	for {
+		status := C.sw_next_notifications(addressOf(c.raw), &c.pending)
+		for _, o := range c.pending.owners[:c.pending.count] {
+			if notify := c.listeners.find(o); notify != nil {
+				notify()
+			}
+		}
+		if status != 0 {
+			return drained(status)
+		}
+	}
+}
+
+func (c *channel) Raw() unsafe.Pointer { return unsafe.Pointer(c.raw) }
+
+func (c *channel) Close() error {
+	// What still counts is a CQ that a vendor library made, or one that went with its device.
+	if c.raw.refcnt != 0 && !c.device.removed() {
+		return syscall.EBUSY
+	}
+	c.watcher.stop()
+	c.raw.refcnt = 0
+	return errnoOf(C.sw_destroy_channel(c.raw))
+}

@@ -1,0 +1,82 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include <net/if.h>
+// #include <stdlib.h>
+// #include "verbs.h"
+import "C"
+
+import (
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/gid"
+)
+
+func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
+	entries, ok := d.gidEntries()
+	if !ok {
+		attrs, err := d.QueryPort(port)
+		if err != nil {
+			return nil, err
+		}
+		return d.sysfs().gids(port, attrs.Ethernet)
+	}
+	var table gid.Table
+	names := make(map[C.uint32_t]string)
+	for _, e := range entries {
+		entry := gid.Entry{Port: port, Index: int(e.gid_index), GID: gid.GID(e.gid), Type: gidTypes[e.gid_type]}
+		if e.port_num != C.uint32_t(port) || entry.IsEmpty() {
+			continue
+		}
+		if _, known := names[e.ndev_ifindex]; !known {
+			names[e.ndev_ifindex] = d.visibleNetdev(entry, e.ndev_ifindex)
+		}
+		entry.Netdev = names[e.ndev_ifindex]
+		table = append(table, entry)
+	}
+	return table, nil
+}
+
+var gidTypes = map[C.uint32_t]gid.Type{
+	C.SW_IBV_GID_TYPE_IB:      gid.IB,
+	C.SW_IBV_GID_TYPE_ROCE_V1: gid.RoCEv1,
+	C.SW_IBV_GID_TYPE_ROCE_V2: gid.RoCEv2,
+}
+
+// gidEntries reads the filled slots of all ports at once, if library and kernel can.
+func (d *device) gidEntries() ([]C.struct_sw_ibv_gid_entry, bool) {
+	// Too little room is EINVAL, and the kernel's reply holds under 64 KiB.
+	for _, room := range []C.size_t{32, 2047} {
+		entries := make([]C.struct_sw_ibv_gid_entry, room)
+		switch syscall.Errno(C.sw_query_gids(d.context, &entries[0], &room)) {
+		case 0:
+			return entries[:room], true
+		case syscall.EINVAL:
+		default:
+			return nil, false
+		}
+	}
+	return nil, false
+}
+
+// visibleNetdev names an entry's interface, if that is in our network namespace. The kernel
+// gives the index that it has in its own, which may be another interface's here.
+func (d *device) visibleNetdev(entry gid.Entry, ifindex C.uint32_t) string {
+	var name [C.IF_NAMESIZE]C.char
+	if ifindex == 0 || C.if_indextoname(ifindex, &name[0]) == nil {
+		return ""
+	}
+	ours := textOf(name[:])
+	if theirs := d.sysfs().netdev(entry.Port, entry.Index); theirs != "" && theirs != ours {
+		return ""
+	}
+	return ours
+}
+
+func hasInterface(name string) bool {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	return C.if_nametoindex(text) != 0
+}

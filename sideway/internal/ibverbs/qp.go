@@ -1,0 +1,153 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "datapath.h"
+// #include "verbs.h"
+import "C"
+
+import (
+	"syscall"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type qp struct {
+	sender C.struct_sw_sender
+	sendCQ *cq
+	object[C.struct_sw_ibv_qp]
+	owner    owner
+	capacity qpstate.Capacity
+}
+
+func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
+	q := &qp{sendCQ: config.SendCQ.(*cq), owner: newOwner()}
+	q.device = p.device
+	recvCQ := config.RecvCQ.(*cq)
+	attr := C.struct_sw_ibv_qp_init_attr_ex{
+		qp_context: q.owner,
+		send_cq:    q.sendCQ.raw,
+		recv_cq:    recvCQ.raw,
+		cap:        capacityToC(config.Capacity),
+		qp_type:    C.uint32_t(config.Transport),
+		pd:         p.raw,
+	}
+	if config.SRQ != nil {
+		attr.srq = config.SRQ.(*srq).raw
+	}
+	var err error
+	if config.Extended {
+		err = q.createExtended(&attr)
+	} else if q.raw, err = C.sw_create_qp(&attr); q.raw == nil {
+		err = refusal(err)
+	}
+	if q.raw == nil {
+		return nil, err
+	}
+	q.sender.qp = addressOf(q.raw)
+	q.capacity = capacityFromC(attr.cap)
+	if config.Transport == qpstate.UD {
+		q.sender.datagram = 1
+		recvCQ.expectDatagrams()
+	}
+	p.device.listeners.add(q.owner, config.OnEvent)
+	return q, nil
+}
+
+// The operations that an extended QP declares. Bit n stands for opcode n.
+const (
+	sendOps   = C.SW_IBV_QP_EX_WITH_SEND | C.SW_IBV_QP_EX_WITH_SEND_WITH_IMM
+	writeOps  = C.SW_IBV_QP_EX_WITH_RDMA_WRITE | C.SW_IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM
+	atomicOps = C.SW_IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | C.SW_IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD
+	windowOps = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_SEND_WITH_INV | C.SW_IBV_QP_EX_WITH_LOCAL_INV
+)
+
+func extendedOps(transport qpstate.Transport, features driver.Features) C.uint64_t {
+	var ops C.uint64_t
+	switch transport {
+	case qpstate.RC:
+		ops = sendOps | writeOps | C.SW_IBV_QP_EX_WITH_RDMA_READ | atomicOps | windowOps
+	case qpstate.UC:
+		ops = sendOps | writeOps | windowOps&^C.SW_IBV_QP_EX_WITH_LOCAL_INV // which rxe refuses on UC
+	default:
+		ops = sendOps
+	}
+	if !features.Atomics {
+		ops &^= atomicOps
+	}
+	if !features.MemoryWindows {
+		ops &^= windowOps
+	}
+	return ops
+}
+
+// createExtended sets q.raw, or says why not.
+func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex) error {
+	attrs, err := q.device.attributes()
+	if err != nil {
+		return err
+	}
+	attr.comp_mask = C.SW_IBV_QP_INIT_ATTR_PD | C.SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
+	attr.send_ops_flags = extendedOps(qpstate.Transport(attr.qp_type), attrs.Features)
+	raw, err := C.sw_create_qp_ex(attr)
+	if raw == nil && attr.send_ops_flags&windowOps != 0 && refusal(err) == syscall.EOPNOTSUPP { //nolint:errorlint // a bare errno
+		// A provider may have windows only through ibv_post_send.
+		attr.send_ops_flags &^= windowOps
+		raw, err = C.sw_create_qp_ex(attr)
+	}
+	if raw == nil {
+		return refusal(err)
+	}
+	q.raw = &raw.qp_base
+	// Binds are declared so that the queue is sized for them, but take the classic path.
+	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags &^ C.SW_IBV_QP_EX_WITH_BIND_MW)
+	q.sender.max_list = C.SW_MAX_LIST
+	if isRXE(attrs) { // before rdma-core 64, both calls that take a list send wrong lengths
+		q.sender.max_list = 1
+	}
+	return nil
+}
+
+func (q *qp) Num() qpstate.QPNum         { return qpstate.QPNum(q.raw.qp_num) }
+func (q *qp) Capacity() qpstate.Capacity { return q.capacity }
+
+func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
+	attr := attributesToC(attrs)
+	return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
+}
+
+// everyAttribute leaves out the rate limit, which a query refuses.
+const everyAttribute = qpstate.MaskAll &^ qpstate.MaskRateLimit
+
+func (q *qp) Query() (qpstate.Attributes, error) {
+	var attr C.struct_sw_ibv_qp_attr
+	if err := errnoOf(C.sw_query_qp(q.raw, &attr, C.int(everyAttribute))); err != nil {
+		return qpstate.Attributes{}, err
+	}
+	return attributesFromC(&attr), nil
+}
+
+func (q *qp) QueryState() (qpstate.State, error) {
+	var attr C.struct_sw_ibv_qp_attr
+	err := errnoOf(C.sw_query_qp(q.raw, &attr, C.int(qpstate.MaskState)))
+	return qpstate.State(attr.qp_state), err
+}
+
+func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
+	return errnoOf(C.sw_attach_mcast(q.raw, (*C.union_sw_ibv_gid)(&group), C.uint16_t(lid)))
+}
+
+func (q *qp) DetachMulticast(group gid.GID, lid ah.LID) error {
+	return q.device.released(C.sw_detach_mcast(q.raw, (*C.union_sw_ibv_gid)(&group), C.uint16_t(lid)))
+}
+
+func (q *qp) Close() error {
+	if err := q.device.released(C.sw_destroy_qp(q.raw)); err != nil {
+		return err
+	}
+	q.device.listeners.remove(q.owner)
+	return nil
+}

@@ -1,0 +1,33 @@
+//go:build !(cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64))
+
+package ibverbs
+
+import (
+	"runtime"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// List fails: this build has no core.
+func List() ([]driver.DeviceInfo, error) {
+	return nil, notBuilt(runtime.GOOS, runtime.GOARCH)
+}
+
+// Opener returns an Opener that fails: this build has no core.
+func Opener(string) driver.Opener {
+	return func(func(driver.EventType, uint8)) (driver.Device, error) {
+		return nil, notBuilt(runtime.GOOS, runtime.GOARCH)
+	}
+}
+
+// notBuilt says why the core was left out.
+func notBuilt(goos, goarch string) error {
+	if goos != "linux" {
+		return missing("RDMA devices need Linux, and this program was built for %s", goos)
+	}
+	switch goarch {
+	case "amd64", "arm64", "loong64", "mips64le", "ppc64le", "riscv64":
+		return missing("this program was built without cgo: install gcc and rebuild with CGO_ENABLED=1")
+	}
+	return missing("RDMA devices need a 64-bit little-endian build, and this one is for %s", goarch)
+}
