@@ -1,0 +1,431 @@
+/* The objects on the device. Calls record their arguments, and check next to nothing. */
+#define _GNU_SOURCE
+#include <fcntl.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include "objects.h"
+
+static void *refuse(int reason)
+{
+	errno = reason;
+	return NULL;
+}
+
+static int release(void *object)
+{
+	int rc = failure("fail.destroy");
+
+	if (!rc)
+		free(object);
+	return rc;
+}
+
+static uint32_t power_of_two(uint32_t at_least)
+{
+	uint32_t size = 1;
+
+	while (size < at_least)
+		size *= 2;
+	return size;
+}
+
+static uint32_t new_key(void)
+{
+	static uint32_t last;
+
+	return __atomic_add_fetch(&last, 1 << 8, __ATOMIC_RELAXED);
+}
+
+struct sw_ibv_pd *ibv_alloc_pd(struct sw_ibv_context *context)
+{
+	if (null_get("fail.alloc_pd"))
+		return refuse(null_get("errno"));
+
+	struct sw_ibv_pd *pd = allocate(sizeof(*pd));
+
+	pd->context = context;
+	return pd;
+}
+
+int ibv_dealloc_pd(struct sw_ibv_pd *pd)
+{
+	return release(pd);
+}
+
+static struct sw_ibv_mr *new_mr(struct sw_ibv_pd *pd, uint64_t start, size_t length, uint64_t iova, unsigned access)
+{
+	if (access & SW_IBV_ACCESS_ON_DEMAND && null_get("lacks.odp"))
+		return refuse(EINVAL);
+
+	struct sw_ibv_mr *mr = allocate(sizeof(*mr));
+
+	null_set("mr.start", start);
+	null_set("mr.length", length);
+	null_set("mr.iova", iova);
+	null_set("mr.access", access);
+	mr->context = pd->context;
+	mr->lkey = new_key();
+	mr->rkey = new_key();
+	return mr;
+}
+
+struct sw_ibv_mr *ibv_reg_mr(struct sw_ibv_pd *pd, void *addr, size_t length, int access)
+{
+	if (access & SW_IBV_ACCESS_OPTIONAL_RANGE)
+		return refuse(EINVAL);
+	return new_mr(pd, (uintptr_t)addr, length, (uintptr_t)addr, access);
+}
+
+#ifndef OLD
+struct sw_ibv_mr *ibv_reg_mr_iova2(struct sw_ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
+{
+	return new_mr(pd, (uintptr_t)addr, length, iova, access);
+}
+
+struct sw_ibv_mr *ibv_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
+{
+	if (null_get("lacks.dmabuf"))
+		return refuse(EPROTONOSUPPORT); /* what a kernel without the call says */
+	null_set("mr.fd", fd);
+	return new_mr(pd, offset, length, iova, access);
+}
+
+struct sw_ibv_qp_ex *ibv_qp_to_qp_ex(struct sw_ibv_qp *qp)
+{
+	struct sw_ibv_qp_ex *extended = (void *)qp;
+
+	return extended->wr_start ? extended : NULL;
+}
+#endif
+
+int ibv_dereg_mr(struct sw_ibv_mr *mr)
+{
+	return release(mr);
+}
+
+struct sw_ibv_mw *alloc_mw(struct sw_ibv_pd *pd, uint32_t type)
+{
+	struct sw_ibv_mw *mw = allocate(sizeof(*mw));
+
+	null_set("mw.type", type);
+	mw->context = pd->context;
+	mw->rkey = new_key();
+	return mw;
+}
+
+int dealloc_mw(struct sw_ibv_mw *mw)
+{
+	return release(mw);
+}
+
+static void record_address(const struct sw_ibv_ah_attr *attr)
+{
+	null_set("address.traffic_class", attr->grh.traffic_class);
+	null_set("address.flow_label", attr->grh.flow_label);
+	null_set("address.hop_limit", attr->grh.hop_limit);
+	null_set("address.service_level", attr->sl);
+}
+
+struct sw_ibv_ah *ibv_create_ah(struct sw_ibv_pd *pd, struct sw_ibv_ah_attr *attr)
+{
+	struct ah *ah = allocate(sizeof(*ah));
+
+	record_address(attr);
+	ah->verbs.context = pd->context;
+	memcpy(&ah->route, attr->grh.dgid.raw + 8, sizeof(ah->route));
+	return &ah->verbs;
+}
+
+int ibv_destroy_ah(struct sw_ibv_ah *ah)
+{
+	return release(ah);
+}
+
+struct sw_ibv_comp_channel *ibv_create_comp_channel(struct sw_ibv_context *context)
+{
+	int ends[2];
+
+	if (pipe2(ends, O_CLOEXEC))
+		return NULL;
+
+	struct channel *channel = allocate(sizeof(*channel));
+
+	*channel = (struct channel){ { .context = context, .fd = ends[0] }, ends[1] };
+	return &channel->verbs;
+}
+
+int ibv_destroy_comp_channel(struct sw_ibv_comp_channel *channel)
+{
+	if (channel->refcnt)
+		return EBUSY;
+	close(channel->fd);
+	close(((struct channel *)channel)->writer);
+	free(channel);
+	return 0;
+}
+
+static struct cq *live_cqs;
+
+int ibv_get_cq_event(struct sw_ibv_comp_channel *channel, struct sw_ibv_cq **found, void **owner)
+{
+	uint32_t number;
+
+	while (!read_event(channel->fd, &number, sizeof(number))) {
+		pthread_mutex_lock(&big_lock);
+
+		struct cq *cq = live_cqs;
+
+		while (cq && cq->number != number)
+			cq = cq->next;
+		if (cq)
+			__atomic_add_fetch(&cq->unacknowledged, 1, __ATOMIC_SEQ_CST);
+		pthread_mutex_unlock(&big_lock);
+		if (cq) {
+			*found = &cq->verbs._cq;
+			*owner = (void *)cq->verbs._cq.cq_context;
+			return 0;
+		}
+	}
+	return -1;
+}
+
+void ibv_ack_cq_events(struct sw_ibv_cq *cq, unsigned count)
+{
+	__atomic_sub_fetch(&((struct cq *)cq)->unacknowledged, count, __ATOMIC_SEQ_CST);
+}
+
+int ibv_resize_cq(struct sw_ibv_cq *verbs, int entries)
+{
+	struct cq *cq = (void *)verbs;
+	uint32_t size = power_of_two(entries);
+	struct cqe *moved = allocate(size * sizeof(*moved));
+
+	for (uint32_t i = cq->consumed; i != cq->produced; i++)
+		moved[i & (size - 1)] = cq->entries[i & (cq->size - 1)];
+	free(cq->entries);
+	cq->entries = moved;
+	verbs->cqe = cq->size = size;
+	return 0;
+}
+
+struct sw_ibv_cq *ibv_create_cq(struct sw_ibv_context *context, int entries, void *owner,
+				struct sw_ibv_comp_channel *channel, int vector)
+{
+	struct cq *cq = allocate(sizeof(*cq));
+
+	null_set("cq.vector", vector);
+	null_set("cq.fields", 0);
+	cq->verbs._cq = (struct sw_ibv_cq){ .context = context, .channel = channel, .cq_context = (uintptr_t)owner };
+	cq->number = new_key();
+	pthread_spin_init(&cq->lock, PTHREAD_PROCESS_PRIVATE);
+	ibv_resize_cq(&cq->verbs._cq, entries);
+	pthread_mutex_lock(&big_lock);
+	channel->refcnt++;
+	cq->next = live_cqs;
+	live_cqs = cq;
+	pthread_mutex_unlock(&big_lock);
+	return &cq->verbs._cq;
+}
+
+struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_cq_init_attr_ex *attr)
+{
+	struct sw_ibv_cq_ex *cq = (void *)ibv_create_cq(context, attr->cqe, (void *)attr->cq_context, attr->channel,
+							attr->comp_vector);
+
+	null_set("cq.fields", attr->wc_flags);
+	set_cq_ops(cq);
+	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP))
+		cq->read_completion_ts = NULL;
+	if (null_get("lacks.imm_reader"))
+		cq->read_imm_data = NULL;
+	return cq;
+}
+
+int ibv_destroy_cq(struct sw_ibv_cq *verbs)
+{
+	struct cq *cq = (void *)verbs, **link = &live_cqs;
+	int rc = failure("fail.destroy");
+
+	if (rc)
+		return rc;
+	pthread_mutex_lock(&big_lock);
+	while (*link != cq)
+		link = &(*link)->next;
+	*link = cq->next;
+	verbs->channel->refcnt--;
+	pthread_mutex_unlock(&big_lock);
+	while (__atomic_load_n(&cq->unacknowledged, __ATOMIC_SEQ_CST))
+		sched_yield();
+	free(cq->entries);
+	free(cq);
+	return 0;
+}
+
+static void make_ring(struct ring *ring, uint32_t *size, uint32_t max_sge, uint32_t bytes)
+{
+	pthread_spin_init(&ring->lock, PTHREAD_PROCESS_PRIVATE);
+	ring->size = *size = power_of_two(*size);
+	ring->max_sge = max_sge;
+	ring->stride = power_of_two(bytes);
+	ring->entries = allocate((size_t)ring->size * ring->stride);
+	ring->ids = allocate(ring->size * sizeof(*ring->ids));
+}
+
+static void free_ring(struct ring *ring)
+{
+	free(ring->entries);
+	free(ring->ids);
+}
+
+struct sw_ibv_srq *ibv_create_srq(struct sw_ibv_pd *pd, struct sw_ibv_srq_init_attr *attr)
+{
+	struct srq *srq = allocate(sizeof(*srq));
+
+	srq->verbs = (struct sw_ibv_srq){ pd->context, attr->srq_context };
+	make_ring(&srq->ring, &attr->attr.max_wr, attr->attr.max_sge, attr->attr.max_sge * sizeof(struct segment));
+	return &srq->verbs;
+}
+
+int ibv_modify_srq(struct sw_ibv_srq *srq, struct sw_ibv_srq_attr *attr, int mask)
+{
+	((struct srq *)srq)->limit = attr->srq_limit;
+	return mask == SW_IBV_SRQ_LIMIT ? 0 : EINVAL;
+}
+
+int ibv_query_srq(struct sw_ibv_srq *verbs, struct sw_ibv_srq_attr *attr)
+{
+	struct srq *srq = (void *)verbs;
+
+	*attr = (struct sw_ibv_srq_attr){ srq->ring.size, srq->ring.max_sge, srq->limit };
+	return 0;
+}
+
+int ibv_destroy_srq(struct sw_ibv_srq *srq)
+{
+	int rc = failure("fail.destroy");
+
+	if (rc)
+		return rc;
+	free_ring(&((struct srq *)srq)->ring);
+	free(srq);
+	return 0;
+}
+
+struct sw_ibv_qp *ibv_create_qp(struct sw_ibv_pd *pd, struct sw_ibv_qp_init_attr *attr)
+{
+	static uint32_t number;
+	struct sw_ibv_qp_cap *cap = &attr->cap;
+
+	if (cap->max_inline_data > MAX_INLINE)
+		return refuse(EINVAL);
+
+	struct qp *qp = allocate(sizeof(*qp));
+	uint32_t data = cap->max_send_sge * sizeof(struct segment);
+
+	make_ring(&qp->send, &cap->max_send_wr, cap->max_send_sge,
+		  sizeof(struct wqe) + (data > cap->max_inline_data ? data : cap->max_inline_data));
+	if (!attr->srq)
+		make_ring(&qp->own_receives, &cap->max_recv_wr, cap->max_recv_sge, cap->max_recv_sge * sizeof(struct segment));
+	qp->receives = attr->srq ? &((struct srq *)attr->srq)->ring : &qp->own_receives;
+	qp->send_cq = (void *)attr->send_cq;
+	qp->recv_cq = (void *)attr->recv_cq;
+	qp->attr.cap = *cap;
+	null_set("qp.operations", 0);
+	pthread_mutex_lock(&big_lock);
+	do
+		number = (number + 1) % MAX_QP;
+	while (number < 2 || qps[number]);
+	qp->verbs.qp_base = (struct sw_ibv_qp){
+		.context = pd->context, .qp_context = attr->qp_context, .qp_num = number, .qp_type = attr->qp_type,
+	};
+	qps[number] = qp;
+	pthread_mutex_unlock(&big_lock);
+	return &qp->verbs.qp_base;
+}
+
+struct sw_ibv_qp *create_qp_ex(struct sw_ibv_context *context, struct sw_ibv_qp_init_attr_ex *attr)
+{
+	if (attr->pd->context != context || attr->comp_mask != (SW_IBV_QP_INIT_ATTR_PD | SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
+		return refuse(EINVAL);
+	if (attr->send_ops_flags & null_get("lacks.operations"))
+		return refuse(EOPNOTSUPP);
+
+	struct sw_ibv_qp *qp = ibv_create_qp(attr->pd, (void *)attr);
+
+	if (qp)
+		set_qp_ops((void *)qp);
+	null_set("qp.operations", attr->send_ops_flags);
+	return qp;
+}
+
+int ibv_modify_qp(struct sw_ibv_qp *verbs, struct sw_ibv_qp_attr *attr, int mask)
+{
+	struct qp *qp = (void *)verbs;
+	int rc = failure("fail.modify_qp");
+
+	if (rc)
+		return rc;
+#define KEEP(bit, field) if (mask >> bit & 1) qp->attr.field = attr->field
+	KEEP(0, qp_state);
+	KEEP(3, qp_access_flags);
+	KEEP(4, pkey_index);
+	KEEP(5, port_num);
+	KEEP(6, qkey);
+	KEEP(7, ah_attr);
+	KEEP(8, path_mtu);
+	KEEP(9, timeout);
+	KEEP(10, retry_cnt);
+	KEEP(11, rnr_retry);
+	KEEP(12, rq_psn);
+	KEEP(13, max_rd_atomic);
+	KEEP(15, min_rnr_timer);
+	KEEP(16, sq_psn);
+	KEEP(17, max_dest_rd_atomic);
+	KEEP(20, dest_qp_num);
+	if (mask >> 7 & 1)
+		record_address(&attr->ah_attr);
+	qp->state = qp->attr.qp_state;
+	qp->dest_qp = qp->attr.dest_qp_num;
+	if (qp->state == STATE_ERR)
+		flush_receives(qp);
+	if (qp->state == STATE_RESET) {
+		qp->send.tail = qp->send.head;
+		qp->own_receives.tail = qp->own_receives.taken = qp->own_receives.head;
+	}
+	return 0;
+}
+
+int ibv_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask, struct sw_ibv_qp_init_attr *created)
+{
+	(void)mask, (void)created;
+	*attr = ((struct qp *)qp)->attr;
+	return 0;
+}
+
+int ibv_destroy_qp(struct sw_ibv_qp *verbs)
+{
+	struct qp *qp = (void *)verbs;
+	int rc = failure("fail.destroy");
+
+	if (rc)
+		return rc;
+	pthread_mutex_lock(&big_lock);
+	qps[verbs->qp_num] = NULL;
+	pthread_mutex_unlock(&big_lock);
+	free_ring(&qp->send);
+	free_ring(&qp->own_receives);
+	free(qp);
+	return 0;
+}
+
+int ibv_attach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid)
+{
+	(void)qp, (void)group, (void)lid;
+	return failure("fail.multicast");
+}
+
+int ibv_detach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid)
+{
+	return ibv_attach_mcast(qp, group, lid);
+}

@@ -1,0 +1,512 @@
+/*
+ * The data path: what a provider's CPU does for each request, and in place of the hardware
+ * the writing of a CQE. Hardware takes no lock for that, and neither do we: only one thread
+ * at a time may post to the QPs of one CQ.
+ */
+#include <endian.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "null.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+enum { FLUSHED = 5, RNR_RETRY_EXCEEDED = 13, RECV_WRITE_IMM = 129, WITH_GRH = 1 };
+
+struct qp *qps[MAX_QP];
+
+INLINE void *slot(struct ring *ring, uint32_t index)
+{
+	return ring->entries + (size_t)(index & (ring->size - 1)) * ring->stride;
+}
+
+/* claim gives the entry at index to a request, unless the ring is full. */
+INLINE void *claim(struct ring *ring, uint32_t index, uint64_t id)
+{
+	if (index - ring->tail >= ring->size)
+		return NULL;
+	ring->ids[index & (ring->size - 1)] = id;
+	return slot(ring, index);
+}
+
+INLINE uint32_t copy_segments(struct segment *to, const struct sw_ibv_sge *from, int count)
+{
+	uint32_t length = 0;
+
+	for (int i = 0; i < count; i++) {
+		to[i] = (struct segment){ htobe32(from[i].length), htobe32(from[i].lkey), htobe64(from[i].addr) };
+		length += from[i].length;
+	}
+	return length;
+}
+
+INLINE struct cqe *next_cqe(struct cq *cq, struct qp *qp, uint32_t index)
+{
+	struct cqe *cqe = &cq->entries[cq->produced & (cq->size - 1)];
+
+	cqe->qp_num = htobe32(qp->verbs.qp_base.qp_num);
+	cqe->index = htobe32(index);
+	cqe->ticks = cq->produced + 1;
+	return cqe;
+}
+
+INLINE void publish(struct cq *cq)
+{
+	__atomic_store_n(&cq->produced, cq->produced + 1, __ATOMIC_RELEASE);
+	if (__builtin_expect(cq->armed, 0)) {
+		cq->armed = 0;
+		if (write(((struct channel *)cq->verbs._cq.channel)->writer, &cq->number, sizeof(cq->number)) < 0)
+			null_set("lost_notification", 1);
+	}
+}
+
+void flush_receives(struct qp *qp)
+{
+	struct ring *ring = &qp->own_receives;
+
+	while (ring->taken != ring->head) {
+		struct cqe *cqe = next_cqe(qp->recv_cq, qp, ring->taken++);
+
+		cqe->receive = 1;
+		cqe->status = FLUSHED;
+		publish(qp->recv_cq);
+	}
+}
+
+/* deliver completes a receive at the peer, and returns the status of the send. */
+INLINE int deliver(struct qp *qp, const struct wqe *wqe, uint32_t opcode, uint32_t length)
+{
+	int datagram = qp->verbs.qp_base.qp_type == TYPE_UD;
+	struct qp *peer = qps[(datagram ? be32toh(wqe->dest_qp) : qp->dest_qp) % MAX_QP];
+
+	if (!peer || peer->receives->taken == peer->receives->head)
+		return qp->verbs.qp_base.qp_type == TYPE_RC ? RNR_RETRY_EXCEEDED : 0;
+
+	struct cqe *cqe = next_cqe(peer->recv_cq, peer, peer->receives->taken++);
+
+	cqe->receive = 1;
+	cqe->status = 0;
+	cqe->opcode = opcode == SW_IBV_WR_RDMA_WRITE_WITH_IMM ? RECV_WRITE_IMM : SW_IBV_WC_RECV;
+	cqe->flags = (datagram ? WITH_GRH : 0) | (opcode == SW_IBV_WR_SEND_WITH_INV ? SW_IBV_WC_WITH_INV :
+						  opcode == SW_IBV_WR_SEND ? 0 : SW_IBV_WC_WITH_IMM);
+	cqe->length = htobe32(length + (datagram ? GRH_SIZE : 0));
+	cqe->imm = wqe->imm;
+	cqe->src_qp = wqe->qp_num;
+	publish(peer->recv_cq);
+	return 0;
+}
+
+/* execute stands in for the hardware. The top of a WQE's flags holds its length. */
+INLINE void execute(struct qp *qp, const struct wqe *wqe, uint32_t index)
+{
+	static const uint8_t completes_as[] = { 1, 1, 0, 0, 2, 3, 4, 6, 5, 0 };
+	const unsigned received = 1 << SW_IBV_WR_SEND | 1 << SW_IBV_WR_SEND_WITH_IMM | 1 << SW_IBV_WR_SEND_WITH_INV |
+				  1 << SW_IBV_WR_RDMA_WRITE_WITH_IMM;
+	uint32_t opcode = be32toh(wqe->opcode), length = wqe->flags >> 8;
+	int status = qp->state == STATE_ERR ? FLUSHED : received >> opcode & 1 ? deliver(qp, wqe, opcode, length) : 0;
+
+	if (!status && !(wqe->flags & SW_IBV_SEND_SIGNALED))
+		return;
+
+	struct cqe *cqe = next_cqe(qp->send_cq, qp, index);
+
+	cqe->receive = cqe->flags = 0;
+	cqe->status = status;
+	cqe->opcode = completes_as[opcode];
+	cqe->length = htobe32(length);
+	publish(qp->send_cq);
+}
+
+INLINE void ring_doorbell(struct qp *qp, uint32_t head)
+{
+	uint32_t index = qp->send.head;
+
+	qp->send.head = head;
+	__atomic_thread_fence(__ATOMIC_RELEASE);
+	qp->send.doorbell = htobe32(head);
+	for (; index != head; index++)
+		execute(qp, slot(&qp->send, index), index);
+}
+
+INLINE void set_header(struct qp *qp, struct wqe *wqe, uint32_t opcode, uint32_t flags, uint32_t imm)
+{
+	wqe->opcode = htobe32(opcode);
+	wqe->qp_num = htobe32(qp->verbs.qp_base.qp_num);
+	wqe->flags = flags;
+	wqe->imm = imm;
+}
+
+INLINE void set_target(struct wqe *wqe, uint64_t addr, uint32_t key)
+{
+	wqe->remote_addr = htobe64(addr);
+	wqe->key = htobe32(key);
+}
+
+INLINE void set_destination(struct wqe *wqe, struct sw_ibv_ah *ah, uint32_t qp_num, uint32_t qkey)
+{
+	set_target(wqe, ((struct ah *)ah)->route, qkey);
+	wqe->dest_qp = htobe32(qp_num);
+}
+
+INLINE int append_inline(struct qp *qp, struct wqe *wqe, uintptr_t addr, size_t length)
+{
+	uint32_t used = wqe->flags >> 8;
+
+	if (used + length > qp->attr.cap.max_inline_data)
+		return ENOMEM;
+	memcpy((char *)wqe->data + used, (void *)addr, length);
+	wqe->flags += length << 8;
+	return 0;
+}
+
+INLINE int set_segments(struct qp *qp, struct wqe *wqe, const struct sw_ibv_sge *sge, size_t count)
+{
+	if (count > qp->send.max_sge)
+		return ENOMEM;
+	wqe->flags += copy_segments(wqe->data, sge, count) << 8;
+	return 0;
+}
+
+static int post_send(struct sw_ibv_qp *verbs, struct sw_ibv_send_wr *wr, struct sw_ibv_send_wr **bad)
+{
+	struct qp *qp = (void *)verbs;
+	int failure = 0;
+
+	pthread_spin_lock(&qp->send.lock);
+
+	uint32_t head = qp->send.head;
+
+	for (; wr; wr = (void *)wr->next, head++) {
+		const struct sw_ibv_sge *sge = (void *)wr->sg_list;
+		struct wqe *wqe = claim(&qp->send, head, wr->wr_id);
+
+		if (!wqe) {
+			failure = ENOMEM;
+			break;
+		}
+		set_header(qp, wqe, wr->opcode, wr->send_flags, wr->imm_data);
+		if (verbs->qp_type == TYPE_UD)
+			set_destination(wqe, (void *)wr->wr.ud.ah, wr->wr.ud.remote_qpn, wr->wr.ud.remote_qkey);
+		else
+			set_target(wqe, wr->wr.rdma.remote_addr, wr->wr.rdma.rkey);
+		if (wr->send_flags & SW_IBV_SEND_INLINE)
+			for (int i = 0; i < wr->num_sge && !failure; i++)
+				failure = append_inline(qp, wqe, sge[i].addr, sge[i].length);
+		else
+			failure = set_segments(qp, wqe, sge, wr->num_sge);
+		if (failure)
+			break;
+	}
+	if (failure)
+		*bad = wr;
+	ring_doorbell(qp, head);
+	pthread_spin_unlock(&qp->send.lock);
+	return failure;
+}
+
+static void wr_start(struct sw_ibv_qp_ex *verbs)
+{
+	struct qp *qp = (void *)verbs;
+
+	pthread_spin_lock(&qp->send.lock);
+	qp->cursor = qp->send.head;
+	qp->failure = 0;
+}
+
+static void wr_abort(struct sw_ibv_qp_ex *verbs)
+{
+	pthread_spin_unlock(&((struct qp *)verbs)->send.lock);
+}
+
+static int wr_complete(struct sw_ibv_qp_ex *verbs)
+{
+	struct qp *qp = (void *)verbs;
+	int failure = qp->failure;
+
+	if (!failure)
+		ring_doorbell(qp, qp->cursor);
+	pthread_spin_unlock(&qp->send.lock);
+	return failure;
+}
+
+INLINE void begin(struct sw_ibv_qp_ex *verbs, uint32_t opcode, uint32_t imm, uint32_t rkey, uint64_t addr)
+{
+	struct qp *qp = (void *)verbs;
+	struct wqe *wqe = claim(&qp->send, qp->cursor, verbs->wr_id);
+
+	if (!wqe) {
+		qp->failure = ENOMEM;
+		return;
+	}
+	qp->cursor++;
+	qp->building = wqe;
+	set_header(qp, wqe, opcode, verbs->wr_flags, imm);
+	set_target(wqe, addr, rkey);
+}
+
+static void wr_write(struct sw_ibv_qp_ex *qp, uint32_t rkey, uint64_t addr)
+{
+	begin(qp, SW_IBV_WR_RDMA_WRITE, 0, rkey, addr);
+}
+
+static void wr_write_imm(struct sw_ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, uint32_t imm)
+{
+	begin(qp, SW_IBV_WR_RDMA_WRITE_WITH_IMM, imm, rkey, addr);
+}
+
+static void wr_read(struct sw_ibv_qp_ex *qp, uint32_t rkey, uint64_t addr)
+{
+	begin(qp, SW_IBV_WR_RDMA_READ, 0, rkey, addr);
+}
+
+static void wr_send(struct sw_ibv_qp_ex *qp)
+{
+	begin(qp, SW_IBV_WR_SEND, 0, 0, 0);
+}
+
+static void wr_send_imm(struct sw_ibv_qp_ex *qp, uint32_t imm)
+{
+	begin(qp, SW_IBV_WR_SEND_WITH_IMM, imm, 0, 0);
+}
+
+static void wr_send_inv(struct sw_ibv_qp_ex *qp, uint32_t rkey)
+{
+	begin(qp, SW_IBV_WR_SEND_WITH_INV, rkey, 0, 0);
+}
+
+static void wr_local_inv(struct sw_ibv_qp_ex *qp, uint32_t rkey)
+{
+	begin(qp, SW_IBV_WR_LOCAL_INV, rkey, 0, 0);
+}
+
+static void wr_compare_swap(struct sw_ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, uint64_t compare, uint64_t swap)
+{
+	begin(qp, SW_IBV_WR_ATOMIC_CMP_AND_SWP, compare ^ swap, rkey, addr);
+}
+
+static void wr_fetch_add(struct sw_ibv_qp_ex *qp, uint32_t rkey, uint64_t addr, uint64_t add)
+{
+	begin(qp, SW_IBV_WR_ATOMIC_FETCH_AND_ADD, add, rkey, addr);
+}
+
+static void wr_set_ud_addr(struct sw_ibv_qp_ex *verbs, struct sw_ibv_ah *ah, uint32_t qp_num, uint32_t qkey)
+{
+	struct qp *qp = (void *)verbs;
+
+	if (!qp->failure)
+		set_destination(qp->building, ah, qp_num, qkey);
+}
+
+static void wr_set_sge_list(struct sw_ibv_qp_ex *verbs, size_t count, const struct sw_ibv_sge *sge)
+{
+	struct qp *qp = (void *)verbs;
+
+	if (!qp->failure)
+		qp->failure = set_segments(qp, qp->building, sge, count);
+}
+
+static void wr_set_sge(struct sw_ibv_qp_ex *verbs, uint32_t lkey, uint64_t addr, uint32_t length)
+{
+	struct qp *qp = (void *)verbs;
+
+	if (!qp->failure)
+		qp->failure = set_segments(qp, qp->building, &(struct sw_ibv_sge){ addr, length, lkey }, 1);
+}
+
+static void wr_set_inline_list(struct sw_ibv_qp_ex *verbs, size_t count, const struct sw_ibv_data_buf *list)
+{
+	struct qp *qp = (void *)verbs;
+
+	for (size_t i = 0; i < count && !qp->failure; i++)
+		qp->failure = append_inline(qp, qp->building, list[i].addr, list[i].length);
+}
+
+static void wr_set_inline(struct sw_ibv_qp_ex *verbs, void *addr, size_t length)
+{
+	struct qp *qp = (void *)verbs;
+
+	if (!qp->failure)
+		qp->failure = append_inline(qp, qp->building, (uintptr_t)addr, length);
+}
+
+void set_qp_ops(struct sw_ibv_qp_ex *qp)
+{
+	qp->wr_start = wr_start;
+	qp->wr_abort = wr_abort;
+	qp->wr_complete = wr_complete;
+	qp->wr_rdma_write = wr_write;
+	qp->wr_rdma_write_imm = wr_write_imm;
+	qp->wr_rdma_read = wr_read;
+	qp->wr_send = wr_send;
+	qp->wr_send_imm = wr_send_imm;
+	qp->wr_send_inv = wr_send_inv;
+	qp->wr_local_inv = wr_local_inv;
+	qp->wr_atomic_cmp_swp = wr_compare_swap;
+	qp->wr_atomic_fetch_add = wr_fetch_add;
+	qp->wr_set_ud_addr = wr_set_ud_addr;
+	qp->wr_set_sge = wr_set_sge;
+	qp->wr_set_sge_list = wr_set_sge_list;
+	qp->wr_set_inline_data = wr_set_inline;
+	qp->wr_set_inline_data_list = wr_set_inline_list;
+}
+
+INLINE int post_receives(struct ring *ring, struct sw_ibv_recv_wr *wr, struct sw_ibv_recv_wr **bad)
+{
+	pthread_spin_lock(&ring->lock);
+
+	uint32_t head = ring->head;
+
+	for (; wr; wr = (void *)wr->next, head++) {
+		struct segment *entry = claim(ring, head, wr->wr_id);
+
+		if (!entry || (uint32_t)wr->num_sge > ring->max_sge) {
+			*bad = wr;
+			break;
+		}
+		copy_segments(entry, (void *)wr->sg_list, wr->num_sge);
+	}
+	ring->head = head;
+	__atomic_thread_fence(__ATOMIC_RELEASE);
+	ring->doorbell = htobe32(head);
+	pthread_spin_unlock(&ring->lock);
+	return wr ? ENOMEM : 0;
+}
+
+static int post_recv(struct sw_ibv_qp *verbs, struct sw_ibv_recv_wr *wr, struct sw_ibv_recv_wr **bad)
+{
+	struct qp *qp = (void *)verbs;
+	int failure = post_receives(&qp->own_receives, wr, bad);
+
+	if (qp->state == STATE_ERR)
+		flush_receives(qp);
+	return failure;
+}
+
+static int post_srq_recv(struct sw_ibv_srq *verbs, struct sw_ibv_recv_wr *wr, struct sw_ibv_recv_wr **bad)
+{
+	return post_receives(&((struct srq *)verbs)->ring, wr, bad);
+}
+
+/* take consumes the next CQE of a live QP, and frees its request's place in the queue. */
+INLINE struct cqe *take(struct cq *cq, uint64_t *id)
+{
+	while (cq->consumed != __atomic_load_n(&cq->produced, __ATOMIC_ACQUIRE)) {
+		struct cqe *cqe = &cq->entries[cq->consumed++ & (cq->size - 1)];
+		struct qp *qp = qps[be32toh(cqe->qp_num) % MAX_QP];
+
+		if (!qp)
+			continue;
+
+		struct ring *ring = cqe->receive ? qp->receives : &qp->send;
+		uint32_t index = be32toh(cqe->index);
+
+		*id = ring->ids[index & (ring->size - 1)];
+		ring->tail = index + 1;
+		return cqe;
+	}
+	return NULL;
+}
+
+static void end_poll(struct sw_ibv_cq_ex *verbs)
+{
+	struct cq *cq = (void *)verbs;
+
+	cq->doorbell = htobe32(cq->consumed);
+	pthread_spin_unlock(&cq->lock);
+}
+
+static int poll_cq(struct sw_ibv_cq *verbs, int room, struct sw_ibv_wc *wc)
+{
+	struct cq *cq = (void *)verbs;
+	struct cqe *cqe;
+	int count = 0;
+
+	pthread_spin_lock(&cq->lock);
+	for (; count < room && (cqe = take(cq, &wc->wr_id)); count++, wc++) {
+		wc->status = cqe->status;
+		wc->opcode = cqe->opcode;
+		wc->vendor_err = 0;
+		wc->byte_len = be32toh(cqe->length);
+		wc->qp_num = be32toh(cqe->qp_num);
+		wc->wc_flags = cqe->flags;
+		if (cqe->receive) {
+			wc->imm_data = cqe->imm;
+			wc->src_qp = be32toh(cqe->src_qp);
+			wc->pkey_index = wc->slid = wc->sl = wc->dlid_path_bits = 0;
+		}
+	}
+	end_poll(&cq->verbs);
+	return count;
+}
+
+static int next_poll(struct sw_ibv_cq_ex *verbs)
+{
+	struct cq *cq = (void *)verbs;
+
+	if (!(cq->current = take(cq, &verbs->wr_id)))
+		return ENOENT;
+	verbs->status = cq->current->status;
+	return 0;
+}
+
+static int start_poll(struct sw_ibv_cq_ex *verbs, struct sw_ibv_poll_cq_attr *attr)
+{
+	struct cq *cq = (void *)verbs;
+
+	if (attr->comp_mask)
+		return EINVAL;
+	pthread_spin_lock(&cq->lock);
+	if (!next_poll(verbs))
+		return 0;
+	pthread_spin_unlock(&cq->lock);
+	return ENOENT;
+}
+
+#define READER(type, name, value) \
+	static type name(struct sw_ibv_cq_ex *verbs) \
+	{ \
+		const struct cqe *cqe __attribute__((unused)) = ((struct cq *)verbs)->current; \
+		return value; \
+	}
+
+READER(uint32_t, read_opcode, cqe->opcode)
+READER(uint32_t, read_byte_len, be32toh(cqe->length))
+READER(uint32_t, read_imm_data, cqe->imm)
+READER(uint32_t, read_qp_num, be32toh(cqe->qp_num))
+READER(uint32_t, read_src_qp, be32toh(cqe->src_qp))
+READER(uint32_t, read_wc_flags, cqe->flags)
+READER(uint64_t, read_completion_ts, cqe->ticks)
+READER(uint32_t, read_zero, 0)
+READER(uint8_t, read_zero_byte, 0)
+
+void set_cq_ops(struct sw_ibv_cq_ex *cq)
+{
+	cq->start_poll = start_poll;
+	cq->next_poll = next_poll;
+	cq->end_poll = end_poll;
+	cq->read_opcode = read_opcode;
+	cq->read_byte_len = read_byte_len;
+	cq->read_imm_data = read_imm_data;
+	cq->read_qp_num = read_qp_num;
+	cq->read_src_qp = read_src_qp;
+	cq->read_wc_flags = read_wc_flags;
+	cq->read_completion_ts = read_completion_ts;
+	cq->read_vendor_err = cq->read_slid = read_zero;
+	cq->read_sl = cq->read_dlid_path_bits = read_zero_byte;
+}
+
+static int req_notify_cq(struct sw_ibv_cq *verbs, int solicited_only)
+{
+	(void)solicited_only;
+	((struct cq *)verbs)->armed = 1;
+	return 0;
+}
+
+void set_queue_ops(struct sw_ibv_context_ops *ops)
+{
+	ops->post_send = post_send;
+	ops->post_recv = post_recv;
+	ops->post_srq_recv = post_srq_recv;
+	ops->poll_cq = poll_cq;
+	ops->req_notify_cq = req_notify_cq;
+}
