@@ -183,10 +183,11 @@ func TestEachRunHasTheTimeAndItsOwnRandomness(t *testing.T) {
 }
 
 func TestGoTestWritesItsProfiles(t *testing.T) {
+	t.Parallel()
 	eachKernel(t, func(t *testing.T, kernel string) {
 		dir := t.TempDir()
 		require.NoError(t, os.CopyFS(dir, os.DirFS("testdata/probe")))
-		cmd := exec.Command("go", "test", "-trimpath", "-exec", rxevm+" -kernel "+kernel,
+		cmd := exec.Command("go", "test", "-exec", rxevm+" -kernel "+kernel,
 			"-coverprofile=cover.out", "-cpuprofile=cpu.out", ".", "-args", "-test.testlogfile=log.out")
 		cmd.Dir = dir
 		got := finish(t, cmd)
@@ -201,6 +202,7 @@ func TestGoTestWritesItsProfiles(t *testing.T) {
 }
 
 func TestTimeLimitEndsTheCommand(t *testing.T) {
+	t.Parallel()
 	for name, script := range map[string]string{"obedient": "sleep 600", "deaf": "trap '' QUIT; sleep 600"} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -14,7 +14,7 @@ import (
 const (
 	maxCPUs      = 64
 	minMemoryMiB = 256
-	maxMemoryMiB = 1 << 20
+	maxMemoryMiB = 64 << 10
 )
 
 type options struct {

@@ -5,6 +5,7 @@ package vm
 import (
 	"crypto/sha256"
 	"fmt"
+	"io/fs"
 	"os"
 	"path/filepath"
 	"time"
@@ -47,7 +48,23 @@ func cached(dir string, build func(dir string) error) error {
 		_ = os.RemoveAll(partial)
 		return err
 	}
+	if err := filepath.WalkDir(partial, flush); err != nil {
+		return errors.WithStack(err)
+	}
 	return errors.WithStack(os.Rename(partial, dir))
+}
+
+// flush puts a file on disk, lest a crash of the host leave a hollow entry.
+func flush(path string, _ fs.DirEntry, err error) error {
+	if err != nil {
+		return err
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	defer f.Close()
+	return f.Sync()
 }
 
 // touch reports whether dir exists, and marks it as used.

@@ -26,9 +26,6 @@ var modules = []string{
 
 // fetchKernel puts Debian's newest kernel of a series, and its modules, in dir.
 func fetchKernel(dir, series string) error {
-	if err := need("apt-cache", "apt-get", "dpkg-deb", "depmod", "modprobe", "xz"); err != nil {
-		return err
-	}
 	// apt-cache fails only when it knows neither name, and the next check says so better.
 	depends, _ := output(dir, "apt-cache", "depends", "linux-image-"+series+"-amd64", "linux-image-amd64")
 	release := kernelRelease(string(depends), series)

@@ -33,10 +33,14 @@ type snapshot struct {
 
 // loadSnapshot finds the snapshot for cfg, and first makes whatever the cache lacks.
 func loadSnapshot(cfg Config) (*snapshot, error) {
-	if err := need(qemuProgram, "ip", "rdma"); err != nil {
+	kernelDir := filepath.Join(cfg.CacheDir, "kernels", cfg.Kernel+"-"+digest(modules...))
+	needs := runNeeds
+	if !touch(kernelDir) {
+		needs = slices.Concat(runNeeds, fetchNeeds)
+	}
+	if err := need(needs...); err != nil {
 		return nil, err
 	}
-	kernelDir := filepath.Join(cfg.CacheDir, "kernels", cfg.Kernel+"-"+digest(modules...))
 	if err := cached(kernelDir, func(dir string) error { return fetchKernel(dir, cfg.Kernel) }); err != nil {
 		return nil, err
 	}

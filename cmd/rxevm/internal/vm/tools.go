@@ -13,11 +13,23 @@ import (
 	"github.com/pkg/errors"
 )
 
-const qemuProgram = "qemu-system-x86_64"
+const (
+	qemuProgram = "qemu-system-x86_64"
+	rxeProvider = "/etc/libibverbs.d/rxe.driver"
+	cmLibrary   = "/usr/lib/x86_64-linux-gnu/librdmacm.so.1"
+)
 
-// packageOf gives the Debian package of each program that rxevm runs.
+// What the host must have for every run, and to fetch a kernel.
+var (
+	runNeeds   = []string{qemuProgram, "ip", "rdma", rxeProvider, cmLibrary}
+	fetchNeeds = []string{"apt-cache", "apt-get", "dpkg-deb", "depmod", "modprobe", "xz"}
+)
+
+// packageOf gives the Debian package of each program and file that rxevm needs.
 var packageOf = map[string]string{
 	qemuProgram: "qemu-system-x86",
+	rxeProvider: "ibverbs-providers",
+	cmLibrary:   "librdmacm1",
 	"ip":        "iproute2",
 	"rdma":      "iproute2",
 	"apt-cache": "apt",
@@ -38,13 +50,17 @@ func find(program string) (path string, err error) {
 	return path, err
 }
 
-// need names, in one error, all the programs that are missing.
-func need(programs ...string) error {
+// need names, in one error, all the programs and files that are missing.
+func need(names ...string) error {
 	var missing, packages []string
-	for _, program := range programs {
-		if _, err := find(program); err != nil {
-			missing = append(missing, program)
-			packages = append(packages, packageOf[program])
+	for _, name := range names {
+		_, err := find(name)
+		if filepath.IsAbs(name) {
+			_, err = os.Stat(name)
+		}
+		if err != nil {
+			missing = append(missing, name)
+			packages = append(packages, packageOf[name])
 		}
 	}
 	if len(missing) == 0 {
