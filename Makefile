@@ -1,0 +1,81 @@
+# make test runs every test; .ci/run adds the static checks. make help lists the targets.
+#
+# Build tags:
+#   rxe   tests that need the virtual machine; !rxe marks those that need the host's toolchain
+#   abi   tests that need the RDMA headers
+#   qemu  rxevm's own tests, which boot machines
+
+KERNELS ?= 6.1 6.12
+# Extra flags for go test, such as TESTFLAGS='-v -run Drain'.
+TESTFLAGS ?=
+# Machines at once. Each has two processors, but most tests keep only one busy.
+VMS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sideway-tools
+LINT_VERSION := v2.15.0
+LINT_DIR := $(TOOLS)/golangci-lint-$(LINT_VERSION)
+RXEVM := $(CURDIR)/bin/rxevm
+
+MODULES := $(sort $(dir $(shell find . -name '.?*' -prune -o -name testdata -prune -o -name go.mod -print)))
+# No one build has both the rxe and the !rxe files.
+TAG_SETS := abi,qemu rxe
+CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
+
+# $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
+each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
+
+.NOTPARALLEL:
+.PHONY: test test-soft test-abi test-rxevm test-rxe rxevm deps \
+	check-format check-tidy check-generated vet lint cross help
+
+test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
+
+test-soft: ## the tests on soft0, with the race detector; needs only Go and gcc
+	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) ./...)
+
+test-abi: deps ## the cgo core against the installed RDMA headers
+	SIDEWAY_DEVICE=soft0 go test -count=1 -tags abi $(TESTFLAGS) ./sideway/internal/ibverbs
+
+test-rxevm: deps ## rxevm itself
+	go test -count=1 -tags qemu $(TESTFLAGS) ./cmd/rxevm
+
+test-rxe: deps rxevm ## the tests on rxe0, under each of KERNELS
+	for kernel in $(KERNELS); do \
+		echo "== kernel $$kernel" && "$(RXEVM)" -kernel $$kernel true </dev/null || exit; \
+		$(call each,SIDEWAY_DEVICE=rxe0 go test -count=1 -p $(VMS) -tags rxe -exec "'$(RXEVM)' -kernel $$kernel" $(TESTFLAGS) ./...); \
+	done
+
+# A snapshot belongs to one build of rxevm, so keep the path and the commit out of it.
+rxevm: ## build bin/rxevm
+	go build -trimpath -buildvcs=false -o "$(RXEVM)" ./cmd/rxevm
+
+deps: ## install the missing Debian packages
+	@.ci/install-packages
+
+check-format: ## fail on a file that gofmt would change
+	@files=$$(gofmt -l .) && [ -z "$$files" ] || { echo "Run gofmt -w on:" $$files >&2; exit 1; }
+
+check-tidy: ## fail if go mod tidy would change anything
+	$(call each,go mod tidy -diff)
+
+check-generated: ## fail if go generate would change anything
+	$(call each,"$(CURDIR)/.ci/check-generated")
+
+vet: deps ## go vet, under every build tag
+	for tags in $(TAG_SETS); do $(call each,go vet -tags $$tags ./...); done
+
+lint: deps ## golangci-lint, under every build tag
+	[ -x "$(LINT_DIR)/golangci-lint" ] || \
+		GOBIN="$(LINT_DIR)" go install github.com/golangci/golangci-lint/v2/cmd/golangci-lint@$(LINT_VERSION)
+	for tags in $(TAG_SETS); do \
+		$(call each,"$(LINT_DIR)/golangci-lint" run --allow-serial-runners --build-tags $$tags ./...); \
+	done
+
+cross: ## build and vet without cgo, for each of CROSS_TARGETS
+	for target in $(CROSS_TARGETS); do \
+		export CGO_ENABLED=0 GOOS=$${target%/*} GOARCH=$${target#*/} && echo "== $$target"; \
+		$(call each,go build -o /dev/null ./... && go vet ./...); \
+	done
+
+help: ## list the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
