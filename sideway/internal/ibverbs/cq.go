@@ -31,9 +31,15 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 		channel:     c.channel.raw,
 		comp_vector: C.uint32_t(config.Vector),
 	}
-	var err error
+	attrs, err := d.attributes()
+	if err != nil {
+		return nil, err
+	}
+	if isRXE(attrs) {
+		c.poller.method = C.SW_POLL_RXE
+	}
 	if config.Extended {
-		err = c.createExtended(&attr)
+		err = c.createExtended(&attr, attrs.Features)
 	} else if c.raw, err = C.sw_create_cq(d.context, &attr); c.raw == nil {
 		err = refusal(err)
 	}
@@ -47,14 +53,10 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 }
 
 // createExtended sets c.raw, or says why not.
-func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex) error {
-	attrs, err := c.device.attributes()
-	if err != nil {
-		return err
-	}
+func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, features driver.Features) error {
 	attr.wc_flags = C.SW_IBV_WC_STANDARD_FLAGS
 	if c.timestamps {
-		if !attrs.Features.Timestamps {
+		if !features.Timestamps {
 			return syscall.EOPNOTSUPP
 		}
 		attr.wc_flags |= C.SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
@@ -64,16 +66,12 @@ func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex) error {
 		return refusal(err)
 	}
 	readable := C.sw_can_poll_extended(raw) != 0
-	switch {
-	case c.timestamps && (!readable || (*C.struct_sw_ibv_cq_ex)(unsafe.Pointer(raw)).read_completion_ts == nil):
+	if c.timestamps && (!readable || (*C.struct_sw_ibv_cq_ex)(unsafe.Pointer(raw)).read_completion_ts == nil) {
 		C.sw_destroy_cq(raw)
 		return syscall.EOPNOTSUPP
-	case !readable:
-		c.poller.method = C.SW_POLL_CLASSIC
-	case isRXE(attrs): // before rdma-core 59, ending a poll that ran dry damages the CQ
-		c.poller.method = C.SW_POLL_EXTENDED_SINGLY
-	default:
-		c.poller.method = C.SW_POLL_EXTENDED
+	}
+	if readable { // otherwise ibv_poll_cq, which works on any CQ, gives the missing fields
+		c.poller.method |= C.SW_POLL_EXTENDED
 	}
 	c.raw = raw
 	return nil

@@ -231,6 +231,17 @@ int sw_can_poll_extended(struct sw_ibv_cq *classic)
 	       cq->read_dlid_path_bits;
 }
 
+/* rxe passes on the kernel's flag for an invalidated key, which to libibverbs means a good checksum. */
+enum { RXE_WITH_INV = 1 << 2 };
+
+static sw_result mend_rxe_flags(struct sw_ibv_wc *wc, sw_result polled)
+{
+	for (int i = 0; i < (int)polled; i++)
+		if (wc[i].wc_flags & RXE_WITH_INV)
+			wc[i].wc_flags = (wc[i].wc_flags & ~RXE_WITH_INV) | SW_IBV_WC_WITH_INV;
+	return polled;
+}
+
 /* Each field costs a call, so we read only those that mean something. */
 INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const struct sw_poller *poller)
 {
@@ -245,7 +256,7 @@ INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const
 	if (!(wc->opcode & SW_IBV_WC_RECV))
 		return;
 	wc->wc_flags = cq->read_wc_flags(cq);
-	if (wc->wc_flags & (SW_IBV_WC_WITH_IMM | SW_IBV_WC_WITH_INV))
+	if (wc->wc_flags & (SW_IBV_WC_WITH_IMM | SW_IBV_WC_WITH_INV | RXE_WITH_INV))
 		wc->imm_data = cq->read_imm_data(cq);
 	if (__atomic_load_n(&poller->datagrams, __ATOMIC_RELAXED)) {
 		wc->src_qp = cq->read_src_qp(cq);
@@ -260,7 +271,8 @@ INLINE sw_result poll_extended(const struct sw_poller *poller, struct sw_ibv_wc 
 {
 	struct sw_ibv_cq_ex *cq = (void *)poller->cq;
 	struct sw_ibv_poll_cq_attr attr = { 0 };
-	int singly = poller->method == SW_POLL_EXTENDED_SINGLY;
+	/* Before rdma-core 59, ending a poll that ran dry damages an rxe CQ. */
+	int singly = poller->method & SW_POLL_RXE;
 	int count = 0;
 
 	do {
@@ -278,21 +290,25 @@ INLINE sw_result poll_extended(const struct sw_poller *poller, struct sw_ibv_wc 
 	return result(count, 0);
 }
 
-static sw_result poll_untimed(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+INLINE sw_result poll_classic(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
 {
-	return poll_extended(poller, wc, room, NULL);
-}
-
-INLINE sw_result poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
-{
-	if (poller->method != SW_POLL_CLASSIC)
-		return poll_untimed(poller, wc, room);
-
 	struct sw_ibv_cq *cq = (void *)poller->cq;
 	int count = cq->context->ops.poll_cq(cq, room, wc);
 
 	/* What a provider returns for a failed poll is no errno. */
 	return likely(count >= 0) ? result(count, 0) : result(0, EIO);
+}
+
+static __attribute__((noinline)) sw_result poll_otherwise(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+{
+	sw_result r = poller->method & SW_POLL_EXTENDED ? poll_extended(poller, wc, room, NULL) : poll_classic(poller, wc, room);
+
+	return poller->method & SW_POLL_RXE ? mend_rxe_flags(wc, r) : r;
+}
+
+INLINE sw_result poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+{
+	return poller->method ? poll_otherwise(poller, wc, room) : poll_classic(poller, wc, room);
 }
 
 sw_result sw_poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)

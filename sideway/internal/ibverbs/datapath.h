@@ -25,10 +25,10 @@ struct sw_sender {
 
 enum { SW_MAX_LIST = 32 };
 
-enum sw_poll_method {
-	SW_POLL_CLASSIC,
-	SW_POLL_EXTENDED,
-	SW_POLL_EXTENDED_SINGLY, /* one start and end for each completion */
+/* How a CQ is polled, where that is more than ibv_poll_cq. */
+enum {
+	SW_POLL_EXTENDED = 1 << 0,
+	SW_POLL_RXE = 1 << 1,
 };
 
 /* What polling needs to know of a CQ. */
