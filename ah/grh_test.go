@@ -39,6 +39,20 @@ func TestHeadersHaveTheirWireLayout(t *testing.T) {
 	}
 }
 
+// These are receive buffers from Soft-RoCE. A looped-back datagram has no valid IPv4 checksum.
+func TestParseGRHReadsWhatTheKernelWrites(t *testing.T) {
+	linkLocal := gid.MustParse("fe80::ff:fe00:1")
+	for wire, self := range map[string]gid.GID{
+		"00000000000000000000000000000000000000004568003cb984400040110000c0000201c0000201": local4,
+		"00000000000000000000000000000000000000004568003c1603400040110900c0000201c0000201": local4,
+		"6680000000281140fe80000000000000000000fffe000001fe80000000000000000000fffe000001": linkLocal,
+	} {
+		got, err := ah.ParseGRH(fromHex(t, wire))
+		require.NoError(t, err)
+		require.Equal(t, ah.GRH{Type: gid.RoCEv2, SourceGID: self, DestGID: self, TrafficClass: 0x68, HopLimit: 64, PayloadLength: 40}, got)
+	}
+}
+
 func TestTheChecksumSettlesAHeaderThatLooksLikeBoth(t *testing.T) {
 	buf := fromHex(t, "60000000 0028 11 3f fe80 0000 0000 0000 0000 0000"+ipv4Header)
 	got, err := ah.ParseGRH(buf)

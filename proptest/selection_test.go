@@ -44,7 +44,7 @@ func TestSelectionObeysItsFiltersInAnyOrderOfTheTable(t *testing.T) {
 		}
 
 		chosen, err := table.Select(filters...)
-		again, errAgain := gid.Table(rapid.Permutation(table).Draw(t, "shuffled")).Select(filters...)
+		again, errAgain := rapid.Permutation(table).Draw(t, "shuffled").Select(filters...)
 		require.Equal(t, chosen, again)
 		if len(eligible) == 0 {
 			require.ErrorIs(t, err, gid.ErrNotFound)

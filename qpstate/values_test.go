@@ -12,12 +12,12 @@ import (
 )
 
 func TestRNRTimersHaveTheirStandardDurations(t *testing.T) {
-	microseconds := []time.Duration{
+	microseconds := []int{
 		655360, 10, 20, 30, 40, 60, 80, 120, 160, 240, 320, 480, 640, 960, 1280, 1920,
 		2560, 3840, 5120, 7680, 10240, 15360, 20480, 30720, 40960, 61440, 81920, 122880, 163840, 245760, 327680, 491520,
 	}
 	for code := range qpstate.MaxRNRTimer + 1 {
-		d := microseconds[code] * time.Microsecond
+		d := time.Duration(microseconds[code]) * time.Microsecond
 		require.Equal(t, d, code.Duration())
 		require.Equal(t, code, qpstate.RNRTimerFor(d))
 		require.Equal(t, code, qpstate.RNRTimerFor(d-1))
