@@ -1,0 +1,217 @@
+package soft
+
+import (
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// cacheLine is padding that keeps the hot words of unrelated objects apart.
+type cacheLine [64]byte
+
+// slots counts the requests that occupy a work queue. As on a NIC, a request leaves
+// only when its completion, or a later one of its queue, is polled.
+type slots struct {
+	used atomic.Int32
+	_    cacheLine
+}
+
+// entry is a completion, and the slots that polling it frees.
+type entry struct {
+	driver.Completion
+	queue *slots
+	frees int32
+}
+
+// arming says which completions notify.
+type arming uint8
+
+const (
+	armedForNone arming = iota
+	armedForSolicited
+	armedForAll
+)
+
+type channel struct{ object }
+
+func (c *context) CreateChannel() (driver.Channel, error) {
+	if err := c.dev.enter(CallCreateChannel); err != nil {
+		return nil, err
+	}
+	return &channel{c.object}, nil
+}
+
+func (c *channel) Close() error { return c.dev.enter(CallClose) }
+
+type cq struct {
+	object
+	node    *node
+	notify  func()
+	onEvent func(driver.EventType)
+
+	mu      sync.Mutex
+	filled  atomic.Bool // whether entries holds any, for a poll that takes no lock
+	entries fifo[entry]
+	size    int
+	armed   arming
+	overrun bool
+	_       cacheLine
+}
+
+func (c *context) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
+	d := c.dev
+	if err := d.enter(CallCreateCQ); err != nil {
+		return nil, err
+	}
+	if config.Timestamps {
+		return nil, syscall.EOPNOTSUPP
+	}
+	if !within(config.Entries, 1, d.limits.MaxCQEntries) || !within(config.Vector, 0, d.limits.CompletionVectors-1) {
+		return nil, syscall.EINVAL
+	}
+	if !d.cqs.take(d.limits.MaxCQ) {
+		return nil, syscall.ENOMEM
+	}
+	return &cq{object: c.object, node: c.node, notify: config.Notify, onEvent: config.OnEvent, size: config.Entries}, nil
+}
+
+func (c *cq) Close() error {
+	if err := c.dev.enter(CallClose); err != nil {
+		return err
+	}
+	c.dev.cqs.give()
+	return nil
+}
+
+func (c *cq) Entries() int {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.size
+}
+
+func (c *cq) Resize(entries int) error {
+	if err := c.dev.enter(CallResizeCQ); err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !within(entries, max(1, c.entries.len), c.dev.limits.MaxCQEntries) {
+		return syscall.EINVAL
+	}
+	c.size = entries
+	return nil
+}
+
+func (c *cq) Arm(solicitedOnly bool) error {
+	if err := c.dev.enter(CallArm); err != nil {
+		return err
+	}
+	want := armedForAll
+	if solicitedOnly {
+		want = armedForSolicited
+	}
+	c.mu.Lock()
+	c.armed = max(c.armed, want)
+	c.mu.Unlock()
+	for _, l := range c.node.allLinks() {
+		l.stopNapping()
+	}
+	return nil
+}
+
+func (c *cq) Poll(done []driver.Completion) (int, error) {
+	if err := c.dev.enter(CallPoll); err != nil {
+		return 0, err
+	}
+	if !c.filled.Load() {
+		for _, l := range c.node.allLinks() {
+			l.help()
+		}
+		if !c.filled.Load() {
+			return 0, nil
+		}
+	}
+	return c.take(done), nil
+}
+
+func (c *cq) PollTimestamps([]driver.Completion, []uint64) (int, error) {
+	return 0, syscall.EOPNOTSUPP
+}
+
+func (c *cq) take(done []driver.Completion) int {
+	c.mu.Lock()
+	n := min(len(done), c.entries.len)
+	var frees int32
+	for i := range n {
+		e := c.entries.at(0)
+		done[i] = e.Completion
+		frees += e.frees
+		c.entries.pop()
+		if i == n-1 || c.entries.at(0).queue != e.queue {
+			e.queue.used.Add(-frees)
+			frees = 0
+		}
+	}
+	if c.entries.len == 0 {
+		c.filled.Store(false)
+	}
+	c.mu.Unlock()
+	return n
+}
+
+// add appends a completion and reports whether it fitted. Once one has not, none does.
+func (c *cq) add(e *entry, solicited bool, after *aftermath) bool {
+	c.mu.Lock()
+	if c.overrun || c.entries.len == c.size {
+		first := !c.overrun
+		c.overrun = true
+		c.mu.Unlock()
+		e.queue.used.Add(-e.frees)
+		if first {
+			raise(c.onEvent, driver.EventCQError)
+		}
+		return false
+	}
+	*c.entries.push() = *e
+	if c.entries.len == 1 {
+		c.filled.Store(true)
+	}
+	if c.armed == armedForAll || c.armed == armedForSolicited && (solicited || e.Status != driver.Success) {
+		c.armed = armedForNone
+		after.notify = append(after.notify, c)
+	}
+	c.mu.Unlock()
+	return true
+}
+
+func raise(onEvent func(driver.EventType), event driver.EventType) {
+	if onEvent != nil {
+		onEvent(event)
+	}
+}
+
+// aftermath is the work that must wait until no queue is locked and the
+// acknowledgements are out.
+type aftermath struct {
+	broken []*qp // failed as responders, with their sends still to flush
+	notify []*cq
+}
+
+func (a aftermath) run() {
+	for _, q := range a.broken {
+		q.kick()
+	}
+	for _, c := range a.notify {
+		if c.notify != nil {
+			c.notify()
+		}
+	}
+}
+
+func (a *aftermath) empty() {
+	clear(a.broken)
+	clear(a.notify)
+	a.broken, a.notify = a.broken[:0], a.notify[:0]
+}

@@ -1,0 +1,243 @@
+package soft
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// Name is the name of the default device.
+const Name = "soft0"
+
+// Device is a software device. All its methods may be called concurrently.
+type Device struct {
+	info      driver.DeviceInfo
+	limits    driver.Limits
+	features  driver.Features
+	maxInline int
+	ports     []*port
+	shared    bool // whether it reaches other processes
+
+	hook   atomic.Pointer[func(Call) error]
+	failed atomic.Bool
+	silent atomic.Bool
+	holds  atomic.Int32
+	_      cacheLine
+
+	pds, mrs, mws, ahs, cqs, srqs quota
+
+	// openMu orders the first Open and the last Close, which start and end the node.
+	openMu   sync.Mutex
+	opened   int
+	node     *node
+	isolated error // why there is no node
+
+	mu       sync.Mutex // taken last
+	qps      map[*qp]struct{}
+	watchers map[*watcher]struct{}
+}
+
+// quota counts the objects of one kind.
+type quota struct{ used atomic.Int64 }
+
+func (q *quota) take(limit int) bool {
+	if q.used.Add(1) > int64(limit) {
+		q.give()
+		return false
+	}
+	return true
+}
+
+func (q *quota) give() { q.used.Add(-1) }
+
+var defaultDevice = sync.OnceValue(func() *Device {
+	d, err := build(Shape{Name: Name}, func() uint32 { return 0 })
+	if err != nil {
+		panic(err) // the shape is fixed
+	}
+	d.shared = true
+	return d
+})
+
+// Default returns soft0, which is the same in every process of a user and reaches them all.
+func Default() *Device { return defaultDevice() }
+
+var lastSerial atomic.Uint32
+
+// New returns a device that reaches the software devices of this process, itself included.
+func New(shape Shape) (*Device, error) {
+	d, err := build(shape, func() uint32 { return lastSerial.Add(1) })
+	return d, errors.WithMessage(err, "shape of a software device")
+}
+
+func build(shape Shape, nextSerial func() uint32) (*Device, error) {
+	shape, err := shape.complete()
+	if err != nil {
+		return nil, err
+	}
+	d := &Device{
+		limits: shape.Limits, features: *shape.Features, maxInline: shape.MaxInlineData,
+		qps: map[*qp]struct{}{}, watchers: map[*watcher]struct{}{},
+	}
+	for i, s := range shape.Ports {
+		serial := nextSerial()
+		if i == 0 {
+			d.info = driver.DeviceInfo{Name: cmp.Or(shape.Name, fmt.Sprint("soft", serial)), GUID: guidOf(serial), NUMANode: -1}
+		}
+		if s, err = s.complete(serial); err == nil {
+			s.GIDs, err = s.fitGIDs(uint8(i+1), s.GIDs)
+		}
+		if err != nil {
+			return nil, errors.WithMessagef(err, "port %d", i+1)
+		}
+		p := &port{shape: s, dev: d}
+		p.down.Store(s.Down)
+		p.gids.Store(&s.GIDs)
+		d.ports = append(d.ports, p)
+	}
+	return d, nil
+}
+
+// Info returns what is known of the device without opening it.
+func (d *Device) Info() driver.DeviceInfo { return d.info }
+
+// port returns nil if the device has no such port.
+func (d *Device) port(num uint8) *port {
+	if !within(int(num), 1, len(d.ports)) {
+		return nil
+	}
+	return d.ports[num-1]
+}
+
+func (d *Device) allQPs() []*qp {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.Collect(maps.Keys(d.qps))
+}
+
+// object is the part that everything made by a device has.
+type object struct{ dev *Device }
+
+func (object) Raw() unsafe.Pointer { return nil }
+
+// context is one opening of a device.
+type context struct {
+	object
+	node     *node
+	isolated error
+	unwatch  func()
+}
+
+// DeviceOf returns the software device that was opened to give opened, if one was.
+func DeviceOf(opened driver.Device) (*Device, bool) {
+	c, ok := opened.(*context)
+	if !ok {
+		return nil, false
+	}
+	return c.dev, true
+}
+
+// Open is a [driver.Opener].
+func (d *Device) Open(onEvent func(event driver.EventType, port uint8)) (driver.Device, error) {
+	if err := d.enter(CallOpen); err != nil {
+		return nil, err
+	}
+	d.openMu.Lock()
+	defer d.openMu.Unlock()
+	if d.opened++; d.opened == 1 && d.shared {
+		d.node, d.isolated = newNode(d)
+	}
+	return &context{object{d}, d.node, d.isolated, d.watch(&watcher{onEvent: onEvent})}, nil
+}
+
+func (c *context) Close() error {
+	d := c.dev
+	if err := d.enter(CallClose); err != nil {
+		return err
+	}
+	c.unwatch()
+	d.openMu.Lock()
+	defer d.openMu.Unlock()
+	if d.opened--; d.opened == 0 && d.node != nil {
+		d.node.close()
+		d.node = nil
+	}
+	return nil
+}
+
+func (c *context) Info() driver.DeviceInfo { return c.dev.info }
+
+func (c *context) Query() (driver.DeviceAttributes, error) {
+	d := c.dev
+	if err := d.enter(CallQueryDevice); err != nil {
+		return driver.DeviceAttributes{}, err
+	}
+	firmware := "software"
+	if c.isolated != nil {
+		firmware = fmt.Sprintf("software, this process only: %v", c.isolated)
+	}
+	return driver.DeviceAttributes{Firmware: firmware, Ports: uint8(len(d.ports)), Limits: d.limits, Features: d.features}, nil
+}
+
+// enterPort begins a call about a port.
+func (c *context) enterPort(call Call, num uint8) (*port, error) {
+	if err := c.dev.enter(call); err != nil {
+		return nil, err
+	}
+	if p := c.dev.port(num); p != nil {
+		return p, nil
+	}
+	return nil, syscall.EINVAL
+}
+
+func (c *context) QueryPort(num uint8) (driver.PortAttributes, error) {
+	p, err := c.enterPort(CallQueryPort, num)
+	if err != nil {
+		return driver.PortAttributes{}, err
+	}
+	return p.attributes(), nil
+}
+
+func (c *context) QueryGIDs(num uint8) (gid.Table, error) {
+	p, err := c.enterPort(CallQueryGIDs, num)
+	if err != nil {
+		return nil, err
+	}
+	return slices.Clone(*p.gids.Load()), nil
+}
+
+func (c *context) QueryPKey(num uint8, index int) (uint16, error) {
+	p, err := c.enterPort(CallQueryPKey, num)
+	if err != nil {
+		return 0, err
+	}
+	if !within(index, 0, len(p.shape.PKeys)-1) {
+		return 0, syscall.EINVAL
+	}
+	return p.shape.PKeys[index], nil
+}
+
+func (c *context) Counters(num uint8) (map[string]uint64, error) {
+	p, err := c.enterPort(CallCounters, num)
+	if err != nil {
+		return nil, err
+	}
+	for _, q := range c.dev.allQPs() {
+		q.lock()
+		q.bankCounts()
+		q.unlock()
+	}
+	c.dev.mu.Lock()
+	defer c.dev.mu.Unlock()
+	return p.past.named(), nil
+}

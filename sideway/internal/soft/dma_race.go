@@ -1,0 +1,37 @@
+//go:build race
+
+package soft
+
+import (
+	"runtime"
+	"unsafe"
+)
+
+// The owner of memory that a peer reads or writes gets no completion to order its own
+// accesses by, and may rightly poll that memory. So the race detector sees only the
+// requester's side of these copies, where a buffer reused too early is a real fault.
+
+func copyToTarget(target, src []byte) {
+	runtime.RaceReadRange(unsafe.Pointer(unsafe.SliceData(src)), len(src))
+	copyUnseen(target, src)
+}
+
+func copyFromTarget(dst, target []byte) {
+	runtime.RaceWriteRange(unsafe.Pointer(unsafe.SliceData(dst)), len(dst))
+	copyUnseen(dst, target)
+}
+
+// copyUnseen avoids copy, which reports to the race detector from any function.
+//
+//go:norace
+//go:nocheckptr
+func copyUnseen(dst, src []byte) {
+	const word = 8
+	n, i := min(len(dst), len(src)), 0
+	for ; i+word <= n; i += word {
+		*(*uint64)(unsafe.Pointer(&dst[i])) = *(*uint64)(unsafe.Pointer(&src[i]))
+	}
+	for ; i < n; i++ {
+		dst[i] = src[i]
+	}
+}

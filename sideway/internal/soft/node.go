@@ -1,0 +1,308 @@
+package soft
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pkg/errors"
+)
+
+// QP numbers fall in blocks. Each process draws on the private ones freely, for devices
+// that reach no other. A shared one belongs to the process that holds its lock file, and
+// is reached at its socket. The lowest are unused, so a made-up number names no QP.
+const (
+	firstPrivateBlock block = 0x020
+	firstSharedBlock  block = 0x100
+	lastSharedBlock   block = 0xffe // the next holds multicastQP
+)
+
+// greeting opens a link. It changes with the layout of the frames.
+const greeting = "sideway soft 1\n"
+
+const (
+	greetingTimeout = 30 * time.Second
+	maxAccepted     = 4096
+)
+
+var (
+	errLocked      = errors.New("locked by another process")
+	errBadGreeting = errors.New("the peer does not speak this version of the protocol")
+)
+
+// A block's files in the private folder are its name and one of these.
+const (
+	lockSuffix   = "lock"
+	socketSuffix = "sock"
+)
+
+func (b block) file(dir, suffix string) string {
+	return filepath.Join(dir, fmt.Sprintf("qp%03x.%s", uint16(b), suffix))
+}
+
+// blocksWith returns in order the blocks that have a file with the suffix.
+func blocksWith(dir, suffix string) []block {
+	files, _ := os.ReadDir(dir) // what cannot be listed cannot be reached
+	var found []block
+	for _, f := range files {
+		var b block
+		if _, err := fmt.Sscanf(f.Name(), "qp%3x."+suffix, &b); err == nil && b.shared() {
+			found = append(found, b)
+		}
+	}
+	return found
+}
+
+func (b block) shared() bool { return b >= firstSharedBlock && b <= lastSharedBlock }
+
+// lock takes a block, and removes what its last owner left if it was killed.
+func (b block) lock(dir string) (unlock func(), err error) {
+	lock := b.file(dir, lockSuffix)
+	if unlock, err = lockFile(lock); err != nil {
+		return nil, err
+	}
+	files, _ := os.ReadDir(dir) // if a socket stays, listening fails and says so
+	for _, f := range files {
+		if path := filepath.Join(dir, f.Name()); path != lock && strings.HasPrefix(path, b.file(dir, "")) {
+			_ = os.Remove(path)
+		}
+	}
+	return unlock, nil
+}
+
+// holding is a block that this process owns.
+type holding struct {
+	block    block
+	numbers  span
+	listener *net.UnixListener
+	unlock   func()
+}
+
+// node is this process among the others that use the private folder. A nil node
+// reaches none of them.
+type node struct {
+	dir     string
+	dev     *Device
+	links   atomic.Pointer[[]*link] // dialed ones first; replaced under mu
+	members members
+	running sync.WaitGroup
+
+	mu       sync.Mutex // taken after a QP's lock
+	holdings []*holding
+	current  int // the holding that numbers new QPs
+	accepted map[*net.UnixConn]struct{}
+	closed   bool
+}
+
+func newNode(dev *Device) (*node, error) {
+	dir, err := PrivateDir()
+	if err != nil {
+		return nil, err
+	}
+	for _, b := range blocksWith(dir, lockSuffix) {
+		if unlock, err := b.lock(dir); err == nil {
+			unlock()
+		}
+	}
+	n := &node{dir: dir, dev: dev, accepted: map[*net.UnixConn]struct{}{}}
+	n.links.Store(new([]*link))
+	if err := n.hold(); err != nil {
+		return nil, err
+	}
+	n.members.dir, n.members.home = dir, n.holdings[0].block
+	return n, nil
+}
+
+// hold takes one more block. It starts at a random one, so that a new process is
+// unlikely to get the numbers that the peers of a dead one still send to.
+func (n *node) hold() error {
+	const count = lastSharedBlock - firstSharedBlock + 1
+	start := rand.N(count)
+	for i := range count {
+		b := firstSharedBlock + (start+i)%count
+		unlock, err := b.lock(n.dir)
+		if errors.Is(err, errLocked) {
+			continue
+		}
+		if err != nil {
+			return err
+		}
+		listener, err := net.ListenUnix("unix", b.address(n.dir))
+		if err != nil {
+			unlock()
+			return err
+		}
+		n.holdings = append(n.holdings, &holding{b, span{first: uint32(b) << blockBits, size: blockSize}, listener, unlock})
+		n.running.Go(func() { n.accept(listener) })
+		return nil
+	}
+	return errors.Errorf("other processes hold all %d blocks of QP numbers in %s", count, n.dir)
+}
+
+func (b block) address(dir string) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: b.file(dir, socketSuffix)}
+}
+
+var (
+	qps            table[qp]
+	privateNumbers = span{
+		first: uint32(firstPrivateBlock) << blockBits,
+		size:  uint32(firstSharedBlock-firstPrivateBlock) << blockBits,
+	}
+)
+
+// number gives q its number, and reports whether there was one.
+func (n *node) number(q *qp) bool {
+	named := func(num uint32) { q.num = num }
+	if n == nil {
+		return qps.add(&privateNumbers, q, named)
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for range n.holdings {
+		if qps.add(&n.holdings[n.current].numbers, q, named) {
+			return true
+		}
+		n.current = (n.current + 1) % len(n.holdings)
+	}
+	if n.hold() != nil {
+		return false
+	}
+	n.current = len(n.holdings) - 1
+	return qps.add(&n.holdings[n.current].numbers, q, named)
+}
+
+// qp returns the QP with a number that another process gave, or nil.
+func (n *node) qp(num uint32) *qp {
+	if q := qps.get(num); q != nil && q.node == n {
+		return q
+	}
+	return nil
+}
+
+func (n *node) allLinks() []*link {
+	if n == nil {
+		return nil
+	}
+	return *n.links.Load()
+}
+
+func (n *node) dialedLink(to block) *link {
+	for _, l := range n.allLinks() {
+		if l.dialed && l.to == to {
+			return l
+		}
+	}
+	return nil
+}
+
+// linkTo returns a link to the other process that holds a block, or nil. It does not
+// wait for that process.
+func (n *node) linkTo(to block) *link {
+	if l := n.dialedLink(to); l != nil || n == nil || !to.shared() {
+		return l
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if l := n.dialedLink(to); l != nil || slices.ContainsFunc(n.holdings, func(h *holding) bool { return h.block == to }) {
+		return l
+	}
+	conn, err := net.DialUnix("unix", nil, to.address(n.dir))
+	if err != nil {
+		return nil
+	}
+	var memory []byte
+	if err = CheckPeer(conn); err == nil {
+		memory, err = offerMemory(conn, n.dir)
+	}
+	if err != nil {
+		_ = conn.Close() // to the QP, this is a peer that does not answer
+		return nil
+	}
+	l := newLink(n, conn, memory, true)
+	l.to = to
+	n.setLinks(slices.Concat([]*link{l}, n.allLinks()))
+	n.running.Go(l.run)
+	return l
+}
+
+func (n *node) setLinks(links []*link) { n.links.Store(&links) }
+
+func (n *node) accept(listener *net.UnixListener) {
+	for {
+		conn, err := listener.AcceptUnix()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		}
+		if err != nil {
+			time.Sleep(10 * time.Millisecond) // out of descriptors, for now
+			continue
+		}
+		n.mu.Lock()
+		if n.closed || len(n.accepted) == maxAccepted || CheckPeer(conn) != nil {
+			_ = conn.Close()
+		} else {
+			n.accepted[conn] = struct{}{}
+			n.running.Go(func() { n.serve(conn) })
+		}
+		n.mu.Unlock()
+	}
+}
+
+func (n *node) serve(conn *net.UnixConn) {
+	defer func() {
+		_ = conn.Close() // possibly for the second time
+		n.mu.Lock()
+		delete(n.accepted, conn)
+		n.mu.Unlock()
+	}()
+	_ = conn.SetReadDeadline(time.Now().Add(greetingTimeout)) // fails only once closed
+	memory, err := acceptMemory(conn)
+	if err != nil {
+		return
+	}
+	_ = conn.SetReadDeadline(time.Time{})
+	l := newLink(n, conn, memory, false)
+	n.mu.Lock()
+	n.setLinks(slices.Concat(n.allLinks(), []*link{l}))
+	n.mu.Unlock()
+	l.run()
+}
+
+// dropLink forgets a closed link, and tells the QPs that sent through it.
+func (n *node) dropLink(l *link) {
+	n.mu.Lock()
+	n.setLinks(slices.DeleteFunc(slices.Clone(n.allLinks()), func(other *link) bool { return other == l }))
+	n.mu.Unlock()
+	if l.dialed {
+		for _, q := range n.dev.allQPs() {
+			q.linkClosed(l)
+		}
+	}
+}
+
+// close ends every goroutine of the node. No QP is left to use it.
+func (n *node) close() {
+	n.mu.Lock()
+	n.closed = true
+	for _, h := range n.holdings {
+		_ = h.listener.Close() // which removes the socket
+		h.unlock()
+	}
+	for conn := range n.accepted {
+		_ = conn.Close()
+	}
+	for _, l := range n.allLinks() {
+		_ = l.conn.Close()
+	}
+	n.mu.Unlock()
+	n.running.Wait()
+	n.members.close()
+}

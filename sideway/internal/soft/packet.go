@@ -1,0 +1,174 @@
+package soft
+
+import (
+	"unsafe"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const (
+	multicastQP = uint32(qpstate.MaxQPNum)
+	psnMask     = uint32(qpstate.MaxPSN)
+	maxMessage  = 1 << 31
+	atomicSize  = 8
+
+	requestSize = int(unsafe.Sizeof(request{}) + unsafe.Sizeof(route{}))
+	replySize   = int(unsafe.Sizeof(reply{}))
+)
+
+// request is the header of a packet. A packet is any run of a message's bytes, however
+// long. PSNs are still counted as if it had been cut at the path MTU.
+type request struct {
+	addr    uint64 // of the message's target
+	operand uint64 // to compare or add
+	swap    uint64
+	dest    uint32
+	src     uint32
+	epoch   uint32 // echoed, so that replies to an abandoned attempt are known
+	psn     uint32 // the message's first
+	total   uint32 // bytes in the message
+	offset  uint32
+	size    uint32
+	imm     uint32 // or the key to invalidate
+	key     uint32 // remote key or Q_Key
+	op      driver.SendOp
+	flags   driver.SendFlags
+
+	transport uint8
+	mtu       mtu.MTU
+	_         uint16
+}
+
+// route is the addresses that a packet carries.
+type route struct {
+	source, dest       gid.GID // only if global
+	flowLabel          ah.FlowLabel
+	sourceLID, destLID ah.LID
+	pkey               uint16
+	gidType            gid.Type // gid.IB on InfiniBand, even if not global
+	global             uint8
+	hopLimit           uint8
+	trafficClass       ah.TrafficClass
+	serviceLevel       ah.ServiceLevel
+	_                  uint8
+}
+
+type packet struct {
+	request
+	route *route
+	// data is the payload or, for a read, where the responder puts it.
+	data []byte
+}
+
+// fetches reports whether an operation brings data back.
+func fetches(op driver.SendOp) bool { return op == driver.OpRead || isAtomic(op) }
+
+func isAtomic(op driver.SendOp) bool { return op == driver.OpCompareSwap || op == driver.OpFetchAdd }
+
+func isLocal(op driver.SendOp) bool { return op == driver.OpBind || op == driver.OpLocalInvalidate }
+
+func isWrite(op driver.SendOp) bool { return op == driver.OpWrite || op == driver.OpWriteImm }
+
+func hasImm(op driver.SendOp) bool { return op == driver.OpSendImm || op == driver.OpWriteImm }
+
+// supports reports whether a transport has an operation.
+func supports(t qpstate.Transport, op driver.SendOp) bool {
+	switch t {
+	case qpstate.RC:
+		return op <= driver.OpSendInvalidate
+	case qpstate.UC:
+		return op <= driver.OpSendImm || isLocal(op)
+	case qpstate.UD:
+		return op == driver.OpSend || op == driver.OpSendImm
+	}
+	return false
+}
+
+func (r *request) fetches() bool { return fetches(r.op) }
+
+// last reports whether the packet ends its message.
+func (r *request) last() bool { return r.offset+r.size == r.total || isAtomic(r.op) }
+
+// packets returns how many PSNs a message takes.
+func packets(total uint32, m mtu.MTU) uint32 {
+	size := uint32(m.Bytes())
+	if total <= size {
+		return 1
+	}
+	return (total + size - 1) / size
+}
+
+// psnBefore reports whether a comes before b.
+func psnBefore(a, b uint32) bool { return (b-a-1)&psnMask <= psnMask/2 }
+
+// wellFormed checks a packet from another process for what respond takes for granted.
+func (p *packet) wellFormed() bool {
+	transport := qpstate.Transport(p.transport)
+	carried := uint32(len(p.data))
+	switch {
+	case !supports(transport, p.op), isLocal(p.op), !p.mtu.Valid(), p.src|p.psn > psnMask:
+		return false
+	case p.total > maxMessage, p.offset > p.total, p.size > min(p.total-p.offset, maxPayload):
+		return false
+	case transport == qpstate.UD:
+		return p.size == p.total && carried == p.size
+	case p.dest == multicastQP:
+		return false
+	case isAtomic(p.op):
+		return p.total == atomicSize && p.offset|p.size|carried == 0
+	case p.op == driver.OpRead:
+		return carried == 0
+	}
+	return carried == p.size
+}
+
+// verdict is what a responder made of a packet.
+type verdict uint8
+
+const (
+	verdictMore      verdict = iota // taken, and the rest of the message is awaited; never sent
+	verdictAck                      // this message and those before it are done
+	verdictDuplicate                // done earlier; value is the PSN now expected
+	verdictData                     // part of a read, or an atomic's old value
+	verdictNotReady                 // no receive is posted; value is the RNR timer
+	verdictRefused                  // value is the status for the requester
+	verdictLost                     // a real device would hear nothing
+)
+
+type reply struct {
+	value   uint64
+	dest    uint32
+	epoch   uint32
+	psn     uint32
+	offset  uint32
+	size    uint32 // bytes read
+	verdict verdict
+	_       [3]byte
+}
+
+func (r *request) answer(v verdict) reply {
+	return reply{dest: r.src, epoch: r.epoch, psn: r.psn, offset: r.offset, verdict: v}
+}
+
+func (r *request) answerWith(v verdict, value uint64) reply {
+	a := r.answer(v)
+	a.value = value
+	return a
+}
+
+// wellFormed checks a reply from another process, and the size of what came with it.
+func (r *reply) wellFormed(carried int) bool {
+	switch r.verdict {
+	case verdictData:
+		return uint32(carried) == r.size
+	case verdictNotReady:
+		return r.value <= uint64(qpstate.MaxRNRTimer)
+	case verdictRefused:
+		return r.value >= uint64(driver.RemoteInvalidRequest) && r.value <= uint64(driver.RemoteOperationError)
+	}
+	return r.verdict == verdictAck || r.verdict == verdictDuplicate || r.verdict == verdictLost
+}

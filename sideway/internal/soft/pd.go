@@ -1,0 +1,89 @@
+package soft
+
+import (
+	"syscall"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type pd struct {
+	object
+	node *node
+}
+
+func (c *context) AllocPD() (driver.PD, error) {
+	d := c.dev
+	if err := d.enter(CallAllocPD); err != nil {
+		return nil, err
+	}
+	if !d.pds.take(d.limits.MaxPD) {
+		return nil, syscall.ENOMEM
+	}
+	return &pd{c.object, c.node}, nil
+}
+
+func (p *pd) Close() error {
+	if err := p.dev.enter(CallClose); err != nil {
+		return err
+	}
+	p.dev.pds.give()
+	return nil
+}
+
+var (
+	addressHandles table[addressHandle]
+	addressIndices = span{first: 1, size: 1 << 20}
+)
+
+type addressHandle struct {
+	object
+	pd    *pd
+	index uint32
+	route route
+}
+
+func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
+	d := p.dev
+	if err := d.enter(CallCreateAH); err != nil {
+		return nil, err
+	}
+	port := d.port(to.Port)
+	if port == nil {
+		return nil, syscall.EINVAL
+	}
+	route, err := port.route(to)
+	if err != nil {
+		return nil, err
+	}
+	h := &addressHandle{object: p.object, pd: p, route: route}
+	if !admit(&d.ahs, d.limits.MaxAH, func() bool {
+		return addressHandles.add(&addressIndices, h, func(index uint32) { h.index = index })
+	}) {
+		return nil, syscall.ENOMEM
+	}
+	return h, nil
+}
+
+// admit takes one from a quota, and keeps it only if add succeeds.
+func admit(q *quota, limit int, add func() bool) bool {
+	if !q.take(limit) {
+		return false
+	}
+	if !add() {
+		q.give()
+		return false
+	}
+	return true
+}
+
+func (h *addressHandle) Handle() driver.Handle { return driver.Handle(h.index) }
+
+func (h *addressHandle) Close() error {
+	if err := h.dev.enter(CallClose); err != nil {
+		return err
+	}
+	addressHandles.remove(h.index)
+	h.dev.ahs.give()
+	return nil
+}

@@ -1,0 +1,148 @@
+package soft
+
+import (
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type port struct {
+	shape PortShape // its Down and GIDs are only how the port began
+	dev   *Device
+	down  atomic.Bool
+	gids  atomic.Pointer[gid.Table]
+
+	// past holds what is counted by no live QP. It is guarded by the device's lock.
+	past counts
+}
+
+func (p *port) attributes() driver.PortAttributes {
+	attr := driver.PortAttributes{
+		State:          driver.PortActive,
+		Ethernet:       !p.shape.InfiniBand,
+		GRHRequired:    p.shape.GRHRequired || !p.shape.InfiniBand,
+		MaxMTU:         mtu.MTU4096,
+		ActiveMTU:      p.shape.MTU,
+		MaxMessageSize: p.shape.MaxMessageSize,
+		LID:            p.shape.LID,
+		GIDTableLen:    p.shape.GIDTableLen,
+		PKeyTableLen:   len(p.shape.PKeys),
+	}
+	if p.shape.InfiniBand {
+		attr.SMLID = 1
+	}
+	if p.down.Load() {
+		attr.State = driver.PortDown
+	}
+	return attr
+}
+
+// route checks an address as the kernel would, and returns what packets to it carry.
+func (p *port) route(to ah.Address) (route, error) {
+	r := route{serviceLevel: to.ServiceLevel}
+	if p.shape.InfiniBand {
+		r.sourceLID, r.destLID = p.shape.LID, to.DestLID
+	}
+	if !to.Global {
+		if p.attributes().GRHRequired {
+			return r, syscall.EINVAL
+		}
+		return r, nil
+	}
+	if !within(to.SourceGIDIndex, 0, p.shape.GIDTableLen-1) {
+		return r, syscall.EINVAL
+	}
+	source, ok := p.gids.Load().Lookup(to.Port, to.SourceGIDIndex)
+	if !ok {
+		return r, syscall.ENODATA
+	}
+	if !p.shape.InfiniBand && (to.DestGID.IsZero() || !source.Reaches(to.DestGID)) {
+		return r, syscall.EINVAL
+	}
+	r.global, r.gidType, r.source, r.dest = 1, source.Type, source.GID, to.DestGID
+	r.hopLimit, r.trafficClass, r.flowLabel = to.HopLimit, to.TrafficClass, to.FlowLabel
+	return r, nil
+}
+
+// up reports whether packets pass the port.
+func (p *port) up() bool { return !p.down.Load() && !p.dev.silent.Load() }
+
+func (p *port) has(address *gid.GID, t gid.Type) bool {
+	table := *p.gids.Load()
+	for i := range table {
+		if e := &table[i]; e.GID == *address && e.Type == t {
+			return true
+		}
+	}
+	return false
+}
+
+// sends reports whether a packet can leave by a route, and its reply come back.
+func (p *port) sends(r *route) bool { return p.up() && (r.global == 0 || p.has(&r.source, r.gidType)) }
+
+// hears reports whether a packet is on the port's kind of network.
+func (p *port) hears(r *route) bool {
+	return p.up() && p.shape.InfiniBand == (r.gidType == gid.IB) && (r.global != 0 || !p.attributes().GRHRequired)
+}
+
+// isDestination reports whether a unicast packet is addressed to the port.
+func (p *port) isDestination(r *route) bool {
+	return r.destLID == p.shape.LID && (r.global == 0 || p.has(&r.dest, r.gidType))
+}
+
+// counter indexes counts.
+type counter int
+
+const (
+	sentPackets counter = iota
+	sentBytes
+	receivedPackets
+	receivedBytes
+	sends
+	received
+	duplicates
+	outOfSequence
+	sentRNR
+	receivedRNR
+	retries
+	retriesExceeded
+	rnrRetriesExceeded
+	linkDowned
+	counters
+)
+
+// counts are kept by each queue under its own lock, so that QPs share no hot word.
+type counts [counters]uint64
+
+func (c *counts) add(other *counts) {
+	for i, n := range other {
+		c[i] += n
+	}
+}
+
+// named gives the counts under rxe's names, and the standard ones for traffic.
+func (c *counts) named() map[string]uint64 {
+	const word = 4 // the unit of the data counters
+	return map[string]uint64{
+		"port_xmit_packets":      c[sentPackets],
+		"port_rcv_packets":       c[receivedPackets],
+		"port_xmit_data":         c[sentBytes] / word,
+		"port_rcv_data":          c[receivedBytes] / word,
+		"sent_pkts":              c[sentPackets],
+		"rcvd_pkts":              c[receivedPackets],
+		"rdma_sends":             c[sends],
+		"rdma_recvs":             c[received],
+		"duplicate_request":      c[duplicates],
+		"out_of_seq_request":     c[outOfSequence],
+		"send_rnr_err":           c[sentRNR],
+		"rcvd_rnr_err":           c[receivedRNR],
+		"completer_retry_err":    c[retries],
+		"retry_exceeded_err":     c[retriesExceeded],
+		"retry_rnr_exceeded_err": c[rnrRetriesExceeded],
+		"link_downed":            c[linkDowned],
+	}
+}

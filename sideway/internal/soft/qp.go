@@ -1,0 +1,260 @@
+package soft
+
+import (
+	"math/rand/v2"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type qp struct {
+	object
+	pd        *pd
+	node      *node
+	num       uint32
+	transport qpstate.Transport
+	capacity  qpstate.Capacity
+	sendCQ    *cq
+	recvCQ    *cq
+	srq       *srq
+	onEvent   func(driver.EventType)
+
+	// current is the state. It is written under rq.mu, as the responder may fail alone.
+	current atomic.Uint32
+	windows atomic.Int32 // bound to it
+
+	// These are written under both locks.
+	attr   qpstate.Attributes // but for the state and PSNs
+	port   *port
+	route  route // for UD, only its P_Key
+	closed bool
+
+	_  cacheLine
+	sq requester
+	_  cacheLine
+	rq responder
+	_  cacheLine
+}
+
+func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
+	d, size := p.dev, config.Capacity
+	if err := d.enter(CallCreateQP); err != nil {
+		return nil, err
+	}
+	if !supports(config.Transport, driver.OpSend) {
+		return nil, syscall.EOPNOTSUPP
+	}
+	q := &qp{object: p.object, pd: p, node: p.node, transport: config.Transport, onEvent: config.OnEvent}
+	q.sendCQ, _ = config.SendCQ.(*cq)
+	q.recvCQ, _ = config.RecvCQ.(*cq)
+	if q.srq, _ = config.SRQ.(*srq); q.srq != nil {
+		size.MaxRecvWR, size.MaxRecvSGE = 0, 0
+	}
+	if q.sendCQ == nil || q.recvCQ == nil || !d.allows(size) {
+		return nil, syscall.EINVAL
+	}
+	q.capacity = size
+	q.sq.epoch = rand.Uint32()
+	q.reset()
+
+	d.mu.Lock()
+	full := len(d.qps) >= d.limits.MaxQP
+	if !full {
+		d.qps[q] = struct{}{}
+	}
+	d.mu.Unlock()
+	q.lock() // others can find it now, and must see its number
+	defer q.unlock()
+	if full || !q.node.number(q) {
+		d.dropQP(q)
+		return nil, syscall.ENOMEM
+	}
+	return q, nil
+}
+
+func (d *Device) allows(size qpstate.Capacity) bool {
+	return within(size.MaxSendWR, 0, d.limits.MaxWR) && within(size.MaxRecvWR, 0, d.limits.MaxWR) &&
+		within(size.MaxSendSGE, 0, d.limits.MaxSGE) && within(size.MaxRecvSGE, 0, d.limits.MaxSGE) &&
+		within(size.MaxInlineData, 0, d.maxInline)
+}
+
+func (d *Device) dropQP(q *qp) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.qps, q)
+}
+
+func (q *qp) Close() error {
+	if err := q.dev.enter(CallClose); err != nil {
+		return err
+	}
+	if q.windows.Load() > 0 || groups.has(q) {
+		return syscall.EBUSY
+	}
+	qps.remove(q.num)
+	q.lock()
+	q.reset()
+	q.closed = true
+	q.unlock()
+	q.dev.dropQP(q)
+	return nil
+}
+
+func (q *qp) Num() qpstate.QPNum         { return qpstate.QPNum(q.num) }
+func (q *qp) Capacity() qpstate.Capacity { return q.capacity }
+
+func (q *qp) state() qpstate.State         { return qpstate.State(q.current.Load()) }
+func (q *qp) setState(state qpstate.State) { q.current.Store(uint32(state)) }
+
+func (q *qp) lock() {
+	q.sq.mu.Lock()
+	q.rq.mu.Lock()
+}
+
+func (q *qp) unlock() {
+	q.rq.mu.Unlock()
+	q.sq.mu.Unlock()
+}
+
+func (q *qp) Query() (qpstate.Attributes, error) {
+	if err := q.dev.enter(CallQueryQP); err != nil {
+		return qpstate.Attributes{}, err
+	}
+	q.lock()
+	attr := q.attr
+	attr.State, attr.CurrentState, attr.Draining = q.state(), q.state(), q.sq.draining && q.state() == qpstate.SQD
+	attr.SQPSN, attr.RQPSN, attr.Capacity = qpstate.PSN(q.sq.psn), qpstate.PSN(q.rq.psn), q.capacity
+	q.rq.mu.Unlock()
+	q.pumpAndUnlock() // whoever sees ERR finds the sends flushed
+	return attr, nil
+}
+
+func (q *qp) QueryState() (qpstate.State, error) {
+	attr, err := q.Query()
+	return attr.State, err
+}
+
+func (q *qp) Modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
+	if err := q.dev.enter(CallModifyQP); err != nil {
+		return err
+	}
+	q.lock()
+	err := q.modify(attr, mask)
+	q.rq.mu.Unlock()
+	q.pumpAndUnlock()
+	return err
+}
+
+func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
+	from := q.state()
+	to := from
+	if mask.Has(qpstate.MaskState) {
+		to = attr.State
+	}
+	leaving := to == qpstate.Err || to == qpstate.Reset
+	if qpstate.Check(q.transport, from, to, mask) != nil ||
+		mask.Has(qpstate.MaskCurrentState) && attr.CurrentState != from ||
+		from == qpstate.SQD && q.sq.draining && !leaving {
+		return syscall.EINVAL
+	}
+	switch to {
+	case qpstate.Reset:
+		if from == qpstate.Err {
+			q.flushSends()
+		}
+		q.reset()
+	case qpstate.Err:
+		q.enterError(&q.sq.after)
+	default:
+		if err := q.apply(attr, mask); err != nil {
+			return err
+		}
+		if from == qpstate.RTS && to == qpstate.SQD {
+			q.sq.draining = true
+			q.attr.SQDAsyncNotify = mask.Has(qpstate.MaskSQDAsyncNotify) && attr.SQDAsyncNotify
+		}
+		q.setState(to)
+	}
+	return nil
+}
+
+// apply sets the attributes in mask, or none if the device refuses one.
+func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
+	next, route := q.attr.Merge(*attr, mask), q.route
+	port := q.dev.port(next.Port)
+	if port == nil || !q.dev.accepts(port, &next, mask) {
+		return syscall.EINVAL
+	}
+	if mask.Has(qpstate.MaskAddressVector) {
+		var err error
+		if route, err = port.route(next.AddressVector); err != nil {
+			return err
+		}
+	}
+	route.pkey = port.shape.PKeys[next.PKeyIndex]
+	next.DestQPNum &= qpstate.MaxQPNum
+	if port != q.port {
+		q.bankCounts()
+	}
+	q.attr, q.port, q.route = next, port, route
+	if mask.Has(qpstate.MaskSQPSN) {
+		q.sq.psn = uint32(next.SQPSN) & psnMask
+	}
+	if mask.Has(qpstate.MaskRQPSN) {
+		q.rq.psn = uint32(next.RQPSN) & psnMask
+	}
+	return nil
+}
+
+// accepts checks the values of a modify, which would leave a QP on port with attr.
+func (d *Device) accepts(p *port, attr *qpstate.Attributes, mask qpstate.Mask) bool {
+	if mask.Has(qpstate.MaskAltPath) {
+		alt := d.port(attr.AltPath.Port)
+		if alt == nil || !alt.shape.InfiniBand || attr.AltPath.Address.Port != attr.AltPath.Port {
+			return false
+		}
+	}
+	return int(attr.PKeyIndex) < len(p.shape.PKeys) &&
+		(!mask.Has(qpstate.MaskAddressVector) || attr.AddressVector.Port == attr.Port) &&
+		(!mask.Has(qpstate.MaskPathMTU) || attr.PathMTU.Valid()) &&
+		attr.Access&(qpstate.ZeroBased|qpstate.HugeTLB) == 0 &&
+		attr.Timeout <= qpstate.MaxTimeout && attr.MinRNRTimer <= qpstate.MaxRNRTimer &&
+		attr.RetryCount <= qpstate.MaxRetryCount && attr.RNRRetry <= qpstate.RNRRetryForever &&
+		int(attr.MaxReadAtomic) <= d.limits.MaxReadAtomic && int(attr.MaxDestReadAtomic) <= d.limits.MaxDestReadAtomic
+}
+
+// reset drops all work without completions. Completions already in a CQ stay there, but
+// free no slot of the new queues.
+func (q *qp) reset() {
+	q.bankCounts()
+	q.setState(qpstate.Reset)
+	q.attr, q.port, q.route = qpstate.Attributes{}, nil, route{}
+	q.resetRequester()
+	q.resetResponder()
+}
+
+// bankCounts moves the counts of a locked QP to its port.
+func (q *qp) bankCounts() {
+	if q.port != nil {
+		q.dev.mu.Lock()
+		q.port.past.add(&q.sq.counts)
+		q.port.past.add(&q.rq.counts)
+		q.dev.mu.Unlock()
+	}
+	q.sq.counts, q.rq.counts = counts{}, counts{}
+}
+
+// enterError moves to ERR and flushes the receives. The caller holds rq.mu, and sees to
+// it that the send queue is pumped, which flushes it.
+func (q *qp) enterError(after *aftermath) {
+	if q.closed || q.state() == qpstate.Err {
+		return
+	}
+	q.setState(qpstate.Err)
+	q.flushReceives(after)
+	if q.srq != nil {
+		raise(q.onEvent, driver.EventQPLastWQEReached)
+	}
+}

@@ -1,0 +1,130 @@
+package soft
+
+import (
+	"sync"
+	"syscall"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type recvWQE struct {
+	id uint64
+	scatter
+}
+
+// postedReceives is the receives that wait in a QP or an SRQ, under its owner's lock.
+type postedReceives struct {
+	pd     *pd
+	maxWR  int
+	maxSGE int
+	wqes   fifo[recvWQE]
+	slots  *slots
+}
+
+func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
+	free, sges := r.maxWR-int(r.slots.used.Load()), list.SGEs
+	for ; posted < len(list.WRs); posted++ {
+		wr := &list.WRs[posted]
+		if posted == free {
+			err = syscall.ENOMEM
+			break
+		}
+		if !within(int(wr.NumSGE), 0, min(r.maxSGE, len(sges))) {
+			err = syscall.EINVAL
+			break
+		}
+		w := r.wqes.push()
+		w.id = wr.ID
+		w.set(sges[:wr.NumSGE])
+		sges = sges[wr.NumSGE:]
+	}
+	r.slots.used.Add(int32(posted))
+	return posted, err
+}
+
+// take moves the oldest receive to w, and reports whether there was one.
+func (r *postedReceives) take(w *recvWQE) bool {
+	if r.wqes.len == 0 {
+		return false
+	}
+	oldest := r.wqes.at(0)
+	*w, *oldest = *oldest, *w // each keeps a list of its own to reuse
+	r.wqes.pop()
+	return true
+}
+
+type srq struct {
+	object
+	onEvent func(driver.EventType)
+
+	mu     sync.Mutex
+	posted postedReceives
+	limit  int
+}
+
+func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
+	d := p.dev
+	if err := d.enter(CallCreateSRQ); err != nil {
+		return nil, err
+	}
+	if !within(config.MaxWR, 1, d.limits.MaxSRQWR) || !within(config.MaxSGE, 0, d.limits.MaxSRQSGE) {
+		return nil, syscall.EINVAL
+	}
+	if !d.srqs.take(d.limits.MaxSRQ) {
+		return nil, syscall.ENOMEM
+	}
+	posted := postedReceives{pd: p, maxWR: config.MaxWR, maxSGE: max(1, config.MaxSGE), slots: new(slots)}
+	return &srq{object: p.object, onEvent: config.OnEvent, posted: posted}, nil
+}
+
+func (s *srq) Close() error {
+	if err := s.dev.enter(CallClose); err != nil {
+		return err
+	}
+	s.dev.srqs.give()
+	return nil
+}
+
+func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
+	if err := s.dev.enter(CallPostRecv); err != nil {
+		return 0, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.posted.post(list)
+}
+
+func (s *srq) Query() (driver.SRQAttributes, error) {
+	if err := s.dev.enter(CallQuerySRQ); err != nil {
+		return driver.SRQAttributes{}, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return driver.SRQAttributes{MaxWR: s.posted.maxWR, MaxSGE: s.posted.maxSGE, Limit: s.limit}, nil
+}
+
+func (s *srq) SetLimit(limit int) error {
+	if err := s.dev.enter(CallSetSRQLimit); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !within(limit, 0, s.posted.maxWR) {
+		return syscall.EINVAL
+	}
+	s.limit = limit
+	return nil
+}
+
+func (s *srq) take(w *recvWQE) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.posted.take(w) {
+		return false
+	}
+	if s.posted.wqes.len < s.limit {
+		s.limit = 0
+		raise(s.onEvent, driver.EventSRQLimitReached)
+	}
+	return true
+}

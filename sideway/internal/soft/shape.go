@@ -1,0 +1,171 @@
+package soft
+
+import (
+	"cmp"
+	"encoding/binary"
+	"reflect"
+	"slices"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// Shape describes a device. A zero field takes a default.
+type Shape struct {
+	Name          string
+	Limits        driver.Limits    // each defaults to soft0's
+	Features      *driver.Features // atomics and memory windows
+	MaxInlineData int              // 512
+	Ports         []PortShape      // one
+}
+
+// PortShape describes a port. A zero field takes a default.
+type PortShape struct {
+	InfiniBand     bool
+	GRHRequired    bool // InfiniBand only
+	Down           bool
+	MTU            mtu.MTU // the active one: 1024 on RoCE, 4096 on InfiniBand
+	LID            ah.LID  // InfiniBand only; one that no other port has by default
+	MaxMessageSize int64   // 2 GiB
+	// GIDs are the filled slots; their Port is ignored. Nil gives addresses that no other
+	// port has by default, and an empty table gives none. On RoCE, no Type means v2.
+	GIDs        gid.Table
+	GIDTableLen int      // 256
+	PKeys       []uint16 // 0xffff
+}
+
+const (
+	defaultInline   = 512
+	maxInline       = 64 << 10
+	maxPorts        = 254
+	defaultGIDSlots = ah.MaxSourceGIDIndex + 1
+	firstGroupLID   = 0xc000
+	fullMember      = 0x8000 // the bit of a P_Key
+)
+
+var defaultLimits = driver.Limits{
+	MaxMRSize:          1<<64 - 1,
+	MaxQP:              1 << 19,
+	MaxWR:              1 << 20,
+	MaxSGE:             32,
+	MaxReadSGE:         32,
+	MaxCQ:              1 << 20,
+	MaxCQEntries:       1<<22 - 1,
+	MaxMR:              1 << 19,
+	MaxPD:              1 << 20,
+	MaxMW:              1 << 19,
+	MaxAH:              1 << 19,
+	MaxSRQ:             1 << 20,
+	MaxSRQWR:           1 << 20,
+	MaxSRQSGE:          32,
+	MaxReadAtomic:      128,
+	MaxDestReadAtomic:  128,
+	MaxMulticastGroups: 8192,
+	CompletionVectors:  2,
+}
+
+// complete checks s and fills in its defaults, all but those of its ports.
+func (s Shape) complete() (Shape, error) {
+	// A limit on gather lists bounds the other kinds too, unless they have their own.
+	s.Limits.MaxReadSGE = cmp.Or(s.Limits.MaxReadSGE, s.Limits.MaxSGE)
+	s.Limits.MaxSRQSGE = cmp.Or(s.Limits.MaxSRQSGE, s.Limits.MaxSGE)
+	limits, defaults := reflect.ValueOf(&s.Limits).Elem(), reflect.ValueOf(defaultLimits)
+	for i := range limits.NumField() {
+		switch limit := limits.Field(i); {
+		case limit.IsZero():
+			limit.Set(defaults.Field(i))
+		case limit.CanInt() && (limit.Int() < 0 || limit.Int() > 1<<30):
+			return s, errors.Errorf("limit %s is %d: use 1 to 2^30, or 0 for the default", limits.Type().Field(i).Name, limit.Int())
+		}
+	}
+	s.Features = cmp.Or(s.Features, &driver.Features{Atomics: true, MemoryWindows: true})
+	s.MaxInlineData = cmp.Or(s.MaxInlineData, defaultInline)
+	if len(s.Ports) == 0 {
+		s.Ports = []PortShape{{}}
+	}
+	switch {
+	case s.Features.OnDemandPaging || s.Features.Timestamps:
+		return s, errors.New("a software device has neither on-demand paging nor timestamps: leave those features off")
+	case !within(s.MaxInlineData, 1, maxInline):
+		return s, errors.Errorf("MaxInlineData is %d: use 1 to %d, or 0 for the default", s.MaxInlineData, maxInline)
+	case len(s.Ports) > maxPorts:
+		return s, errors.Errorf("%d ports: a device has at most %d", len(s.Ports), maxPorts)
+	}
+	return s, nil
+}
+
+// complete checks s and fills in its defaults. No other port of the process has its serial.
+func (s PortShape) complete(serial uint32) (PortShape, error) {
+	if s.InfiniBand {
+		s.MTU = cmp.Or(s.MTU, mtu.MTU4096)
+		s.LID = cmp.Or(s.LID, ah.LID(1+serial%(firstGroupLID-1)))
+	}
+	s.MTU = cmp.Or(s.MTU, mtu.MTU1024)
+	s.MaxMessageSize = cmp.Or(s.MaxMessageSize, maxMessage)
+	s.GIDTableLen = cmp.Or(s.GIDTableLen, defaultGIDSlots)
+	if s.PKeys = slices.Clone(s.PKeys); len(s.PKeys) == 0 {
+		s.PKeys = []uint16{0xffff}
+	}
+	if s.GIDs == nil {
+		s.GIDs = s.defaultGIDs(serial)
+	}
+	switch {
+	case !s.MTU.Valid():
+		return s, errors.Errorf("MTU code %d is not an MTU: use a constant such as mtu.MTU1024", uint8(s.MTU))
+	case !s.InfiniBand && (s.LID != 0 || s.GRHRequired):
+		return s, errors.New("only InfiniBand has a LID or an optional GRH: set InfiniBand, or leave them out")
+	case s.LID >= firstGroupLID:
+		return s, errors.Errorf("LID %#x is a multicast one: use 1 to %#x", uint16(s.LID), firstGroupLID-1)
+	case s.MaxMessageSize < 0 || s.MaxMessageSize > maxMessage:
+		return s, errors.Errorf("MaxMessageSize is %d: use 1 to 2^31, or 0 for the default", s.MaxMessageSize)
+	case s.GIDTableLen < 0:
+		return s, errors.Errorf("GIDTableLen is %d: use a positive length, or 0 for the default", s.GIDTableLen)
+	}
+	return s, nil
+}
+
+// guidOf gives a locally administered EUI-64.
+func guidOf(serial uint32) uint64 { return 0x0250_00ff_fe00_0000 | uint64(serial+1) }
+
+// defaultGIDs are those of a port with one IPv4 address: 127.0.0.1 for serial 0, which is soft0's.
+func (s PortShape) defaultGIDs(serial uint32) gid.Table {
+	linkLocal, ipv4 := gid.GID{0xfe, 0x80}, gid.GID{10: 0xff, 11: 0xff}
+	binary.BigEndian.PutUint64(linkLocal[8:], guidOf(serial))
+	binary.BigEndian.PutUint32(ipv4[12:], 127<<24|(serial+1))
+	switch {
+	case s.InfiniBand:
+		return gid.Table{{GID: linkLocal}}
+	case s.GIDTableLen == 1:
+		return gid.Table{{GID: ipv4}}
+	}
+	return gid.Table{{GID: linkLocal}, {Index: 1, GID: ipv4}}
+}
+
+// fitGIDs checks a table for the port, and returns its filled slots in order.
+func (s PortShape) fitGIDs(port uint8, table gid.Table) (gid.Table, error) {
+	table = slices.DeleteFunc(slices.Clone(table), func(e gid.Entry) bool { return e.GID.IsZero() })
+	slices.SortFunc(table, func(a, b gid.Entry) int { return cmp.Compare(a.Index, b.Index) })
+	for i := range table {
+		e := &table[i]
+		if e.Port = port; !s.InfiniBand {
+			e.Type = cmp.Or(e.Type, gid.RoCEv2)
+		}
+		switch {
+		case !within(e.Index, 0, s.GIDTableLen-1):
+			return nil, errors.Errorf("GID %v is in slot %d of a table of %d: lower its Index or raise GIDTableLen", e.GID, e.Index, s.GIDTableLen)
+		case i > 0 && table[i-1].Index == e.Index:
+			return nil, errors.Errorf("GIDs %v and %v are both in slot %d: give each its own Index", table[i-1].GID, e.GID, e.Index)
+		case !e.Type.Valid() || s.InfiniBand && e.Type != gid.IB:
+			return nil, errors.Errorf("GID %v has type %v, which the port's link layer lacks: leave Type out", e.GID, e.Type)
+		case e.GID.IsMulticast():
+			return nil, errors.Errorf("GID %v is a multicast group: give the port a unicast address", e.GID)
+		}
+	}
+	return table, nil
+}
+
+func within(n, low, high int) bool { return n >= low && n <= high }

@@ -1,0 +1,68 @@
+package soft
+
+import (
+	"sync"
+	"sync/atomic"
+)
+
+// A table is indexed by 24 bits: a block, and a place in it.
+const (
+	blockBits = 12
+	blockSize = 1 << blockBits
+	blocks    = 1 << (24 - blockBits)
+)
+
+// block is the upper half of an index. Processes own QP numbers by the block.
+type block uint16
+
+func blockOf(index uint32) block { return block(index >> blockBits) }
+
+// span is a run of indices to allocate from. It hands them out in rotation, so that
+// a stale number or key does not soon name a new object.
+type span struct {
+	first, size uint32
+	next        uint32 // guarded by the table's lock
+}
+
+// table finds objects by number without taking a lock.
+type table[T any] struct {
+	mu     sync.Mutex
+	blocks [blocks]atomic.Pointer[[blockSize]atomic.Pointer[T]]
+}
+
+func (t *table[T]) get(index uint32) *T {
+	if index >= blocks*blockSize {
+		return nil
+	}
+	b := t.blocks[blockOf(index)].Load()
+	if b == nil {
+		return nil
+	}
+	return b[index%blockSize].Load()
+}
+
+// add stores v at a free index of s, which it first passes to named. It reports
+// whether there was one.
+func (t *table[T]) add(s *span, v *T, named func(index uint32)) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for range s.size {
+		index := s.first + s.next
+		s.next = (s.next + 1) % s.size
+		if t.get(index) != nil {
+			continue
+		}
+		b := &t.blocks[blockOf(index)]
+		if b.Load() == nil {
+			b.Store(new([blockSize]atomic.Pointer[T]))
+		}
+		named(index)
+		b.Load()[index%blockSize].Store(v)
+		return true
+	}
+	return false
+}
+
+func (t *table[T]) remove(index uint32) {
+	t.blocks[blockOf(index)].Load()[index%blockSize].Store(nil)
+}

@@ -1,0 +1,146 @@
+package soft
+
+import (
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// maxLocalPayload bounds a packet within the process, and so how long one copy keeps a
+// receive queue, a region and the garbage collector waiting.
+const maxLocalPayload = 4 << 20
+
+func (q *qp) mtu() mtu.MTU {
+	if q.transport == qpstate.UD {
+		return q.port.shape.MTU
+	}
+	return q.attr.PathMTU
+}
+
+// transmit sends the next packet of w, and reports false if it must wait for room.
+func (q *qp) transmit(w *sendWQE) bool {
+	sq := &q.sq
+	p := q.address(w)
+	peer, limit := qps.get(p.dest), uint32(maxLocalPayload)
+	if peer == nil {
+		limit = maxPayload
+	}
+	pinned, ok := q.load(w, p, limit)
+	if !ok {
+		w.status = driver.LocalProtectionError
+		return true
+	}
+	r, result := p.answer(verdictLost), sendDropped
+	switch {
+	case !q.port.sends(p.route):
+	case peer != nil:
+		r = peer.respond(p, &sq.after)
+	case p.dest != multicastQP:
+		result = q.sendTo(blockOf(p.dest), p)
+	case q.transport == qpstate.UD:
+		result = q.multicast(p)
+	}
+	if p.data = nil; pinned != nil {
+		pinned.unpin()
+	}
+	if result == sendFull {
+		q.waitForRoom()
+		return false
+	}
+	if sq.offset += p.size; p.last() {
+		sq.sent, sq.offset = sq.sent+1, 0
+		sq.counts[sentPackets] += uint64(packets(p.total, p.mtu))
+	}
+	if !p.fetches() {
+		sq.counts[sentBytes] += uint64(p.size)
+	}
+	switch {
+	case q.transport != qpstate.RC:
+		w.done = p.last()
+		q.stopWaiting()
+	case result != sendQueued:
+		q.handleReply(w, &r, nil)
+	}
+	return true
+}
+
+// address fills in the header of the next packet of w.
+func (q *qp) address(w *sendWQE) *packet {
+	sq := &q.sq
+	p := &sq.packet
+	p.request = request{
+		dest: uint32(q.attr.DestQPNum), src: q.num, epoch: sq.epoch, psn: w.psn,
+		total: uint32(w.total), offset: sq.offset, imm: w.Imm,
+		op: w.Op, flags: w.Flags, transport: uint8(q.transport), mtu: q.mtu(),
+	}
+	p.route = &q.route
+	switch {
+	case q.transport == qpstate.UD:
+		_, p.dest, p.key = w.Destination()
+		const controlled = 1 << 31 // such a key stands for the QP's own
+		if p.dest &= multicastQP; p.key&controlled != 0 {
+			p.key = uint32(q.attr.QKey)
+		}
+		sq.route, p.route = w.to.route, &sq.route
+		sq.route.pkey = q.route.pkey
+	case isAtomic(w.Op):
+		p.addr, p.key, p.operand, p.swap = w.Atomic()
+	default:
+		p.addr, p.key = w.Remote()
+	}
+	return p
+}
+
+// load gives p up to limit bytes of w's memory, and returns the region to unpin, if any.
+func (q *qp) load(w *sendWQE, p *packet, limit uint32) (pinned *region, ok bool) {
+	switch {
+	case p.total == 0 || isAtomic(w.Op):
+		return nil, true
+	case w.Flags&driver.Inline != 0:
+		p.size = min(p.total-p.offset, limit)
+		p.data = w.inline[p.offset:][:p.size]
+		return nil, true
+	case q.transport == qpstate.UD && w.count > 1:
+		// A datagram is one packet, lest another sender's come between its parts.
+		if q.sq.datagram == nil {
+			q.sq.datagram = make([]byte, mtu.MTU4096.Bytes())
+		}
+		p.size, p.data = p.total, q.sq.datagram[:p.total]
+		return nil, w.gather(q.pd, p.data)
+	}
+	sge := w.from(p.offset)
+	// The whole buffer is checked, so that none of a bad one is sent.
+	p.data, pinned = q.pd.pin(sge.LKey, sge.Addr, uint64(sge.Len), localRights(w.Op))
+	if pinned != nil {
+		p.size = min(sge.Len, limit)
+		p.data = p.data[:p.size]
+	}
+	return pinned, pinned != nil
+}
+
+// sendTo sends a packet to the process that holds a block.
+func (q *qp) sendTo(to block, p *packet) sendResult {
+	sq := &q.sq
+	if sq.link == nil || sq.link.to != to {
+		if sq.link = q.node.linkTo(to); sq.link == nil {
+			return sendDropped
+		}
+	}
+	return sq.link.send(q, p)
+}
+
+// linkClosed deals with the end of the process that l led to.
+func (q *qp) linkClosed(l *link) {
+	sq := &q.sq
+	sq.mu.Lock()
+	if sq.queuedOn == l {
+		sq.queuedOn = nil
+	}
+	if sq.link == l {
+		sq.link = nil
+		if q.transport == qpstate.RC && (sq.sent > 0 || sq.offset > 0) {
+			q.lost()
+		}
+	}
+	q.pumpAndUnlock()
+}

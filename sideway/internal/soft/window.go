@@ -1,0 +1,170 @@
+package soft
+
+import (
+	"sync"
+	"syscall"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+var (
+	windows       table[window]
+	windowIndices = span{first: keysPerKind, size: keysPerKind}
+)
+
+// window is a type 2 memory window.
+type window struct {
+	object
+	pd       *pd
+	firstKey uint32
+
+	// mu is held while a peer reads or writes through the window.
+	mu sync.Mutex
+	extent
+	key    uint32
+	region *region // nil while free
+	qp     *qp
+	closed bool
+}
+
+func (p *pd) AllocMW() (driver.MW, error) {
+	d := p.dev
+	if err := d.enter(CallAllocMW); err != nil {
+		return nil, err
+	}
+	if !d.features.MemoryWindows {
+		return nil, syscall.EOPNOTSUPP
+	}
+	w := &window{object: p.object, pd: p}
+	if !admit(&d.mws, d.limits.MaxMW, func() bool {
+		return windows.add(&windowIndices, w, func(index uint32) {
+			w.key = newKey(index)
+			w.firstKey = w.key
+		})
+	}) {
+		return nil, syscall.ENOMEM
+	}
+	return w, nil
+}
+
+func (w *window) Handle() driver.Handle { return driver.Handle(w.firstKey) }
+func (w *window) RKey() uint32          { return w.firstKey }
+
+func (w *window) Close() error {
+	if err := w.dev.enter(CallClose); err != nil {
+		return err
+	}
+	windows.remove(w.firstKey >> keyShift)
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.unbind()
+	w.closed = true
+	w.dev.mws.give()
+	return nil
+}
+
+func (w *window) unbind() {
+	if w.region == nil {
+		return
+	}
+	w.region.mu.Lock()
+	w.region.windows--
+	w.region.mu.Unlock()
+	w.qp.windows.Add(-1)
+	w.extent, w.region, w.qp = extent{}, nil, nil
+}
+
+// lockWindow returns, locked, the window of q's PD that has a key's index, or nil.
+func (q *qp) lockWindow(key uint32) *window {
+	w := windows.get(key >> keyShift)
+	if w == nil || w.pd != q.pd {
+		return nil
+	}
+	w.mu.Lock()
+	return w
+}
+
+// bind executes a bind request, and reports whether it was valid.
+func (q *qp) bind(b *driver.Bind) bool {
+	w := q.lockWindow(uint32(b.MW))
+	if w == nil {
+		return false
+	}
+	defer w.mu.Unlock()
+	r, access := q.pd.region(uint32(b.MR)), qpstate.Access(b.Access)
+	if w.closed || w.region != nil || r == nil || b.Len == 0 || access&^(regionRights|qpstate.ZeroBased) != 0 {
+		return false
+	}
+	need := qpstate.WindowBind
+	if access&writeRights != 0 {
+		need |= qpstate.LocalWrite
+	}
+	memory, ok := r.slice(b.Addr, b.Len, need)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if !ok || r.pins.Load() >= closing {
+		return false
+	}
+	r.windows++
+	q.windows.Add(1)
+	w.extent, w.region, w.qp = extent{memory, b.Addr, access}, r, q
+	if access.Has(qpstate.ZeroBased) {
+		w.base = 0
+	}
+	const low = 1<<keyShift - 1
+	w.key = w.key&^low | b.RKey&low
+	return true
+}
+
+// invalidate frees the window with a key, and reports whether there is one. A peer may
+// free only those bound to the QP that it talks to.
+func (q *qp) invalidate(key uint32, byPeer bool) bool {
+	w := q.lockWindow(key)
+	if w == nil {
+		return false
+	}
+	defer w.mu.Unlock()
+	if w.key != key || byPeer && w.qp != nil && w.qp != q {
+		return false
+	}
+	w.unbind()
+	return true
+}
+
+// target is the memory that a peer's request names, held against Close and invalidation.
+type target struct {
+	memory []byte
+	region *region
+	window *window
+}
+
+// target checks a peer's key for a whole message, and reports whether it passes. An
+// empty message needs no key.
+func (q *qp) target(p *packet, need qpstate.Access) (t target, ok bool) {
+	if p.total == 0 {
+		return t, true
+	}
+	if p.key>>keyShift < windowIndices.first {
+		t.memory, t.region = q.pd.pin(p.key, p.addr, uint64(p.total), need)
+		return t, t.region != nil
+	}
+	if t.window = q.lockWindow(p.key); t.window == nil {
+		return t, false
+	}
+	t.memory, ok = t.window.slice(p.addr, uint64(p.total), need)
+	if !ok || t.window.key != p.key || t.window.qp != q {
+		t.release()
+		return target{}, false
+	}
+	return t, true
+}
+
+func (t target) release() {
+	if t.region != nil {
+		t.region.unpin()
+	}
+	if t.window != nil {
+		t.window.mu.Unlock()
+	}
+}
