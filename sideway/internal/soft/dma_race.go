@@ -4,7 +4,10 @@ package soft
 
 import (
 	"runtime"
+	"sync"
 	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
 // The owner of memory that a peer reads or writes gets no completion to order its own
@@ -35,3 +38,28 @@ func copyUnseen(dst, src []byte) {
 		dst[i] = src[i]
 	}
 }
+
+var atomics sync.Mutex
+
+// applyAtomic avoids sync/atomic for the same reason. So, as on a NIC, it is atomic only
+// among the device's own operations.
+//
+//go:norace
+func applyAtomic(target *uint64, p *packet) (old uint64) {
+	atomics.Lock()
+	defer atomics.Unlock()
+	switch old = *target; {
+	case p.op == driver.OpFetchAdd:
+		*target += p.operand
+	case old == p.operand:
+		*target = p.swap
+	}
+	return old
+}
+
+// otherProcesses stands for what the detector cannot follow: a frame that comes in may
+// answer any that went out. Package syscall does the same for sockets.
+var otherProcesses byte
+
+func frameSent()     { runtime.RaceReleaseMerge(unsafe.Pointer(&otherProcesses)) }
+func frameReceived() { runtime.RaceAcquire(unsafe.Pointer(&otherProcesses)) }

@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"sync/atomic"
 	"unsafe"
 
 	"github.com/rdma/rdma/ah"
@@ -96,17 +95,6 @@ func (q *qp) execute(p *packet, after *aftermath) reply {
 		return q.refuse(p, invalidRequest, after)
 	}
 	return p.answerWith(verdictData, applyAtomic((*uint64)(word), p))
-}
-
-func applyAtomic(word *uint64, p *packet) (old uint64) {
-	if p.op == driver.OpFetchAdd {
-		return atomic.AddUint64(word, p.operand) - p.operand
-	}
-	for {
-		if old = atomic.LoadUint64(word); old != p.operand || atomic.CompareAndSwapUint64(word, old, p.swap) {
-			return old
-		}
-	}
 }
 
 // before returns the part of p's data that lies before an offset in its message.

@@ -92,13 +92,13 @@ type node struct {
 	dev     *Device
 	links   atomic.Pointer[[]*link] // dialed ones first; replaced under mu
 	members members
+	closed  atomic.Bool // set under mu
 	running sync.WaitGroup
 
 	mu       sync.Mutex // taken after a QP's lock
 	holdings []*holding
 	current  int // the holding that numbers new QPs
 	accepted map[*net.UnixConn]struct{}
-	closed   bool
 }
 
 func newNode(dev *Device) (*node, error) {
@@ -246,7 +246,7 @@ func (n *node) accept(listener *net.UnixListener) {
 			continue
 		}
 		n.mu.Lock()
-		if n.closed || len(n.accepted) == maxAccepted || CheckPeer(conn) != nil {
+		if n.closed.Load() || len(n.accepted) == maxAccepted || CheckPeer(conn) != nil {
 			_ = conn.Close()
 		} else {
 			n.accepted[conn] = struct{}{}
@@ -291,7 +291,7 @@ func (n *node) dropLink(l *link) {
 // close ends every goroutine of the node. No QP is left to use it.
 func (n *node) close() {
 	n.mu.Lock()
-	n.closed = true
+	n.closed.Store(true)
 	for _, h := range n.holdings {
 		_ = h.listener.Close() // which removes the socket
 		h.unlock()

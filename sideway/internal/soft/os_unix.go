@@ -21,7 +21,7 @@ func checkPrivate(dir string, info fs.FileInfo) error {
 		return fmt.Errorf("%s belongs to another user", dir)
 	}
 	if perm := info.Mode().Perm(); perm != 0o700 {
-		return fmt.Errorf("%s has mode %#o, not 0700", dir, perm)
+		return fmt.Errorf("%s has mode %#o: chmod it to 0700", dir, perm)
 	}
 	return nil
 }

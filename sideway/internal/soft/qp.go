@@ -140,6 +140,9 @@ func (q *qp) Modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	if err := q.dev.enter(CallModifyQP); err != nil {
 		return err
 	}
+	if mask.Has(qpstate.MaskState) && attr.State == qpstate.Err {
+		q.node.catchUp() // or what the peer has acknowledged would be flushed
+	}
 	q.lock()
 	err := q.modify(attr, mask)
 	q.rq.mu.Unlock()

@@ -74,6 +74,7 @@ func (w *ringWriter) body() []byte { return w.data[w.written%ringSize+lengthSize
 func (w *ringWriter) publish(n int) {
 	binary.NativeEndian.PutUint32(w.data[w.written%ringSize:], uint32(n))
 	w.written += frameSize(n)
+	frameSent()
 	w.tail.Store(w.written)
 }
 
@@ -94,6 +95,7 @@ func (r *ringReader) next(unread uint64) []byte {
 		return nil
 	}
 	r.read += frameSize(int(n))
+	frameReceived()
 	return frame[lengthSize:][:n]
 }
 

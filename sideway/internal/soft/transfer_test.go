@@ -87,16 +87,15 @@ func TestPipelinedRequestsKeepTheirOrder(t *testing.T) {
 
 func TestResponderFaultsFailBothEnds(t *testing.T) {
 	bothWays(t, func(t *testing.T, a, b *peer) {
-		word := []Span{{0, 8}}
 		for name, c := range map[string]struct {
 			request        Request
 			sender, target driver.Status
 		}{
-			"wrong key":      {Request{Op: driver.OpWrite, Key: 1, Spans: word}, driver.RemoteAccessError, driver.Flushed},
-			"with immediate": {Request{Op: driver.OpWriteImm, Key: 1, Spans: word}, driver.RemoteAccessError, driver.LocalAccessError},
-			"past the end":   {Request{Op: driver.OpRead, At: hostBytes - 7, Spans: word}, driver.RemoteAccessError, driver.Flushed},
-			"before start":   {Request{Op: driver.OpWrite, At: -1, Spans: word}, driver.RemoteAccessError, driver.Flushed},
-			"misaligned":     {Request{Op: driver.OpFetchAdd, At: 4, Spans: word}, driver.RemoteInvalidRequest, driver.Flushed},
+			"wrong key":      {Request{Op: driver.OpWrite, Key: 1, Spans: []Span{word}}, driver.RemoteAccessError, driver.Flushed},
+			"with immediate": {Request{Op: driver.OpWriteImm, Key: 1, Spans: []Span{word}}, driver.RemoteAccessError, driver.LocalAccessError},
+			"past the end":   {Request{Op: driver.OpRead, At: hostBytes - 7, Spans: []Span{word}}, driver.RemoteAccessError, driver.Flushed},
+			"before start":   {Request{Op: driver.OpWrite, At: -1, Spans: []Span{word}}, driver.RemoteAccessError, driver.Flushed},
+			"misaligned":     {Request{Op: driver.OpFetchAdd, At: 4, Spans: []Span{word}}, driver.RemoteInvalidRequest, driver.Flushed},
 			"short receive":  {Request{Op: driver.OpSend, Spans: []Span{{0, 3 * maxPayload}}}, driver.RemoteInvalidRequest, driver.LocalLengthError},
 		} {
 			t.Log(name)

@@ -9,7 +9,7 @@ import (
 )
 
 var (
-	windows       table[window]
+	windowTable   table[window]
 	windowIndices = span{first: keysPerKind, size: keysPerKind}
 )
 
@@ -38,7 +38,7 @@ func (p *pd) AllocMW() (driver.MW, error) {
 	}
 	w := &window{object: p.object, pd: p}
 	if !admit(&d.mws, d.limits.MaxMW, func() bool {
-		return windows.add(&windowIndices, w, func(index uint32) {
+		return windowTable.add(&windowIndices, w, func(index uint32) {
 			w.key = newKey(index)
 			w.firstKey = w.key
 		})
@@ -55,7 +55,7 @@ func (w *window) Close() error {
 	if err := w.dev.enter(CallClose); err != nil {
 		return err
 	}
-	windows.remove(w.firstKey >> keyShift)
+	windowTable.remove(w.firstKey >> keyShift)
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.unbind()
@@ -77,7 +77,7 @@ func (w *window) unbind() {
 
 // lockWindow returns, locked, the window of q's PD that has a key's index, or nil.
 func (q *qp) lockWindow(key uint32) *window {
-	w := windows.get(key >> keyShift)
+	w := windowTable.get(key >> keyShift)
 	if w == nil || w.pd != q.pd {
 		return nil
 	}
