@@ -104,19 +104,11 @@ INLINE void set_data(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, co
 		qp->wr_set_sge_list(qp, w->num_sge, sge); /* even an empty list: it finishes the request */
 }
 
-INLINE void build(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const struct sw_ibv_sge *sge, int datagram)
+INLINE void begin_other(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w)
 {
-	qp->wr_id = w->wr_id;
-	qp->wr_flags = w->send_flags;
 	switch (w->opcode) {
-	case SW_IBV_WR_RDMA_WRITE:
-		qp->wr_rdma_write(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr);
-		break;
 	case SW_IBV_WR_RDMA_WRITE_WITH_IMM:
 		qp->wr_rdma_write_imm(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr, w->imm_data);
-		break;
-	case SW_IBV_WR_SEND:
-		qp->wr_send(qp);
 		break;
 	case SW_IBV_WR_SEND_WITH_IMM:
 		qp->wr_send_imm(qp, w->imm_data);
@@ -136,11 +128,45 @@ INLINE void build(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const
 		break;
 	case SW_IBV_WR_LOCAL_INV:
 		qp->wr_local_inv(qp, w->imm_data);
-		return; /* it takes no data */
+		break;
+	}
+}
+
+/* build reports whether the ibv_wr_* calls could take the request. */
+INLINE int build(const struct sw_sender *sender, struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w,
+		 const struct sw_ibv_sge *sge, int datagram)
+{
+	qp->wr_id = w->wr_id;
+	qp->wr_flags = w->send_flags;
+	/* Plain writes and sends are spared the jump table. Every QP that can do them declares them. */
+	if (!datagram && likely(w->opcode == SW_IBV_WR_RDMA_WRITE)) {
+		qp->wr_rdma_write(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr);
+	} else if (likely(w->opcode == SW_IBV_WR_SEND)) {
+		qp->wr_send(qp);
+	} else {
+		if (!(sender->extended_ops >> w->opcode & 1))
+			return 0;
+		begin_other(qp, w);
+		if (w->opcode == SW_IBV_WR_LOCAL_INV)
+			return 1; /* it takes no data */
 	}
 	if (datagram)
 		qp->wr_set_ud_addr(qp, (void *)w->wr.ud.ah, w->wr.ud.remote_qpn, w->wr.ud.remote_qkey);
+	if (unlikely(w->num_sge > 1) && w->num_sge > sender->max_list)
+		return 0;
 	set_data(qp, w, sge);
+	return 1;
+}
+
+INLINE int build_all(const struct sw_sender *sender, const struct sw_ibv_send_wr *w, int count,
+		     const struct sw_ibv_sge *sge, int datagram)
+{
+	struct sw_ibv_qp_ex *qp = (void *)sender->qp;
+
+	for (const struct sw_ibv_send_wr *end = w + count; w < end; sge += w++->num_sge)
+		if (unlikely(!build(sender, qp, w, sge, datagram)))
+			return 0;
+	return 1;
 }
 
 /*
@@ -148,28 +174,22 @@ INLINE void build(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const
  * and gets the lists that they cannot take: for a request's kind, or for want of room.
  */
 static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-			       const struct sw_ibv_sge *first_sge)
+			       const struct sw_ibv_sge *sge)
 {
-	const struct sw_sender s = *sender;
-	struct sw_ibv_qp_ex *qp = (void *)s.qp;
-	const struct sw_ibv_sge *sge = first_sge;
-	int rc;
+	struct sw_ibv_qp_ex *qp = (void *)sender->qp;
 
 	qp->wr_start(qp);
-	for (struct sw_ibv_send_wr *w = wr; w < wr + count; sge += w++->num_sge) {
-		if (unlikely(!(s.extended_ops >> w->opcode & 1) || w->num_sge > s.max_list)) {
-			qp->wr_abort(qp);
-			goto classic;
-		}
-		build(qp, w, sge, s.datagram);
+	if (likely(sender->datagram ? build_all(sender, wr, count, sge, 1) : build_all(sender, wr, count, sge, 0))) {
+		int rc = qp->wr_complete(qp);
+
+		if (likely(!rc))
+			return result(count, 0);
+		if (post_status(rc) != ENOMEM)
+			return result(0, post_status(rc));
+	} else {
+		qp->wr_abort(qp);
 	}
-	rc = qp->wr_complete(qp);
-	if (likely(!rc))
-		return result(count, 0);
-	if (post_status(rc) != ENOMEM)
-		return result(0, post_status(rc));
-classic:
-	return post_classic(&qp->qp_base, wr, count, first_sge);
+	return post_classic(&qp->qp_base, wr, count, sge);
 }
 
 INLINE sw_result post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
@@ -252,6 +272,8 @@ INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const
 		return;
 	}
 	wc->opcode = cq->read_opcode(cq);
+	if (wc->opcode == SW_IBV_WC_SEND || wc->opcode == SW_IBV_WC_RDMA_WRITE)
+		return;
 	wc->byte_len = cq->read_byte_len(cq);
 	if (!(wc->opcode & SW_IBV_WC_RECV))
 		return;

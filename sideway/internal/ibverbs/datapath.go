@@ -14,6 +14,9 @@ import (
 )
 
 // The descriptors of package driver are cast, not copied. The ABI test checks every field.
+//
+// These calls are not marked noescape and nocallback: what they get has come through an
+// interface and is on the heap already, and the marks add two runtime calls to each crossing.
 
 func completions(done []driver.Completion) *C.struct_sw_ibv_wc {
 	return (*C.struct_sw_ibv_wc)(unsafe.Pointer(unsafe.SliceData(done)))

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -46,16 +47,19 @@ func (h host) whyNone(library error) error {
 
 // whyUnlisted explains why a list of some length lacks a name.
 func (h host) whyUnlisted(name string, listed int) error {
-	devices, _ := os.ReadDir(h.path("sys/class/infiniband"))
-	for _, device := range devices {
-		if device.Name() == name {
-			return h.whyHidden(name)
-		}
-	}
-	if listed == 0 {
+	switch {
+	case h.has(name):
+		return h.whyHidden(name)
+	case listed == 0:
 		return h.whyNone(nil)
 	}
 	return syscall.ENODEV
+}
+
+// has reports whether sysfs shows the device. The name is the user's, so it goes into no path.
+func (h host) has(name string) bool {
+	devices, _ := os.ReadDir(h.path("sys/class/infiniband"))
+	return slices.ContainsFunc(devices, func(device os.DirEntry) bool { return device.Name() == name })
 }
 
 // whyHidden explains why libibverbs does not list a device that the kernel has.
@@ -72,8 +76,8 @@ func (h host) whyHidden(name string) error {
 
 // whyNotOpened explains the errno of a failed open, where it can.
 func (h host) whyNotOpened(name string, errno error) error {
-	if errors.Is(errno, syscall.EMFILE) || errors.Is(errno, syscall.ENFILE) {
-		return errno // with no descriptor to read sysfs by, everything would seem missing
+	if errors.Is(errno, syscall.EMFILE) || errors.Is(errno, syscall.ENFILE) || !h.has(name) {
+		return errno // where we cannot read sysfs, everything would seem missing
 	}
 	if err := h.checkNode(name); err != nil {
 		return err

@@ -2,6 +2,10 @@
 
 package ibverbs
 
+// #cgo noescape sw_modify_qp
+// #cgo nocallback sw_modify_qp
+// #cgo noescape sw_query_qp
+// #cgo nocallback sw_query_qp
 // #include "datapath.h"
 // #include "verbs.h"
 import "C"

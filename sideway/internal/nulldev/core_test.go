@@ -260,11 +260,20 @@ func TestBindThatIsNotTakenLeavesTheKey(t *testing.T) {
 	require.EqualValues(t, 2, (*[5]uint32)(window.Raw())[4], "ibv_mw.rkey")
 }
 
+func TestTransitionsDoNotAllocate(t *testing.T) {
+	qp, _ := openCore(t).looped(false)
+	attrs := &qpstate.Attributes{State: qpstate.RTS}
+	require.Zero(t, testing.AllocsPerRun(10, func() {
+		must(0, qp.Modify(attrs, qpstate.MaskState))
+		must(qp.QueryState())
+	}))
+}
+
 func TestBrokenDeviceHidesNoOther(t *testing.T) {
 	pose(t, "has.broken_device", 1)
 	require.Len(t, must(ibverbs.List()), 2)
 	_, err := ibverbs.Opener("broken0")(nil)
-	require.Error(t, err)
+	require.Equal(t, syscall.EIO, err)
 	_, err = ibverbs.Opener("absent0")(nil)
 	require.Equal(t, syscall.ENODEV, err)
 	require.EqualValues(t, 0x0200000000000001, openCore(t).device.Info().GUID)
