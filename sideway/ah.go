@@ -1,0 +1,113 @@
+package sideway
+
+import (
+	"fmt"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// AH is an address handle: the path to a port or multicast group, for UD sends. All its
+// methods may be called concurrently.
+type AH struct {
+	pd     *PD
+	handle driver.Handle
+	guard  guard
+	addr   ah.Address
+	obj    object
+}
+
+// Destination is where a UD send goes. A QKey with its top bit set stands for the
+// sending QP's own.
+type Destination struct {
+	AH    *AH
+	QPNum qpstate.QPNum
+	QKey  qpstate.QKey
+}
+
+// MulticastQPNum is the QP number of a Destination that is a multicast group.
+const MulticastQPNum qpstate.QPNum = 1<<24 - 1
+
+// CreateAH makes an address handle. An address without a port takes that of the first
+// active one. On RoCE this may block for a second while the peer's MAC address is found.
+func (pd *PD) CreateAH(addr ah.Address) (*AH, error) {
+	return pd.createAH(addr, pd.dev.resolveAddress)
+}
+
+func (pd *PD) createAH(addr ah.Address, resolve func(ah.Address) (ah.Address, error)) (*AH, error) {
+	const op = "create AH"
+	if err := pd.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer pd.obj.leave()
+	addr, err := resolve(addr)
+	if err != nil {
+		return nil, refuse(op, err)
+	}
+	drv, err := pd.drv.CreateAH(addr)
+	if err != nil {
+		return nil, pd.dev.failed(op, err, fmt.Sprint(addr), pd.dev.addressHints(addr))
+	}
+	handle := &AH{pd: pd, handle: drv.Handle(), guard: guard{kind: kindAH}, addr: addr}
+	pd.obj.adopt(&handle.obj, kindAH, drv, func() error {
+		return handle.guard.shut(func() error { return pd.dev.closeDriver(kindAH, drv, nil) })
+	})
+	return handle, nil
+}
+
+func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error) {
+	if err := addr.Validate(); err != nil {
+		return addr, err
+	}
+	port := addr.Port
+	if port == 0 {
+		if port, err = d.activePort(); err != nil {
+			return addr, err
+		}
+	}
+	err = d.withPort(port, func(p *portFacts) (err error) {
+		if err := p.checkActive(d.Name()); err != nil {
+			return err
+		}
+		resolved, err = p.resolve(addr)
+		return err
+	})
+	return resolved, err
+}
+
+// addressHints explain why the kernel found no way to a resolved address.
+func (d *Device) addressHints(addr ah.Address) hints {
+	d.ports.forget()
+	if !addr.Global {
+		return hints{}
+	}
+	table, _ := d.QueryGIDs(addr.Port)
+	source, filled := table.Lookup(addr.Port, addr.SourceGIDIndex)
+	if !filled {
+		gone := fmt.Sprintf("GID slot %d has just been emptied; choose the source again", addr.SourceGIDIndex)
+		return hints{syscall.EINVAL: gone, syscall.ENODATA: gone, syscall.ENODEV: gone}
+	}
+	path := fmt.Sprintf("from %v to %v on interface %q", source.GID.Addr(), addr.DestGID.Addr(), source.Netdev)
+	noRoute := "there is no route " + path + "; check `ip route`, or choose a source GID on the peer's network"
+	silent := "address resolution timed out " + path + ": the peer does not answer ARP or neighbour discovery; check that it is up and that ping reaches it"
+	return hints{
+		syscall.ETIMEDOUT:     silent,
+		syscall.EHOSTUNREACH:  silent,
+		syscall.ENETUNREACH:   noRoute,
+		syscall.EADDRNOTAVAIL: noRoute,
+		syscall.ENODEV:        noRoute,
+	}
+}
+
+// Address returns the path, with the port and source GID that were chosen for it.
+func (a *AH) Address() ah.Address { return a.addr }
+
+// Raw returns the struct ibv_ah*, on the terms of Device.Raw.
+func (a *AH) Raw() (unsafe.Pointer, error) { return a.obj.raw() }
+
+// Close waits out posts in progress and frees the handle. Sends that are posted but
+// not complete may then fail on some devices, so wait for them first.
+func (a *AH) Close() error { return a.obj.close() }

@@ -1,0 +1,147 @@
+package sideway
+
+import (
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// RCBatch collects requests for an RC queue pair, and posts them in one call to the
+// device. Each is signaled unless told otherwise, and its mistakes are reported by Post.
+//
+// A batch is reusable, allocates nothing once it has grown, and belongs to one goroutine
+// at a time; several batches may post to one QP at once.
+type RCBatch struct{ reliableBatch }
+
+// UCBatch is like RCBatch, for a UC queue pair, which has no reads or atomics.
+type UCBatch struct{ connectedBatch }
+
+// UDBatch is like RCBatch, for a UD queue pair, which only sends.
+type UDBatch struct{ sendBatch }
+
+// Batch is like RCBatch, for a dynamic QP. Post refuses what the QP's transport cannot do.
+type Batch struct{ reliableBatch }
+
+// Send adds a datagram of at most the port's MTU.
+func (b *UDBatch) Send(id uint64, buf Buffer, to Destination) Request { return b.sendTo(id, buf, to) }
+
+// SendTo adds a datagram of at most the port's MTU, on a UD queue pair.
+func (b *Batch) SendTo(id uint64, buf Buffer, to Destination) Request { return b.sendTo(id, buf, to) }
+
+// connectedBatch has the operations of RC and UC.
+type connectedBatch struct{ sendBatch }
+
+// Send adds a message, which takes the peer's next receive.
+func (b *connectedBatch) Send(id uint64, buf Buffer) Request {
+	return b.add(id, opSend, buf, anyLength)
+}
+
+// Write adds a write of buf to the start of a remote buffer, which must be at least as
+// long. The peer gets no completion, unless the request has Imm.
+func (b *connectedBatch) Write(id uint64, buf Buffer, to RemoteBuffer) Request {
+	return b.add(id, opWrite, buf, to)
+}
+
+// Bind adds the binding of a free window to buf, whose MR needs WindowBind. Access is
+// any of RemoteRead, RemoteWrite, RemoteAtomic and ZeroBased. MW.Remote then gives what
+// the peer needs. The key works through this QP only.
+func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Request {
+	r := b.add(id, opBind, Buffer{}, anyLength)
+	const allowed = RemoteRead | RemoteWrite | RemoteAtomic | ZeroBased
+	switch {
+	case mw == nil || mw.pd != b.pd:
+		b.failf("the window is nil or of another PD; make it with the queue's PD")
+	case !b.unusual(buf):
+		b.failf("a window needs a buffer of at least one byte")
+	case buf.mr.access&WindowBind == 0:
+		b.failf("the buffer's MR lacks WindowBind; register it with that access")
+	case access&^allowed != 0:
+		b.failf("access %v does not apply to a window", access&^allowed)
+	case access&(RemoteWrite|RemoteAtomic) != 0 && buf.mr.access&LocalWrite == 0:
+		b.fail(errNotWritable)
+	default:
+		addr := buf.sge().Addr
+		seen := addr
+		if access&ZeroBased != 0 {
+			seen = 0
+		}
+		b.latest().Bind = driver.Bind{
+			MW: mw.handle, RKey: uint32(mw.rebind(seen, buf.length)),
+			MR: buf.mr.drv.Handle(), Addr: addr, Len: uint64(buf.length), Access: uint32(access),
+		}
+		b.guards = append(b.guards, &mw.guard, &buf.mr.guard)
+	}
+	return r
+}
+
+// Invalidate adds the revoking of the key of one of our own windows, which frees it for another Bind.
+func (b *connectedBatch) Invalidate(id uint64, key RKey) Request {
+	r := b.add(id, opInvalidate, Buffer{}, anyLength)
+	b.latest().Imm = uint32(key)
+	return r
+}
+
+// reliableBatch has the operations of RC.
+type reliableBatch struct{ connectedBatch }
+
+// Read adds a read that fills buf from the start of a remote buffer, which must be at
+// least as long. The MR of buf needs LocalWrite.
+func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
+	return b.add(id, opRead, buf, from)
+}
+
+// FetchAdd adds delta to the first 8 bytes of target, atomically, and stores their former
+// value in the 8 bytes of old. The target's address must be a multiple of 8.
+func (b *reliableBatch) FetchAdd(id uint64, old Buffer, target RemoteBuffer, delta uint64) Request {
+	return b.atomic(id, opFetchAdd, old, target, delta, 0)
+}
+
+// CompareSwap sets the first 8 bytes of target to swap if they equal compare, atomically.
+// It stores their former value in old, as FetchAdd does.
+func (b *reliableBatch) CompareSwap(id uint64, old Buffer, target RemoteBuffer, compare, swap uint64) Request {
+	return b.atomic(id, opCompareSwap, old, target, compare, swap)
+}
+
+const atomicLen = 8
+
+func (b *sendBatch) atomic(id uint64, op operation, old Buffer, target RemoteBuffer, compareOrAdd, swap uint64) Request {
+	r := b.add(id, op, old, target)
+	switch {
+	case old.length != atomicLen:
+		b.failf("an atomic needs a local buffer of exactly %d bytes, not %d", atomicLen, old.length)
+	case target.addr%atomicLen != 0:
+		b.failf("an atomic's target must be aligned to %d bytes, but lies at %#x", atomicLen, target.addr)
+	}
+	b.latest().SetAtomic(target.addr, uint32(target.key), compareOrAdd, swap)
+	return r
+}
+
+func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
+	r := b.add(id, opSendTo, buf, anyLength)
+	if (to.AH != b.ah || to.AH == nil) && !b.useAH(to.AH) {
+		return r
+	}
+	if to.QPNum-1 >= MulticastQPNum {
+		b.failDestination(to.QPNum)
+	}
+	b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
+	return r
+}
+
+func (b *sendBatch) failDestination(num qpstate.QPNum) {
+	b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", num)
+}
+
+func (b *sendBatch) useAH(handle *AH) bool {
+	switch {
+	case handle == nil:
+		b.failf("the destination has no AH; make one with PD.CreateAH or QP.DestinationOf")
+	case handle.pd != b.pd:
+		b.failf("the destination's AH is of another PD than the queue")
+	case b.ah != nil && b.ah.addr.Port != handle.addr.Port:
+		b.failf("the destination's AH is for port %d and an earlier one for port %d, but a QP has one port", handle.addr.Port, b.ah.addr.Port)
+	default:
+		b.ah, b.guards = handle, append(b.guards, &handle.guard)
+		return true
+	}
+	return false
+}

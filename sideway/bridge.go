@@ -1,0 +1,35 @@
+package sideway
+
+import (
+	"github.com/rdma/rdma/sideway/internal/bridge"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+func init() {
+	bridge.Open = func(name string, open driver.Opener) (bridge.Device, error) {
+		dev, err := openDriver(name, open)
+		if err != nil {
+			return nil, err
+		}
+		return dev, nil
+	}
+	bridge.DriverOf = func(dev bridge.Device) driver.Device { return dev.(*Device).drv }
+	bridge.Use = func(dev bridge.Device, f func(driver.Device) error) error {
+		d := dev.(*Device)
+		if err := d.obj.enter("use device"); err != nil {
+			return err
+		}
+		defer d.obj.leave()
+		return f(d.drv)
+	}
+	bridge.Track = func(dev bridge.Device) { dev.(*Device).tree.tracked.Store(true) }
+	bridge.OpenObjects = func(dev bridge.Device) []bridge.Object {
+		var open []bridge.Object
+		for _, o := range dev.(*Device).obj.held() {
+			if o.kind != kindDefaultChannel {
+				open = append(open, bridge.Object{Kind: o.kind.String(), Callers: o.callers})
+			}
+		}
+		return open
+	}
+}

@@ -1,0 +1,230 @@
+package sideway
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+)
+
+const (
+	opPrepare = "prepare QP"
+	opConnect = "connect QP"
+)
+
+// preparation is what Prepare chose, and Connect must keep to.
+type preparation struct {
+	QPAddress
+	source gid.Entry
+	opts   ConnectOptions
+}
+
+// Prepare chooses the QP's port, source GID and first PSN, and returns the address to
+// give to the peer. An RC or UC queue pair is then in INIT, where receives can be posted,
+// and waits for Connect. A UD one needs no peer, and is in RTS.
+//
+// It takes a QP in RESET or INIT, so it can be repeated with other options.
+func (qp *QP) Prepare(opts ConnectOptions) (QPAddress, error) {
+	if err := qp.lock(opPrepare); err != nil {
+		return QPAddress{}, err
+	}
+	defer qp.unlock()
+	return qp.prepare(opts)
+}
+
+func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
+	if qp.state != qpstate.Reset && qp.state != qpstate.Init {
+		return QPAddress{}, refusef(opPrepare, "QP %d is in %v; move it to RESET first", qp.num, qp.state)
+	}
+	prep, err := qp.plan(opts)
+	if err != nil {
+		return QPAddress{}, refuse(opPrepare, err)
+	}
+	next := qpstate.NewQueuePairAttribute()
+	steps := []qpstate.QueuePairAttribute{next.State(qpstate.Init).Port(prep.opts.Port).PKeyIndex(opts.PKeyIndex)}
+	if qp.transport == qpstate.UD {
+		steps[0] = steps[0].QKey(prep.QKey)
+		steps = append(steps, next.State(qpstate.RTR), next.State(qpstate.RTS).SQPSN(prep.PSN))
+	} else {
+		steps[0] = steps[0].Access(opts.Access)
+	}
+	if err := qp.walk(opPrepare, steps); err != nil {
+		return QPAddress{}, err
+	}
+	qp.life.prepped = prep
+	return prep.QPAddress, nil
+}
+
+func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
+	dev := qp.pd.dev
+	if opts.Port = cmp.Or(opts.Port, qp.life.port); opts.Port == 0 {
+		if opts.Port, err = dev.activePort(); err != nil {
+			return nil, err
+		}
+	}
+	err = dev.withPort(opts.Port, func(p *portFacts) (err error) {
+		if err = p.checkActive(dev.Name()); err == nil {
+			prep, err = p.localAddress(opts.GIDFilters)
+		}
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	prep.opts, prep.Transport, prep.QPNum = opts, qp.transport, qp.num
+	prep.PSN = valueOr(opts.PSN, qpstate.RandomPSN())
+	if opts.MTU != 0 {
+		if !opts.MTU.Valid() {
+			return nil, fmt.Errorf("MTU is %d, which is no MTU code; use a constant such as mtu.MTU1024", uint8(opts.MTU))
+		}
+		prep.MTU = mtu.Min(prep.MTU, opts.MTU)
+	}
+	switch qp.transport {
+	case qpstate.RC:
+		limits := &dev.attrs.Limits
+		most := min(limits.MaxReadAtomic, limits.MaxDestReadAtomic, math.MaxUint8)
+		if bad := (problems{}).atMost("ReadDepth", int(opts.ReadDepth), most, dev); len(bad) > 0 {
+			return nil, bad
+		}
+		prep.ReadDepth = cmp.Or(opts.ReadDepth, uint8(min(defaultReadDepth, most)))
+	case qpstate.UD:
+		prep.QKey = cmp.Or(opts.QKey, defaultQKey)
+	}
+	return prep, nil
+}
+
+// localAddress gives the port's part of a QP's address.
+func (p *portFacts) localAddress(filters []gid.Filter) (*preparation, error) {
+	source, err := p.gids.Select(filters...)
+	if err != nil {
+		return nil, err
+	}
+	return &preparation{source: source, QPAddress: QPAddress{LID: p.LID, GID: source.GID, GIDType: source.Type, MTU: p.ActiveMTU}}, nil
+}
+
+// Connect brings an RC or UC queue pair from Prepare up to RTS, towards the address that
+// the peer's Prepare gave. Both sides arrive at the same path MTU and read depth.
+//
+// The peer must have connected too before anything is sent to it; package connecter
+// sees to that, and carries the addresses.
+func (qp *QP) Connect(peer QPAddress) error {
+	if err := qp.lock(opConnect); err != nil {
+		return err
+	}
+	defer qp.unlock()
+	return qp.connect(peer)
+}
+
+func (qp *QP) connect(peer QPAddress) error {
+	if qp.transport == qpstate.UD {
+		return refusef(opConnect, "a UD queue pair has no connection; use DestinationOf for each peer")
+	}
+	addr, err := qp.pathTo(peer)
+	switch {
+	case err != nil:
+		return refuse(opConnect, err)
+	case qp.state != qpstate.Init:
+		return refusef(opConnect, "QP %d is in %v, not in INIT; to connect again, move it to RESET and Prepare it", qp.num, qp.state)
+	case !peer.MTU.Valid():
+		return refusef(opConnect, "the peer's address has no valid MTU; pass what its Prepare returned")
+	}
+	prep := qp.life.prepped
+	next, opts := qpstate.NewQueuePairAttribute(), &prep.opts
+	rtr := next.State(qpstate.RTR).AddressVector(addr).PathMTU(mtu.Min(prep.MTU, peer.MTU)).DestQPNum(peer.QPNum).RQPSN(peer.PSN)
+	rts := next.State(qpstate.RTS).SQPSN(prep.PSN)
+	if qp.transport == qpstate.RC {
+		depth := min(prep.ReadDepth, peer.ReadDepth)
+		rtr = rtr.MaxDestReadAtomic(depth).MinRNRTimer(valueOr(opts.MinRNRTimer, defaultMinRNRTimer))
+		rts = rts.MaxReadAtomic(depth).
+			Timeout(valueOr(opts.Timeout, defaultTimeout)).
+			RetryCount(valueOr(opts.RetryCount, defaultRetryCount)).
+			RNRRetry(valueOr(opts.RNRRetry, defaultRNRRetry))
+	}
+	return qp.walk(opConnect, []qpstate.QueuePairAttribute{rtr, rts})
+}
+
+// walk builds every step before it applies the first, so a wrong value changes nothing.
+func (qp *QP) walk(op string, steps []qpstate.QueuePairAttribute) error {
+	transitions := make([]qpstate.Transition, len(steps))
+	state := qp.state
+	for i, step := range steps {
+		t, err := step.Build(qp.transport, state)
+		if err != nil {
+			return refuse(op, err)
+		}
+		transitions[i], state = t, t.To()
+	}
+	for _, t := range transitions {
+		if err := qp.apply(t); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// pathTo gives the address vector from a prepared QP to its peer.
+func (qp *QP) pathTo(peer QPAddress) (addr ah.Address, err error) {
+	prep := qp.life.prepped
+	switch {
+	case prep == nil:
+		return addr, errors.New("the QP has no address of its own yet; call Prepare first")
+	case peer.Transport != qp.transport:
+		return addr, fmt.Errorf("the peer's QP is %v, but ours is %v; both sides need the same transport", peer.Transport, qp.transport)
+	case peer.QPNum == 0 || peer.QPNum > MulticastQPNum:
+		return addr, fmt.Errorf("the peer's QP number is %d, but must be from 1 to 2^24-1", peer.QPNum)
+	}
+	err = qp.pd.dev.withPort(prep.opts.Port, func(p *portFacts) (err error) {
+		addr, err = prep.pathTo(p, peer, &prep.opts)
+		return err
+	})
+	return addr, err
+}
+
+func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptions) (ah.Address, error) {
+	b := ah.NewAddressHandleAttribute().Port(p.Num).ServiceLevel(opts.ServiceLevel).DestLID(peer.LID)
+	// Within an InfiniBand subnet the LID is enough, unless a header is needed to carry something.
+	sameSubnet := peer.GID.IsZero() || [8]byte(peer.GID[:8]) == [8]byte(prep.GID[:8])
+	wantsHeader := opts.TrafficClass != 0 || opts.FlowLabel != 0 || opts.HopLimit != 0
+	if p.LinkLayer == Ethernet || p.GRHRequired || !sameSubnet || wantsHeader {
+		b = b.SourceGID(prep.source).DestGID(peer.GID).TrafficClass(opts.TrafficClass).FlowLabel(opts.FlowLabel)
+		if peer.GIDType != gid.IB {
+			b = b.DestGIDType(peer.GIDType)
+		}
+		if opts.HopLimit != 0 {
+			b = b.HopLimit(opts.HopLimit)
+		}
+	}
+	addr, err := b.Build()
+	if err != nil {
+		return addr, err
+	}
+	return p.resolve(addr)
+}
+
+// ConnectPair connects two RC or UC queue pairs of this process to each other, from
+// RESET or INIT to RTS. They may be of different devices, or one and the same.
+func ConnectPair(a, b *QP, opts ConnectOptions) error {
+	if a != nil && a.transport == qpstate.UD {
+		return refusef(opConnect, "UD queue pairs have no connection; use Prepare and DestinationOf")
+	}
+	addrA, err := a.Prepare(opts)
+	if err != nil {
+		return err
+	}
+	if a == b {
+		return a.Connect(addrA)
+	}
+	addrB, err := b.Prepare(opts)
+	if err != nil {
+		return err
+	}
+	if err := a.Connect(addrB); err != nil {
+		return err
+	}
+	return b.Connect(addrA)
+}

@@ -1,0 +1,239 @@
+package sideway
+
+import (
+	"container/list"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// CQ is a completion queue. All its methods may be called concurrently; each completion
+// goes to one caller.
+type CQ struct {
+	mu  sync.Mutex // held across each poll, so Close cannot pull the queue away
+	drv driver.CQ
+	// detour is set while a poll has more to do than to call the driver.
+	detour  bool
+	closed  bool
+	failure atomic.Pointer[error]
+	backlog backlog
+	entries int
+	claims  claims
+
+	bell          bell
+	channel       *CompletionChannel // nil on the device's own
+	place         *list.Element      // guarded by channel.mu
+	timestamps    bool
+	solicitedOnly bool
+	dev           *Device
+	obj           object
+}
+
+// Ticks is a reading of a device's clock, which runs at DeviceAttributes.ClockKHz.
+type Ticks uint64
+
+var errNoRoom error = &RefusedError{Op: "poll", Err: errors.New("the slice for completions has length 0; make it with a length, not only a capacity")}
+
+// Poll moves waiting completions to done, and returns their number. It never blocks.
+// A request that failed is no error here: see Completion.Err. The error is for a CQ
+// that is closed, or that has failed and given what it had.
+func (cq *CQ) Poll(done []Completion) (int, error) {
+	cq.mu.Lock()
+	if cq.detour || len(done) == 0 {
+		cq.mu.Unlock()
+		return cq.poll(done, nil)
+	}
+	n, err := cq.drv.Poll(rawCompletions(done))
+	cq.mu.Unlock()
+	if n > 0 || (err == nil && cq.failure.Load() == nil) {
+		return n, nil
+	}
+	return 0, cq.pollError(err)
+}
+
+// PollTimestamps is Poll on a CQ built with Timestamps: at[i] is when done[i] completed.
+func (cq *CQ) PollTimestamps(done []Completion, at []Ticks) (int, error) {
+	if err := cq.checkTimestamps(done, at); err != nil {
+		return 0, err
+	}
+	return cq.poll(done, at)
+}
+
+// Wait is Poll that blocks until there is a completion, the context ends, or the CQ is
+// closed or fails. It parks the goroutine, and holds no thread.
+//
+// When the context ends, requests stay posted and their buffers are still the device's:
+// wait again, or Drain or Close the QP, before reusing them.
+func (cq *CQ) Wait(ctx context.Context, done []Completion) (int, error) {
+	return cq.wait(ctx, done, nil)
+}
+
+// WaitTimestamps is Wait with the timestamps of PollTimestamps.
+func (cq *CQ) WaitTimestamps(ctx context.Context, done []Completion, at []Ticks) (int, error) {
+	if err := cq.checkTimestamps(done, at); err != nil {
+		return 0, err
+	}
+	return cq.wait(ctx, done, at)
+}
+
+func (cq *CQ) checkTimestamps(done []Completion, at []Ticks) error {
+	switch {
+	case !cq.timestamps:
+		return refusef("poll", "the CQ records no timestamps; build it with Timestamps(true)")
+	case len(at) < len(done):
+		return refusef("poll", "there is room for %d completions but only %d timestamps", len(done), len(at))
+	}
+	return nil
+}
+
+func (cq *CQ) wait(ctx context.Context, done []Completion, at []Ticks) (int, error) {
+	cq.bell.join()
+	defer cq.bell.leave()
+	for {
+		if n, err := cq.pollOrArm(done, at); n > 0 || err != nil {
+			return n, err
+		}
+		if err := cq.bell.sleep(ctx); err != nil {
+			return 0, err
+		}
+	}
+}
+
+// pollOrArm returns completions, or else leaves the CQ empty and armed. The second poll
+// finds what arrived between the first one and the arming, of which no event will tell.
+func (cq *CQ) pollOrArm(done []Completion, at []Ticks) (int, error) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if n, err := cq.pollLocked(done, at); n > 0 || err != nil {
+		return n, err
+	}
+	if err := cq.drv.Arm(cq.solicitedOnly); err != nil {
+		return 0, cq.dev.failed("arm CQ", err, "", nil)
+	}
+	return cq.pollLocked(done, at)
+}
+
+func (cq *CQ) poll(done []Completion, at []Ticks) (int, error) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.pollLocked(done, at)
+}
+
+func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
+	switch {
+	case cq.closed:
+		return 0, &RefusedError{Op: "poll", Err: kindCQ.closed()}
+	case len(done) == 0:
+		return 0, errNoRoom
+	case cq.detour:
+		n, err = cq.pollBacklog(done, at)
+	default:
+		n, err = cq.pollDriver(done, at)
+	}
+	if n > 0 {
+		return n, nil
+	}
+	return 0, cq.pollError(err)
+}
+
+func (cq *CQ) pollDriver(done []Completion, at []Ticks) (int, error) {
+	if at == nil {
+		return cq.drv.Poll(rawCompletions(done))
+	}
+	return cq.drv.PollTimestamps(rawCompletions(done), unsafe.Slice((*uint64)(&at[0]), len(done)))
+}
+
+// pollError is the error, if any, of a poll that found nothing.
+func (cq *CQ) pollError(err error) error {
+	if failure := cq.failure.Load(); failure != nil {
+		return *failure
+	}
+	if err != nil {
+		return cq.dev.failed("poll", err, "", nil)
+	}
+	return nil
+}
+
+// notify wakes whoever waits for this CQ.
+func (cq *CQ) notify() {
+	cq.bell.ring()
+	if cq.channel != nil {
+		cq.channel.markReady(cq)
+	}
+}
+
+func (cq *CQ) onEvent(event driver.EventType) {
+	cq.fail(fmt.Errorf("sideway: %w: make a larger one, with new QPs, or poll sooner", ErrOverrun))
+	cq.dev.events.push(Event{Type: EventType(event), CQ: cq})
+}
+
+func (cq *CQ) fail(err error) {
+	cq.failure.CompareAndSwap(nil, &err)
+	cq.notify()
+}
+
+// Entries returns how many completions the CQ holds, which may be more than was asked for.
+func (cq *CQ) Entries() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.entries
+}
+
+// Resize makes the CQ hold at least so many completions, and keeps those that wait in it.
+// It is refused below what the CQ's QPs can produce.
+func (cq *CQ) Resize(entries int) error {
+	const op = "resize CQ"
+	if err := cq.obj.enter(op); err != nil {
+		return err
+	}
+	defer cq.obj.leave()
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	bad := problems{}.atLeast("the size", entries, 1).atMost("the size", entries, cq.dev.attrs.Limits.MaxCQEntries, cq.dev)
+	if entries > 0 && entries < cq.claims.total.asked {
+		bad = bad.withf("its QPs can produce %d completions, more than %d", cq.claims.total.asked, entries)
+	}
+	if len(bad) > 0 {
+		return refuse(op, bad)
+	}
+	entries = max(entries, cq.claims.total.granted)
+	if err := cq.resizeLocked(entries); err != nil {
+		return cq.dev.failed(op, err, fmt.Sprintf("%d entries", entries), resizeHints)
+	}
+	return nil
+}
+
+func (cq *CQ) resizeLocked(entries int) error {
+	err := cq.drv.Resize(entries)
+	cq.entries = cq.drv.Entries()
+	return err
+}
+
+// Device returns the device that the CQ was made on.
+func (cq *CQ) Device() *Device { return cq.dev }
+
+// Raw returns the struct ibv_cq*, on the terms of Device.Raw.
+func (cq *CQ) Raw() (unsafe.Pointer, error) { return cq.obj.raw() }
+
+// Close frees the CQ and wakes its waiters. It is refused while a QP uses the CQ.
+func (cq *CQ) Close() error { return cq.obj.close() }
+
+func (cq *CQ) destroy() error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if err := cq.dev.closeDriver(kindCQ, cq.drv, nil); err != nil {
+		return err
+	}
+	cq.closed, cq.detour, cq.backlog = true, true, backlog{}
+	cq.bell.ring()
+	cq.dev.cqs.Delete(cq)
+	if cq.channel != nil {
+		cq.channel.remove(cq)
+	}
+	return nil
+}

@@ -1,0 +1,137 @@
+package sideway
+
+import (
+	"cmp"
+	"fmt"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const defaultCQEntries = 256
+
+// CQBuilder describes a completion queue. It is a value: each setter returns a changed
+// copy, and a wrong value is reported by Build.
+type CQBuilder struct {
+	dev           *Device
+	entries       int
+	channel       *CompletionChannel
+	vector        int
+	extended      bool
+	timestamps    bool
+	solicitedOnly bool
+	bad           problems
+}
+
+// CQBuilder starts a completion queue of 256 entries.
+func (d *Device) CQBuilder() CQBuilder { return CQBuilder{dev: d} }
+
+// Entries sets how many completions the CQ holds at least. It needs one for each request
+// that its QPs can have outstanding.
+func (b CQBuilder) Entries(n int) CQBuilder {
+	b.entries, b.bad = n, b.bad.atLeast("Entries", n, 1)
+	return b
+}
+
+// Channel puts the CQ on a channel, whose Wait serves many CQs at once.
+func (b CQBuilder) Channel(ch *CompletionChannel) CQBuilder {
+	switch {
+	case ch == nil:
+		b.bad = b.bad.withf("Channel is nil; leave it out if none is wanted")
+	case ch.dev != b.dev:
+		b.bad = b.bad.with(foreign("Channel"))
+	}
+	b.channel = ch
+	return b
+}
+
+func foreign(setter string) error {
+	return fmt.Errorf("%s was made on another Device; objects work together only within one Open", setter)
+}
+
+// CompletionVector chooses the interrupt that announces completions, and so the CPU that
+// takes it: from 0, the default, to below Limits.CompletionVectors.
+func (b CQBuilder) CompletionVector(vector int) CQBuilder {
+	b.vector, b.bad = vector, b.bad.atLeast("CompletionVector", vector, 0)
+	return b
+}
+
+// Extended polls through ibv_start_poll rather than ibv_poll_cq. The API stays the same.
+func (b CQBuilder) Extended(on bool) CQBuilder {
+	b.extended = on
+	return b
+}
+
+// Timestamps records the device's clock with each completion, for CQ.PollTimestamps. It
+// implies Extended. Where the device cannot, Build's error matches errors.ErrUnsupported.
+func (b CQBuilder) Timestamps(on bool) CQBuilder {
+	b.timestamps = on
+	return b
+}
+
+// SolicitedOnly lets a Wait that has gone to sleep wake only for a failure, or for a
+// receive whose sender marked it with Request.Solicited.
+func (b CQBuilder) SolicitedOnly(on bool) CQBuilder {
+	b.solicitedOnly = on
+	return b
+}
+
+// Build makes the CQ, or reports every problem with the builder.
+func (b CQBuilder) Build() (*CQ, error) {
+	const op = "create CQ"
+	dev := b.dev
+	if dev == nil {
+		return nil, refusef(op, "the builder has no device; start from Device.CQBuilder")
+	}
+	if err := dev.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer dev.obj.leave()
+	b.entries = cmp.Or(b.entries, min(defaultCQEntries, dev.attrs.Limits.MaxCQEntries))
+	if bad := b.check(); len(bad) > 0 {
+		return nil, refuse(op, bad)
+	}
+	ch := b.channel
+	if ch == nil {
+		var err error
+		if ch, err = dev.defaultChannel(); err != nil {
+			return nil, err
+		}
+	}
+	if err := ch.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer ch.obj.leave()
+
+	cq := &CQ{dev: dev, channel: b.channel, timestamps: b.timestamps, solicitedOnly: b.solicitedOnly}
+	cq.bell.init()
+	drv, err := dev.drv.CreateCQ(driver.CQConfig{
+		Entries:    b.entries,
+		Channel:    ch.drv,
+		Vector:     b.vector,
+		Extended:   b.extended || b.timestamps,
+		Timestamps: b.timestamps,
+		Notify:     cq.notify,
+		OnEvent:    cq.onEvent,
+	})
+	if err != nil {
+		sent := fmt.Sprintf("%d entries, vector %d, extended %t, timestamps %t", b.entries, b.vector, b.extended, b.timestamps)
+		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
+	}
+	cq.drv, cq.entries = drv, drv.Entries()
+	dev.obj.adopt(&cq.obj, kindCQ, drv, cq.destroy, &ch.obj)
+	dev.cqs.Store(cq, struct{}{})
+	if cq.channel != nil {
+		cq.channel.add(cq)
+	}
+	return cq, nil
+}
+
+func (b CQBuilder) check() problems {
+	attrs := &b.dev.attrs
+	bad := b.bad.atMost("Entries", b.entries, attrs.Limits.MaxCQEntries, b.dev)
+	bad = bad.atMost("CompletionVector", b.vector, max(attrs.Limits.CompletionVectors-1, 0), b.dev)
+	if b.timestamps && !attrs.Features.Timestamps {
+		bad = bad.with(b.dev.lacks("completion timestamps"))
+	}
+	return bad
+}

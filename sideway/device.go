@@ -1,0 +1,138 @@
+package sideway
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// Device is an open RDMA device, and the root of everything made on it. All its methods
+// may be called concurrently.
+type Device struct {
+	obj    object
+	tree   tree
+	drv    driver.Device
+	info   DeviceInfo
+	attrs  DeviceAttributes
+	ports  portCache
+	events eventQueue
+	cqs    sync.Map // of *CQ, to fail them when the device fails
+
+	channelMu sync.Mutex
+	channel   *CompletionChannel // of the CQs that were given none; made on first use
+}
+
+// openDevices keeps every open object reachable: the garbage collector would panic
+// at the Pinner of a forgotten MR, and no finalizer may release what a device still uses.
+var openDevices sync.Map
+
+// DeviceAttributes are the fixed facts of a device.
+type DeviceAttributes struct {
+	Firmware        string
+	VendorID        uint32
+	PartID          uint32
+	HardwareVersion uint32
+	Ports           uint8  // numbered from 1
+	ClockKHz        uint64 // the rate of completion timestamps; 0 when unknown
+	Limits          Limits
+	Features        Features
+}
+
+// Limits are the largest sizes and counts that a device takes.
+type Limits struct {
+	MaxMRSize          uint64 // bytes in one MR
+	MaxQP              int
+	MaxWR              int // requests in one send or receive queue
+	MaxSGE             int // buffers in one request
+	MaxReadSGE         int // buffers in one read
+	MaxCQ              int
+	MaxCQEntries       int
+	MaxMR              int
+	MaxPD              int
+	MaxMW              int
+	MaxAH              int
+	MaxSRQ             int
+	MaxSRQWR           int
+	MaxSRQSGE          int
+	MaxReadAtomic      int // reads and atomics that one QP may have in flight
+	MaxDestReadAtomic  int // reads and atomics that one QP may serve at once
+	MaxMulticastGroups int
+	CompletionVectors  int
+}
+
+// Features are what only some devices can do.
+type Features struct {
+	Atomics        bool
+	MemoryWindows  bool // of type 2
+	OnDemandPaging bool
+	Timestamps     bool // on completions
+}
+
+func openDriver(name string, open driver.Opener) (*Device, error) {
+	d := &Device{}
+	d.tree.changed.L = &d.tree.mu
+	d.events.bell.init()
+	drv, err := open(d.onEvent)
+	if err != nil {
+		return nil, driverError(name, "open device", err, "", nil)
+	}
+	raw, err := drv.Query()
+	if err != nil {
+		_ = drv.Close() // the query's error says more
+		return nil, driverError(name, "query device", err, "", nil)
+	}
+	d.drv, d.info = drv, deviceInfo(drv.Info())
+	d.attrs = DeviceAttributes{
+		Firmware:        raw.Firmware,
+		VendorID:        raw.VendorID,
+		PartID:          raw.PartID,
+		HardwareVersion: raw.HardwareVersion,
+		Ports:           raw.Ports,
+		ClockKHz:        raw.ClockKHz,
+		Limits:          Limits(raw.Limits),
+		Features:        Features(raw.Features),
+	}
+	d.obj = object{tree: &d.tree, kind: kindDevice, drv: drv, destroy: d.destroy}
+	openDevices.Store(d, struct{}{})
+	return d, nil
+}
+
+// Name returns the device's name, such as "mlx5_0".
+func (d *Device) Name() string { return d.info.Name }
+
+// Info returns the device's name, GUID, NUMA node and PCI address.
+func (d *Device) Info() DeviceInfo { return d.info }
+
+// Attributes returns the limits and features that the device reported when it was opened.
+func (d *Device) Attributes() DeviceAttributes { return d.attrs }
+
+// Raw returns the struct ibv_context*, for code that mixes in vendor libraries. It is
+// valid until Close, and what is done through it escapes every check of this package.
+// On the software device the error matches errors.ErrUnsupported.
+func (d *Device) Raw() (unsafe.Pointer, error) { return d.obj.raw() }
+
+// Close closes everything made on the device, in order, wakes its waiters, and closes
+// the device. Like every Close here, it does nothing the second time.
+func (d *Device) Close() error { return d.obj.close() }
+
+func (d *Device) destroy() error {
+	if err := d.closeDriver(kindDevice, d.drv, nil); err != nil {
+		return err
+	}
+	d.events.close()
+	openDevices.Delete(d)
+	return nil
+}
+
+func (d *Device) closeDriver(k kind, drv driver.Object, likely hints) error {
+	if err := drv.Close(); err != nil {
+		return d.failed("close "+k.String(), err, "", likely)
+	}
+	return nil
+}
+
+// failed makes the DriverError of a call on this device.
+func (d *Device) failed(op string, err error, sent string, likely hints) error {
+	return driverError(d.Name(), op, err, sent, likely)
+}

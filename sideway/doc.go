@@ -1,0 +1,42 @@
+// Package sideway is RDMA verbs for Go: devices, memory, completion queues and queue
+// pairs, with mistakes caught by the compiler or by Build rather than by the kernel.
+//
+// # The model
+//
+// [Open] a [Device]. A [PD] groups what may be used together: memory regions ([MR]) and
+// queue pairs. A queue pair takes requests in batches, and reports each one's end as a
+// [Completion] on a [CQ], from which [CQ.Poll] or [CQ.Wait] takes it.
+//
+// A queue pair must be brought from RESET through INIT and RTR to RTS. There are three ways:
+//
+//   - Typed: [QPBuilder.BuildRC] gives an [RCReset], whose ToInit gives an [RCInit], and so on.
+//     Each handle has only the methods that are legal in its state, and each step from package
+//     qpstate compiles only with all its required attributes.
+//   - Dynamic: [QPBuilder.Build] gives a [QP], whose [QP.Modify] checks the same at run time.
+//   - With defaults: [QP.Prepare] gives an address to send to the peer, and [QP.Connect] takes
+//     the peer's. Packages cm and connecter do the sending too.
+//
+// # Memory
+//
+// Requests name a [Buffer], which is a range of an MR, and perhaps a [RemoteBuffer]. Both
+// are bounds-checked before anything is posted. From Post until its completion, a buffer is
+// the device's: a context that ends does not give it back, but [QP.Drain] and [QP.Close] do.
+//
+// # Lifetime and concurrency
+//
+// A batch belongs to one goroutine at a time, and builders and handles are values. Everything
+// else may be used concurrently, Close included. Closing a device or PD closes what it holds
+// and wakes waiters; a closed object answers with [ErrClosed]; a second Close does nothing.
+// Nothing is released by the garbage collector.
+//
+// # Errors
+//
+// A [*RefusedError] never reached the device. A [*DriverError] did, and unwraps to its errno.
+// A [*PostError] says how much of a batch was posted. A [*CompletionError] is a request that
+// failed later. Each says its likely cause and remedy; %+v adds the stack of a control call.
+//
+// # Without hardware
+//
+// The device named [SoftDevice] is built in, and works on any system. Package sidewaytest
+// makes more of them, in any shape and with faults on demand.
+package sideway

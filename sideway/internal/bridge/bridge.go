@@ -1,0 +1,31 @@
+// Package bridge lets cm and sidewaytest reach the driver behind a sideway.Device
+// without sideway exporting it. Package sideway sets the functions when it loads.
+package bridge
+
+import "github.com/rdma/rdma/sideway/internal/driver"
+
+// Device is always a *sideway.Device, which this package cannot name.
+type Device interface {
+	Name() string
+	Close() error
+}
+
+// Object is something that is still open on a device.
+type Object struct {
+	Kind    string
+	Callers []uintptr // where it was made; nil unless the device was tracked by then
+}
+
+var (
+	// Open opens a driver's device as a *sideway.Device.
+	Open func(name string, open driver.Opener) (Device, error)
+	// DriverOf returns the driver behind a device.
+	DriverOf func(Device) driver.Device
+	// Use calls f with the driver behind a device, whose Close waits until f returns.
+	// It fails if the device is closed already.
+	Use func(dev Device, f func(driver.Device) error) error
+	// Track makes a device record where each later object is made.
+	Track func(Device)
+	// OpenObjects lists what callers have made on a device and not closed.
+	OpenObjects func(Device) []Object
+)

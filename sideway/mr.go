@@ -1,0 +1,256 @@
+package sideway
+
+import (
+	"errors"
+	"fmt"
+	"math"
+	"runtime"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// Access is a set of rights to memory. Local reading is always allowed. A peer needs
+// its right on both the memory and the QP.
+type Access = qpstate.Access
+
+// The access flags.
+const (
+	LocalWrite      = qpstate.LocalWrite      // receives, reads and atomics may land here
+	RemoteWrite     = qpstate.RemoteWrite     // on an MR, implies LocalWrite
+	RemoteRead      = qpstate.RemoteRead      // peers may read
+	RemoteAtomic    = qpstate.RemoteAtomic    // on an MR, implies LocalWrite
+	WindowBind      = qpstate.WindowBind      // memory windows may be bound to the MR
+	ZeroBased       = qpstate.ZeroBased       // a window is addressed by offset, hiding where it lies
+	OnDemand        = qpstate.OnDemand        // pages are not locked, but faulted in by the device
+	RelaxedOrdering = qpstate.RelaxedOrdering // faster on some PCIe systems; ignored where unknown
+)
+
+const mrAccess = LocalWrite | RemoteWrite | RemoteRead | RemoteAtomic | WindowBind | OnDemand | RelaxedOrdering |
+	qpstate.HugeTLB | qpstate.FlushGlobal | qpstate.FlushPersistent
+
+// LKey is the key by which a device knows an MR in local requests.
+type LKey uint32
+
+// RKey is the key that lets a peer use an MR or a memory window.
+type RKey uint32
+
+// MR is memory that the device may use. All its methods may be called concurrently,
+// but bytes that a posted request names are the device's until it completes.
+type MR struct {
+	// What each request reads comes first, in one cache line.
+	pd     *PD
+	addr   uint64
+	length int
+	lkey   uint32
+	access Access
+	guard  guard
+	origin origin
+
+	bytes []byte
+	rkey  RKey
+	drv   driver.MR
+	obj   object
+}
+
+// origin says how far an MR's memory can be trusted.
+type origin uint8
+
+const (
+	allocated origin = iota // ours, and never unmapped
+	borrowed                // the caller's, who may unmap it after Close
+	unchecked               // perhaps not even readable by the CPU
+)
+
+// AllocMR allocates size bytes of zeroed, page-aligned memory, and registers them.
+//
+// Its Bytes never fault, even after Close. On Linux, a region of 16 MiB or more lies
+// outside the Go heap and gives its pages back at Close; it then reads as zeros.
+func (pd *PD) AllocMR(size int, access Access) (*MR, error) {
+	return pd.allocMR(size, access, allocMemory)
+}
+
+// AllocHugeMR is AllocMR on the system's huge pages, which spare the device address
+// translations in a large pool. They must have been reserved (vm.nr_hugepages). Linux only.
+func (pd *PD) AllocHugeMR(size int, access Access) (*MR, error) {
+	return pd.allocMR(size, access, allocHugeMemory)
+}
+
+func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, error)) (*MR, error) {
+	const op = "allocate MR"
+	if err := pd.enterMR(op, size, access); err != nil {
+		return nil, err
+	}
+	defer pd.obj.leave()
+	mem, err := alloc(size)
+	if err != nil {
+		return nil, refuse(op, err)
+	}
+	cfg := driver.MRConfig{Addr: unsafe.Pointer(&mem.bytes[0]), Len: size, Access: access}
+	mr, err := pd.register(op, cfg, allocated, mem.retire)
+	if err != nil {
+		mem.discard()
+	}
+	return mr, err
+}
+
+// RegisterMR pins and registers the caller's memory, from the Go heap or from mmap.
+// Mapped memory must stay mapped until Close.
+func (pd *PD) RegisterMR(p []byte, access Access) (*MR, error) {
+	return pd.registerMR(driver.MRConfig{Addr: unsafe.Pointer(unsafe.SliceData(p)), Len: len(p), Access: access}, borrowed)
+}
+
+// RegisterUncheckedMR registers size bytes at an address that nothing vouches for, such
+// as GPU memory. The MR has no Bytes, and is never sent inline.
+func (pd *PD) RegisterUncheckedMR(addr unsafe.Pointer, size int, access Access) (*MR, error) {
+	return pd.registerMR(driver.MRConfig{Addr: addr, Len: size, Access: access}, unchecked)
+}
+
+// DMABuf is a range of a dma-buf, such as GPU memory exported by its driver.
+type DMABuf struct {
+	FD     int
+	Offset uint64
+	Len    int
+	IOVA   uint64 // the address by which requests and peers name the range; same page offset as Offset
+}
+
+// RegisterUncheckedDMABuf registers a range of a dma-buf. The MR has no Bytes, and is
+// never sent inline. Where the device cannot, the error matches errors.ErrUnsupported.
+func (pd *PD) RegisterUncheckedDMABuf(buf DMABuf, access Access) (*MR, error) {
+	if buf.FD < 0 || buf.FD > math.MaxInt32 {
+		return nil, refusef("register MR", "%d is not a file descriptor", buf.FD)
+	}
+	place := &driver.DMABuf{FD: buf.FD, Offset: buf.Offset, IOVA: buf.IOVA}
+	return pd.registerMR(driver.MRConfig{Len: buf.Len, Access: access, DMABuf: place}, unchecked)
+}
+
+func (pd *PD) registerMR(cfg driver.MRConfig, from origin) (*MR, error) {
+	const op = "register MR"
+	if err := pd.enterMR(op, cfg.Len, cfg.Access); err != nil {
+		return nil, err
+	}
+	defer pd.obj.leave()
+	if cfg.Addr == nil && cfg.DMABuf == nil {
+		return nil, refusef(op, "the address is nil")
+	}
+	return pd.register(op, cfg, from, func() {})
+}
+
+// enterMR enters the PD if it can have such an MR.
+func (pd *PD) enterMR(op string, size int, access Access) error {
+	if err := pd.obj.enter(op); err != nil {
+		return err
+	}
+	dev := pd.dev
+	bad := problems{}.atLeast("the size", size, 1)
+	bad = bad.atMost("the size", size, int(min(dev.attrs.Limits.MaxMRSize, math.MaxInt)), dev)
+	if wrong := access &^ mrAccess; wrong != 0 {
+		bad = bad.withf("access %v does not apply to an MR", wrong)
+	}
+	if access&OnDemand != 0 && !dev.attrs.Features.OnDemandPaging {
+		bad = bad.with(dev.lacks("on-demand paging"))
+	}
+	if len(bad) > 0 {
+		pd.obj.leave()
+		return refuse(op, bad)
+	}
+	return nil
+}
+
+func (d *Device) lacks(feature string) error {
+	return fmt.Errorf("%w: %s has no %s", errors.ErrUnsupported, d.Name(), feature)
+}
+
+func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose func()) (*MR, error) {
+	if cfg.Access&(RemoteWrite|RemoteAtomic) != 0 {
+		cfg.Access |= LocalWrite
+	}
+	var pinner runtime.Pinner
+	if cfg.Addr != nil {
+		pinner.Pin(cfg.Addr)
+	}
+	drv, err := pd.drv.RegisterMR(cfg)
+	if err != nil {
+		pinner.Unpin()
+		return nil, pd.dev.failed(op, err, fmt.Sprintf("%d bytes, access %v", cfg.Len, cfg.Access), registerHints(cfg))
+	}
+	mr := &MR{
+		pd: pd, addr: uint64(uintptr(cfg.Addr)), length: cfg.Len, access: cfg.Access, origin: from,
+		lkey: drv.LKey(), rkey: RKey(drv.RKey()), drv: drv, guard: guard{kind: kindMR},
+	}
+	if cfg.DMABuf != nil {
+		mr.addr = cfg.DMABuf.IOVA
+	}
+	if from != unchecked {
+		mr.bytes = unsafe.Slice((*byte)(cfg.Addr), cfg.Len)
+	}
+	pd.obj.adopt(&mr.obj, kindMR, drv, func() error {
+		return mr.guard.shut(func() error {
+			if err := pd.dev.closeDriver(kindMR, drv, deregisterHints); err != nil {
+				return err
+			}
+			pinner.Unpin()
+			afterClose()
+			return nil
+		})
+	})
+	return mr, nil
+}
+
+const stillBound = "a memory window may still be bound to it; invalidate or close the window first"
+
+var deregisterHints = hints{syscall.EBUSY: stillBound, syscall.EINVAL: stillBound}
+
+func registerHints(cfg driver.MRConfig) hints {
+	if cfg.DMABuf != nil {
+		return hints{
+			syscall.EBADF:  "the descriptor is not open",
+			syscall.EINVAL: "the descriptor must be a dma-buf that holds the range, and IOVA and Offset need the same page offset",
+		}
+	}
+	likely := lockedMemoryHints(fmt.Sprintf("%d bytes", cfg.Len))
+	likely[syscall.EFAULT] = "the memory is not mapped, is read-only though LocalWrite was asked for, or is a file's that cannot be pinned"
+	return likely
+}
+
+// lockedMemoryHints explain the refusal of anything that locks pages.
+func lockedMemoryHints(what string) hints {
+	limit, limited := lockedMemoryLimit()
+	if !limited {
+		return hints{}
+	}
+	hint := fmt.Sprintf("locking %s more probably passes the locked-memory limit of %d bytes; raise it with "+
+		"`ulimit -l unlimited` in a shell, LimitMEMLOCK=infinity in a systemd unit, "+
+		"or --ulimit memlock=-1 or the IPC_LOCK capability for a container", what, limit)
+	return hints{syscall.ENOMEM: hint, syscall.EPERM: hint}
+}
+
+// Bytes returns the registered memory, or nil for an unchecked MR.
+func (mr *MR) Bytes() []byte { return mr.bytes }
+
+// Len returns the size of the region in bytes.
+func (mr *MR) Len() int { return mr.length }
+
+// Access returns the rights that the region was registered with.
+func (mr *MR) Access() Access { return mr.access }
+
+// PD returns the protection domain of the region.
+func (mr *MR) PD() *PD { return mr.pd }
+
+// LKey returns the region's local key, which only code that posts through Raw needs.
+func (mr *MR) LKey() LKey { return LKey(mr.lkey) }
+
+// Remote returns the whole region as a peer names it. Whoever learns it, and is
+// connected to a QP of this PD, has the region's remote rights.
+func (mr *MR) Remote() RemoteBuffer {
+	return RemoteBuffer{addr: mr.addr, length: mr.length, key: mr.rkey}
+}
+
+// Raw returns the struct ibv_mr*, on the terms of Device.Raw.
+func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.obj.raw() }
+
+// Close deregisters the region. Once it returns the device no longer touches the memory,
+// and a request that is still posted on it fails. It is refused while a window is bound.
+func (mr *MR) Close() error { return mr.obj.close() }

@@ -1,0 +1,69 @@
+package sideway
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// MW is a memory window of type 2: a remote key to part of an MR that works through one
+// QP only, and that a posted request grants and revokes without a system call. Bind it
+// with a batch's Bind; free it with Invalidate, or let the peer do so with
+// Request.Invalidate. After a bind that failed, close the window and make another.
+// All its methods may be called concurrently.
+type MW struct {
+	obj    object
+	pd     *PD
+	guard  guard
+	handle driver.Handle
+
+	mu     sync.Mutex
+	remote RemoteBuffer
+}
+
+// AllocMW makes a window that is not bound yet. Where the device has none, the error
+// matches errors.ErrUnsupported.
+func (pd *PD) AllocMW() (*MW, error) {
+	const op = "allocate MW"
+	if err := pd.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer pd.obj.leave()
+	if !pd.dev.attrs.Features.MemoryWindows {
+		return nil, refuse(op, pd.dev.lacks("memory windows of type 2"))
+	}
+	drv, err := pd.drv.AllocMW()
+	if err != nil {
+		return nil, pd.dev.failed(op, err, "", nil)
+	}
+	mw := &MW{pd: pd, guard: guard{kind: kindMW}, handle: drv.Handle(), remote: RemoteBuffer{key: RKey(drv.RKey())}}
+	pd.obj.adopt(&mw.obj, kindMW, drv, func() error {
+		return mw.guard.shut(func() error { return pd.dev.closeDriver(kindMW, drv, nil) })
+	})
+	return mw, nil
+}
+
+// Remote returns the range and key of the latest Bind, as soon as that is in a batch;
+// so a send later in the same batch can carry it.
+func (mw *MW) Remote() RemoteBuffer {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	return mw.remote
+}
+
+// rebind gives the window a new key, so that the former one stays dead. Only the low
+// byte is ours to choose: a key comes back after 256 binds.
+func (mw *MW) rebind(addr uint64, length int) RKey {
+	mw.mu.Lock()
+	defer mw.mu.Unlock()
+	key := mw.remote.key&^0xff | (mw.remote.key+1)&0xff
+	mw.remote = RemoteBuffer{addr: addr, length: length, key: key}
+	return key
+}
+
+// Raw returns the struct ibv_mw*, on the terms of Device.Raw.
+func (mw *MW) Raw() (unsafe.Pointer, error) { return mw.obj.raw() }
+
+// Close revokes the window's key, and frees the window.
+func (mw *MW) Close() error { return mw.obj.close() }

@@ -1,0 +1,258 @@
+package sideway
+
+import (
+	"cmp"
+	stderrors "errors"
+	"fmt"
+	"runtime"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// kind is a sort of verbs object. Kinds are listed in the order in which they close.
+type kind uint8
+
+const (
+	kindQP kind = iota
+	kindSRQ
+	kindMW
+	kindAH
+	kindMR
+	kindCQ
+	kindChannel
+	kindDefaultChannel
+	kindPD
+	kindDevice
+)
+
+func (k kind) String() string {
+	return [...]string{"QP", "SRQ", "MW", "AH", "MR", "CQ", "completion channel", "completion channel", "PD", "device"}[k]
+}
+
+func (k kind) closed() error { return fmt.Errorf("the %v is %w", k, ErrClosed) }
+
+type phase uint8
+
+const (
+	phaseOpen phase = iota
+	phaseClosing
+	phaseClosed
+)
+
+// tree guards the objects of one device. Its lock is never held across a driver call.
+type tree struct {
+	mu      sync.Mutex
+	changed sync.Cond // a call has left, or a Close has ended
+	tracked atomic.Bool
+}
+
+// object is the lifetime of one verbs object. Control calls run between enter and
+// leave, and Close waits for them; the data path has cheaper guards of its own, which
+// destroy shuts.
+type object struct {
+	tree    *tree
+	kind    kind
+	parent  *object
+	drv     driver.Object
+	destroy func() error
+	uses    []*object // which cannot close before this one, such as a QP's CQs
+	callers []uintptr
+
+	// Guarded by tree.mu.
+	phase    phase
+	calls    int // in progress here or below
+	users    int
+	children map[*object]struct{}
+}
+
+// enter starts a control call, unless the object or a parent is closed or closing.
+func (o *object) enter(op string) error {
+	if o.tree == nil {
+		return refusef(op, "the object is a zero value; make it from an open Device")
+	}
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	for up := o; up != nil; up = up.parent {
+		if up.phase != phaseOpen {
+			return refuse(op, up.kind.closed())
+		}
+	}
+	for up := o; up != nil; up = up.parent {
+		up.calls++
+	}
+	return nil
+}
+
+func (o *object) leave() {
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	for up := o; up != nil; up = up.parent {
+		up.calls--
+	}
+	if o.calls == 0 {
+		o.tree.changed.Broadcast()
+	}
+}
+
+// enterAll enters every object or none.
+func enterAll(op string, objects []*object) error {
+	for i, o := range objects {
+		if err := o.enter(op); err != nil {
+			leaveAll(objects[:i])
+			return err
+		}
+	}
+	return nil
+}
+
+func leaveAll(objects []*object) {
+	for _, o := range objects {
+		o.leave()
+	}
+}
+
+// adopt makes child an open object below o. The caller has entered o and all of uses.
+func (o *object) adopt(child *object, k kind, drv driver.Object, destroy func() error, uses ...*object) {
+	*child = object{tree: o.tree, kind: k, parent: o, drv: drv, destroy: destroy, uses: uses}
+	if o.tree.tracked.Load() {
+		var callers [32]uintptr
+		child.callers = callers[:runtime.Callers(2, callers[:])]
+	}
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	if o.children == nil {
+		o.children = map[*object]struct{}{}
+	}
+	o.children[child] = struct{}{}
+	for _, used := range uses {
+		used.users++
+	}
+}
+
+// close closes what o holds, and then o. If that fails, o stays open.
+func (o *object) close() error {
+	if o.tree == nil {
+		return nil
+	}
+	if mine, err := o.beginClose(); !mine {
+		return err
+	}
+	var err error
+	for _, held := range o.held() {
+		if err = held.close(); err != nil {
+			break
+		}
+	}
+	if err == nil {
+		err = o.destroy()
+	}
+	o.endClose(err == nil)
+	return err
+}
+
+// beginClose reports whether it is the caller's job to close o. If so, no control
+// call is left on o or below it.
+func (o *object) beginClose() (bool, error) {
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	for o.phase == phaseClosing {
+		o.tree.changed.Wait()
+	}
+	if o.phase == phaseClosed {
+		return false, nil
+	}
+	if err := o.checkUnused(); err != nil {
+		return false, err
+	}
+	o.phase = phaseClosing
+	if o.calls == 0 {
+		return true, nil
+	}
+	for o.calls > 0 {
+		o.tree.changed.Wait()
+	}
+	// One of those calls may have made a user.
+	if err := o.checkUnused(); err != nil {
+		o.phase = phaseOpen
+		o.tree.changed.Broadcast()
+		return false, err
+	}
+	return true, nil
+}
+
+// checkUnused refuses if an object outside o depends on o or on something that it holds.
+func (o *object) checkUnused() error {
+	op := "close " + o.kind.String()
+	if o.users > 0 {
+		user := kindQP
+		if o.kind == kindChannel {
+			user = kindCQ
+		}
+		return refusef(op, "it is %w by a %v; close that first", ErrInUse, user)
+	}
+	if o.kind != kindPD {
+		return nil
+	}
+	foreign := 0
+	for child := range o.children {
+		foreign += child.users
+		for _, used := range child.uses {
+			if used.parent == o {
+				foreign--
+			}
+		}
+	}
+	if foreign > 0 {
+		return refusef(op, "its SRQ is %w by a QP of another PD; close that QP first", ErrInUse)
+	}
+	return nil
+}
+
+func (o *object) endClose(closed bool) {
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	defer o.tree.changed.Broadcast()
+	if !closed {
+		o.phase = phaseOpen
+		return
+	}
+	o.phase = phaseClosed
+	for _, used := range o.uses {
+		used.users--
+	}
+	if o.parent != nil {
+		delete(o.parent.children, o)
+	}
+}
+
+// held lists everything below o, in closing order.
+func (o *object) held() []*object {
+	o.tree.mu.Lock()
+	defer o.tree.mu.Unlock()
+	var all []*object
+	for child := range o.children {
+		all = append(all, child)
+		for grandchild := range child.children {
+			all = append(all, grandchild)
+		}
+	}
+	slices.SortFunc(all, func(a, b *object) int { return cmp.Compare(a.kind, b.kind) })
+	return all
+}
+
+func (o *object) raw() (unsafe.Pointer, error) {
+	const op = "get the libibverbs pointer"
+	if err := o.enter(op); err != nil {
+		return nil, err
+	}
+	defer o.leave()
+	p := o.drv.Raw()
+	if p == nil {
+		return nil, refusef(op, "the software device has none: %w", stderrors.ErrUnsupported)
+	}
+	return p, nil
+}

@@ -1,0 +1,231 @@
+package sideway
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// PortState is the logical state of a port.
+type PortState uint8
+
+// The states of a port. Only an active one carries traffic.
+const (
+	PortDown        = PortState(driver.PortDown)
+	PortInit        = PortState(driver.PortInit)
+	PortArmed       = PortState(driver.PortArmed)
+	PortActive      = PortState(driver.PortActive)
+	PortActiveDefer = PortState(driver.PortActiveDefer)
+)
+
+func (s PortState) String() string {
+	return nameOf(s, map[PortState]string{
+		PortDown: "DOWN", PortInit: "INIT", PortArmed: "ARMED", PortActive: "ACTIVE", PortActiveDefer: "ACTIVE_DEFER",
+	})
+}
+
+// MarshalText gives the state's name.
+func (s PortState) MarshalText() ([]byte, error) { return []byte(s.String()), nil }
+
+// nameOf gives an enum's name, or its number if a newer device has brought a new one.
+func nameOf[E ~uint8 | ~uint32](value E, names map[E]string) string {
+	if name, ok := names[value]; ok {
+		return name
+	}
+	return fmt.Sprintf("unknown (%d)", uint32(value))
+}
+
+// LinkLayer is what a port's cable speaks.
+type LinkLayer uint8
+
+// The link layers. RoCE runs on Ethernet.
+const (
+	InfiniBand LinkLayer = iota + 1
+	Ethernet
+)
+
+func (l LinkLayer) String() string {
+	return nameOf(l, map[LinkLayer]string{InfiniBand: "InfiniBand", Ethernet: "Ethernet"})
+}
+
+// MarshalText gives the link layer's name.
+func (l LinkLayer) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
+
+// PKey is a partition key. Its top bit marks full membership.
+type PKey uint16
+
+// PortAttributes are the facts of a port at one moment.
+type PortAttributes struct {
+	Num            uint8
+	State          PortState
+	LinkLayer      LinkLayer
+	GRHRequired    bool // an InfiniBand port on which every address needs a GID
+	MaxMTU         mtu.MTU
+	ActiveMTU      mtu.MTU
+	MaxMessageSize int64  // bytes in one request
+	LID            ah.LID // 0 on Ethernet
+	SMLID          ah.LID // of the subnet manager
+	LMC            uint8  // low LID bits that select a path
+	GIDTableLen    int
+	PKeyTableLen   int
+	RateMbps       int // 0 when unknown
+}
+
+// checkActive says why a port carries no traffic, if it does not.
+func (p *PortAttributes) checkActive(device string) error {
+	remedy := "check the cable and bring its interface up"
+	switch p.State {
+	case PortActive, PortActiveDefer:
+		return nil
+	case PortInit, PortArmed:
+		remedy = "it waits for a subnet manager, such as opensm"
+	}
+	return fmt.Errorf("port %d of %s is %v: %s", p.Num, device, p.State, remedy)
+}
+
+// QueryPort returns the current attributes of a port. Ports are numbered from 1.
+func (d *Device) QueryPort(port uint8) (PortAttributes, error) {
+	const op = "query port"
+	if err := d.enterPort(op, port); err != nil {
+		return PortAttributes{}, err
+	}
+	defer d.obj.leave()
+	raw, err := d.drv.QueryPort(port)
+	if err != nil {
+		return PortAttributes{}, d.failed(op, err, sentPort(port), nil)
+	}
+	link := InfiniBand
+	if raw.Ethernet {
+		link = Ethernet
+	}
+	return PortAttributes{
+		Num:            port,
+		State:          PortState(raw.State),
+		LinkLayer:      link,
+		GRHRequired:    raw.GRHRequired,
+		MaxMTU:         raw.MaxMTU,
+		ActiveMTU:      raw.ActiveMTU,
+		MaxMessageSize: raw.MaxMessageSize,
+		LID:            raw.LID,
+		SMLID:          raw.SMLID,
+		LMC:            raw.LMC,
+		GIDTableLen:    raw.GIDTableLen,
+		PKeyTableLen:   raw.PKeyTableLen,
+		RateMbps:       raw.RateMbps,
+	}, nil
+}
+
+// QueryGIDs returns the filled slots of a port's GID table. Its Select picks a source GID.
+func (d *Device) QueryGIDs(port uint8) (gid.Table, error) {
+	const op = "query GIDs"
+	if err := d.enterPort(op, port); err != nil {
+		return nil, err
+	}
+	defer d.obj.leave()
+	table, err := d.drv.QueryGIDs(port)
+	if err != nil {
+		return nil, d.failed(op, err, sentPort(port), nil)
+	}
+	addSubnets(table)
+	return table, nil
+}
+
+// QueryAllGIDs returns the filled GID slots of every port.
+func (d *Device) QueryAllGIDs() (gid.Table, error) {
+	var all gid.Table
+	for i := range d.attrs.Ports {
+		table, err := d.QueryGIDs(i + 1)
+		if err != nil {
+			return nil, err
+		}
+		all = append(all, table...)
+	}
+	return all, nil
+}
+
+// addSubnets gives each entry the prefix of the interface address behind it. A prefix
+// only breaks ties between GIDs, so one that cannot be read is left out.
+func addSubnets(table gid.Table) {
+	addrs, _ := net.InterfaceAddrs()
+	for _, addr := range addrs {
+		prefix, err := netip.ParsePrefix(addr.String())
+		if err != nil {
+			continue
+		}
+		for i := range table {
+			if e := &table[i]; e.Type != gid.IB && !e.Subnet.IsValid() && e.GID.Addr() == prefix.Addr() {
+				e.Subnet = prefix.Masked()
+			}
+		}
+	}
+}
+
+// QueryPKeys returns a port's partition keys. A QP's PKeyIndex is an index into them.
+func (d *Device) QueryPKeys(port uint8) ([]PKey, error) {
+	const op = "query P_Keys"
+	if err := d.enterPort(op, port); err != nil {
+		return nil, err
+	}
+	defer d.obj.leave()
+	attrs, err := d.QueryPort(port)
+	if err != nil {
+		return nil, err
+	}
+	keys := make([]PKey, attrs.PKeyTableLen)
+	for i := range keys {
+		key, err := d.drv.QueryPKey(port, i)
+		if err != nil {
+			return nil, d.failed(op, err, fmt.Sprintf("port %d, index %d", port, i), nil)
+		}
+		keys[i] = PKey(key)
+	}
+	return keys, nil
+}
+
+// QueryCounters returns a port's standard and vendor counters, under their sysfs names.
+func (d *Device) QueryCounters(port uint8) (map[string]uint64, error) {
+	const op = "query counters"
+	if err := d.enterPort(op, port); err != nil {
+		return nil, err
+	}
+	defer d.obj.leave()
+	counters, err := d.drv.Counters(port)
+	if err != nil {
+		return nil, d.failed(op, err, sentPort(port), nil)
+	}
+	return counters, nil
+}
+
+func sentPort(port uint8) string { return fmt.Sprintf("port %d", port) }
+
+func (d *Device) enterPort(op string, port uint8) error {
+	if err := d.checkPortNum(port); err != nil {
+		return refuse(op, err)
+	}
+	return d.obj.enter(op)
+}
+
+func (d *Device) checkPortNum(port uint8) error {
+	if port < 1 || port > d.attrs.Ports {
+		return fmt.Errorf("%s has no port %d; its ports are numbered 1 to %d", d.Name(), port, d.attrs.Ports)
+	}
+	return nil
+}
+
+// activePort returns the first port that is active, or the state of each.
+func (d *Device) activePort() (uint8, error) {
+	var reasons problems
+	for i := range d.attrs.Ports {
+		err := d.withPort(i+1, func(p *portFacts) error { return p.checkActive(d.Name()) })
+		if err == nil {
+			return i + 1, nil
+		}
+		reasons = reasons.with(err)
+	}
+	return 0, fmt.Errorf("no port is active: %w", reasons)
+}

@@ -1,0 +1,226 @@
+package sideway
+
+import (
+	"sync"
+	"unsafe"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// QP is a queue pair whose transport and state are checked at run time. The typed
+// handles, such as RCInit, are views of one: their QP method leads here, and As leads back.
+// All its methods may be called concurrently.
+type QP struct {
+	send sendQueue
+	recv recvQueue
+
+	pd        *PD
+	drv       driver.QP
+	num       qpstate.QPNum
+	transport qpstate.Transport
+	capacity  qpstate.Capacity
+	sendCQ    *CQ
+	recvCQ    *CQ
+	srq       *SRQ
+	claims    []claim
+	obj       object
+
+	// mu orders control calls, and is taken before the queues' locks. It may be held for
+	// the second that address resolution takes, so the data path never asks for it.
+	mu     sync.Mutex
+	state  qpstate.State // as last seen; the device may since have moved to SQE or ERR
+	life   life
+	groups map[multicastGroup]struct{}
+}
+
+// life is what a QP has been told since it was last in RESET.
+type life struct {
+	epoch   uint64 // counts the returns to RESET
+	port    uint8
+	qkey    qpstate.QKey
+	wasRTS  bool
+	prepped *preparation
+}
+
+func (qp *QP) init(drv driver.QP) {
+	c := drv.Capacity()
+	if qp.srq != nil {
+		c.MaxRecvWR, c.MaxRecvSGE = 0, 0
+	}
+	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
+	qp.send = sendQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
+	qp.recv = recvQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: c.MaxRecvSGE}}
+	if qp.transport == qpstate.UD {
+		qp.recv.minLen = ah.GRHLen
+	}
+}
+
+// lock starts a control call. Unless it fails, unlock must follow.
+func (qp *QP) lock(op string) error {
+	if qp == nil {
+		return refuse(op, errNoQP)
+	}
+	if err := qp.obj.enter(op); err != nil {
+		return err
+	}
+	qp.mu.Lock()
+	return nil
+}
+
+func (qp *QP) unlock() {
+	qp.mu.Unlock()
+	qp.obj.leave()
+}
+
+const errNoQP = cause("there is no QP: this is a zero handle or a nil pointer; check the error that came with it")
+
+// Num returns the number by which peers address the QP.
+func (qp *QP) Num() qpstate.QPNum {
+	if qp == nil {
+		return 0
+	}
+	return qp.num
+}
+
+// Transport returns RC, UC or UD.
+func (qp *QP) Transport() qpstate.Transport { return qp.transport }
+
+// Capacity returns the sizes that the device granted, which are at least those asked for.
+func (qp *QP) Capacity() qpstate.Capacity { return qp.capacity }
+
+// PD returns the QP's protection domain.
+func (qp *QP) PD() *PD { return qp.pd }
+
+// SendCQ returns the CQ that gets the completions of sends.
+func (qp *QP) SendCQ() *CQ { return qp.sendCQ }
+
+// RecvCQ returns the CQ that gets the completions of receives.
+func (qp *QP) RecvCQ() *CQ { return qp.recvCQ }
+
+// SRQ returns the QP's shared receive queue, or nil.
+func (qp *QP) SRQ() *SRQ { return qp.srq }
+
+// Batch returns a new batch of sends. It can be posted from RTS on, until the next RESET.
+func (qp *QP) Batch() *Batch {
+	b := &Batch{}
+	qp.handle().initBatch(&b.sendBatch)
+	return b
+}
+
+// RecvBatch returns a new batch of receives. It can be posted from INIT on, until the next RESET.
+func (qp *QP) RecvBatch() *RecvBatch { return qp.handle().recvBatch() }
+
+// handle returns a handle for the QP's present life.
+func (qp *QP) handle() handle {
+	if qp == nil {
+		return handle{}
+	}
+	qp.send.mu.Lock()
+	defer qp.send.mu.Unlock()
+	return handle{qp: qp, epoch: qp.send.epoch}
+}
+
+// Query asks the device for the QP's state and attributes. Devices may round read depths up.
+func (qp *QP) Query() (qpstate.Attributes, error) {
+	const op = "query QP"
+	if err := qp.lock(op); err != nil {
+		return qpstate.Attributes{}, err
+	}
+	defer qp.unlock()
+	attrs, err := qp.drv.Query()
+	if err != nil {
+		return qpstate.Attributes{}, qp.pd.dev.failed(op, err, "", nil)
+	}
+	qp.sawState(attrs.State)
+	return attrs, nil
+}
+
+// QueryState asks the device for the QP's state, which a failure changes without a call of ours.
+func (qp *QP) QueryState() (qpstate.State, error) {
+	if err := qp.lock("query QP"); err != nil {
+		return 0, err
+	}
+	defer qp.unlock()
+	err := qp.refreshState()
+	return qp.state, err
+}
+
+func (qp *QP) refreshState() error {
+	state, err := qp.drv.QueryState()
+	if err != nil {
+		return qp.pd.dev.failed("query QP", err, "", nil)
+	}
+	qp.sawState(state)
+	return nil
+}
+
+func (qp *QP) sawState(state qpstate.State) {
+	if state != qp.state {
+		qp.lockQueues()
+		defer qp.unlockQueues()
+		qp.setState(state)
+	}
+}
+
+// setState opens or shuts the queues to suit a state. The caller holds all three locks.
+func (qp *QP) setState(state qpstate.State) {
+	if state == qpstate.Reset && qp.state != qpstate.Reset {
+		qp.life = life{epoch: qp.life.epoch + 1}
+		qp.send.epoch, qp.recv.epoch = qp.life.epoch, qp.life.epoch
+		qp.send.unsignaled, qp.send.path = 0, sendPath{}
+	}
+	qp.state = state
+	qp.life.wasRTS = qp.life.wasRTS || state == qpstate.RTS
+	qp.send.ready = takesSends(state)
+	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
+}
+
+// takesSends includes the states in which a send waits or is flushed.
+func takesSends(state qpstate.State) bool {
+	return state != qpstate.Reset && state != qpstate.Init && state != qpstate.RTR
+}
+
+func (qp *QP) lockQueues() {
+	qp.send.mu.Lock()
+	qp.recv.mu.Lock()
+}
+
+func (qp *QP) unlockQueues() {
+	qp.recv.mu.Unlock()
+	qp.send.mu.Unlock()
+}
+
+// Raw returns the struct ibv_qp*, on the terms of Device.Raw. After changing its state
+// that way, call QueryState.
+func (qp *QP) Raw() (unsafe.Pointer, error) {
+	if qp == nil {
+		return nil, refuse("get the libibverbs pointer", errNoQP)
+	}
+	return qp.obj.raw()
+}
+
+// Close leaves the QP's multicast groups and frees it. Once it returns, the device
+// touches none of its buffers. Requests still posted give no completion; see Drain.
+func (qp *QP) Close() error {
+	if qp == nil {
+		return refuse("close QP", errNoQP)
+	}
+	return qp.obj.close()
+}
+
+func (qp *QP) destroy() error {
+	for group := range qp.groups {
+		_ = qp.detach(group) // if this matters, the driver refuses the Close below
+	}
+	qp.lockQueues()
+	defer qp.unlockQueues()
+	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, nil); err != nil {
+		return err
+	}
+	qp.send.shut(kindQP)
+	qp.recv.shut(kindQP)
+	release(qp.claims)
+	return nil
+}

@@ -1,0 +1,252 @@
+package sideway
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"sort"
+	"syscall"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const (
+	defaultDepth = 64
+	// maxInlineData is far above any device's, whose limit cannot be queried.
+	maxInlineData = 1 << 16
+)
+
+// QPBuilder describes a queue pair. It is a value: each setter returns a changed copy,
+// and a wrong value is reported by Build.
+type QPBuilder struct {
+	pd           *PD
+	transport    qpstate.Transport // 0 until set
+	sendCQ       *CQ
+	recvCQ       *CQ
+	srq          *SRQ
+	capacity     qpstate.Capacity
+	extended     bool
+	allowOverrun bool
+	bad          problems
+}
+
+// QPBuilder starts a queue pair. It needs SendCQ and RecvCQ. By default it is RC, takes
+// 64 sends and 64 receives of one buffer each, and no inline data.
+func (pd *PD) QPBuilder() QPBuilder { return QPBuilder{pd: pd} }
+
+// Transport chooses RC, UC or UD for Build.
+func (b QPBuilder) Transport(t qpstate.Transport) QPBuilder {
+	if t != qpstate.RC && t != qpstate.UC && t != qpstate.UD {
+		b.bad = b.bad.withf("%w: Transport is %v, but only RC, UC and UD queue pairs can be made", errors.ErrUnsupported, t)
+	}
+	b.transport = t
+	return b
+}
+
+// SendCQ sets where the completions of sends go.
+func (b QPBuilder) SendCQ(cq *CQ) QPBuilder {
+	b.sendCQ, b.bad = cq, b.bad.with(b.checkCQ("SendCQ", cq))
+	return b
+}
+
+// RecvCQ sets where the completions of receives go. It may be the send CQ.
+func (b QPBuilder) RecvCQ(cq *CQ) QPBuilder {
+	b.recvCQ, b.bad = cq, b.bad.with(b.checkCQ("RecvCQ", cq))
+	return b
+}
+
+func (b QPBuilder) checkCQ(setter string, cq *CQ) error {
+	switch {
+	case cq == nil:
+		return fmt.Errorf("%s is nil; make one with Device.CQBuilder", setter)
+	case b.pd != nil && cq.dev != b.pd.dev:
+		return foreign(setter)
+	}
+	return nil
+}
+
+// SRQ makes the QP take its receives from a shared queue. MaxRecvWR and MaxRecvSGE are then ignored.
+func (b QPBuilder) SRQ(srq *SRQ) QPBuilder {
+	switch {
+	case srq == nil || srq.PD() == nil:
+		b.bad = b.bad.withf("SRQ is nil; leave it out if none is wanted")
+	case b.pd != nil && srq.PD().dev != b.pd.dev:
+		b.bad = b.bad.with(foreign("SRQ"))
+	}
+	b.srq = srq
+	return b
+}
+
+// MaxSendWR sets how many sends may be outstanding.
+func (b QPBuilder) MaxSendWR(n int) QPBuilder {
+	b.capacity.MaxSendWR, b.bad = n, b.bad.atLeast("MaxSendWR", n, 1)
+	return b
+}
+
+// MaxRecvWR sets how many receives may be posted at once.
+func (b QPBuilder) MaxRecvWR(n int) QPBuilder {
+	b.capacity.MaxRecvWR, b.bad = n, b.bad.atLeast("MaxRecvWR", n, 1)
+	return b
+}
+
+// MaxSendSGE sets how many buffers one send, write or read may have.
+func (b QPBuilder) MaxSendSGE(n int) QPBuilder {
+	b.capacity.MaxSendSGE, b.bad = n, b.bad.atLeast("MaxSendSGE", n, 1)
+	return b
+}
+
+// MaxRecvSGE sets how many buffers one receive may scatter to.
+func (b QPBuilder) MaxRecvSGE(n int) QPBuilder {
+	b.capacity.MaxRecvSGE, b.bad = n, b.bad.atLeast("MaxRecvSGE", n, 1)
+	return b
+}
+
+// MaxInlineData sets how many bytes Request.Inline may carry. Devices allow a few hundred.
+func (b QPBuilder) MaxInlineData(n int) QPBuilder {
+	b.capacity.MaxInlineData, b.bad = n, b.bad.atLeast("MaxInlineData", n, 0)
+	return b
+}
+
+// Extended posts through the ibv_wr_* calls rather than ibv_post_send. The API stays the same.
+func (b QPBuilder) Extended(on bool) QPBuilder {
+	b.extended = on
+	return b
+}
+
+// AllowCQOverrun skips the check that the CQs can hold every completion of their QPs.
+// It is for callers that bound their outstanding requests themselves. Remember that a
+// QP in ERR completes all its requests at once, unsignaled ones too.
+func (b QPBuilder) AllowCQOverrun(on bool) QPBuilder {
+	b.allowOverrun = on
+	return b
+}
+
+// buildTyped is Build for BuildRC and its like.
+func (b QPBuilder) buildTyped(t qpstate.Transport) (handle, error) {
+	if b.transport != 0 && b.transport != t {
+		b.bad = b.bad.withf("Transport is %v, but Build%v was called", b.transport, t)
+	}
+	qp, err := b.Transport(t).Build()
+	return handle{qp: qp}, err
+}
+
+// Build makes a dynamic QP in RESET, or reports every problem with the builder.
+// BuildRC, BuildUC and BuildUD give a typed handle instead.
+func (b QPBuilder) Build() (*QP, error) {
+	const op = "create QP"
+	if b.pd == nil || b.pd.dev == nil {
+		return nil, refusef(op, "the builder has no PD; start from PD.QPBuilder")
+	}
+	b = b.withDefaults()
+	if bad := b.check(); len(bad) > 0 {
+		return nil, refuse(op, bad)
+	}
+	needed := []*object{&b.pd.obj, &b.sendCQ.obj, &b.recvCQ.obj}
+	cfg := driver.QPConfig{Transport: b.transport, SendCQ: b.sendCQ.drv, RecvCQ: b.recvCQ.drv, Capacity: b.capacity, Extended: b.extended}
+	if b.srq != nil {
+		needed, cfg.SRQ = append(needed, &b.srq.obj), b.srq.drv
+	}
+	if err := enterAll(op, needed); err != nil {
+		return nil, err
+	}
+	defer leaveAll(needed)
+
+	dev := b.pd.dev
+	qp := &QP{pd: b.pd, transport: b.transport, sendCQ: b.sendCQ, recvCQ: b.recvCQ, srq: b.srq}
+	cfg.OnEvent = func(event driver.EventType) { dev.events.push(Event{Type: EventType(event), QP: qp}) }
+	drv, err := b.pd.drv.CreateQP(cfg)
+	if err != nil {
+		return nil, dev.failed(op, err, fmt.Sprintf("%v, %+v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
+	}
+	qp.init(drv)
+	qp.claims = b.claims(qp.capacity)
+	if err := reserve(qp.claims); err != nil {
+		_ = drv.Close() // a QP that was never used has nothing to keep it
+		return nil, refuse(op, err)
+	}
+	b.pd.obj.adopt(&qp.obj, kindQP, drv, qp.destroy, needed[1:]...)
+	return qp, nil
+}
+
+func (b QPBuilder) withDefaults() QPBuilder {
+	c := &b.capacity
+	depth := min(defaultDepth, b.pd.dev.attrs.Limits.MaxWR)
+	b.transport = cmp.Or(b.transport, qpstate.RC)
+	c.MaxSendWR, c.MaxSendSGE = cmp.Or(c.MaxSendWR, depth), cmp.Or(c.MaxSendSGE, 1)
+	c.MaxRecvWR, c.MaxRecvSGE = cmp.Or(c.MaxRecvWR, depth), cmp.Or(c.MaxRecvSGE, 1)
+	if b.srq != nil {
+		c.MaxRecvWR, c.MaxRecvSGE = 0, 0
+	}
+	return b
+}
+
+func (b QPBuilder) check() problems {
+	dev, c, bad := b.pd.dev, &b.capacity, b.bad
+	limits := &dev.attrs.Limits
+	if b.sendCQ == nil {
+		bad = bad.withf("SendCQ is missing")
+	}
+	if b.recvCQ == nil {
+		bad = bad.withf("RecvCQ is missing")
+	}
+	if b.srq != nil && b.transport == qpstate.UC {
+		bad = bad.withf("SRQ is set, but only RC and UD queue pairs can share receives")
+	}
+	if c.MaxInlineData > maxInlineData {
+		bad = bad.withf("MaxInlineData is %d, but devices allow only a few hundred bytes", c.MaxInlineData)
+	}
+	return bad.
+		atMost("MaxSendWR", c.MaxSendWR, limits.MaxWR, dev).
+		atMost("MaxRecvWR", c.MaxRecvWR, limits.MaxWR, dev).
+		atMost("MaxSendSGE", c.MaxSendSGE, limits.MaxSGE, dev).
+		atMost("MaxRecvSGE", c.MaxRecvSGE, limits.MaxSGE, dev)
+}
+
+func (b QPBuilder) claims(granted qpstate.Capacity) []claim {
+	if b.allowOverrun {
+		return nil
+	}
+	recv := claim{cq: b.recvCQ, depth: depth{b.capacity.MaxRecvWR, granted.MaxRecvWR}}
+	if b.srq != nil {
+		recv.srq, recv.depth = b.srq, b.srq.depth
+	}
+	return []claim{{cq: b.sendCQ, depth: depth{b.capacity.MaxSendWR, granted.MaxSendWR}}, recv}
+}
+
+// createHints finds the field that the driver refused, by trying smaller QPs: the inline
+// limit cannot be queried, and the others depend on each other.
+func (b QPBuilder) createHints(cfg driver.QPConfig, err error) hints {
+	likely := lockedMemoryHints("the queues' memory")
+	if !errors.Is(err, syscall.EINVAL) {
+		return likely
+	}
+	cfg.OnEvent = func(driver.EventType) {}
+	c := &cfg.Capacity
+	for _, field := range []struct {
+		setter string
+		value  *int
+		least  int
+	}{
+		{"MaxInlineData", &c.MaxInlineData, 0},
+		{"MaxSendSGE", &c.MaxSendSGE, 1},
+		{"MaxRecvSGE", &c.MaxRecvSGE, 1},
+		{"MaxSendWR", &c.MaxSendWR, 1},
+		{"MaxRecvWR", &c.MaxRecvWR, 1},
+	} {
+		asked := *field.value
+		refused := func(value int) bool {
+			*field.value = value
+			qp, err := b.pd.drv.CreateQP(cfg)
+			return err != nil || qp.Close() != nil
+		}
+		if asked > field.least && !refused(field.least) {
+			if most := sort.Search(asked+1, func(v int) bool { return v > field.least && refused(v) }) - 1; most < asked {
+				likely[syscall.EINVAL] = fmt.Sprintf("%s is %d, but the device takes at most %d for such a QP", field.setter, asked, most)
+			}
+			break
+		}
+		*field.value = asked
+	}
+	return likely
+}

@@ -1,0 +1,96 @@
+package sideway
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// workQueue is the gate in front of a send or receive queue. Its lock is the one guard
+// that a batch takes: it keeps Close and RESET away, and makes posts take turns in Go
+// rather than spin in the provider.
+type workQueue struct {
+	mu     sync.Mutex
+	ready  bool   // open, and in a state that takes requests
+	epoch  uint64 // the QP's life; batches of another are refused
+	closed error
+
+	pd     *PD
+	qp     *QP // nil for an SRQ
+	depth  int
+	maxSGE int
+}
+
+type sendQueue struct {
+	workQueue
+	drv        driver.QP
+	unsignaled int // requests posted since the last signaled one
+	path       sendPath
+}
+
+// sendPath is what the QP's transitions have fixed for its sends.
+type sendPath struct {
+	maxLen  int64
+	port    uint8
+	noReads bool
+}
+
+type recvQueue struct {
+	workQueue
+	drv    driver.Receiver
+	minLen int
+}
+
+func (q *workQueue) shut(k kind) { q.ready, q.closed = false, k.closed() }
+
+// checkAlive refuses a batch whose queue is gone, or has begun another life.
+func (q *workQueue) checkAlive(epoch uint64) error {
+	switch {
+	case q.closed != nil:
+		return q.closed
+	case q.epoch != epoch:
+		return fmt.Errorf("the batch is %w: QP %d has been through RESET since, and may have another peer; make a new batch from a new handle", ErrStale, q.qp.num)
+	}
+	return nil
+}
+
+// admit decides on a batch that the quick check has not passed.
+func (q *sendQueue) admit(epoch uint64) error {
+	if err := q.checkAlive(epoch); err != nil {
+		return err
+	}
+	// The QP may have fallen to ERR, where a send is flushed like any other.
+	state, err := q.drv.QueryState()
+	if err != nil || takesSends(state) {
+		return err
+	}
+	return fmt.Errorf("QP %d is in %v, and sends need RTS; connect it first", q.qp.num, state)
+}
+
+func (q *recvQueue) admit(epoch uint64) error {
+	if err := q.checkAlive(epoch); err != nil {
+		return err
+	}
+	if q.qp.srq != nil {
+		return fmt.Errorf("QP %d takes its receives from an SRQ; post them there", q.qp.num)
+	}
+	return fmt.Errorf("QP %d is in %v; move it to INIT before posting receives", q.qp.num, qpstate.Reset)
+}
+
+// driverRefused explains a post that the driver stopped. Everything else that it might
+// answer with ENOMEM has been checked before.
+func (q *workQueue) driverRefused(op string, err error) error {
+	if errors.Is(err, syscall.ENOMEM) {
+		return fmt.Errorf("sideway: cannot %s: the %w at %d requests; poll completions first, or build it deeper", op, ErrQueueFull, q.depth)
+	}
+	return &DriverError{Op: op, Device: q.pd.dev.Name(), Err: err, Hint: generalHint(err)}
+}
+
+func generalHint(err error) string {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	return generalHints[errno]
+}

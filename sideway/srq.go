@@ -1,0 +1,140 @@
+package sideway
+
+import (
+	"cmp"
+	"fmt"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// SRQBuilder describes a shared receive queue. It is a value: each setter returns a
+// changed copy, and a wrong value is reported by Build.
+type SRQBuilder struct {
+	pd     *PD
+	maxWR  int
+	maxSGE int
+	bad    problems
+}
+
+// SRQBuilder starts a shared receive queue of 64 receives, with one buffer each.
+func (pd *PD) SRQBuilder() SRQBuilder { return SRQBuilder{pd: pd} }
+
+// MaxWR sets how many receives may be posted at once.
+func (b SRQBuilder) MaxWR(n int) SRQBuilder {
+	b.maxWR, b.bad = n, b.bad.atLeast("MaxWR", n, 1)
+	return b
+}
+
+// MaxSGE sets how many buffers one receive may scatter to.
+func (b SRQBuilder) MaxSGE(n int) SRQBuilder {
+	b.maxSGE, b.bad = n, b.bad.atLeast("MaxSGE", n, 1)
+	return b
+}
+
+// Build makes the SRQ, or reports every problem with the builder.
+func (b SRQBuilder) Build() (*SRQ, error) {
+	const op = "create SRQ"
+	pd := b.pd
+	if pd == nil {
+		return nil, refusef(op, "the builder has no PD; start from PD.SRQBuilder")
+	}
+	if err := pd.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer pd.obj.leave()
+	dev, limits := pd.dev, &pd.dev.attrs.Limits
+	if limits.MaxSRQ <= 0 {
+		return nil, refuse(op, dev.lacks("shared receive queues"))
+	}
+	cfg := driver.SRQConfig{MaxWR: cmp.Or(b.maxWR, min(defaultDepth, limits.MaxSRQWR)), MaxSGE: cmp.Or(b.maxSGE, 1)}
+	if bad := b.bad.atMost("MaxWR", cfg.MaxWR, limits.MaxSRQWR, dev).atMost("MaxSGE", cfg.MaxSGE, limits.MaxSRQSGE, dev); len(bad) > 0 {
+		return nil, refuse(op, bad)
+	}
+
+	srq := &SRQ{}
+	cfg.OnEvent = func(event driver.EventType) { dev.events.push(Event{Type: EventType(event), SRQ: srq}) }
+	drv, err := pd.drv.CreateSRQ(cfg)
+	if err != nil {
+		return nil, dev.failed(op, err, fmt.Sprintf("MaxWR %d, MaxSGE %d", cfg.MaxWR, cfg.MaxSGE), lockedMemoryHints("the queue's memory"))
+	}
+	granted, err := drv.Query()
+	if err != nil {
+		_ = drv.Close() // the query's error says more
+		return nil, dev.failed("query SRQ", err, "", nil)
+	}
+	srq.drv, srq.depth = drv, depth{asked: cfg.MaxWR, granted: granted.MaxWR}
+	srq.queue = recvQueue{drv: drv, workQueue: workQueue{pd: pd, ready: true, depth: granted.MaxWR, maxSGE: granted.MaxSGE}}
+	pd.obj.adopt(&srq.obj, kindSRQ, drv, srq.destroy)
+	return srq, nil
+}
+
+// SRQ is a shared receive queue: one pool of receives for many QPs. Each completion goes
+// to the receive CQ of the QP that the message came in on. All its methods may be called
+// concurrently.
+type SRQ struct {
+	queue recvQueue
+	drv   driver.SRQ
+	depth depth
+	obj   object
+}
+
+// SRQAttributes are the sizes that an SRQ was granted, and its limit.
+type SRQAttributes struct {
+	MaxWR  int
+	MaxSGE int
+	Limit  int // 0 when not set, or once its event has fired
+}
+
+// RecvBatch returns a new batch of receives for this queue.
+func (s *SRQ) RecvBatch() *RecvBatch { return s.queue.batch(0) }
+
+// SetLimit asks for one EventSRQLimitReached, when fewer than n receives are left. 0 cancels it.
+func (s *SRQ) SetLimit(n int) error {
+	const op = "set SRQ limit"
+	if err := s.obj.enter(op); err != nil {
+		return err
+	}
+	defer s.obj.leave()
+	if n < 0 || n > s.depth.granted {
+		return refusef(op, "the limit is %d, but must be from 0 to the SRQ's MaxWR, %d", n, s.depth.granted)
+	}
+	if err := s.drv.SetLimit(n); err != nil {
+		return s.PD().dev.failed(op, err, fmt.Sprintf("limit %d", n), nil)
+	}
+	return nil
+}
+
+// Query returns the SRQ's sizes and limit.
+func (s *SRQ) Query() (SRQAttributes, error) {
+	const op = "query SRQ"
+	if err := s.obj.enter(op); err != nil {
+		return SRQAttributes{}, err
+	}
+	defer s.obj.leave()
+	attrs, err := s.drv.Query()
+	if err != nil {
+		return SRQAttributes{}, s.PD().dev.failed(op, err, "", nil)
+	}
+	return SRQAttributes(attrs), nil
+}
+
+// PD returns the protection domain that the SRQ's buffers must be of.
+func (s *SRQ) PD() *PD { return s.queue.pd }
+
+// Raw returns the struct ibv_srq*, on the terms of Device.Raw.
+func (s *SRQ) Raw() (unsafe.Pointer, error) { return s.obj.raw() }
+
+// Close frees the SRQ; receives still posted give no completion. It is refused while a
+// QP uses the SRQ.
+func (s *SRQ) Close() error { return s.obj.close() }
+
+func (s *SRQ) destroy() error {
+	s.queue.mu.Lock()
+	defer s.queue.mu.Unlock()
+	if err := s.PD().dev.closeDriver(kindSRQ, s.drv, nil); err != nil {
+		return err
+	}
+	s.queue.shut(kindSRQ)
+	return nil
+}
