@@ -1,0 +1,78 @@
+package sidewaytest
+
+import (
+	"syscall"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway/internal/soft"
+)
+
+// Call is a kind of call that reaches a device, once the library's own checks have passed.
+type Call string
+
+// The calls that can be counted and made to fail.
+const (
+	AllocPD         = Call(soft.CallAllocPD)
+	RegisterMR      = Call(soft.CallRegisterMR) // AllocMR too
+	AllocMW         = Call(soft.CallAllocMW)
+	CreateAH        = Call(soft.CallCreateAH)
+	CreateChannel   = Call(soft.CallCreateChannel)
+	CreateCQ        = Call(soft.CallCreateCQ)
+	ResizeCQ        = Call(soft.CallResizeCQ)
+	CreateSRQ       = Call(soft.CallCreateSRQ)
+	CreateQP        = Call(soft.CallCreateQP)
+	ModifyQP        = Call(soft.CallModifyQP)
+	QueryQP         = Call(soft.CallQueryQP)
+	AttachMulticast = Call(soft.CallAttachMulticast)
+	PostSend        = Call(soft.CallPostSend)
+	PostRecv        = Call(soft.CallPostRecv)
+	Poll            = Call(soft.CallPoll)
+	Close           = Call(soft.CallClose) // of any object
+)
+
+// FailNext makes the next such call fail with errno, and do nothing. Several calls of
+// FailNext fail as many.
+func (d *Device) FailNext(call Call, errno syscall.Errno) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.faults[call] = append(d.faults[call], errno)
+}
+
+// Calls returns how many such calls have reached the device.
+func (d *Device) Calls(call Call) int {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.calls[call]
+}
+
+func (d *Device) intercept(reached soft.Call) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	call := Call(reached)
+	d.calls[call]++
+	faults := d.faults[call]
+	if len(faults) == 0 {
+		return nil
+	}
+	d.faults[call] = faults[1:]
+	return faults[0]
+}
+
+// SetLink takes a port's link down or up, with its event. While it is down, packets are lost.
+func (d *Device) SetLink(port uint8, up bool) error { return d.soft.SetLink(port, up) }
+
+// SetGIDs replaces a port's GID table, with its event, as a change of IP address does.
+func (d *Device) SetGIDs(port uint8, table gid.Table) error { return d.soft.SetGIDs(port, table) }
+
+// SetSilent makes the device look to its peers like a host that has died: nothing goes
+// in or out, and no event tells of it. Their sends end as StatusRetryExceeded.
+func (d *Device) SetSilent(silent bool) { d.soft.SetSilent(silent) }
+
+// Hold keeps the device from starting on the sends posted to it, and so holds their
+// completions back, until release is called. It reads their buffers only then: a buffer
+// that is reused too early shows as wrong data at the peer.
+func (d *Device) Hold() (release func()) { return d.soft.Hold() }
+
+// Fail breaks the device for good, as a fatal error or its removal does. Waiters fail
+// with ErrDeviceFailed, and only Close still works.
+func (d *Device) Fail() { d.soft.Fail() }
