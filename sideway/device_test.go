@@ -1,0 +1,155 @@
+package sideway_test
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestDeviceDescribesItself(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	require.NotZero(t, dev.Info().GUID)
+	require.EqualValues(t, 1, dev.Attributes().Ports)
+
+	port := must(dev.QueryPort(1))
+	require.Equal(t, sideway.PortActive, port.State)
+	require.Equal(t, sideway.Ethernet, port.LinkLayer)
+	require.Equal(t, mtu.MTU1024, port.ActiveMTU)
+
+	gids := must(dev.QueryGIDs(1))
+	require.True(t, gids[0].GID.IsLinkLocal())
+	require.True(t, gids[1].GID.IsIPv4())
+	require.Equal(t, gid.RoCEv2, gids[1].Type)
+	require.True(t, gids[1].Subnet.Contains(gids[1].GID.Addr()))
+	require.Equal(t, gids, must(dev.QueryAllGIDs()))
+	require.Equal(t, sideway.PKey(0xffff), must(dev.QueryPKeys(1))[0])
+
+	for _, wrong := range []uint8{0, 2} {
+		for _, err := range []error{errOf(dev.QueryPort(wrong)), errOf(dev.QueryGIDs(wrong)), errOf(dev.QueryPKeys(wrong)), errOf(dev.QueryCounters(wrong))} {
+			requireRefused(t, err, "numbered 1 to 1")
+		}
+	}
+}
+
+func TestCountersRiseWithTraffic(t *testing.T) {
+	a, b := setup{}.pair(t)
+	total := func() (sum uint64) {
+		for _, count := range must(a.pd.Device().QueryCounters(1)) {
+			sum += count
+		}
+		return sum
+	}
+	before := total()
+	exchange(t, a, b)
+	require.Eventually(t, func() bool { return total() > before }, patience, tick)
+}
+
+func TestOpenTakesNamesAsPeopleTypeThem(t *testing.T) {
+	name := sidewaytest.Open(t).Name()
+	t.Setenv(sideway.DeviceEnv, " "+name+" ")
+	for _, typed := range []string{"", " " + strings.ToUpper(name) + "\n"} {
+		dev := must(sideway.Open(typed))
+		require.Equal(t, name, dev.Name())
+		require.NoError(t, dev.Close())
+	}
+	requireRefused(t, errOf(sideway.Open("mlx5_99")), `"mlx5_99"`, name)
+}
+
+func TestOpenNeverFallsBackToTheSoftwareDevice(t *testing.T) {
+	t.Setenv(sideway.DeviceEnv, "")
+	dev, err := sideway.Open("")
+	if err != nil {
+		require.ErrorIs(t, err, sideway.ErrNoDevice)
+		requireWords(t, err, "SIDEWAY_DEVICE=soft0")
+		return
+	}
+	defer dev.Close()
+	require.Contains(t, must(sideway.Devices()), dev.Info())
+}
+
+func TestRawPointersExistOnRealDevicesOnly(t *testing.T) {
+	a, _ := setup{}.pair(t)
+	for _, err := range []error{errOf(a.pd.Device().Raw()), errOf(a.pd.Raw()), errOf(a.mr.Raw()), errOf(a.sendCQ.Raw()), errOf(a.qp.Raw())} {
+		if a.pd.Device().Name() == sideway.SoftDevice {
+			require.ErrorIs(t, err, errors.ErrUnsupported)
+		} else {
+			require.NoError(t, err)
+		}
+	}
+}
+
+func TestBuilderKeepsItsFirstErrorsUntilBuild(t *testing.T) {
+	dev, other := sidewaytest.Open(t), sidewaytest.Open(t)
+	pd, cq := must(dev.AllocPD()), must(dev.CQBuilder().Build())
+	good := pd.QPBuilder().SendCQ(cq).RecvCQ(cq)
+	bad := good.MaxSendWR(0).MaxRecvSGE(-1).MaxSendWR(8)
+	left, right := bad.SendCQ(nil), bad.MaxInlineData(-5)
+
+	requireRefused(t, errOf(left.Build()), "MaxSendWR is 0", "MaxRecvSGE is -1", "SendCQ is nil")
+	require.NotContains(t, errOf(right.Build()).Error(), "SendCQ", "copies do not share their errors")
+	require.NoError(t, errOf(good.Build()))
+
+	for words, err := range map[string]error{
+		"SendCQ is missing; RecvCQ is missing": errOf(pd.QPBuilder().Build()),
+		"RecvCQ was made on another Device":    errOf(good.RecvCQ(must(other.CQBuilder().Build())).Build()),
+		"SRQ was made on another Device":       errOf(good.SRQ(must(must(other.AllocPD()).SRQBuilder().Build())).Build()),
+		"Channel was made on another Device":   errOf(dev.CQBuilder().Channel(must(other.CreateCompletionChannel())).Build()),
+		"SRQ is nil":                           errOf(good.SRQ(nil).Build()),
+		"Channel is nil":                       errOf(dev.CQBuilder().Channel(nil).Build()),
+		"only RC and UD":                       errOf(good.SRQ(must(pd.SRQBuilder().Build())).BuildUC()),
+		"BuildRC was called":                   errOf(good.Transport(qpstate.UD).BuildRC()),
+		"a few hundred bytes":                  errOf(good.MaxInlineData(1 << 30).Build()),
+		"Entries is 0":                         errOf(dev.CQBuilder().Entries(0).Entries(8).Build()),
+		"CompletionVector is -1":               errOf(dev.CQBuilder().CompletionVector(-1).Build()),
+		"MaxWR is -3":                          errOf(pd.SRQBuilder().MaxWR(-3).Build()),
+		"the size is 0":                        errOf(pd.RegisterMR(nil, 0)),
+		"the size is -1":                       errOf(pd.AllocMR(-1, 0)),
+		"the address is nil":                   errOf(pd.RegisterUncheckedMR(nil, 8, 0)),
+		"does not apply to an MR":              errOf(pd.AllocMR(8, sideway.ZeroBased)),
+		"not a file descriptor":                errOf(pd.RegisterUncheckedDMABuf(sideway.DMABuf{FD: -1, Len: 8}, 0)),
+		"has length 0":                         errOf(cq.Poll(nil)),
+		"not only a capacity":                  errOf(cq.Wait(t.Context(), make([]sideway.Completion, 0, 8))),
+	} {
+		requireRefused(t, err, words)
+	}
+	require.Error(t, errOf(pd.AllocMR(int(^uint(0)>>1), 0)))
+}
+
+func TestZeroValuesGetAnErrorAndNoPanic(t *testing.T) {
+	var (
+		reset sideway.RCReset
+		rts   sideway.UDRTS
+		sends sideway.RCBatch
+	)
+	sends.Send(1, sideway.Buffer{}).Add(sideway.Buffer{}).Inline()
+	fromZero, recvs := rts.Batch(), rts.RecvBatch()
+	fromZero.Send(1, sideway.Buffer{}, sideway.Destination{})
+	recvs.Recv(1, sideway.Buffer{}).Add(sideway.Buffer{})
+	sideway.Request{}.Imm(1).Add(sideway.Buffer{}).Unsignaled()
+	require.Zero(t, reset.Num())
+	for i, err := range []error{
+		errOf(reset.ToInit(rcToInit)), errOf(reset.ToErr()), errOf(reset.ToReset()), errOf(reset.Query()), errOf(reset.QueryState()),
+		reset.Close(), reset.Drain(t.Context()), reset.QP().Modify(to(qpstate.Init)), errOf(sideway.As[sideway.RCRTS](nil)),
+		errOf(rts.ReplyTo(sideway.Datagram{})), sideway.ConnectPair(nil, nil, sideway.ConnectOptions{}),
+		sends.Post(), fromZero.Post(), recvs.Post(), errOf(sends.PostAndPoll(make([]sideway.Completion, 1))),
+		errOf(sideway.QPBuilder{}.BuildRC()), errOf(sideway.CQBuilder{}.Build()), errOf(sideway.SRQBuilder{}.Build()),
+		errOf(new(sideway.PD).AllocMR(8, 0)), errOf(new(sideway.Device).AllocPD()), errOf(new(sideway.QP).Query()),
+	} {
+		var refused *sideway.RefusedError
+		require.ErrorAs(t, err, &refused, "call %d", i)
+	}
+}
+
+func TestControlErrorsShowTheirStackOnRequest(t *testing.T) {
+	_, err := sidewaytest.Open(t).CQBuilder().Entries(0).Build()
+	require.Contains(t, fmt.Sprintf("%+v", err), "TestControlErrorsShowTheirStackOnRequest")
+}

@@ -1,0 +1,151 @@
+package sideway_test
+
+import (
+	"context"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func requireFlushed(t *testing.T, got []sideway.Completion, count int) {
+	t.Helper()
+	require.Len(t, got, count)
+	for i, c := range got {
+		require.Equal(t, sideway.StatusFlushed, c.Status())
+		require.EqualValues(t, i, c.ID)
+	}
+}
+
+func (e *side) fillRecvQueue() int {
+	depth := e.qp.Capacity().MaxRecvWR
+	for i := range uint64(depth) {
+		e.recv(i, e.mr.Range(0, 100))
+	}
+	return depth
+}
+
+func TestDrainFlushesFullQueues(t *testing.T) {
+	bothKinds(t, qpstate.RC, func(t *testing.T, a, _ *side) {
+		recvs, sends := a.fillRecvQueue(), a.qp.Capacity().MaxSendWR
+		a.mustPost(func(s *sideway.Batch) {
+			for i := range uint64(sends) {
+				s.Send(i, a.mr.Range(200, 100)) // the peer has no receives
+			}
+		})
+		require.NoError(t, a.qp.Drain(patient(t)))
+		requireFlushed(t, pollAll(t, a.sendCQ), sends)
+		requireFlushed(t, pollAll(t, a.recvCQ), recvs)
+		require.Equal(t, qpstate.Err, must(a.qp.QueryState()))
+		require.NoError(t, a.qp.Drain(patient(t)), "a second time")
+		require.Empty(t, pollAll(t, a.sendCQ))
+	})
+}
+
+func TestDrainWorksOnEveryTransportAndState(t *testing.T) {
+	for _, transport := range []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD} {
+		s := setup{dev: sidewaytest.Open(t), transport: transport}
+		reset := s.reset(t)
+		require.NoError(t, reset.qp.Drain(patient(t)))
+		require.Equal(t, qpstate.Reset, must(reset.qp.QueryState()))
+
+		initial := s.reset(t)
+		toInit := to(qpstate.Init).Port(1).PKeyIndex(0).Access(0)
+		if transport == qpstate.UD {
+			toInit = toInit.Without(qpstate.MaskAccess).QKey(1)
+		}
+		require.NoError(t, initial.qp.Modify(toInit))
+		rts, _ := s.pair(t)
+		for _, e := range []*side{initial, rts} {
+			e.recv(0, e.mr.All())
+			require.NoError(t, e.qp.Drain(patient(t)), "%v", transport)
+			requireFlushed(t, pollAll(t, e.recvCQ), 1)
+			require.Empty(t, pollAll(t, e.sendCQ))
+		}
+	}
+}
+
+func TestDrainLeavesAWaiterEveryCompletionAndNoOther(t *testing.T) {
+	s := setup{dev: sidewaytest.Open(t)}
+	for range 10 {
+		a, _ := s.pair(t)
+		count, ctx := a.fillRecvQueue(), patient(t)
+		var got []sideway.Completion
+		var waiter errgroup.Group
+		waiter.Go(func() error {
+			for done := make([]sideway.Completion, 5); len(got) < count; {
+				n, err := a.recvCQ.Wait(ctx, done)
+				if err != nil {
+					return err
+				}
+				got = append(got, done[:n]...)
+			}
+			return nil
+		})
+		require.NoError(t, a.qp.Drain(ctx))
+		require.NoError(t, waiter.Wait())
+		requireFlushed(t, append(got, pollAll(t, a.recvCQ)...), count)
+	}
+}
+
+func TestBufferIsSafeToReuseAfterADeadlineAndDrain(t *testing.T) {
+	fast := sideway.ConnectOptions{Timeout: new(qpstate.Timeout(12)), RetryCount: new(qpstate.RetryCount(1))}
+	a, b := setup{opts: fast}.pair(t)
+	b.recv(0, b.mr.Range(0, 100))
+	brief, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, errOf(b.recvCQ.Wait(brief, make([]sideway.Completion, 1))), context.DeadlineExceeded)
+	require.NoError(t, b.qp.Drain(patient(t)))
+
+	nextOwner := slices.Clone(b.fill(0, 100).Bytes())
+	a.mustPost(func(s *sideway.Batch) { s.Send(1, a.fill(0, 100)) })
+	a.ended(a.sendCQ, 1, sideway.StatusRetryExceeded)
+	require.Equal(t, nextOwner, b.bytes(0, 100))
+}
+
+func TestDrainedQPIsReusedThroughReset(t *testing.T) {
+	s := setup{}
+	a, b := s.pair(t)
+	for range 3 {
+		exchange(t, a, b)
+		for _, e := range []*side{a, b} {
+			e.recv(0, e.mr.All())
+			require.NoError(t, e.qp.Drain(patient(t)))
+			requireFlushed(t, pollAll(t, e.recvCQ), 1)
+			require.NoError(t, e.qp.Modify(to(qpstate.Reset)))
+		}
+		require.NoError(t, sideway.ConnectPair(a.qp, b.qp, s.options()))
+	}
+}
+
+func TestPauseAndResumeThroughSQD(t *testing.T) {
+	a, b := setup{}.pair(t)
+	exchange(t, a, b)
+	rts := must(sideway.As[sideway.RCRTS](a.qp))
+	requireRefused(t, a.qp.WaitPaused(patient(t)), "not in SQD")
+
+	paused := must(rts.ToSQD(qpstate.RCRTSToSQD().SQDAsyncNotify(true)))
+	require.NoError(t, paused.WaitPaused(patient(t)))
+	require.Same(t, a.qp, awaitEvent(t, a.pd.Device(), sideway.EventSQDrained).QP)
+	exchange(t, b, a) // receiving goes on
+	a.writeEmpty(1)
+	paused = must(paused.ToSQD(qpstate.RCSQDToSQD().Timeout(18)))
+	require.NoError(t, paused.WaitPaused(patient(t)))
+	require.Empty(t, pollAll(t, a.sendCQ))
+
+	require.EqualValues(t, 18, must(must(paused.ToRTS(qpstate.RCSQDToRTS())).Query()).Timeout)
+	a.writeEmpty(2)
+	a.sent(1, sideway.OpWrite)
+	a.sent(2, sideway.OpWrite)
+
+	require.NoError(t, a.qp.Modify(to(qpstate.SQD)))
+	require.NoError(t, a.qp.WaitPaused(patient(t)))
+	require.NoError(t, a.qp.Modify(to(qpstate.RTS)))
+	exchange(t, a, b)
+}

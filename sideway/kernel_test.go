@@ -1,0 +1,110 @@
+//go:build rxe
+
+package sideway_test
+
+import (
+	"math/rand/v2"
+	"os"
+	"os/exec"
+	"syscall"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
+	before := rxetest.Resources(t, rxetest.Device)
+	a, _ := setup{}.pair(t)
+	require.Equal(t, before.QPs+2, rxetest.Resources(t, rxetest.Device).QPs)
+	require.NoError(t, a.pd.Device().Close())
+	for round := range uint64(*stressRounds) {
+		closeBesideTraffic(t, rand.New(rand.NewPCG(2, round)))
+	}
+	rxetest.AwaitResources(t, rxetest.Device, before)
+}
+
+func openNamed(t *testing.T, name string) *sideway.Device {
+	dev := must(sideway.Open(name))
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	return dev
+}
+
+func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
+	link := rxetest.NewLink(t)
+	dev, absent := openNamed(t, link.A.Device), link.B.Addr.Next().Next()
+	rxetest.Run(t, "ip", "route", "replace", absent.String(), "dev", link.A.Interface)
+	addr := must(ah.NewAddressHandleAttribute().DestGID(gid.FromAddr(absent)).Build())
+	initial := must(typedRC(dev).ToInit(rcToInit))
+	for _, err := range []error{errOf(initial.ToRTR(rcToRTR.AddressVector(addr))), errOf(initial.QP().PD().CreateAH(addr))} {
+		require.ErrorIs(t, err, syscall.ETIMEDOUT)
+		requireWords(t, err, "address resolution timed out", link.A.Addr.String(), absent.String(), link.A.Interface)
+	}
+}
+
+func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
+	link := rxetest.NewLink(t)
+	s := setup{dev: openNamed(t, link.A.Device)}
+	s.prepared(t)
+	link.Down()
+	require.EqualValues(t, 1, awaitEvent(t, s.dev, sideway.EventPortError).Port)
+	requireRefused(t, errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})), "port 1 of "+link.A.Device+" is DOWN")
+	link.Up()
+	awaitEvent(t, s.dev, sideway.EventPortActive)
+	s.prepared(t)
+}
+
+func TestOpenPassesOverADeviceThatIsDown(t *testing.T) {
+	t.Setenv(sideway.DeviceEnv, "")
+	link := rxetest.NewLink(t)
+	link.Down()
+	require.Len(t, must(sideway.Devices()), 3)
+	require.Equal(t, rxetest.Device, openNamed(t, "").Name())
+}
+
+func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
+	const child = "SIDEWAY_TEST_CHILD"
+	if os.Getenv(child) == "" {
+		cmd := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
+		cmd.Env = append(os.Environ(), child+"=1")
+		require.Contains(t, rxetest.StartCommand(t, cmd).Wait(), "--- PASS")
+		return
+	}
+	pd := must(sidewaytest.Open(t).AllocPD())
+	require.NoError(t, unix.Setrlimit(unix.RLIMIT_MEMLOCK, &unix.Rlimit{Cur: 65536, Max: 65536}))
+	require.NoError(t, errOf(pd.AllocMR(1<<20, 0)), "a capability lifts the limit")
+	require.NoError(t, syscall.Seteuid(65534))
+	defer func() { require.NoError(t, syscall.Seteuid(0)) }()
+	// The kernel takes commands only from those who opened the device.
+	unprivileged := openNamed(t, rxetest.Device)
+	_, err := must(unprivileged.AllocPD()).AllocMR(1<<20, 0)
+	require.ErrorIs(t, err, syscall.ENOMEM)
+	requireWords(t, err, "1048576 bytes", "limit of 65536 bytes", "ulimit -l", "LimitMEMLOCK", "IPC_LOCK")
+}
+
+func TestHugePagesCarryData(t *testing.T) {
+	rxetest.Require(t)
+	require.NoError(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("2"), 0))
+	a, b := setup{}.pair(t)
+	for range 2 { // the second time needs the pages that Close gave back
+		b.mr = must(b.pd.AllocHugeMR(3<<20, sideway.LocalWrite))
+		exchange(t, a, b)
+		require.NoError(t, b.mr.Close())
+		require.Zero(t, b.mr.Bytes()[0])
+	}
+}
+
+func TestRawPointersAreTheLibrarysObjects(t *testing.T) {
+	a, _ := setup{}.pair(t)
+	// Each of these structs starts with its context.
+	for _, raw := range []unsafe.Pointer{must(a.pd.Raw()), must(a.mr.Raw()), must(a.sendCQ.Raw()), must(a.qp.Raw())} {
+		require.Equal(t, must(a.pd.Device().Raw()), *(*unsafe.Pointer)(raw))
+	}
+}
