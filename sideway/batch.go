@@ -73,7 +73,8 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 	return r
 }
 
-// Invalidate adds the revoking of the key of one of our own windows, which frees it for another Bind.
+// Invalidate adds the revoking of the key of one of our own windows, which frees it
+// for another Bind. The window must be bound: Soft-RoCE does not check that.
 func (b *connectedBatch) Invalidate(id uint64, key RKey) Request {
 	r := b.add(id, opInvalidate, Buffer{}, anyLength)
 	b.latest().Imm = uint32(key)

@@ -17,9 +17,9 @@ import (
 type kind uint8
 
 const (
-	kindQP kind = iota
+	kindMW kind = iota // a bound window holds both its QP and its MR
+	kindQP
 	kindSRQ
-	kindMW
 	kindAH
 	kindMR
 	kindCQ
@@ -30,7 +30,7 @@ const (
 )
 
 func (k kind) String() string {
-	return [...]string{"QP", "SRQ", "MW", "AH", "MR", "CQ", "completion channel", "completion channel", "PD", "device"}[k]
+	return [...]string{"MW", "QP", "SRQ", "AH", "MR", "CQ", "completion channel", "completion channel", "PD", "device"}[k]
 }
 
 func (k kind) closed() error { return fmt.Errorf("the %v is %w", k, ErrClosed) }

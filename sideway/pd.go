@@ -37,6 +37,6 @@ func (pd *PD) Device() *Device { return pd.dev }
 // Raw returns the struct ibv_pd*, on the terms of Device.Raw.
 func (pd *PD) Raw() (unsafe.Pointer, error) { return pd.obj.raw() }
 
-// Close closes the PD's queue pairs, SRQs, windows, address handles and memory regions,
+// Close closes the PD's windows, queue pairs, SRQs, address handles and memory regions,
 // and then the PD.
 func (pd *PD) Close() error { return pd.obj.close() }

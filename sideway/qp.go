@@ -2,6 +2,7 @@ package sideway
 
 import (
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"github.com/rdma/rdma/ah"
@@ -203,6 +204,7 @@ func (qp *QP) Raw() (unsafe.Pointer, error) {
 
 // Close leaves the QP's multicast groups and frees it. Once it returns, the device
 // touches none of its buffers. Requests still posted give no completion; see Drain.
+// A device may refuse while a memory window is bound through the QP.
 func (qp *QP) Close() error {
 	if qp == nil {
 		return refuse("close QP", errNoQP)
@@ -216,7 +218,7 @@ func (qp *QP) destroy() error {
 	}
 	qp.lockQueues()
 	defer qp.unlockQueues()
-	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, nil); err != nil {
+	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, hints{syscall.EBUSY: stillBound}); err != nil {
 		return err
 	}
 	qp.send.shut(kindQP)

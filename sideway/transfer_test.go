@@ -218,6 +218,13 @@ func TestWindowRebindsWithinOneBatch(t *testing.T) {
 	})
 }
 
+func TestClosingAPDUnbindsItsWindowsFirst(t *testing.T) {
+	_, b := setup{}.pair(t)
+	b.mustPost(func(s *sideway.Batch) { s.Bind(1, must(b.pd.AllocMW()), b.mr.All(), sideway.RemoteRead) })
+	b.sent(1, sideway.OpBind)
+	require.NoError(t, b.pd.Close())
+}
+
 func TestPostAndPollLosesNoCompletion(t *testing.T) {
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 		batch, done, ctx := must(sideway.As[sideway.RCRTS](a.qp)).Batch(), make([]sideway.Completion, 5), patient(t)
