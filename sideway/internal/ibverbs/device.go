@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"bytes"
+	"errors"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -68,12 +69,10 @@ func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
 	var count C.int
 	list, err := C.sw_get_device_list(&count)
 	if list == nil {
-		switch err := refusal(err); err { //nolint:errorlint // a bare errno
-		case syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM:
+		if exhausted(err) {
 			return err
-		default: // how the library says that the kernel lacks something
-			return use(nil)
 		}
+		return use(nil) // how the library says that the kernel lacks something
 	}
 	defer C.sw_free_device_list(list)
 	return use(unsafe.Slice(list, count))
@@ -219,7 +218,7 @@ var (
 func (d *device) QueryPKey(port uint8, index int) (uint16, error) {
 	var pkey C.uint16_t
 	err := errnoOf(C.sw_query_pkey(d.context, C.uint8_t(port), C.int(index), &pkey))
-	if err == syscall.ENOENT { //nolint:errorlint // a bare errno
+	if errors.Is(err, syscall.ENOENT) {
 		return 0, syscall.EINVAL // the library looked in sysfs for a slot that is not there
 	}
 	return uint16(pkey), err

@@ -3,6 +3,7 @@
 package ibverbs
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"path/filepath"
@@ -10,7 +11,6 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/pkg/errors"
 	"golang.org/x/sys/unix"
 )
 
@@ -76,13 +76,18 @@ func (h host) whyHidden(name string) error {
 
 // whyNotOpened explains the errno of a failed open, where it can.
 func (h host) whyNotOpened(name string, errno error) error {
-	if errors.Is(errno, syscall.EMFILE) || errors.Is(errno, syscall.ENFILE) || !h.has(name) {
+	if exhausted(errno) || !h.has(name) {
 		return errno // where we cannot read sysfs, everything would seem missing
 	}
 	if err := h.checkNode(name); err != nil {
 		return err
 	}
 	return errno
+}
+
+// exhausted reports whether the process ran out of something, which says nothing of the machine.
+func exhausted(err error) bool {
+	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
 }
 
 // checkNode returns what keeps this process from the device's node, if anything does.

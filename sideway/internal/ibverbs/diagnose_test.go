@@ -85,7 +85,7 @@ func TestFailedOpenIsDiagnosed(t *testing.T) {
 
 	require.ErrorContains(t, noNode.whyNotOpened("mlx5_0", syscall.ENOENT), "no device node")
 	require.Equal(t, syscall.EMFILE, noNode.whyNotOpened("mlx5_0", syscall.EMFILE))
-	require.Equal(t, syscall.ENOMEM, whole.whyNotOpened("mlx5_0", syscall.ENOMEM))
+	require.Equal(t, syscall.EIO, whole.whyNotOpened("mlx5_0", syscall.EIO))
 }
 
 func TestPlaceIsThatOfTheNearestPCIFunction(t *testing.T) {

@@ -11,6 +11,7 @@ package ibverbs
 import "C"
 
 import (
+	"errors"
 	"syscall"
 
 	"github.com/rdma/rdma/ah"
@@ -97,7 +98,7 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex) error {
 	attr.comp_mask = C.SW_IBV_QP_INIT_ATTR_PD | C.SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
 	attr.send_ops_flags = extendedOps(qpstate.Transport(attr.qp_type), attrs.Features)
 	raw, err := C.sw_create_qp_ex(attr)
-	if raw == nil && attr.send_ops_flags&windowOps != 0 && refusal(err) == syscall.EOPNOTSUPP { //nolint:errorlint // a bare errno
+	if raw == nil && attr.send_ops_flags&windowOps != 0 && errors.Is(refusal(err), syscall.EOPNOTSUPP) {
 		// A provider may have windows only through ibv_post_send.
 		attr.send_ops_flags &^= windowOps
 		raw, err = C.sw_create_qp_ex(attr)
