@@ -70,7 +70,7 @@ func (l *link) serve(timedOut bool) (nap bool) {
 	for !l.node.closed.Load() && (worked && l.linger() || !l.sleep()) {
 		// Let others in, however long the peer keeps the ring full.
 		l.inMu.Unlock()
-		l.inMu.Lock() //nolint:staticcheck // see above
+		l.inMu.Lock()
 		worked = l.work()
 	}
 	return false
