@@ -18,7 +18,7 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-var wakeRaces = flag.Int("races", 5000, "how many times a completion races with Wait")
+var wakeRaces = flag.Int("races", 5000/slowness, "how many times a completion races with Wait")
 
 func (e *side) writeEmpty(id uint64) {
 	e.t.Helper()

@@ -82,6 +82,7 @@ func TestMulticastReachesAttachedQPsOnly(t *testing.T) {
 	s := setup{transport: qpstate.UD}
 	sender, stays, leaves := s.prepared(t), s.prepared(t), s.prepared(t)
 	group := gid.MustParse("239.1.2.3")
+	joinGroup(t, group)
 	for _, e := range []*side{stays, leaves, stays} {
 		require.NoError(t, e.qp.AttachMulticast(group, 0))
 	}

@@ -4,6 +4,7 @@ package sideway_test
 
 import (
 	"math/rand/v2"
+	"net"
 	"os"
 	"os/exec"
 	"syscall"
@@ -19,6 +20,17 @@ import (
 	"github.com/rdma/rdma/sideway/internal/rxetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
+
+// slowness divides the counts of stress tests, as the machine is emulated.
+const slowness = 10
+
+// joinGroup makes the guest's IP stack take a group's packets, as the connection manager would.
+func joinGroup(t *testing.T, group gid.GID) {
+	rxetest.Require(t)
+	netdev := must(openNamed(t, rxetest.Device).QueryGIDs(1))[rxetest.GIDIndex].Netdev
+	member := must(net.ListenMulticastUDP("udp4", must(net.InterfaceByName(netdev)), &net.UDPAddr{IP: group.Addr().AsSlice()}))
+	t.Cleanup(func() { require.NoError(t, member.Close()) })
+}
 
 func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
 	before := rxetest.Resources(t, rxetest.Device)

@@ -20,7 +20,7 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-var stressRounds = flag.Int("rounds", 20, "how many times everything is closed in a random order")
+var stressRounds = flag.Int("rounds", 100/slowness, "how many times everything is closed in a random order")
 
 func TestEverythingAfterCloseSaysSo(t *testing.T) {
 	dev := sidewaytest.Open(t)

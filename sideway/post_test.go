@@ -118,25 +118,30 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 	requireRefused(t, err, "raise MaxInlineData")
 
 	// The peer has no receives, so these stay in the queue.
+	// Linux 6.1 takes up to twice what it says it granted.
 	var post *sideway.PostError
 	err = a.post(func(s *sideway.Batch) {
-		for range granted.MaxSendWR + 3 {
+		for range 2*granted.MaxSendWR + 1 {
 			s.Send(1, sideway.Buffer{})
 		}
 	})
 	require.ErrorIs(t, err, sideway.ErrQueueFull)
 	require.ErrorAs(t, err, &post)
-	require.Equal(t, granted.MaxSendWR, post.Posted)
+	require.GreaterOrEqual(t, post.Posted, granted.MaxSendWR)
+	require.NoError(t, a.qp.Drain(patient(t)))
+	require.Len(t, pollAll(t, a.sendCQ), post.Posted)
 	requireWords(t, err, "poll completions first", "requests posted")
 
-	recvs := a.qp.RecvBatch()
-	for range b.qp.Capacity().MaxRecvWR + 1 {
+	recvs := b.qp.RecvBatch()
+	for range 2*granted.MaxRecvWR + 1 {
 		recvs.Recv(1, sideway.Buffer{})
 	}
 	err = recvs.Post()
 	require.ErrorIs(t, err, sideway.ErrQueueFull)
 	require.ErrorAs(t, err, &post)
-	require.Equal(t, granted.MaxRecvWR, post.Posted)
+	require.GreaterOrEqual(t, post.Posted, granted.MaxRecvWR)
+	require.NoError(t, b.qp.Drain(patient(t)))
+	require.Len(t, pollAll(t, b.recvCQ), post.Posted)
 }
 
 func TestRequestThatWouldWedgeTheQueueIsRefused(t *testing.T) {
@@ -199,10 +204,6 @@ func TestFailedCompletionShowsItsCauseAndNoGarbage(t *testing.T) {
 		{sideway.StatusRemoteAccessError, "remote key is wrong", sideway.ConnectOptions{}, func(a, b *side, s *sideway.Batch) {
 			s.Read(7, a.mr.Range(0, 8), must(b.pd.AllocMR(8, sideway.LocalWrite)).Remote())
 		}},
-		{sideway.StatusRemoteInvalidRequest, "receive buffer is too short", sideway.ConnectOptions{}, func(a, b *side, s *sideway.Batch) {
-			b.recv(1, b.mr.Range(0, 7))
-			s.Send(7, a.mr.Range(0, 8)).Imm(1)
-		}},
 		{sideway.StatusRNRRetryExceeded, "no receive posted", sideway.ConnectOptions{RNRRetry: new(qpstate.RNRRetry(0))}, func(a, _ *side, s *sideway.Batch) {
 			s.Send(7, a.mr.Range(0, 8))
 		}},
@@ -229,6 +230,18 @@ func TestFailedCompletionShowsItsCauseAndNoGarbage(t *testing.T) {
 			requireState(t, a.qp, qpstate.Err)
 		})
 	}
+}
+
+// The statuses differ between devices, so the words must be right for each.
+func TestShortReceiveIsNamedOnBothSides(t *testing.T) {
+	a, b := setup{}.pair(t)
+	b.recv(1, b.mr.Range(0, 7))
+	a.mustPost(func(s *sideway.Batch) { s.Send(2, a.mr.Range(0, 8)).Imm(1) })
+	sent, received := sidewaytest.Next(t, a.sendCQ), sidewaytest.Next(t, b.recvCQ)
+	requireWords(t, sent.Err(), "receive buffer is too short")
+	requireWords(t, received.Err(), "longer than the receive buffer")
+	_, hasImm := received.Imm()
+	require.False(t, hasImm)
 }
 
 func TestStatusIsReadInEverySpelling(t *testing.T) {

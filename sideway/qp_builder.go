@@ -157,7 +157,7 @@ func (b QPBuilder) Build() (*QP, error) {
 	cfg.OnEvent = func(event driver.EventType) { dev.events.push(Event{Type: EventType(event), QP: qp}) }
 	drv, err := b.pd.drv.CreateQP(cfg)
 	if err != nil {
-		return nil, dev.failed(op, err, fmt.Sprintf("%v, %+v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
+		return nil, dev.failed(op, err, fmt.Sprintf("%v, %v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
 	}
 	qp.init(drv)
 	qp.claims = b.claims(qp.capacity)

@@ -1,0 +1,29 @@
+package main
+
+import (
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestBringUpPrintsEachStepAndBothMistakes(t *testing.T) {
+	out, err := os.Create(filepath.Join(t.TempDir(), "out"))
+	require.NoError(t, err)
+	defer out.Close()
+	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
+	os.Stdout = out //nolint:reassign // to read what the example prints
+
+	require.NoError(t, run(sidewaytest.Open(t).Name()))
+	printed, err := os.ReadFile(out.Name())
+	require.NoError(t, err)
+	require.Regexp(t, `(?s)RESET -> INIT: .*INIT -> RTR: .*PathMTU=1024.*RTR -> RTS: .*verified +"hello, fabric".*`+
+		`go RESET -> INIT -> RTR -> RTS.*missing PKeyIndex`, string(printed))
+}
+
+func TestUnknownDeviceIsAnError(t *testing.T) {
+	require.ErrorContains(t, run("mlx5_99"), `"mlx5_99"`)
+}
