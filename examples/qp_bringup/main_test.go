@@ -15,7 +15,7 @@ func TestBringUpPrintsEachStepAndBothMistakes(t *testing.T) {
 	require.NoError(t, err)
 	defer out.Close()
 	defer func(stdout *os.File) { os.Stdout = stdout }(os.Stdout)
-	os.Stdout = out //nolint:reassign // to read what the example prints
+	os.Stdout = out
 
 	require.NoError(t, run(sidewaytest.Open(t).Name()))
 	printed, err := os.ReadFile(out.Name())
