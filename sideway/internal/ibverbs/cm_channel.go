@@ -1,0 +1,226 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "cm.h"
+import "C"
+
+import (
+	"errors"
+	"net/netip"
+	"sync"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// CM is the kernel's connection manager, which serves every real device.
+type CM struct{}
+
+// CM returns the kernel's connection manager.
+func (*device) CM() driver.CM { return CM{} }
+
+var loadCM = sync.OnceValue(func() error {
+	if err := loadVerbs(); err != nil {
+		return err
+	}
+	lib, err := openLibrary("librdmacm.so.1")
+	if err != nil {
+		return err
+	}
+	const v1 = "RDMACM_1.0"
+	t := &C.sw_cm
+	return lib.resolve([]symbol{
+		{&t.rdma_create_event_channel, "rdma_create_event_channel", v1, false},
+		{&t.rdma_destroy_event_channel, "rdma_destroy_event_channel", v1, false},
+		{&t.rdma_get_cm_event, "rdma_get_cm_event", v1, false},
+		{&t.rdma_ack_cm_event, "rdma_ack_cm_event", v1, false},
+		{&t.rdma_create_id, "rdma_create_id", v1, false},
+		{&t.rdma_destroy_id, "rdma_destroy_id", v1, false},
+		{&t.rdma_set_option, "rdma_set_option", v1, false},
+		{&t.rdma_bind_addr, "rdma_bind_addr", v1, false},
+		{&t.rdma_listen, "rdma_listen", v1, false},
+		{&t.rdma_resolve_addr, "rdma_resolve_addr", v1, false},
+		{&t.rdma_resolve_route, "rdma_resolve_route", v1, false},
+		{&t.rdma_connect, "rdma_connect", v1, false},
+		{&t.rdma_accept, "rdma_accept", v1, false},
+		{&t.rdma_reject, "rdma_reject", v1, false},
+		{&t.rdma_notify, "rdma_notify", v1, false},
+		{&t.rdma_disconnect, "rdma_disconnect", v1, false},
+		{&t.rdma_leave_multicast, "rdma_leave_multicast", v1, false},
+		{&t.rdma_join_multicast_ex, "rdma_join_multicast_ex", "RDMACM_1.1", false},
+		{&t.rdma_establish, "rdma_establish", "RDMACM_1.2", false},
+		{&t.rdma_init_qp_attr, "rdma_init_qp_attr", "RDMACM_1.2", false},
+
+		{&t.rdma_set_local_ece, "rdma_set_local_ece", "RDMACM_1.3", true},
+		{&t.rdma_get_remote_ece, "rdma_get_remote_ece", "RDMACM_1.3", true},
+	})
+})
+
+// cmChannel is the one event channel of all the process's ids, open while there are any.
+type cmChannel struct {
+	c       *C.struct_sw_rdma_event_channel
+	watcher *watcher
+	event   C.struct_sw_cm_copy // the watcher's
+
+	// Under cmState.mu. Events name ids and groups by token, never by address: an address may
+	// be another's by the time that Go looks it up.
+	ids    map[C.uintptr_t]*cmID
+	groups map[C.uintptr_t]netip.Addr
+}
+
+var cmState struct {
+	mu        sync.Mutex
+	channel   *cmChannel
+	lastToken C.uintptr_t
+}
+
+// NewID makes an id on the shared event channel.
+func (CM) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CMID, error) {
+	id, err := reserveID(onEvent)
+	if err != nil {
+		return nil, err
+	}
+	if id.c, err = C.sw_cm_create_id(id.channel.c, id.token, C.uint(space)); id.c == nil {
+		id.forget()
+		return nil, refusal(err)
+	}
+	return id, nil
+}
+
+func reserveID(onEvent func(driver.CMEvent)) (*cmID, error) {
+	if err := loadCM(); err != nil {
+		return nil, err
+	}
+	cmState.mu.Lock()
+	defer cmState.mu.Unlock()
+	if cmState.channel == nil {
+		ch, err := openCMChannel()
+		if err != nil {
+			return nil, err
+		}
+		cmState.channel = ch
+	}
+	id := cmState.channel.add()
+	id.onEvent = onEvent
+	return id, nil
+}
+
+func openCMChannel() (*cmChannel, error) {
+	c, err := C.sw_cm_create_channel()
+	if c == nil {
+		return nil, diagnoseCM(refusal(err))
+	}
+	ch := &cmChannel{c: c, ids: map[C.uintptr_t]*cmID{}, groups: map[C.uintptr_t]netip.Addr{}}
+	if ch.watcher, err = watch(&c.fd, ch.drain, ch.broken); err != nil {
+		C.sw_cm_destroy_channel(c)
+		return nil, err
+	}
+	return ch, nil
+}
+
+func diagnoseCM(err error) error {
+	const node = "/dev/infiniband/rdma_cm"
+	switch {
+	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENODEV):
+		return missing("%s is missing: run `modprobe rdma_ucm`, or pass it to the container", node)
+	case errors.Is(err, syscall.EACCES), errors.Is(err, syscall.EPERM):
+		return &problem{"this user may not open " + node + ": give it mode 0666, or allow it in the container", syscall.EACCES}
+	}
+	return err
+}
+
+// add needs cmState.mu.
+func (ch *cmChannel) add() *cmID {
+	cmState.lastToken++
+	id := &cmID{channel: ch, token: cmState.lastToken}
+	ch.ids[id.token] = id
+	return id
+}
+
+// forget drops the id from the channel, and closes that after its last.
+func (id *cmID) forget() {
+	ch := id.channel
+	cmState.mu.Lock()
+	delete(ch.ids, id.token)
+	last := len(ch.ids) == 0
+	if last {
+		cmState.channel = nil
+	}
+	cmState.mu.Unlock()
+	if last {
+		ch.watcher.stop()
+		C.sw_cm_destroy_channel(ch.c)
+	}
+}
+
+func (ch *cmChannel) drain() error {
+	for {
+		switch err := errnoOf(C.sw_cm_next_event(ch.c, &ch.event)); {
+		case err == nil:
+			ch.dispatch(&ch.event)
+		case errors.Is(err, syscall.EAGAIN):
+			return nil
+		case !errors.Is(err, syscall.EINTR):
+			return err
+		}
+	}
+}
+
+// broken ends every id, as none will get another event.
+func (ch *cmChannel) broken(error) {
+	cmState.mu.Lock()
+	defer cmState.mu.Unlock()
+	for _, id := range ch.ids {
+		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
+	}
+}
+
+func (ch *cmChannel) dispatch(e *C.struct_sw_cm_copy) {
+	event := eventFromC(e)
+	cmState.mu.Lock()
+	id := ch.ids[e.token]
+	event.Group = ch.groups[e.group]
+	if id != nil && e.request != nil {
+		request := ch.add()
+		request.c, e.request.context = e.request, request.token
+		event.Request = request
+	}
+	cmState.mu.Unlock()
+	switch {
+	case id != nil:
+		id.onEvent(event)
+	case e.request != nil: // its listener was closed just now
+		C.sw_cm_destroy_id(e.request)
+	}
+}
+
+func eventFromC(e *C.struct_sw_cm_copy) driver.CMEvent {
+	event := driver.CMEvent{
+		Type:  driver.CMEventType(e._type),
+		Route: routeFromC(&e.place),
+		Params: driver.CMParams{
+			ResponderResources: uint8(e.conn.responder_resources),
+			InitiatorDepth:     uint8(e.conn.initiator_depth),
+			FlowControl:        e.conn.flow_control != 0,
+			RetryCount:         uint8(e.conn.retry_count),
+			RNRRetry:           uint8(e.conn.rnr_retry_count),
+			SRQ:                e.conn.srq != 0,
+			QPNum:              qpstate.QPNum(e.conn.qp_num),
+		},
+		ECE:     driver.ECE{VendorID: uint32(e.ece.vendor_id), Options: uint32(e.ece.options)},
+		Address: addressFromC(&e.address),
+		QKey:    uint32(e.qkey),
+	}
+	if n := e.conn.private_data_len; n > 0 {
+		event.Params.PrivateData = C.GoBytes(unsafe.Pointer(&e.data), C.int(n))
+	}
+	if e.status < 0 {
+		event.Errno = syscall.Errno(-e.status)
+	} else {
+		event.Reason = int(e.status)
+	}
+	return event
+}

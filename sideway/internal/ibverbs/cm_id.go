@@ -1,0 +1,196 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "cm.h"
+import "C"
+
+import (
+	"encoding/binary"
+	"math/bits"
+	"net"
+	"net/netip"
+	"strconv"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// cmID is an rdma_cm_id. Its channel is not synchronous, so no call here waits for an event.
+type cmID struct {
+	c       *C.struct_sw_rdma_cm_id
+	channel *cmChannel
+	token   C.uintptr_t
+	onEvent func(driver.CMEvent)
+	groups  map[netip.Addr]C.uintptr_t
+}
+
+func (id *cmID) OnEvent(onEvent func(driver.CMEvent)) { id.onEvent = onEvent }
+
+func (id *cmID) SetOption(option driver.CMOption, value int) error {
+	return errnoOf(C.sw_cm_set_option(id.c, C.int(option), C.int(value)))
+}
+
+func (id *cmID) SetECE(ece driver.ECE) error {
+	return errnoOf(C.sw_cm_set_ece(id.c, C.uint32_t(ece.VendorID), C.uint32_t(ece.Options)))
+}
+
+func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
+	var place C.struct_sw_cm_place
+	address, err := sockaddrToC(addr)
+	if err == nil {
+		err = errnoOf(C.sw_cm_bind(id.c, address, &place))
+	}
+	return routeFromC(&place), err
+}
+
+func (id *cmID) Listen() error { return errnoOf(C.sw_cm_listen(id.c)) }
+
+func (id *cmID) ResolveAddr(dest netip.AddrPort, timeout time.Duration) error {
+	address, err := sockaddrToC(dest)
+	if err != nil {
+		return err
+	}
+	return errnoOf(C.sw_cm_resolve_addr(id.c, address, C.int(timeout.Milliseconds())))
+}
+
+func (id *cmID) ResolveRoute(timeout time.Duration) error {
+	return errnoOf(C.sw_cm_resolve_route(id.c, C.int(timeout.Milliseconds())))
+}
+
+func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
+	attr := C.struct_sw_ibv_qp_attr{qp_state: C.uint32_t(state)}
+	err := errnoOf(C.sw_cm_qp_attr(id.c, &attr))
+	return attributesFromC(&attr), err
+}
+
+func paramsToC(p driver.CMParams) C.struct_sw_rdma_conn_param {
+	return C.struct_sw_rdma_conn_param{
+		private_data_len:    C.uint8_t(len(p.PrivateData)),
+		responder_resources: C.uint8_t(p.ResponderResources),
+		initiator_depth:     C.uint8_t(p.InitiatorDepth),
+		flow_control:        flag(p.FlowControl),
+		retry_count:         C.uint8_t(p.RetryCount),
+		rnr_retry_count:     C.uint8_t(p.RNRRetry),
+		srq:                 flag(p.SRQ),
+		qp_num:              C.uint32_t(p.QPNum),
+	}
+}
+
+func privateData(data []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(data)) }
+
+func (id *cmID) Connect(p driver.CMParams) error {
+	return errnoOf(C.sw_cm_connect(id.c, paramsToC(p), privateData(p.PrivateData)))
+}
+
+func (id *cmID) Establish() error { return errnoOf(C.sw_cm_establish(id.c)) }
+
+func (id *cmID) Accept(p driver.CMParams) error {
+	return errnoOf(C.sw_cm_accept(id.c, paramsToC(p), privateData(p.PrivateData)))
+}
+
+func (id *cmID) Reject(data []byte) error {
+	data = append([]byte(nil), data...) // cgo would check all of the object that the caller's lies in
+	return errnoOf(C.sw_cm_reject(id.c, privateData(data), C.uint8_t(len(data))))
+}
+
+func (id *cmID) Notify() error { return errnoOf(C.sw_cm_notify(id.c)) }
+
+func (id *cmID) Disconnect() error { return errnoOf(C.sw_cm_disconnect(id.c)) }
+
+func (id *cmID) Join(group netip.Addr, sendOnly bool) error {
+	address, err := sockaddrToC(netip.AddrPortFrom(group, 0))
+	if err != nil {
+		return err
+	}
+	cmState.mu.Lock()
+	cmState.lastToken++
+	token := cmState.lastToken
+	id.channel.groups[token] = group
+	cmState.mu.Unlock()
+	if id.groups == nil {
+		id.groups = map[netip.Addr]C.uintptr_t{}
+	}
+	id.groups[group] = token
+	if err = errnoOf(C.sw_cm_join(id.c, address, C.int(flag(sendOnly)), token)); err != nil {
+		id.forgetGroup(group)
+	}
+	return err
+}
+
+func (id *cmID) Leave(group netip.Addr) error {
+	defer id.forgetGroup(group)
+	address, err := sockaddrToC(netip.AddrPortFrom(group, 0))
+	if err != nil {
+		return err
+	}
+	return errnoOf(C.sw_cm_leave(id.c, address))
+}
+
+func (id *cmID) forgetGroup(group netip.Addr) {
+	cmState.mu.Lock()
+	defer cmState.mu.Unlock()
+	delete(id.channel.groups, id.groups[group])
+	delete(id.groups, group)
+}
+
+// Close may wait in C for an event that the watcher is copying at this moment, and for nothing else.
+func (id *cmID) Close() error {
+	defer id.forget()
+	return errnoOf(C.sw_cm_destroy_id(id.c))
+}
+
+func routeFromC(place *C.struct_sw_cm_place) driver.CMRoute {
+	return driver.CMRoute{
+		Device: C.GoString(&place.name[0]),
+		GUID:   uint64(place.guid),
+		Port:   uint8(place.port),
+		Local:  sockaddrFromC(&place.local),
+		Remote: sockaddrFromC(&place.remote),
+	}
+}
+
+// An IPv4 socket address has its four bytes where an IPv6 one has its flow label.
+
+func sockaddrToC(addr netip.AddrPort) (c C.sw_cm_address, err error) {
+	raw, ip := (*syscall.RawSockaddrInet6)(unsafe.Pointer(&c)), addr.Addr()
+	raw.Port = bits.ReverseBytes16(addr.Port())
+	if ip.Is4() {
+		raw.Family, raw.Flowinfo = syscall.AF_INET, binary.NativeEndian.Uint32(ip.AsSlice())
+		return c, nil
+	}
+	raw.Family, raw.Addr = syscall.AF_INET6, ip.As16()
+	raw.Scope_id, err = zoneIndex(ip.Zone())
+	return c, err
+}
+
+func zoneIndex(zone string) (uint32, error) {
+	if index, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
+		return uint32(index), nil
+	}
+	link, err := net.InterfaceByName(zone)
+	if err != nil {
+		return 0, &problem{"there is no interface " + strconv.Quote(zone) + ": see `ip link`", syscall.ENXIO}
+	}
+	return uint32(link.Index), nil
+}
+
+func sockaddrFromC(c *C.sw_cm_address) netip.AddrPort {
+	raw := (*syscall.RawSockaddrInet6)(unsafe.Pointer(c))
+	var ip netip.Addr
+	switch raw.Family {
+	case syscall.AF_INET:
+		ip = netip.AddrFrom4([4]byte(binary.NativeEndian.AppendUint32(nil, raw.Flowinfo)))
+	case syscall.AF_INET6:
+		ip = netip.AddrFrom16(raw.Addr).Unmap()
+		if raw.Scope_id != 0 && ip.IsLinkLocalUnicast() {
+			ip = ip.WithZone(strconv.FormatUint(uint64(raw.Scope_id), 10))
+		}
+	default:
+		return netip.AddrPort{}
+	}
+	return netip.AddrPortFrom(ip, bits.ReverseBytes16(raw.Port))
+}

@@ -1,0 +1,168 @@
+package soft
+
+import (
+	"net/netip"
+	"syscall"
+	"time"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// CM returns the device's connection manager.
+func (c *context) CM() driver.CM { return cmManager{c.dev} }
+
+type cmManager struct{ dev *Device }
+
+// cmState follows the states of InfiniBand's connection protocol.
+type cmState uint8
+
+const (
+	cmIdle cmState = iota
+	cmBound
+	cmListening
+	cmAddrResolved
+	cmRouteResolved
+	cmRequestSent
+	cmRequestReceived
+	cmReplySent
+	cmReplyReceived
+	cmEstablished
+	cmDisconnectSent
+	cmDisconnectReceived
+	cmEnded
+)
+
+// cmID is an id. Its node's lock guards all but the first three fields.
+type cmID struct {
+	node  *cmNode
+	dev   *Device
+	space driver.PortSpace
+
+	onEvent       func(driver.CMEvent)
+	state         cmState
+	binding       cmBinding
+	claimed       cmPort // empty until it is bound; a request never is
+	local, remote netip.AddrPort
+	source        gid.Entry // on port 0 until an address ties the id to one
+	lost          bool      // told that its device or address is gone
+	ackTimeout    *uint8
+
+	link       *cmLink
+	conn       uint64
+	path       cmPath
+	self, peer cmSide
+	timer      *time.Timer
+}
+
+// cmUsers are the ids of one device.
+type cmUsers struct {
+	ids     map[*cmID]struct{}
+	unwatch func()
+}
+
+func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CMID, error) {
+	if m.dev.Failed() {
+		return nil, syscall.ENODEV
+	}
+	node, err := holdCMNode()
+	if err != nil {
+		return nil, err
+	}
+	node.mu.Lock()
+	defer node.mu.Unlock()
+	id := node.newID(m.dev, space)
+	id.onEvent = onEvent
+	return id, nil
+}
+
+func (n *cmNode) newID(dev *Device, space driver.PortSpace) *cmID {
+	n.serial++
+	id := &cmID{node: n, dev: dev, space: space, binding: cmBinding{node: n.name, serial: n.serial}}
+	id.self.PSN = qpstate.RandomPSN()
+	if n.devices[dev] == nil {
+		n.devices[dev] = &cmUsers{map[*cmID]struct{}{}, dev.Watch(func() { n.deviceChanged(dev) })}
+	}
+	n.devices[dev].ids[id] = struct{}{}
+	return id
+}
+
+// deviceChanged tells the ids that have lost their device, or their address on it.
+func (n *cmNode) deviceChanged(dev *Device) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.devices[dev] == nil {
+		return
+	}
+	for id := range n.devices[dev].ids {
+		switch {
+		case id.lost:
+		case dev.Failed():
+			id.lost = true
+			id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
+		case id.source.Port != 0 && !dev.port(id.source.Port).has(&id.source.GID, id.source.Type):
+			id.lost = true
+			id.onEvent(driver.CMEvent{Type: driver.CMAddrChange})
+		}
+	}
+}
+
+func (id *cmID) datagram() bool { return id.space == driver.PortSpaceUDP }
+
+// reachable reports whether the id's messages get in and out.
+func (id *cmID) reachable() bool { return !id.dev.Failed() && id.dev.port(id.source.Port).up() }
+
+// OnEvent runs inside a callback, so the lock is held.
+func (id *cmID) OnEvent(onEvent func(driver.CMEvent)) { id.onEvent = onEvent }
+
+func (id *cmID) SetOption(option driver.CMOption, value int) error {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	switch option {
+	case driver.OptionTOS:
+		id.path.TrafficClass = uint8(value)
+	case driver.OptionReuseAddr:
+		id.binding.reuse = value != 0
+	case driver.OptionIPv6Only:
+		id.binding.ipv6Only = value != 0
+	case driver.OptionAckTimeout:
+		id.ackTimeout = new(uint8(value))
+	}
+	return nil
+}
+
+func (id *cmID) SetECE(ece driver.ECE) error {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	id.self.ECE = ece
+	return nil
+}
+
+func (id *cmID) route() driver.CMRoute {
+	route := driver.CMRoute{Port: id.source.Port, Local: id.local, Remote: id.remote}
+	if route.Port != 0 {
+		route.Device, route.GUID = id.dev.info.Name, id.dev.info.GUID
+	}
+	return route
+}
+
+func (id *cmID) Close() error {
+	n := id.node
+	_ = id.step(func() (*cmMessage, error) {
+		farewell := id.farewell()
+		id.enter(cmEnded)
+		delete(n.listeners, id)
+		users := n.devices[id.dev]
+		if delete(users.ids, id); len(users.ids) == 0 {
+			users.unwatch()
+			delete(n.devices, id.dev)
+		}
+		return farewell, nil
+	})
+	if id.claimed != "" {
+		id.claimed.remove(id.binding)
+	}
+	n.release()
+	return nil
+}

@@ -1,0 +1,228 @@
+package soft
+
+import (
+	"cmp"
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// A loopback address stands for whichever software device listens there. Any other address
+// must be in a device's GID table.
+
+const (
+	cmDefaultAckTimeout = 17 // as the kernel's on RoCE
+	cmBindTries         = 4
+	cmMulticastQPNum    = 1<<24 - 1
+)
+
+func cmLoopback(like netip.Addr) netip.Addr {
+	if like.Is4() {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1})
+	}
+	return netip.IPv6Loopback()
+}
+
+// cmSource returns the best GID that passes the filters, on a port that is up if there is one.
+func (d *Device) cmSource(filters ...gid.Filter) (best gid.Entry, ok bool) {
+	for _, p := range d.Ports() {
+		entry, err := p.GIDs.Select(filters...)
+		if err == nil && p.Up {
+			return entry, true
+		}
+		if err == nil && !ok {
+			best, ok = entry, true
+		}
+	}
+	return best, ok
+}
+
+func cmExactly(addr netip.Addr) gid.Filter {
+	return gid.InSubnet(netip.PrefixFrom(addr.WithZone(""), addr.BitLen()))
+}
+
+func (n *cmNode) knows(addr netip.Addr) bool {
+	for dev := range n.devices {
+		if _, ok := dev.cmSource(cmExactly(addr)); ok {
+			return true
+		}
+	}
+	return addr.IsLoopback()
+}
+
+func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
+	ip := addr.Addr().WithZone("")
+	source, ok := id.dev.cmSource(cmExactly(ip))
+	if !ok && ip.IsLoopback() {
+		source, ok = id.dev.cmSource()
+	}
+	if !ok && !ip.IsUnspecified() {
+		return driver.CMRoute{}, syscall.ENODEV
+	}
+	port, err := id.claim(ip, addr.Port())
+	if err != nil {
+		return driver.CMRoute{}, err
+	}
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	id.state, id.source, id.local = cmBound, source, netip.AddrPortFrom(ip, port)
+	return id.route(), nil
+}
+
+// claim works on files, and so without the lock. Only a listener's binding is read by others.
+func (id *cmID) claim(ip netip.Addr, port uint16) (_ uint16, err error) {
+	n := id.node
+	id.binding.addr = ip
+	if port == 0 {
+		port, err = n.claimAny(id.space, id.binding)
+	} else {
+		err = n.claim(n.port(id.space, port), id.binding, cmBindTries)
+	}
+	if err == nil {
+		id.claimed = n.port(id.space, port)
+	}
+	return port, err
+}
+
+func (id *cmID) Listen() error {
+	if shared := id.binding; shared.reuse { // a listener shares with nobody
+		alone := shared
+		alone.reuse = false
+		if err := id.node.claim(id.claimed, alone, cmBindTries); err != nil {
+			return err
+		}
+		id.claimed.remove(shared)
+		id.binding = alone
+	}
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	id.state = cmListening
+	id.node.listeners[id] = struct{}{}
+	return nil
+}
+
+func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
+	ip := dest.Addr().WithZone("")
+	if ip.IsUnspecified() {
+		ip = cmLoopback(ip)
+	}
+	source, errno := id.sourceFor(ip)
+	local := id.local
+	if errno == 0 && (!local.IsValid() || local.Addr().IsUnspecified()) {
+		from := source.GID.Addr()
+		if from.Is4() != ip.Is4() {
+			from = cmLoopback(ip)
+		}
+		port := local.Port()
+		if !local.IsValid() {
+			var err error
+			if port, err = id.claim(from, 0); err != nil {
+				return err
+			}
+		}
+		local = netip.AddrPortFrom(from, port)
+	}
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	if errno != 0 {
+		id.onEvent(driver.CMEvent{Type: driver.CMAddrError, Errno: errno})
+		return nil
+	}
+	id.state, id.source, id.local, id.remote = cmAddrResolved, source, local, netip.AddrPortFrom(ip, dest.Port())
+	id.onEvent(driver.CMEvent{Type: driver.CMAddrResolved, Route: id.route()})
+	return nil
+}
+
+func (id *cmID) sourceFor(dest netip.Addr) (gid.Entry, syscall.Errno) {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	if !id.node.knows(dest) && !(id.datagram() && dest.IsMulticast()) {
+		return gid.Entry{}, syscall.ENODEV
+	}
+	source, ok := id.source, id.source.Port != 0
+	if !ok && !dest.IsLoopback() {
+		source, ok = id.dev.cmSource(gid.ForPeer(gid.FromAddr(dest)))
+	}
+	if !ok {
+		source, ok = id.dev.cmSource()
+	}
+	if !ok || id.dev.port(source.Port).down.Load() {
+		return source, syscall.ENETUNREACH
+	}
+	return source, 0
+}
+
+func (id *cmID) ResolveRoute(time.Duration) error {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	id.path.MTU = id.dev.port(id.source.Port).shape.MTU
+	id.path.AckTimeout = cmp.Or(id.ackTimeoutOr(0), cmDefaultAckTimeout)
+	id.path.FlowLabel = rand.Uint32N(uint32(ah.MaxFlowLabel)) + 1
+	id.state = cmRouteResolved
+	id.onEvent(driver.CMEvent{Type: driver.CMRouteResolved})
+	return nil
+}
+
+func (id *cmID) ackTimeoutOr(fallback uint8) uint8 {
+	if id.ackTimeout != nil {
+		return *id.ackTimeout
+	}
+	return fallback
+}
+
+// pathTo returns the way from this id to a port or a group.
+func (id *cmID) pathTo(to gid.GID, lid ah.LID) ah.Address {
+	return ah.Address{
+		Port: id.source.Port, DestLID: lid, Global: true, DestGID: to,
+		SourceGIDIndex: id.source.Index, SourceGIDSet: true, HopLimit: ah.DefaultHopLimit,
+		TrafficClass: ah.TrafficClass(id.path.TrafficClass), FlowLabel: ah.FlowLabel(id.path.FlowLabel),
+	}
+}
+
+func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	attrs := qpstate.Attributes{State: state, Port: id.source.Port}
+	hasPeer := slices.Contains([]cmState{cmRequestReceived, cmReplySent, cmReplyReceived, cmEstablished}, id.state)
+	switch {
+	case id.datagram():
+		attrs.QKey = driver.UDPQKey
+	case id.state > cmEstablished, !hasPeer && state != qpstate.Init:
+		return attrs, syscall.EINVAL
+	case state == qpstate.RTR:
+		attrs.AddressVector, attrs.PathMTU = id.pathTo(id.peer.GID, id.peer.LID), id.path.MTU
+		attrs.DestQPNum, attrs.RQPSN, attrs.MaxDestReadAtomic = id.peer.QPNum, id.self.PSN, id.peer.InitiatorDepth
+	case state == qpstate.RTS:
+		attrs.SQPSN, attrs.MaxReadAtomic = id.peer.PSN, id.peer.ResponderResources
+		attrs.Timeout = qpstate.Timeout(id.ackTimeoutOr(id.path.AckTimeout))
+		attrs.RetryCount, attrs.RNRRetry = qpstate.RetryCount(id.path.RetryCount), qpstate.RNRRetry(id.peer.RNRRetry)
+	}
+	return attrs, nil
+}
+
+// Join has no switch to tell; it only names the group.
+func (id *cmID) Join(group netip.Addr, _ bool) error {
+	id.node.mu.Lock()
+	defer id.node.mu.Unlock()
+	mgid, mlid := gid.FromAddr(group), ah.LID(0)
+	if id.source.Type != gid.RoCEv2 && group.Is4() {
+		mgid[0], mgid[1] = 0xff, 0x0e
+	}
+	if id.dev.port(id.source.Port).shape.InfiniBand {
+		mlid = firstGroupLID
+	}
+	id.onEvent(driver.CMEvent{
+		Type: driver.CMMulticastJoin, Group: group, Address: id.pathTo(mgid, mlid),
+		Params: driver.CMParams{QPNum: cmMulticastQPNum}, QKey: driver.UDPQKey,
+	})
+	return nil
+}
+
+func (id *cmID) Leave(netip.Addr) error { return nil }

@@ -1,0 +1,282 @@
+package soft
+
+import (
+	"slices"
+	"syscall"
+	"time"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const (
+	// cmPatience is about how long the kernel repeats a message that gets no answer.
+	cmPatience = 64 * time.Second
+
+	cmRejectInvalidGID = 12
+)
+
+// step changes the id under the lock, and then sends the message that the change gave, if any.
+func (id *cmID) step(change func() (*cmMessage, error)) error {
+	id.node.mu.Lock()
+	m, err := change()
+	link := id.link
+	sends := m != nil && id.reachable()
+	id.node.mu.Unlock()
+	if sends {
+		link.send(m)
+	}
+	return err
+}
+
+func (id *cmID) in(states ...cmState) bool { return slices.Contains(states, id.state) }
+
+// enter changes state, and bounds the wait for an answer in those that have one.
+func (id *cmID) enter(state cmState) {
+	id.state = state
+	if id.timer != nil {
+		id.timer.Stop()
+		id.timer = nil
+	}
+	switch state {
+	case cmRequestSent, cmReplySent:
+		id.giveUpWith(driver.CMUnreachable)
+	case cmDisconnectSent:
+		id.giveUpWith(driver.CMDisconnected)
+	case cmEnded:
+		if id.link != nil && id.link.ids[id.conn] == id {
+			delete(id.link.ids, id.conn)
+		}
+	}
+}
+
+func (id *cmID) giveUpWith(event driver.CMEventType) {
+	waiting := id.state
+	id.timer = time.AfterFunc(cmPatience, func() {
+		id.node.mu.Lock()
+		defer id.node.mu.Unlock()
+		if id.state == waiting {
+			id.enter(cmEnded)
+			id.onEvent(driver.CMEvent{Type: event, Errno: syscall.ETIMEDOUT})
+		}
+	})
+}
+
+func (id *cmID) message(kind cmKind) *cmMessage {
+	return &cmMessage{Conn: id.conn, Kind: kind, Datagram: id.datagram()}
+}
+
+// introduction is a request or a reply.
+func (id *cmID) introduction(kind cmKind, p driver.CMParams) (*cmMessage, error) {
+	m := id.message(kind)
+	if len(p.PrivateData) > m.dataSize() {
+		return nil, syscall.EINVAL
+	}
+	copy(m.Data[:], p.PrivateData)
+	s := &id.self
+	s.GID, s.GIDType, s.LID = id.source.GID, id.source.Type, id.dev.port(id.source.Port).shape.LID
+	s.QPNum, s.RNRRetry, s.FlowControl, s.SRQ = p.QPNum, p.RNRRetry, p.FlowControl, p.SRQ
+	s.ResponderResources, s.InitiatorDepth = p.ResponderResources, p.InitiatorDepth
+	m.Side = *s
+	return m, nil
+}
+
+func (id *cmID) Connect(p driver.CMParams) error {
+	link, err := id.findListener()
+	if err != nil {
+		return err
+	}
+	return id.step(func() (*cmMessage, error) {
+		id.conn, id.path.RetryCount = id.binding.serial, p.RetryCount
+		m, err := id.introduction(cmRequest, p)
+		if err != nil {
+			return nil, err
+		}
+		m.Source, m.Dest, m.Path = cmAddressOf(id.local), cmAddressOf(id.remote), id.path
+		m.Process, m.Shared = cmProcessToken, id.dev.shared
+		id.enter(cmRequestSent)
+		if link == nil || link.ids == nil {
+			id.receive(m.rejection(driver.RejectNoListener))
+			return nil, nil
+		}
+		id.link, link.ids[id.conn] = link, id
+		return m, nil
+	})
+}
+
+// findListener returns the link to the process that holds the peer's port, or nil if none does.
+func (id *cmID) findListener() (*cmLink, error) {
+	for _, b := range id.node.port(id.space, id.remote.Port()).bindings() {
+		if b.reuse || !b.covers(id.remote.Addr()) {
+			continue
+		}
+		if link, err := id.node.call(b.node); !nobodyListens(err) {
+			return link, err
+		}
+	}
+	return nil, nil
+}
+
+func (id *cmID) listensFor(m *cmMessage) bool {
+	dest := m.Dest.addrPort()
+	inReach := m.Process == cmProcessToken || m.Shared && id.dev.shared
+	return inReach && !id.lost && id.datagram() == m.Datagram && id.local.Port() == dest.Port() && id.binding.covers(dest.Addr())
+}
+
+// spawn makes the id of a request, or returns its rejection.
+func (id *cmID) spawn(link *cmLink, m *cmMessage) *cmMessage {
+	dest := m.Dest.addrPort()
+	suits := []gid.Filter{gid.ForPeer(m.Side.GID), gid.OfType(m.Side.GIDType), cmExactly(dest.Addr())}
+	source, ok := id.dev.cmSource(suits...)
+	if !ok && dest.Addr().IsLoopback() {
+		source, ok = id.dev.cmSource(suits[:2]...)
+	}
+	if !ok {
+		return m.rejection(cmRejectInvalidGID)
+	}
+	if !id.dev.port(source.Port).up() {
+		return nil
+	}
+	id.node.users.Add(1) // the listener holds the node meanwhile
+	r := id.node.newID(id.dev, id.space)
+	r.state, r.source, r.local, r.remote = cmRequestReceived, source, dest, m.Source.addrPort()
+	r.link, r.conn, r.path, r.peer = link, m.Conn, m.Path, m.Side
+	link.ids[m.Conn] = r
+	id.onEvent(driver.CMEvent{Type: driver.CMConnectRequest, Request: r, Route: r.route(), Params: m.params(), ECE: m.ece()})
+	return nil
+}
+
+func (m *cmMessage) ece() driver.ECE {
+	if m.Datagram {
+		return driver.ECE{}
+	}
+	return m.Side.ECE
+}
+
+func (id *cmID) Accept(p driver.CMParams) error {
+	return id.step(func() (*cmMessage, error) {
+		if id.state != cmRequestReceived {
+			return nil, syscall.EINVAL
+		}
+		id.self.ECE.VendorID = id.peer.ECE.VendorID
+		m, err := id.introduction(cmReply, p)
+		switch {
+		case err != nil:
+		case id.datagram():
+			id.enter(cmEnded)
+		default:
+			id.enter(cmReplySent)
+		}
+		return m, err
+	})
+}
+
+func (id *cmID) Establish() error {
+	return id.step(func() (*cmMessage, error) {
+		if id.state != cmReplyReceived {
+			return nil, syscall.EINVAL
+		}
+		id.enter(cmEstablished)
+		return id.message(cmReady), nil
+	})
+}
+
+func (id *cmID) Reject(data []byte) error {
+	return id.step(func() (*cmMessage, error) {
+		m := id.message(cmReject).rejection(driver.RejectByPeer)
+		if !id.in(cmRequestReceived, cmReplyReceived) || len(data) > m.dataSize() {
+			return nil, syscall.EINVAL
+		}
+		copy(m.Data[:], data)
+		id.enter(cmEnded)
+		return m, nil
+	})
+}
+
+func (id *cmID) Notify() error {
+	return id.step(func() (*cmMessage, error) {
+		switch id.state {
+		case cmEstablished:
+			return nil, syscall.EISCONN
+		case cmReplySent:
+			id.receive(id.message(cmReady))
+			return nil, nil
+		}
+		return nil, syscall.EINVAL
+	})
+}
+
+func (id *cmID) Disconnect() error {
+	return id.step(func() (*cmMessage, error) {
+		switch id.state {
+		case cmEstablished:
+			id.enter(cmDisconnectSent)
+			return id.message(cmDisconnect), nil
+		case cmDisconnectReceived:
+			id.enter(cmEnded)
+			return id.message(cmDisconnectReply), nil
+		}
+		return nil, nil
+	})
+}
+
+// farewell is what the kernel sends for an id that is destroyed.
+func (id *cmID) farewell() *cmMessage {
+	switch id.state {
+	case cmRequestSent:
+		return id.message(cmReject).rejection(driver.RejectTimeout)
+	case cmRequestReceived, cmReplySent, cmReplyReceived:
+		return id.message(cmReject).rejection(driver.RejectByPeer)
+	case cmEstablished:
+		return id.message(cmDisconnect)
+	case cmDisconnectReceived:
+		return id.message(cmDisconnectReply)
+	}
+	return nil
+}
+
+// peerLeft stands in for the farewell of a process that has ended.
+func (id *cmID) peerLeft() {
+	if id.in(cmEstablished, cmDisconnectSent, cmDisconnectReceived) {
+		id.receive(id.message(cmDisconnect))
+		return
+	}
+	id.receive(id.message(cmReject).rejection(driver.RejectByPeer))
+}
+
+// receive ignores a message that does not suit the state, as the kernel does.
+func (id *cmID) receive(m *cmMessage) {
+	var event driver.CMEvent
+	switch {
+	case m.Kind == cmReply && id.state == cmRequestSent && id.datagram():
+		id.enter(cmEnded)
+		event = driver.CMEvent{Type: driver.CMEstablished, Params: m.params(), Address: id.pathTo(m.Side.GID, m.Side.LID), QKey: driver.UDPQKey}
+	case m.Kind == cmReply && id.state == cmRequestSent:
+		id.peer = m.Side
+		id.enter(cmReplyReceived)
+		event = driver.CMEvent{Type: driver.CMConnectResponse, Params: m.params(), ECE: m.ece()}
+	case m.Kind == cmReady && id.state == cmReplySent:
+		id.enter(cmEstablished)
+		event.Type = driver.CMEstablished
+	case m.Kind == cmReject && id.state == cmRequestReceived:
+		if !id.datagram() { // whose requests cannot be taken back
+			id.enter(cmEnded)
+		}
+		return
+	case m.Kind == cmReject && id.in(cmRequestSent, cmReplySent, cmReplyReceived, cmEstablished, cmDisconnectSent):
+		id.enter(cmEnded)
+		event = driver.CMEvent{Type: driver.CMRejected, Reason: int(m.Reason), Params: m.params()}
+		if id.datagram() {
+			event.Type = driver.CMUnreachable
+		}
+	case m.Kind == cmDisconnect && id.in(cmReplySent, cmEstablished, cmDisconnectSent):
+		id.enter(cmDisconnectReceived)
+		event.Type = driver.CMDisconnected
+	case m.Kind == cmDisconnectReply && id.state == cmDisconnectSent:
+		id.enter(cmEnded)
+		event.Type = driver.CMDisconnected
+	default:
+		return
+	}
+	id.onEvent(event)
+}

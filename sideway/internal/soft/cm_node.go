@@ -1,0 +1,229 @@
+package soft
+
+import (
+	"bufio"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const (
+	cmSocketPrefix = "cm-"
+
+	// cmWriteTimeout is how long a process may leave its socket full before it counts as dead.
+	cmWriteTimeout = 10 * time.Second
+)
+
+// cmNode is this process's part of the connection manager: one socket, and one link to
+// each process that it has called, itself included. It lives while the process has ids.
+type cmNode struct {
+	dir      string
+	name     string
+	listener *net.UnixListener
+	routines sync.WaitGroup
+	users    atomic.Int64 // it leaves and reaches 0 only under cmProcess.mu
+
+	dialing sync.Mutex
+
+	// mu guards the fields below, every link's ids and every id's state. Callbacks run
+	// under it; socket writes never do.
+	mu        sync.Mutex
+	closed    bool
+	serial    uint64
+	links     map[*cmLink]struct{}
+	called    map[string]*cmLink
+	listeners map[*cmID]struct{}
+	devices   map[*Device]*cmUsers
+}
+
+// cmProcessToken tells this process from others, whatever namespaces they are in.
+var cmProcessToken = rand.Uint64()
+
+var cmProcess struct {
+	mu    sync.Mutex
+	node  *cmNode
+	swept sync.Once
+}
+
+func holdCMNode() (*cmNode, error) {
+	cmProcess.mu.Lock()
+	defer cmProcess.mu.Unlock()
+	if cmProcess.node == nil {
+		node, err := startCMNode()
+		if err != nil {
+			return nil, err
+		}
+		cmProcess.node = node
+		cmProcess.swept.Do(node.sweep)
+	}
+	cmProcess.node.users.Add(1)
+	return cmProcess.node, nil
+}
+
+func startCMNode() (*cmNode, error) {
+	dir, err := PrivateDir()
+	if err != nil {
+		return nil, err
+	}
+	n := &cmNode{
+		dir:       dir,
+		name:      fmt.Sprintf("%s%012x", cmSocketPrefix, rand.Uint64()>>16),
+		links:     map[*cmLink]struct{}{},
+		called:    map[string]*cmLink{},
+		listeners: map[*cmID]struct{}{},
+		devices:   map[*Device]*cmUsers{},
+	}
+	if n.listener, err = net.ListenUnix("unix", n.socket(n.name)); err != nil {
+		return nil, err
+	}
+	n.routines.Go(n.accept)
+	return n, nil
+}
+
+func (n *cmNode) socket(name string) *net.UnixAddr {
+	return &net.UnixAddr{Net: "unix", Name: filepath.Join(n.dir, name)}
+}
+
+func (n *cmNode) release() {
+	cmProcess.mu.Lock()
+	defer cmProcess.mu.Unlock()
+	if n.users.Add(-1) > 0 {
+		return
+	}
+	cmProcess.node = nil
+	_ = n.listener.Close()
+	n.mu.Lock()
+	n.closed = true
+	for link := range n.links {
+		_ = link.conn.Close()
+	}
+	n.mu.Unlock()
+	n.routines.Wait()
+}
+
+func (n *cmNode) accept() {
+	for {
+		conn, err := n.listener.AcceptUnix()
+		switch {
+		case err == nil && CheckPeer(conn) != nil:
+			_ = conn.Close()
+		case err == nil:
+			n.serve(conn, "")
+		case errors.Is(err, net.ErrClosed):
+			return
+		default: // out of descriptors; the caller stays queued
+			time.Sleep(10 * time.Millisecond)
+		}
+	}
+}
+
+// call returns the link to another node.
+func (n *cmNode) call(name string) (*cmLink, error) {
+	n.dialing.Lock()
+	defer n.dialing.Unlock()
+	n.mu.Lock()
+	link := n.called[name]
+	n.mu.Unlock()
+	if link != nil {
+		return link, nil
+	}
+	conn, err := net.DialUnix("unix", nil, n.socket(name))
+	if err != nil {
+		return nil, err
+	}
+	return n.serve(conn, name), nil
+}
+
+// cmLink carries the connections that one node makes to another.
+type cmLink struct {
+	node   *cmNode
+	conn   net.Conn
+	callee string           // empty on the side that was called
+	ids    map[uint64]*cmID // nil once the link is lost
+}
+
+func (n *cmNode) serve(conn net.Conn, callee string) *cmLink {
+	link := &cmLink{node: n, conn: conn, callee: callee, ids: map[uint64]*cmID{}}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed {
+		_ = conn.Close()
+	}
+	n.links[link] = struct{}{}
+	if callee != "" {
+		n.called[callee] = link
+	}
+	n.routines.Go(link.read)
+	return link
+}
+
+func (l *cmLink) read() {
+	defer l.lost()
+	in := bufio.NewReader(l.conn)
+	for {
+		m, err := readCMMessage(in)
+		if err != nil {
+			return
+		}
+		l.node.mu.Lock()
+		answer, ok := l.receive(m)
+		l.node.mu.Unlock()
+		if !ok {
+			return
+		}
+		if answer != nil {
+			l.send(answer)
+		}
+	}
+}
+
+// receive reports false for a message that no connection manager would send. Only the side
+// that was called answers from here, so two readers never wait for each other.
+func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, ok bool) {
+	id := l.ids[m.Conn]
+	if m.Kind != cmRequest {
+		if id != nil && id.datagram() == m.Datagram && id.reachable() {
+			id.receive(m)
+		}
+		return nil, true
+	}
+	if id != nil || l.callee != "" {
+		return nil, false
+	}
+	for listener := range l.node.listeners {
+		if listener.listensFor(m) {
+			return listener.spawn(l, m), true
+		}
+	}
+	return m.rejection(driver.RejectNoListener), true
+}
+
+// send leaves failure to the reader, which first takes what the peer had already said.
+func (l *cmLink) send(m *cmMessage) {
+	_ = l.conn.SetWriteDeadline(time.Now().Add(cmWriteTimeout))
+	if err := m.write(l.conn); errors.Is(err, os.ErrDeadlineExceeded) {
+		_ = l.conn.Close()
+	}
+}
+
+// lost does what the peer's kernel would for a process that has ended.
+func (l *cmLink) lost() {
+	_ = l.conn.Close()
+	l.node.mu.Lock()
+	defer l.node.mu.Unlock()
+	for _, id := range l.ids {
+		id.peerLeft()
+	}
+	l.ids = nil
+	delete(l.node.links, l)
+	delete(l.node.called, l.callee)
+}

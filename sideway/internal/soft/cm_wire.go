@@ -1,0 +1,153 @@
+package soft
+
+import (
+	"encoding/binary"
+	"io"
+	"net/netip"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// cmVersion starts every message, so that programs built from different versions part at once.
+const cmVersion = 0x434d0001
+
+// cmKind is one of the messages of InfiniBand's connection protocol.
+type cmKind uint8
+
+const (
+	cmRequest cmKind = iota + 1
+	cmReply
+	cmReady
+	cmReject
+	cmDisconnect
+	cmDisconnectReply
+)
+
+// cmMessage is the only frame between connection managers. Its size is fixed, so a peer
+// has no length to lie about.
+type cmMessage struct {
+	Version  uint32
+	Conn     uint64 // chosen by the side that connects
+	Kind     cmKind
+	Datagram bool
+	Reason   uint8
+	Process  uint64 // the sender's cmProcessToken
+	Shared   bool   // whether the sender's device reaches other processes
+	Source   cmAddress
+	Dest     cmAddress
+	Path     cmPath
+	Side     cmSide
+	Data     [driver.AcceptDataSize]byte
+}
+
+// cmPath is what the side that connects chooses for both.
+type cmPath struct {
+	MTU          mtu.MTU
+	TrafficClass uint8
+	AckTimeout   uint8
+	RetryCount   uint8
+	FlowLabel    uint32
+}
+
+// cmSide is what each side says of itself.
+type cmSide struct {
+	GID                gid.GID
+	GIDType            gid.Type
+	LID                ah.LID
+	QPNum              qpstate.QPNum
+	PSN                qpstate.PSN // the first that this side expects
+	ResponderResources uint8
+	InitiatorDepth     uint8
+	RNRRetry           uint8
+	FlowControl        bool
+	SRQ                bool
+	ECE                driver.ECE
+}
+
+type cmAddress struct {
+	IP   [16]byte
+	Port uint16
+}
+
+func cmAddressOf(a netip.AddrPort) cmAddress {
+	return cmAddress{IP: a.Addr().As16(), Port: a.Port()}
+}
+
+func (a cmAddress) addrPort() netip.AddrPort {
+	return netip.AddrPortFrom(netip.AddrFrom16(a.IP).Unmap(), a.Port)
+}
+
+func (m *cmMessage) write(w io.Writer) error {
+	m.Version = cmVersion
+	return binary.Write(w, binary.LittleEndian, m)
+}
+
+func readCMMessage(r io.Reader) (*cmMessage, error) {
+	m := new(cmMessage)
+	if err := binary.Read(r, binary.LittleEndian, m); err != nil {
+		return nil, err
+	}
+	if !m.valid() {
+		return nil, errors.New("malformed connection message")
+	}
+	return m, nil
+}
+
+// valid holds each field to the width that it has on a real wire.
+func (m *cmMessage) valid() bool {
+	switch {
+	case m.Version != cmVersion, m.Kind < cmRequest, m.Kind > cmDisconnectReply:
+		return false
+	case m.Side.QPNum >= 1<<24, m.Side.PSN >= 1<<24, m.Side.RNRRetry > 7, !m.Side.GIDType.Valid():
+		return false
+	case m.Path.AckTimeout > 31, m.Path.RetryCount > 7, m.Path.FlowLabel >= 1<<20:
+		return false
+	}
+	return m.Kind != cmRequest || m.Path.MTU.Valid()
+}
+
+// dataSize returns how much private data the message has room for.
+func (m *cmMessage) dataSize() int {
+	switch {
+	case m.Datagram && m.Kind == cmRequest:
+		return driver.DatagramRequestDataSize
+	case m.Datagram:
+		return driver.DatagramReplyDataSize
+	case m.Kind == cmRequest:
+		return driver.ConnectDataSize
+	case m.Kind == cmReply:
+		return driver.AcceptDataSize
+	}
+	return driver.RejectDataSize
+}
+
+// params returns the sender's parameters as the receiver sees them.
+func (m *cmMessage) params() driver.CMParams {
+	p := driver.CMParams{PrivateData: m.Data[:m.dataSize():m.dataSize()]}
+	if m.Kind != cmRequest || !m.Datagram {
+		p.QPNum = m.Side.QPNum
+	}
+	if !m.Datagram {
+		p.ResponderResources, p.InitiatorDepth = m.Side.InitiatorDepth, m.Side.ResponderResources
+		p.FlowControl, p.SRQ = m.Side.FlowControl, m.Side.SRQ
+		p.RetryCount, p.RNRRetry = m.Path.RetryCount, m.Side.RNRRetry
+	}
+	return p
+}
+
+// rejection answers m. Datagram ids have reasons of their own.
+func (m *cmMessage) rejection(reason uint8) *cmMessage {
+	switch {
+	case m.Datagram && reason == driver.RejectNoListener:
+		reason = driver.DatagramNoListener
+	case m.Datagram:
+		reason = driver.DatagramRejected
+	}
+	return &cmMessage{Conn: m.Conn, Kind: cmReject, Datagram: m.Datagram, Reason: reason}
+}
