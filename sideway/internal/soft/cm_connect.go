@@ -104,23 +104,41 @@ func (id *cmID) Connect(p driver.CMParams) error {
 	})
 }
 
-// findListener returns the link to the process that holds the peer's port, or nil if none does.
+// findListener returns the link to a process that holds the peer's port, if it can be the one that
+// holds its address too, or nil if none does.
 func (id *cmID) findListener() (*cmLink, error) {
-	for _, b := range id.node.port(id.space, id.remote.Port()).bindings() {
-		if b.reuse || !b.covers(id.remote.Addr()) {
-			continue
-		}
-		if link, err := id.node.call(b.node); !nobodyListens(err) {
-			return link, err
+	holders := id.node.port(id.space, id.remote.Port()).bindings()
+	for _, covering := range []bool{true, false} {
+		for _, b := range holders {
+			if b.reuse || b.covers(id.remote.Addr()) != covering {
+				continue
+			}
+			if link, err := id.node.call(b.node); !nobodyListens(err) {
+				return link, err
+			}
 		}
 	}
 	return nil, nil
 }
 
-func (id *cmID) listensFor(m *cmMessage) bool {
-	dest := m.Dest.addrPort()
+// dispatch gives a request to its listener, or returns its rejection.
+func (l *cmLink) dispatch(m *cmMessage) *cmMessage {
+	reason := uint8(driver.RejectNoListener)
+	for listener := range l.node.listeners {
+		if !listener.hasPortOf(m) {
+			continue
+		}
+		if listener.binding.covers(m.Dest.addrPort().Addr()) {
+			return listener.spawn(l, m)
+		}
+		reason = driver.RejectByPeer // the kernel finds the port first, and the address only then
+	}
+	return m.rejection(reason)
+}
+
+func (id *cmID) hasPortOf(m *cmMessage) bool {
 	inReach := m.Process == cmProcessToken || m.Shared && id.dev.shared
-	return inReach && !id.lost && id.datagram() == m.Datagram && id.local.Port() == dest.Port() && id.binding.covers(dest.Addr())
+	return inReach && !id.lost && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
 }
 
 // spawn makes the id of a request, or returns its rejection.

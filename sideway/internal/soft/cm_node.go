@@ -12,8 +12,6 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
-
-	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
 const (
@@ -199,12 +197,7 @@ func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, ok bool) {
 	if id != nil || l.callee != "" {
 		return nil, false
 	}
-	for listener := range l.node.listeners {
-		if listener.listensFor(m) {
-			return listener.spawn(l, m), true
-		}
-	}
-	return m.rejection(driver.RejectNoListener), true
+	return l.dispatch(m), true
 }
 
 // send leaves failure to the reader, which first takes what the peer had already said.

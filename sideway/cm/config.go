@@ -1,0 +1,115 @@
+package cm
+
+import (
+	"cmp"
+	"fmt"
+	"math"
+	"net"
+	"time"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+const (
+	defaultBacklog        = 1024
+	defaultResolveTimeout = 2 * time.Second
+	maxResolveTimeout     = math.MaxInt32 * time.Millisecond
+	maxAckTimeout         = 31
+)
+
+// PortSpace says what an id is for. Each space has its own ports, apart from those of sockets.
+type PortSpace uint8
+
+// The port spaces.
+const (
+	// TCP is for connections, over RC queue pairs.
+	TCP PortSpace = iota
+	// UDP is for finding a peer's UD queue pair, and for multicast.
+	UDP
+)
+
+func (s PortSpace) String() string {
+	switch s {
+	case TCP:
+		return "tcp"
+	case UDP:
+		return "udp"
+	}
+	return fmt.Sprintf("PortSpace(%d)", uint8(s))
+}
+
+func (s PortSpace) check() error {
+	if s > UDP {
+		return fmt.Errorf("%v is neither TCP nor UDP", s)
+	}
+	return nil
+}
+
+func (s PortSpace) driver() driver.PortSpace {
+	if s == UDP {
+		return driver.PortSpaceUDP
+	}
+	return driver.PortSpaceTCP
+}
+
+func (s PortSpace) transport() qpstate.Transport {
+	if s == UDP {
+		return qpstate.UD
+	}
+	return qpstate.RC
+}
+
+// Config describes ids. The zero value works, and a listener's requests inherit its Config.
+type Config struct {
+	// Device is the only device that the ids may use; they never close it. A listener rejects
+	// requests that arrive on another. If nil it is that of the objects in QP, or else the address decides.
+	Device *sideway.Device
+	// PortSpace is TCP unless set.
+	PortSpace PortSpace
+	// QP describes the queue pair that Connect and Accept make for an id that has none.
+	QP QPConfig
+
+	// Source is the local "host" or "host:port" of Dial and Resolve. The routing table
+	// decides if it is empty.
+	Source string
+	// Resolver looks up names; nil is the default one.
+	Resolver *net.Resolver
+	// ResolveTimeout bounds the search for an address, and for a route. The default is 2 s.
+	ResolveTimeout time.Duration
+
+	// Backlog is how many requests may wait for Next; further ones are rejected. The default is 1,024.
+	Backlog int
+
+	// AckTimeout is how long a QP waits before it sends again. Zero takes it from the route.
+	AckTimeout qpstate.Timeout
+	// TOS is the type of service of the side that connects. It becomes the traffic class of both
+	// sides, and selects their service level. Zero takes the system's default.
+	TOS uint8
+	// ReuseAddr lets ids that do not listen bind to the same address and port.
+	ReuseAddr bool
+	// IPv6Only keeps IPv4 requests from a listener on the unspecified IPv6 address.
+	IPv6Only bool
+}
+
+// complete checks c and fills in its defaults.
+func (c Config) complete() (Config, error) {
+	switch {
+	case c.Backlog < 0:
+		return c, fmt.Errorf("the Backlog of %d is negative; 0 takes the default", c.Backlog)
+	case c.ResolveTimeout < 0 || c.ResolveTimeout > maxResolveTimeout:
+		return c, fmt.Errorf("the ResolveTimeout of %v is outside 0 to %v", c.ResolveTimeout, maxResolveTimeout)
+	}
+	c.Device = cmp.Or(c.Device, c.QP.device())
+	c.Backlog = cmp.Or(c.Backlog, defaultBacklog)
+	c.ResolveTimeout = max(cmp.Or(c.ResolveTimeout, defaultResolveTimeout), time.Millisecond)
+	return c, cmp.Or(c.PortSpace.check(), checkAckTimeout(c.AckTimeout))
+}
+
+func checkAckTimeout(timeout qpstate.Timeout) error {
+	if timeout > maxAckTimeout {
+		return fmt.Errorf("the ACK timeout is a code from 0 to %d, not %d", maxAckTimeout, uint8(timeout))
+	}
+	return nil
+}

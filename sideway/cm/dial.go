@@ -1,0 +1,51 @@
+package cm
+
+import "context"
+
+// Dial connects to a "host:port", with the zero Config and Params.
+func Dial(ctx context.Context, address string) (*ID, error) {
+	return Config{}.Dial(ctx, address, Params{})
+}
+
+// Dial is Resolve and then Connect. It tries each address of the host until one answers.
+func (c Config) Dial(ctx context.Context, address string, params Params) (*ID, error) {
+	return c.dial(ctx, address, func(id *ID) error { return id.Connect(ctx, params) })
+}
+
+// Resolve makes an id and finds the device and the route to a "host:port", without a word to the
+// peer. The caller can then make its PD, CQs and QP on the id's Device, post receives, and Connect.
+// It takes the first of the host's addresses that has a route.
+func (c Config) Resolve(ctx context.Context, address string) (*ID, error) {
+	return c.dial(ctx, address, func(*ID) error { return nil })
+}
+
+func (c Config) dial(ctx context.Context, address string, then func(*ID) error) (*ID, error) {
+	infos, err := c.lookup(ctx, address, false)
+	if err != nil {
+		return nil, err
+	}
+	var first error
+	for _, info := range infos {
+		id, err := c.NewID()
+		if err != nil {
+			return nil, err
+		}
+		if err = id.ResolveAddr(ctx, info.Source, info.Destination); err == nil {
+			err = id.ResolveRoute(ctx)
+		}
+		if err == nil {
+			err = then(id)
+		}
+		if err == nil {
+			return id, nil
+		}
+		_ = id.Close() // the step's error says more
+		if ctx.Err() != nil || refusedByPeer(err) {
+			return nil, err
+		}
+		if first == nil {
+			first = err
+		}
+	}
+	return nil, first
+}

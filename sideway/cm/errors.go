@@ -1,0 +1,204 @@
+package cm
+
+import (
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// Causes that end an id, for errors.Is. The others are a *RejectError, sideway.ErrDeviceFailed
+// when the device was removed, sideway.ErrClosed (which matches net.ErrClosed), a context's
+// error, and errnos such as syscall.ETIMEDOUT.
+var (
+	// ErrDisconnected is the cause when either side has disconnected, or the peer has closed or died.
+	ErrDisconnected error = cause("disconnected")
+	// ErrAddrChanged is the cause when the id's address has moved to another device.
+	ErrAddrChanged error = cause("the local address moved to another device; connect or listen again")
+)
+
+// cause is a sentinel without a stack, which would only point at package initialisation.
+type cause string
+
+func (c cause) Error() string { return string(c) }
+
+var (
+	errClosed   = fmt.Errorf("the id is %w", sideway.ErrClosed)
+	errRemoved  = fmt.Errorf("%w; close the id", sideway.ErrDeviceFailed)
+	errPeerLeft = fmt.Errorf("the peer gave up before the connection was made: %w", syscall.ECONNABORTED)
+)
+
+// Error is the type of this package's errors.
+type Error struct {
+	Op   string         // such as "connect"
+	Addr netip.AddrPort // the peer's, or a listener's own; the zero value if there is none yet
+	Err  error
+}
+
+func (e *Error) Error() string {
+	if e.Addr.IsValid() {
+		return fmt.Sprintf("cm: %s %v: %v", e.Op, e.Addr, e.Err)
+	}
+	return fmt.Sprintf("cm: %s: %v", e.Op, e.Err)
+}
+
+// Unwrap returns the cause.
+func (e *Error) Unwrap() error { return e.Err }
+
+// failure makes the Error of a cause, unless that is nil or an Error already.
+func failure(op string, addr netip.AddrPort, err error) error {
+	if _, wrapped := errors.Cause(err).(*Error); wrapped || err == nil { //nolint:errorlint // only the outermost counts
+		return err
+	}
+	return errors.WithStack(&Error{Op: op, Addr: addr, Err: err})
+}
+
+// RejectReason is why a request was rejected, with its number in the InfiniBand specification.
+type RejectReason uint16
+
+// The reasons that programs meet. Those of the UDP port space are mapped to these.
+const (
+	RejectNoResources RejectReason = 3
+	RejectTimeout     RejectReason = driver.RejectTimeout
+	RejectUnsupported RejectReason = 5
+	RejectNoListener  RejectReason = driver.RejectNoListener
+	RejectStale       RejectReason = 10
+	RejectInvalidMTU  RejectReason = 26
+	RejectByPeer      RejectReason = driver.RejectByPeer
+	RejectECE         RejectReason = 35
+)
+
+var rejectTexts = map[RejectReason]string{
+	RejectNoResources: "the peer is out of resources",
+	RejectTimeout:     "the peer gave up waiting",
+	RejectUnsupported: "the peer does not support this request",
+	RejectNoListener:  "nobody listens on that address and port",
+	RejectStale:       "the peer still has a connection to this QP number; try again with a new QP",
+	RejectInvalidMTU:  "the peer cannot take the path MTU; give both interfaces the same MTU",
+	RejectByPeer:      "the peer's program refused or closed, has a full backlog, or listens on another address",
+	RejectECE:         "the peer does not support the ECE options",
+}
+
+func (r RejectReason) String() string {
+	if text, ok := rejectTexts[r]; ok {
+		return text
+	}
+	return fmt.Sprintf("reason %d", uint16(r))
+}
+
+// RejectError reports a rejected request. With RejectNoListener it matches syscall.ECONNREFUSED.
+type RejectError struct {
+	Reason RejectReason
+	// PrivateData is what the peer passed to Reject, padded with zeros to the full size.
+	PrivateData []byte
+}
+
+func (e *RejectError) Error() string { return "rejected: " + e.Reason.String() }
+
+// Unwrap returns syscall.ECONNREFUSED if nobody listens, and otherwise nil.
+func (e *RejectError) Unwrap() error {
+	if e.Reason == RejectNoListener {
+		return syscall.ECONNREFUSED
+	}
+	return nil
+}
+
+func datagramReason(status int) RejectReason {
+	switch status {
+	case driver.DatagramNoListener:
+		return RejectNoListener
+	case driver.DatagramRejected:
+		return RejectByPeer
+	case int(RejectNoResources): // no QP
+		return RejectNoResources
+	}
+	return RejectUnsupported
+}
+
+func hinted(err error, hint string) error { return fmt.Errorf("%w: %s", err, hint) }
+
+// explainBind adds cause and remedy to a failure to take a local address.
+func (m manager) explainBind(addr netip.Addr, err error) error {
+	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
+	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || isLocal(addr))
+	switch {
+	case taken || errors.Is(err, syscall.EADDRINUSE):
+		return hinted(syscall.EADDRINUSE, "another id holds the port; close it or choose another")
+	case errors.Is(err, syscall.EACCES):
+		return hinted(err, "ports below 1024 need CAP_NET_BIND_SERVICE")
+	case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
+		return hinted(err, fmt.Sprintf("%v is no address of an RDMA device; %s", addr, m.whatToUse()))
+	}
+	return explainZone(addr, err)
+}
+
+// explainResolve adds cause and remedy to a failure to find the way to dest.
+func (m manager) explainResolve(dest netip.Addr, err error) error {
+	switch {
+	case !m.soft && (dest.IsLoopback() || dest.IsUnspecified()):
+		return hinted(err, fmt.Sprintf("%v does not lead to an RDMA device; %s", dest, m.whatToUse()))
+	case errors.Is(err, syscall.ENODEV) && m.soft:
+		return hinted(err, "the software device never leaves this machine; "+m.whatToUse())
+	case errors.Is(err, syscall.ENODEV):
+		return hinted(err, "the route there leaves by an interface with no RDMA device; compare `ip route get` with `rdma link`")
+	case errors.Is(err, syscall.ETIMEDOUT):
+		return hinted(err, "the peer does not answer ARP or neighbour discovery; check that ping reaches it")
+	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EADDRNOTAVAIL):
+		return hinted(err, "there is no route; check the address, and that the link is up")
+	}
+	return explainZone(dest, err)
+}
+
+func explainZone(addr netip.Addr, err error) error {
+	if addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == "" {
+		return hinted(err, "a link-local address needs its interface, as in fe80::1%eth0")
+	}
+	return err
+}
+
+func isLocal(addr netip.Addr) bool {
+	all, _ := net.InterfaceAddrs() // without them, the kernel's errno stands
+	return slices.ContainsFunc(all, func(a net.Addr) bool {
+		prefix, err := netip.ParsePrefix(a.String())
+		return err == nil && prefix.Addr() == addr.WithZone("")
+	})
+}
+
+// whatToUse names an address that would do.
+func (m manager) whatToUse() string {
+	if m.soft {
+		return "use 127.0.0.1 or ::1, or a real device to reach other machines"
+	}
+	example := ""
+	if addr, ok := exampleAddress(m.device); ok {
+		example = fmt.Sprintf(", such as %v", addr)
+	}
+	return fmt.Sprintf("use the address of the device's interface%s, or set %s=%s", example, sideway.DeviceEnv, sideway.SoftDevice)
+}
+
+func exampleAddress(dev *sideway.Device) (netip.Addr, bool) {
+	if dev == nil {
+		var err error
+		if dev, err = sideway.Open(""); err != nil {
+			return netip.Addr{}, false
+		}
+		defer dev.Close()
+	}
+	table, _ := dev.QueryGIDs(1) // an empty table selects nothing
+	entry, err := table.Select()
+	addr := entry.GID.Addr()
+	return addr, err == nil && addr.IsGlobalUnicast()
+}
+
+// refusedByPeer reports whether a program heard the request and said why not. A rejection without
+// data is also what the kernel gives when the port's listener is on another address.
+func refusedByPeer(err error) bool {
+	var rejected *RejectError
+	return errors.As(err, &rejected) && slices.ContainsFunc(rejected.PrivateData, func(b byte) bool { return b != 0 })
+}

@@ -1,0 +1,193 @@
+package cm
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"syscall"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// EventType says what happened to an id, with its value in librdmacm's ABI.
+type EventType uint32
+
+// The events of an id. Those that end it say so; it must still be closed.
+const (
+	// AddrResolved follows StartResolveAddr. The id now has a device.
+	AddrResolved = EventType(driver.CMAddrResolved)
+	// AddrError ends the id.
+	AddrError = EventType(driver.CMAddrError)
+	// RouteResolved follows StartResolveRoute.
+	RouteResolved = EventType(driver.CMRouteResolved)
+	// RouteError ends the id.
+	RouteError = EventType(driver.CMRouteError)
+	// ConnectRequest brings a new id, to accept or reject.
+	ConnectRequest = EventType(driver.CMConnectRequest)
+	// ConnectResponse follows StartConnect with Params.QPNum: move the QP to RTS, then Establish.
+	ConnectResponse = EventType(driver.CMConnectResponse)
+	// ConnectError ends an id whose QP could not be brought up.
+	ConnectError = EventType(driver.CMConnectError)
+	// Unreachable ends an id whose peer did not answer or, in the UDP port space, said no.
+	Unreachable = EventType(driver.CMUnreachable)
+	// Rejected ends the id, with a *RejectError.
+	Rejected = EventType(driver.CMRejected)
+	// Established follows StartConnect, and StartAccept in the TCP port space.
+	Established = EventType(driver.CMEstablished)
+	// Disconnected ends the id. It comes when the peer disconnects, or answers Disconnect.
+	Disconnected = EventType(driver.CMDisconnected)
+	// DeviceRemoval ends the id.
+	DeviceRemoval = EventType(driver.CMDeviceRemoval)
+	// MulticastJoin follows StartJoin.
+	MulticastJoin = EventType(driver.CMMulticastJoin)
+	// MulticastError tells that the id is not, or no longer, in a group.
+	MulticastError = EventType(driver.CMMulticastError)
+	// AddrChange ends the id.
+	AddrChange = EventType(driver.CMAddrChange)
+	// TimewaitExit may follow Disconnected. Nothing needs to wait for it.
+	TimewaitExit = EventType(driver.CMTimewaitExit)
+)
+
+var eventNames = [...]string{
+	"address resolved", "address error", "route resolved", "route error", "connect request", "connect response",
+	"connect error", "unreachable", "rejected", "established", "disconnected", "device removal",
+	"multicast join", "multicast error", "address change", "timewait exit",
+}
+
+func (t EventType) String() string {
+	if int(t) < len(eventNames) {
+		return eventNames[t]
+	}
+	return fmt.Sprintf("EventType(%d)", uint32(t))
+}
+
+// Event is something that happened to an id.
+type Event struct {
+	Type EventType
+	// ID is the id concerned. With ConnectRequest it is new, and the caller's to close.
+	ID *ID
+	// Listener is the id that got a ConnectRequest.
+	Listener *ID
+	// Err is set with MulticastError and every event that ends the id.
+	Err error
+	// Peer is set with ConnectRequest, ConnectResponse, Established and MulticastJoin.
+	Peer Peer
+	// Group is set with MulticastJoin and MulticastError.
+	Group netip.Addr
+
+	errno syscall.Errno // of an AddrError or RouteError; explaining it is too slow for a callback
+}
+
+// onEvent is the driver's callback. It notes the event and queues it; whatever takes a call
+// to the driver is left to Channel.Next and the janitor.
+func (id *ID) onEvent(e driver.CMEvent) {
+	if e.Type == driver.CMConnectRequest {
+		id.onRequest(&e)
+		return
+	}
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	if id.closed {
+		return
+	}
+	event := Event{Type: EventType(e.Type), ID: id, Group: e.Group}
+	switch event.Type {
+	case AddrResolved:
+		id.route = e.Route
+	case RouteResolved:
+		id.phase = routeResolved
+	case AddrError, RouteError:
+		event.errno = cmp.Or(e.Errno, syscall.EHOSTUNREACH)
+	case ConnectResponse:
+		id.peer = peerOf(&e)
+		event.Peer = id.peer
+	case Established:
+		if id.datagram() {
+			id.peer = peerOf(&e)
+		}
+		id.phase, event.Peer = established, id.peer
+	case MulticastJoin:
+		event.Peer = peerOf(&e)
+	case MulticastError:
+		event.Err = groupFailure(opJoin, e.Group, cmp.Or(e.Errno, syscall.EIO))
+	case TimewaitExit:
+	default:
+		op, why := id.ending(&e)
+		if why == nil {
+			return // from a newer library, and nothing that we asked for
+		}
+		if event.Type == Disconnected && id.phase == accepting {
+			// Only a peer that was connected disconnects. Its last word was lost, but its data may be here.
+			id.phase = established
+			id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
+		}
+		event.Err = id.endLocked(op, why)
+		janitor.add(id, id.settle)
+	}
+	id.channel.push(event)
+}
+
+// ending returns the cause of an event that ends the id.
+func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
+	op = opConnect
+	if id.passive {
+		op = opAccept
+	}
+	switch EventType(e.Type) {
+	case Rejected:
+		return op, &RejectError{Reason: RejectReason(e.Reason), PrivateData: e.Params.PrivateData}
+	case Unreachable:
+		if e.Errno == 0 {
+			return op, &RejectError{Reason: datagramReason(e.Reason), PrivateData: e.Params.PrivateData}
+		}
+		return op, hinted(e.Errno, "the peer does not answer; check that its host is up and has an RDMA device on that address")
+	case ConnectError:
+		return op, cmp.Or(e.Errno, syscall.ECONNABORTED)
+	case Disconnected:
+		return opConnection, ErrDisconnected
+	case DeviceRemoval:
+		return id.role(), errRemoved
+	case AddrChange:
+		return id.role(), ErrAddrChanged
+	}
+	return "", nil
+}
+
+// deliver does what is due before the caller of Next sees an event, and reports whether it should.
+func (id *ID) deliver(event *Event) (bool, error) {
+	if event.Type == ConnectRequest {
+		return event.Listener.handOver(id)
+	}
+	id.op.Lock()
+	defer id.op.Unlock()
+	if id.isClosed() {
+		return false, nil
+	}
+	fail := func(as EventType, op string, why error) {
+		if why != nil {
+			event.Type, event.Err = as, id.fail(op, why)
+		}
+	}
+	switch event.Type {
+	case AddrResolved:
+		fail(AddrError, opResolve, id.takeDevice())
+		id.setPhase(addrResolved)
+	case AddrError, RouteError:
+		fail(event.Type, opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
+	case ConnectResponse:
+		if id.ended() != nil {
+			return false, nil // the event that ended it comes next
+		}
+		id.setPhase(responded)
+		if id.queues.Load() != nil {
+			event.Type = Established
+			fail(ConnectError, opConnect, id.finishConnect())
+		}
+	case MulticastJoin, MulticastError:
+		return id.deliverGroup(event), nil
+	case Established, RouteResolved, TimewaitExit:
+	default:
+		id.settle()
+	}
+	return true, nil
+}

@@ -1,0 +1,329 @@
+package cm
+
+import (
+	"cmp"
+	stderrors "errors"
+	"fmt"
+	"sync"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+const (
+	defaultQueueDepth  = 64
+	defaultMinRNRTimer = qpstate.RNRTimer(12) // 0.64 ms; the kernel says 0, which is 655 ms
+)
+
+// hasDevice are the phases in which an id may have a device and can still take a QP.
+var hasDevice = []phase{routeResolved, requested, addrResolved, resolvingRoute, bound}
+
+// QPConfig describes the QP that an id makes. The zero value works.
+type QPConfig struct {
+	// PD is by default the id's own, so that no peer can use another connection's keys. Give one,
+	// and memory registered in it serves every connection.
+	PD *sideway.PD
+	// SendCQ and RecvCQ are by default two new ones, as large as their queues.
+	SendCQ, RecvCQ *sideway.CQ
+	// SRQ takes the place of the QP's receive queue. Its PD is then the default.
+	SRQ *sideway.SRQ
+
+	MaxSendWR, MaxRecvWR   int // 64 by default
+	MaxSendSGE, MaxRecvSGE int // 1 by default
+	MaxInlineData          int
+}
+
+// device returns the device that the caller's objects are on, or nil if there are none.
+func (c QPConfig) device() *sideway.Device {
+	switch {
+	case c.PD != nil:
+		return c.PD.Device()
+	case c.SRQ != nil:
+		return c.SRQ.PD().Device()
+	case c.SendCQ != nil || c.RecvCQ != nil:
+		return cmp.Or(c.SendCQ, c.RecvCQ).Device()
+	}
+	return nil
+}
+
+// queues is an id's QP, and what came with it. Its methods take nil as no QP.
+type queues struct {
+	qp    *sideway.QP
+	owned bool
+	cqs   []*sideway.CQ // those that the id made
+
+	// The batches of the short forms, made on first use.
+	sendMu sync.Mutex
+	sends  *sideway.Batch
+	recvMu sync.Mutex
+	recvs  *sideway.RecvBatch
+}
+
+// stop moves the QP to ERR. That fails only if the caller has closed or reset it, or the device is gone.
+func (q *queues) stop() {
+	if q != nil {
+		_ = q.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
+	}
+}
+
+func (q *queues) close() error {
+	if q == nil || !q.owned {
+		return nil
+	}
+	var errs []error
+	if q.qp != nil {
+		errs = append(errs, q.qp.Close())
+	}
+	for _, cq := range q.cqs {
+		errs = append(errs, cq.Close())
+	}
+	return stderrors.Join(errs...)
+}
+
+// QP returns the id's queue pair, or nil. Its Query tells what the two sides agreed on.
+func (id *ID) QP() *sideway.QP {
+	if q := id.queues.Load(); q != nil {
+		return q.qp
+	}
+	return nil
+}
+
+// PD returns the protection domain of the id's QP. Before there is one, it returns the PD that
+// a QP would get by default: that of Config.QP, or else one that it makes and that the id closes.
+func (id *ID) PD() (pd *sideway.PD, err error) {
+	if qp := id.QP(); qp != nil {
+		return qp.PD(), nil
+	}
+	err = id.call("get PD", func() error {
+		pd, err = id.defaultPD(QPConfig{})
+		return err
+	})
+	return pd, err
+}
+
+func (id *ID) needDevice() (*sideway.Device, error) {
+	if dev := id.Device(); dev != nil {
+		return dev, nil
+	}
+	return nil, errors.New("the id has no device yet; resolve an address, or bind to one of a device")
+}
+
+func (id *ID) defaultPD(cfg QPConfig) (*sideway.PD, error) {
+	dev, err := id.needDevice()
+	if err != nil {
+		return nil, err
+	}
+	for _, c := range []QPConfig{cfg, id.cfg.QP} {
+		switch {
+		case c.PD != nil:
+			return c.PD, nil
+		case c.SRQ != nil:
+			return c.SRQ.PD(), nil
+		}
+	}
+	if id.ownPD == nil {
+		id.ownPD, err = dev.AllocPD()
+	}
+	return id.ownPD, err
+}
+
+// CreateQP makes the id's queue pair: RC and in INIT, where it takes receives, or UD and in RTS.
+// The id moves it from then on, and closes it.
+func (id *ID) CreateQP(cfg QPConfig) (*sideway.QP, error) {
+	if err := id.call("create QP", func() error { return id.createQP(cfg) }, hasDevice...); err != nil {
+		return nil, err
+	}
+	return id.QP(), nil
+}
+
+func (id *ID) createQP(cfg QPConfig) error {
+	if err := id.checkNewQP(cfg.device()); err != nil {
+		return err
+	}
+	pd, err := id.defaultPD(cfg)
+	if err != nil {
+		return err
+	}
+	q := &queues{owned: true}
+	if err = q.build(pd, id.cfg.PortSpace.transport(), cfg); err == nil {
+		err = id.adopt(q)
+	}
+	if err != nil {
+		_ = q.close() // the first error says more
+	}
+	return err
+}
+
+func (q *queues) build(pd *sideway.PD, transport qpstate.Transport, cfg QPConfig) (err error) {
+	limits := pd.Device().Attributes().Limits
+	depth := min(defaultQueueDepth, limits.MaxWR, limits.MaxCQEntries)
+	sends, recvs := cmp.Or(cfg.MaxSendWR, depth), cmp.Or(cfg.MaxRecvWR, depth)
+	b := pd.QPBuilder().Transport(transport).MaxInlineData(cfg.MaxInlineData).
+		MaxSendWR(sends).MaxSendSGE(cmp.Or(cfg.MaxSendSGE, 1)).
+		MaxRecvWR(recvs).MaxRecvSGE(cmp.Or(cfg.MaxRecvSGE, 1))
+	if cfg.SRQ != nil {
+		attrs, err := cfg.SRQ.Query()
+		if err != nil {
+			return err
+		}
+		b, recvs = b.SRQ(cfg.SRQ), attrs.MaxWR
+	}
+	orNew := func(cq *sideway.CQ, entries int) *sideway.CQ {
+		if cq == nil && err == nil {
+			// A wrong depth is for the QP's builder to report, under its own name.
+			if cq, err = pd.Device().CQBuilder().Entries(min(max(entries, 1), limits.MaxCQEntries)).Build(); err == nil {
+				q.cqs = append(q.cqs, cq)
+			}
+		}
+		return cq
+	}
+	if b = b.SendCQ(orNew(cfg.SendCQ, sends)).RecvCQ(orNew(cfg.RecvCQ, recvs)); err != nil {
+		return err
+	}
+	q.qp, err = b.Build()
+	return err
+}
+
+// AttachQP makes the caller's queue pair the id's. It must be in RESET, on the id's Device, and
+// RC or UD as the port space says. The id moves it as it does one from CreateQP, and leaves it in ERR
+// when it ends, but never closes it.
+func (id *ID) AttachQP(qp *sideway.QP) error {
+	return id.call("attach QP", func() error {
+		if qp == nil || qp.PD() == nil {
+			return errors.New("the QP is nil or a zero value; check the error of its Build")
+		}
+		if want := id.cfg.PortSpace.transport(); qp.Transport() != want {
+			return fmt.Errorf("the QP is %v, but the %v port space takes %v", qp.Transport(), id.cfg.PortSpace, want)
+		}
+		if err := id.checkNewQP(qp.PD().Device()); err != nil {
+			return err
+		}
+		if state, err := qp.QueryState(); err != nil || state != qpstate.Reset {
+			return cmp.Or(err, fmt.Errorf("the QP is in %v; move it to RESET first", state))
+		}
+		return id.adopt(&queues{qp: qp})
+	}, hasDevice...)
+}
+
+func (id *ID) checkNewQP(on *sideway.Device) error {
+	dev, err := id.needDevice()
+	switch {
+	case err != nil:
+		return err
+	case id.queues.Load() != nil:
+		return errors.New("the id has a QP already")
+	case on != nil && on != dev:
+		return errors.New("the QP's objects are of another Device than the id's; make them on ID.Device, or set Config.Device")
+	}
+	return nil
+}
+
+// adopt takes a new QP as far as it can go without a peer.
+func (id *ID) adopt(q *queues) error {
+	states := []qpstate.State{qpstate.Init}
+	if id.datagram() {
+		states = append(states, qpstate.RTR, qpstate.RTS)
+	}
+	if err := id.move(q.qp, states...); err != nil {
+		return err
+	}
+	for _, m := range id.groups {
+		if err := m.attach(q.qp); err != nil {
+			return err
+		}
+	}
+	id.queues.Store(q)
+	return nil
+}
+
+// bringUp takes the id's QP, if it has one, from INIT to RTS.
+func (id *ID) bringUp() error {
+	if qp := id.QP(); qp != nil {
+		return id.move(qp, qpstate.RTR, qpstate.RTS)
+	}
+	return nil
+}
+
+func (id *ID) move(qp *sideway.QP, states ...qpstate.State) error {
+	for _, state := range states {
+		attr, err := id.attributes(state)
+		if err == nil {
+			err = qp.Modify(attr)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// QPAttributes returns what takes a QP of the caller's to INIT, RTR or RTS, for QP.Modify, with any
+// change that the caller likes. INIT is known once the id has a device. For RC the other two are
+// known in a request, and after the peer has answered Connect.
+func (id *ID) QPAttributes(state qpstate.State) (attr qpstate.QueuePairAttribute, err error) {
+	err = id.call("get QP attributes", func() error {
+		if _, err := id.needDevice(); err != nil {
+			return err
+		}
+		if state != qpstate.Init && state != qpstate.RTR && state != qpstate.RTS {
+			return fmt.Errorf("there are none for %v, only for INIT, RTR and RTS", state)
+		}
+		if p := id.currentPhase(); state != qpstate.Init && !id.datagram() && p < responded {
+			return fmt.Errorf("those for %v need the peer's answer, but the id %v", state, p)
+		}
+		attr, err = id.attributes(state)
+		return err
+	})
+	return attr, err
+}
+
+func (id *ID) attributes(state qpstate.State) (qpstate.QueuePairAttribute, error) {
+	attr := qpstate.NewQueuePairAttribute().State(state)
+	if id.datagram() && state != qpstate.Init { // the kernel would repeat those of INIT, and then refuse them
+		if state == qpstate.RTS {
+			attr = attr.SQPSN(qpstate.RandomPSN())
+		}
+		return attr, nil
+	}
+	given, err := id.drv.QPAttributes(state)
+	if err != nil {
+		return attr, id.orPeerLeft(err)
+	}
+	responder, initiator := id.readDepths()
+	switch {
+	case id.datagram():
+		return attr.PKeyIndex(given.PKeyIndex).Port(given.Port).QKey(given.QKey), nil
+	case state == qpstate.Init:
+		return attr.PKeyIndex(given.PKeyIndex).Port(given.Port).Access(0), nil
+	case state == qpstate.RTR:
+		// The rights follow from the read depth. Granting them here spares a second move to INIT.
+		responder = min(responder, given.MaxDestReadAtomic)
+		return attr.Access(id.access(responder)).AddressVector(given.AddressVector).PathMTU(given.PathMTU).
+			DestQPNum(given.DestQPNum).RQPSN(given.RQPSN & qpstate.MaxPSN).
+			MaxDestReadAtomic(responder).MinRNRTimer(defaultMinRNRTimer), nil
+	}
+	return attr.SQPSN(given.SQPSN & qpstate.MaxPSN).Timeout(given.Timeout).RetryCount(given.RetryCount).
+		RNRRetry(given.RNRRetry).MaxReadAtomic(min(initiator, given.MaxReadAtomic)), nil
+}
+
+// readDepths returns the most that this side will have, whatever the peer says.
+func (id *ID) readDepths() (responder, initiator uint8) {
+	if id.asked.set {
+		return id.asked.value.ResponderResources, id.asked.value.InitiatorDepth
+	}
+	r, i := readLimits(id.Device())
+	return uint8(r), uint8(i)
+}
+
+// access returns the QP's rights. A peer still reaches only memory that allows it too.
+func (id *ID) access(responder uint8) qpstate.Access {
+	switch {
+	case responder == 0:
+		return sideway.RemoteWrite
+	case id.Device().Attributes().Features.Atomics:
+		return sideway.RemoteWrite | sideway.RemoteRead | sideway.RemoteAtomic
+	}
+	return sideway.RemoteWrite | sideway.RemoteRead
+}

@@ -1,0 +1,163 @@
+package cm
+
+import (
+	"context"
+	"sync"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+// The short forms, after librdmacm's rdma_verbs.h. Each is one call into package sideway; for
+// batches, inline data and the rest, use ID.QP.
+
+// RegisterMessages registers p for sends and receives, and as the local side of reads and writes.
+// Like the two below it uses the id's PD, and the MR closes with that at the latest.
+func (id *ID) RegisterMessages(p []byte) (*sideway.MR, error) { return id.register(p, 0) }
+
+// RegisterRead is RegisterMessages that also lets a peer with the key read p.
+func (id *ID) RegisterRead(p []byte) (*sideway.MR, error) { return id.register(p, sideway.RemoteRead) }
+
+// RegisterWrite is RegisterMessages that also lets a peer with the key write p.
+func (id *ID) RegisterWrite(p []byte) (*sideway.MR, error) {
+	return id.register(p, sideway.RemoteWrite)
+}
+
+func (id *ID) register(p []byte, remote sideway.Access) (*sideway.MR, error) {
+	pd, err := id.PD()
+	if err != nil {
+		return nil, err
+	}
+	return pd.RegisterMR(p, sideway.LocalWrite|remote)
+}
+
+// needQP returns the QP of an id that has not ended. Some devices never complete a request posted in ERR.
+func (id *ID) needQP(op string) (*queues, error) {
+	if err := id.ended(); err != nil {
+		return nil, err
+	}
+	if q := id.queues.Load(); q != nil {
+		return q, nil
+	}
+	return nil, id.failure(op, errors.New("the id has no QP; call CreateQP first"))
+}
+
+// PostRecv posts one receive, to the QP or its SRQ. Its completion will carry request as its ID.
+func (id *ID) PostRecv(request uint64, buf sideway.Buffer) error {
+	q, err := id.needQP("receive from")
+	if err != nil {
+		return err
+	}
+	q.recvMu.Lock()
+	defer q.recvMu.Unlock()
+	switch {
+	case q.recvs != nil:
+	case q.qp.SRQ() != nil:
+		q.recvs = q.qp.SRQ().RecvBatch()
+	default:
+		q.recvs = q.qp.RecvBatch()
+	}
+	q.recvs.Recv(request, buf)
+	return q.recvs.Post()
+}
+
+// PostSend posts one send. Like the three below, it is signaled.
+func (id *ID) PostSend(request uint64, buf sideway.Buffer) error {
+	return id.post(func(b *sideway.Batch) { b.Send(request, buf) })
+}
+
+// PostRead posts one read of the peer's memory into buf.
+func (id *ID) PostRead(request uint64, buf sideway.Buffer, from sideway.RemoteBuffer) error {
+	return id.post(func(b *sideway.Batch) { b.Read(request, buf, from) })
+}
+
+// PostWrite posts one write of buf to the peer's memory.
+func (id *ID) PostWrite(request uint64, buf sideway.Buffer, to sideway.RemoteBuffer) error {
+	return id.post(func(b *sideway.Batch) { b.Write(request, buf, to) })
+}
+
+// PostSendTo posts one datagram.
+func (id *ID) PostSendTo(request uint64, buf sideway.Buffer, to sideway.Destination) error {
+	return id.post(func(b *sideway.Batch) { b.SendTo(request, buf, to) })
+}
+
+func (id *ID) post(add func(*sideway.Batch)) error {
+	q, err := id.needQP("send to")
+	if err != nil {
+		return err
+	}
+	q.sendMu.Lock()
+	defer q.sendMu.Unlock()
+	if q.sends == nil {
+		q.sends = q.qp.Batch()
+	}
+	add(q.sends)
+	return q.sends.Post()
+}
+
+// WaitSend waits for the next completion of the QP's send CQ, on the terms of WaitRecv.
+func (id *ID) WaitSend(ctx context.Context) (sideway.Completion, error) {
+	return id.wait(ctx, (*sideway.QP).SendCQ)
+}
+
+// WaitRecv waits for the next completion of the QP's receive CQ; if others share that, it may be
+// theirs. A request that failed gives its completion and its error.
+//
+// Once the id has ended, the messages that arrived come first. After them, and for each request that the
+// end has flushed, the error is that of Err. When the context ends instead, requests stay posted.
+func (id *ID) WaitRecv(ctx context.Context) (sideway.Completion, error) {
+	return id.wait(ctx, (*sideway.QP).RecvCQ)
+}
+
+var completions = sync.Pool{New: func() any { return new([1]sideway.Completion) }}
+
+func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sideway.Completion, error) {
+	qp := id.QP()
+	if qp == nil {
+		_, err := id.needQP("wait on")
+		return sideway.Completion{}, err
+	}
+	done := completions.Get().(*[1]sideway.Completion)
+	defer completions.Put(done)
+	cq := cqOf(qp)
+	n, err := cq.Poll(done[:])
+	if n == 0 && err == nil {
+		_, err = id.sleepOn(ctx, cq, done[:])
+	}
+	if err != nil {
+		if ended := id.ended(); ended != nil && ctx.Err() == nil {
+			err = ended
+		}
+		return sideway.Completion{}, err
+	}
+	if done[0].Status() == sideway.StatusFlushed && done[0].QPNum() == qp.Num() && id.ended() != nil {
+		return done[0], id.ended()
+	}
+	return done[0], done[0].Err()
+}
+
+func (id *ID) sleepOn(ctx context.Context, cq *sideway.CQ, done []sideway.Completion) (int, error) {
+	wait, stop := id.whileAlive(ctx)
+	defer stop()
+	n, err := cq.Wait(wait, done)
+	if err != nil && id.life.Err() != nil {
+		if n, _ := cq.Poll(done); n > 0 { // it came with the end
+			return n, nil
+		}
+	}
+	if err != nil && ctx.Err() != nil {
+		err = ctx.Err()
+	}
+	return n, err
+}
+
+// whileAlive returns a context that also ends with the id.
+func (id *ID) whileAlive(ctx context.Context) (_ context.Context, stop func()) {
+	if ctx.Done() == nil {
+		return id.life, func() {}
+	}
+	both, cancel := context.WithCancel(ctx)
+	unlink := context.AfterFunc(id.life, cancel)
+	return both, func() { unlink(); cancel() }
+}
