@@ -26,6 +26,7 @@ type CQ struct {
 	claims  claims
 
 	bell          bell
+	onNotify      func()
 	channel       *CompletionChannel // nil on the device's own
 	place         *list.Element      // guarded by channel.mu
 	timestamps    bool
@@ -112,10 +113,28 @@ func (cq *CQ) pollOrArm(done []Completion, at []Ticks) (int, error) {
 	if n, err := cq.pollLocked(done, at); n > 0 || err != nil {
 		return n, err
 	}
-	if err := cq.drv.Arm(cq.solicitedOnly); err != nil {
-		return 0, cq.dev.failed("arm CQ", err, "", nil)
+	if err := cq.armLocked(); err != nil {
+		return 0, err
 	}
 	return cq.pollLocked(done, at)
+}
+
+// Arm asks for one call of the function given to CQBuilder.OnNotify, at the next completion.
+// Those that are in the CQ already bring none, so poll after arming. Wait needs no Arm.
+func (cq *CQ) Arm() error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if cq.closed {
+		return &RefusedError{Op: "arm CQ", Err: kindCQ.closed()}
+	}
+	return cq.armLocked()
+}
+
+func (cq *CQ) armLocked() error {
+	if err := cq.drv.Arm(cq.solicitedOnly); err != nil {
+		return cq.dev.failed("arm CQ", err, "", nil)
+	}
+	return nil
 }
 
 func (cq *CQ) poll(done []Completion, at []Ticks) (int, error) {
@@ -164,6 +183,9 @@ func (cq *CQ) notify() {
 	cq.bell.ring()
 	if cq.channel != nil {
 		cq.channel.markReady(cq)
+	}
+	if cq.onNotify != nil {
+		cq.onNotify()
 	}
 }
 
@@ -230,10 +252,10 @@ func (cq *CQ) destroy() error {
 		return err
 	}
 	cq.closed, cq.detour, cq.backlog = true, true, backlog{}
-	cq.bell.ring()
 	cq.dev.cqs.Delete(cq)
 	if cq.channel != nil {
 		cq.channel.remove(cq)
 	}
+	cq.notify()
 	return nil
 }

@@ -19,6 +19,7 @@ type CQBuilder struct {
 	extended      bool
 	timestamps    bool
 	solicitedOnly bool
+	onNotify      func()
 	bad           problems
 }
 
@@ -75,6 +76,14 @@ func (b CQBuilder) SolicitedOnly(on bool) CQBuilder {
 	return b
 }
 
+// OnNotify serves an event loop that polls for itself. The function is called for the first
+// completion after CQ.Arm, when the CQ fails or is closed, and at times for no reason. It may
+// run on any goroutine, even inside a post or poll, so it must neither block nor use the device.
+func (b CQBuilder) OnNotify(f func()) CQBuilder {
+	b.onNotify = f
+	return b
+}
+
 // Build makes the CQ, or reports every problem with the builder.
 func (b CQBuilder) Build() (*CQ, error) {
 	const op = "create CQ"
@@ -102,7 +111,7 @@ func (b CQBuilder) Build() (*CQ, error) {
 	}
 	defer ch.obj.leave()
 
-	cq := &CQ{dev: dev, channel: b.channel, timestamps: b.timestamps, solicitedOnly: b.solicitedOnly}
+	cq := &CQ{dev: dev, channel: b.channel, timestamps: b.timestamps, solicitedOnly: b.solicitedOnly, onNotify: b.onNotify}
 	cq.bell.init()
 	drv, err := dev.drv.CreateCQ(driver.CQConfig{
 		Entries:    b.entries,

@@ -265,3 +265,18 @@ func TestWhatTheDeviceLacksIsUnsupported(t *testing.T) {
 	}
 	requireRefused(t, errOf(cq.PollTimestamps(make([]sideway.Completion, 1), make([]sideway.Ticks, 1))), "Timestamps(true)")
 }
+
+func TestArmBringsOneNotification(t *testing.T) {
+	var calls atomic.Int64
+	a, _ := setup{cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.OnNotify(func() { calls.Add(1) }) }}.pair(t)
+	for id := range uint64(3) {
+		require.NoError(t, a.sendCQ.Arm())
+		a.writeEmpty(id)
+		require.Eventually(t, func() bool { return calls.Load() == int64(id)+1 }, patience, tick)
+		require.Len(t, pollAll(t, a.sendCQ), 1)
+	}
+	require.NoError(t, a.qp.Close())
+	require.NoError(t, a.sendCQ.Close())
+	require.EqualValues(t, 4, calls.Load(), "Close notifies")
+	require.ErrorIs(t, a.sendCQ.Arm(), sideway.ErrClosed)
+}
