@@ -9,17 +9,19 @@ func Dial(ctx context.Context, address string) (*ID, error) {
 
 // Dial is Resolve and then Connect. It tries each address of the host until one answers.
 func (c Config) Dial(ctx context.Context, address string, params Params) (*ID, error) {
-	return c.dial(ctx, address, func(id *ID) error { return id.Connect(ctx, params) })
+	return c.DialFunc(ctx, address, func(id *ID) error { return id.Connect(ctx, params) })
 }
 
 // Resolve makes an id and finds the device and the route to a "host:port", without a word to the
 // peer. The caller can then make its PD, CQs and QP on the id's Device, post receives, and Connect.
 // It takes the first of the host's addresses that has a route.
 func (c Config) Resolve(ctx context.Context, address string) (*ID, error) {
-	return c.dial(ctx, address, func(*ID) error { return nil })
+	return c.DialFunc(ctx, address, func(*ID) error { return nil })
 }
 
-func (c Config) dial(ctx context.Context, address string, then func(*ID) error) (*ID, error) {
+// DialFunc is Dial with the caller's own last step: connect gets a resolved id for each address
+// in turn, until it succeeds or a program rejects the request. Ids for which it fails are closed.
+func (c Config) DialFunc(ctx context.Context, address string, connect func(*ID) error) (*ID, error) {
 	infos, err := c.lookup(ctx, address, false)
 	if err != nil {
 		return nil, err
@@ -34,7 +36,7 @@ func (c Config) dial(ctx context.Context, address string, then func(*ID) error) 
 			err = id.ResolveRoute(ctx)
 		}
 		if err == nil {
-			err = then(id)
+			err = connect(id)
 		}
 		if err == nil {
 			return id, nil
