@@ -1,0 +1,227 @@
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"syscall"
+	"time"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
+)
+
+const (
+	// A nap doubles for as long as callers keep polling, since each costs a thread's wake-up.
+	minNap = time.Millisecond
+	maxNap = 16 * time.Millisecond
+	// drainTimeout is for a device that no longer flushes.
+	drainTimeout = 10 * time.Second
+)
+
+var (
+	errDisconnected = fmt.Errorf("%w: the peer %w or died", syscall.ECONNRESET, cm.ErrDisconnected)
+	errFlushed      = fmt.Errorf("%w: the device stopped the queue pair; the peer may have sent a request that it refused", syscall.ECONNRESET)
+)
+
+// Lock takes the connection's lock. A caller that spins with it gives way.
+func (c *Conn) Lock() {
+	if !c.mu.TryLock() {
+		c.wanted.Add(1)
+		c.mu.Lock()
+		c.wanted.Add(-1)
+	}
+}
+
+// Unlock wakes the waiters whose conditions have come true, sees to it that somebody will take
+// the next completion, and releases the lock. It may call the Handler.
+func (c *Conn) Unlock() {
+	c.wakeReady()
+	for c.live && !c.armed.Load() && !c.spinner.active && len(c.kick) == 0 {
+		if (c.visited || c.napping) && !c.attend && len(c.parked) == 0 {
+			c.startNap()
+			break
+		}
+		c.arm()
+	}
+	c.mu.Unlock()
+}
+
+// Poll gives the Handler what has completed, and reports whether there was anything. It needs the lock.
+func (c *Conn) Poll() bool {
+	c.visited = true
+	return c.drain()
+}
+
+// Attend says whether the Handler has work that waits for a completion, and for which no caller
+// may be waiting. While it has, completions are taken as they come. It needs the lock.
+func (c *Conn) Attend(on bool) { c.attend = on }
+
+// Kick makes the connection's goroutine poll, which leaves the caller free to queue more work
+// meanwhile. It needs no lock.
+func (c *Conn) Kick() { ring(c.kick) }
+
+func ring(bell chan struct{}) {
+	select {
+	case bell <- struct{}{}:
+	default:
+	}
+}
+
+// notify is the device's call. A waiter that leaves names another listener and then reads
+// armed, so either it sees that the CQ must be armed again, or this sees the other.
+func (c *Conn) notify() {
+	c.armed.Store(false)
+	if w := c.listener.Load(); w != nil {
+		ring(w.wake)
+	} else {
+		c.Kick()
+	}
+}
+
+// arm asks for a notification, and takes what came too early to bring one.
+func (c *Conn) arm() {
+	c.armed.Store(true)
+	if err := c.cq.Arm(); err != nil {
+		c.Fail(err)
+	}
+	c.drain()
+	c.watch.stamp()
+}
+
+// drain polls until the CQ was seen empty, and reports whether it held anything.
+func (c *Conn) drain() bool {
+	n := c.poll()
+	for more := n; more == pollBatch; {
+		more = c.poll()
+	}
+	return n > 0
+}
+
+func (c *Conn) poll() int {
+	if !c.live {
+		return 0
+	}
+	n, err := c.cq.Poll(c.done[:])
+	if err != nil {
+		c.Fail(err)
+	}
+	if n > 0 {
+		c.dispatch(c.done[:n])
+	}
+	return n
+}
+
+func (c *Conn) dispatch(done []sideway.Completion) {
+	c.watch.heard = true
+	kept := 0
+	for i := range done {
+		d := &done[i]
+		if d.Status() != sideway.StatusSuccess && c.err == nil {
+			c.Fail(c.explain(d))
+		}
+		if d.ID == ProbeID {
+			c.watch.probing = false
+			continue
+		}
+		if kept != i {
+			done[kept] = *d
+		}
+		kept++
+	}
+	if kept > 0 {
+		c.handler.Completed(done[:kept])
+		c.wakeReady()
+	}
+}
+
+// explain returns the cause of the first request that failed.
+func (c *Conn) explain(d *sideway.Completion) error {
+	switch {
+	case c.id.Err() != nil:
+		return c.idError()
+	case d.Status() == sideway.StatusFlushed:
+		return errFlushed
+	case d.Status() == sideway.StatusRetryExceeded:
+		return fmt.Errorf("%w: %w", syscall.ETIMEDOUT, d.Err())
+	}
+	return fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err())
+}
+
+func (c *Conn) idError() error {
+	if err := c.id.Err(); !errors.Is(err, cm.ErrDisconnected) {
+		return err
+	}
+	return errDisconnected
+}
+
+func (c *Conn) startNap() {
+	if !c.napping {
+		c.napping = true
+		c.nap.Reset(c.napTime)
+	}
+}
+
+// endNap naps again if callers have polled meanwhile. If not, Unlock arms the CQ.
+func (c *Conn) endNap() {
+	c.napping = false
+	if c.visited && !c.armed.Load() {
+		c.napTime = min(2*c.napTime, maxNap)
+		c.startNap()
+	} else {
+		c.napTime = minNap
+	}
+	c.visited = false
+	c.watch.stamp()
+}
+
+// run is the connection's goroutine.
+func (c *Conn) run() {
+	defer c.finish()
+	for alive := true; alive; {
+		select {
+		case <-c.kick:
+			c.Lock()
+			// Completions bring posts, and those more completions: arming in between would be wasted.
+			for c.poll() > 0 && c.err == nil {
+				c.giveWay()
+			}
+		case <-c.nap.C:
+			c.Lock()
+			c.endNap()
+		case <-c.watch.timer.C:
+			c.Lock()
+			c.drain()
+			if err := c.watch.check(); err != nil {
+				c.Fail(err)
+			}
+		case <-c.id.Done():
+			c.Lock()
+			c.Fail(c.idError())
+		}
+		alive = c.err == nil
+		c.Unlock()
+	}
+}
+
+// finish gets all memory back from the device, and tells the Handler.
+func (c *Conn) finish() {
+	_ = Control(c.id.Disconnect) // fails only if there is no connection to end
+	if Control(c.drainQP) != nil {
+		_ = c.qp.Close() // the last resort, whose failure Close reports
+	}
+	c.Lock()
+	c.drain()
+	c.live = false
+	c.nap.Stop()
+	c.watch.timer.Stop()
+	c.handler.Ended(c.err)
+	c.Unlock()
+	close(c.ended)
+}
+
+func (c *Conn) drainQP() error {
+	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
+	defer cancel()
+	return c.qp.Drain(ctx)
+}

@@ -1,0 +1,118 @@
+package link
+
+import (
+	"runtime"
+	"runtime/metrics"
+	"sync"
+	"sync/atomic"
+)
+
+const (
+	// spinPolls bounds a spin, at some 50 to 100 µs. A count scales with the machine, as the
+	// cost of parking does, and needs no clock.
+	spinPolls = 2048
+	// maxYields is how often a spin lets other goroutines run before it leaves the processor to them.
+	maxYields = 3
+	// maxSkips is how many waits at most go without a spin, after spins in vain.
+	maxSkips = 127
+)
+
+// spinner decides when a connection's caller spins. A spin that is in vain may have kept the
+// peer's process from the processor, so each one makes more of the following waits park at once.
+type spinner struct {
+	active       bool
+	skip, missed int
+}
+
+// spin polls for a moment, and reports whether cond came true.
+func (c *Conn) spin(cond Condition) bool {
+	s := &c.spinner
+	if s.active || !c.live {
+		return false
+	}
+	if s.skip > 0 {
+		s.skip--
+		return false
+	}
+	if !processors.take() {
+		return false
+	}
+	s.active = true
+	c.wakeReady()
+	ready, polls := false, 0
+	for yields, look := 0, 0; !ready && polls < spinPolls && yields <= maxYields; polls++ {
+		changed := c.giveWay()
+		if polls == look {
+			if look = 2*polls + 32; processors.contended() {
+				c.mu.Unlock()
+				runtime.Gosched()
+				c.Lock()
+				yields, changed = yields+1, true
+			}
+		}
+		ready = (c.poll() > 0 || changed) && cond.Ready()
+	}
+	s.active = false
+	processors.spinning.Add(-1)
+	switch {
+	case ready:
+		s.missed /= 2
+	case polls == spinPolls:
+		s.skip, s.missed = s.missed, min(2*s.missed+1, maxSkips)
+	}
+	return ready
+}
+
+// giveWay lets those who want the lock have it, and reports whether there were any.
+func (c *Conn) giveWay() bool {
+	if c.wanted.Load() == 0 {
+		return false
+	}
+	c.mu.Unlock()
+	// One that is running takes it at once. One that fell asleep needs a processor first.
+	const patience = 200
+	for tries := 0; c.wanted.Load() > 0; tries++ {
+		if tries == patience {
+			runtime.Gosched()
+			break
+		}
+	}
+	c.Lock()
+	return true
+}
+
+// scheduler is what spinners know of the process's other goroutines.
+type scheduler struct {
+	spinning atomic.Int32
+	limit    atomic.Int32 // of spinning, as of the last look
+	crowded  atomic.Bool
+
+	mu      sync.Mutex
+	samples [2]metrics.Sample
+}
+
+var processors = scheduler{samples: [...]metrics.Sample{
+	{Name: "/sched/goroutines/runnable:goroutines"},
+	{Name: "/sched/gomaxprocs:threads"},
+}}
+
+// take admits a spinner. One processor is left to Go's poller, if there are two.
+func (s *scheduler) take() bool {
+	if s.spinning.Add(1) > max(s.limit.Load(), 1) {
+		s.spinning.Add(-1)
+		return false
+	}
+	return true
+}
+
+// contended reports whether a goroutine is waiting for a processor. Yielding without asking
+// would wake an idle thread each time, only to take a core from the peer.
+func (s *scheduler) contended() bool {
+	if s.mu.TryLock() {
+		metrics.Read(s.samples[:])
+		s.crowded.Store(s.samples[0].Value.Uint64() > 0)
+		s.limit.Store(int32(s.samples[1].Value.Uint64()) - 1)
+		s.mu.Unlock()
+	}
+	return s.crowded.Load()
+}
