@@ -1,0 +1,175 @@
+package connecter
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/sideway"
+)
+
+// Options tune one queue pair's set-up. The zero value works, and gives the peer no access to memory.
+type Options struct {
+	// ConnectOptions are this side's access rights, port, GID filters, timers, traffic class,
+	// flow label and service level, and its caps on MTU and read depth.
+	sideway.ConnectOptions
+	// BeforeReady, if set, is the place to post receives. It is called once, when the queue
+	// pair takes them and the peer has not been told to send yet. Its error fails both sides.
+	BeforeReady func(*sideway.QP) error
+}
+
+// Link is what two sides agreed on.
+type Link struct {
+	Local, Remote sideway.QPAddress
+	// Destination is the way to the peer, on UD only. The caller closes its AH.
+	Destination sideway.Destination
+	// Plain says that the peer sent only rrddmma's fields. The rest of Remote is then assumed,
+	// and the peer has not said that it is ready.
+	Plain bool
+}
+
+// MTU returns the path MTU, which on UD is the longest datagram that the peer can take.
+func (l Link) MTU() mtu.MTU { return mtu.Min(l.Local.MTU, l.Remote.MTU) }
+
+const opConnect = "connect a QP with"
+
+// Connect brings a queue pair up to RTS, together with the peer's, and returns when both
+// can send. It takes a QP in RESET, or an RC or UC one in INIT, whose receives stay posted.
+//
+// If the exchange fails, the QP is in RESET: out of the peer's reach, rid of its receives,
+// and fit for another try. One in a state that Connect does not take is left alone.
+func (c *Conn) Connect(ctx context.Context, qp *sideway.QP, opts Options) (Link, error) {
+	return c.connect(ctx, &handshake{qp: qp, opts: opts})
+}
+
+// ConnectRC is Connect for a typed RC handle.
+func (c *Conn) ConnectRC(ctx context.Context, qp sideway.RCReset, opts Options) (sideway.RCRTS, error) {
+	if _, err := c.Connect(ctx, qp.QP(), opts); err != nil {
+		return sideway.RCRTS{}, err
+	}
+	return sideway.As[sideway.RCRTS](qp.QP())
+}
+
+// ConnectUC is Connect for a typed UC handle.
+func (c *Conn) ConnectUC(ctx context.Context, qp sideway.UCReset, opts Options) (sideway.UCRTS, error) {
+	if _, err := c.Connect(ctx, qp.QP(), opts); err != nil {
+		return sideway.UCRTS{}, err
+	}
+	return sideway.As[sideway.UCRTS](qp.QP())
+}
+
+// ConnectUD is Connect for a typed UD handle. The caller closes the destination's AH.
+func (c *Conn) ConnectUD(ctx context.Context, qp sideway.UDReset, opts Options) (sideway.UDRTS, sideway.Destination, error) {
+	link, err := c.Connect(ctx, qp.QP(), opts)
+	if err != nil {
+		return sideway.UDRTS{}, sideway.Destination{}, err
+	}
+	rts, err := sideway.As[sideway.UDRTS](qp.QP())
+	if err != nil {
+		_ = link.Destination.AH.Close()
+		return rts, sideway.Destination{}, err
+	}
+	return rts, link.Destination, nil
+}
+
+// Introduce is Connect for a UD queue pair that is up already, and so serves many peers.
+// local is the address from its Prepare, or Link.Local of its Connect. The QP is never
+// changed: it keeps its source GID, which the peer must match.
+func (c *Conn) Introduce(ctx context.Context, qp *sideway.QP, local sideway.QPAddress) (Link, error) {
+	return c.connect(ctx, &handshake{qp: qp, shared: true, Link: Link{Local: local}})
+}
+
+func (c *Conn) connect(ctx context.Context, h *handshake) (Link, error) {
+	err := c.call(opConnect, func() error {
+		exchange := c.answer
+		if c.listening {
+			exchange = c.propose
+		}
+		err := exchange(ctx, h)
+		if err == nil && !h.Plain {
+			err = c.confirm(ctx)
+		}
+		if err != nil {
+			h.undo()
+		}
+		return err
+	})
+	if err != nil {
+		return Link{}, err
+	}
+	return h.Link, nil
+}
+
+// propose is the listener's part: it offers its addresses, and takes the one that the dialer chose.
+func (c *Conn) propose(ctx context.Context, h *handshake) error {
+	if err := h.begin(); err != nil {
+		return err
+	}
+	proposal := frameOf(h.Local, h.port)
+	for _, e := range h.sources {
+		proposal.Offers = append(proposal.Offers, offerOf(e))
+	}
+	if err := send(ctx, c, proposal); err != nil {
+		return err
+	}
+	answer, err := receive[qpFrame](ctx, c, kindQP)
+	if err != nil {
+		return err
+	}
+	if h.Remote, h.Plain, err = answer.address(h.Local); err != nil {
+		return err
+	}
+	chosen := offer{h.Local.GID, h.Local.GIDType}
+	switch {
+	case h.Plain:
+	case answer.Chosen == nil:
+		return badFrame("the peer's answer lacks peer_gid; one side must be the Server and the other the Client")
+	case *answer.Version > version:
+		return badFrame("the peer answers in version %d, but was offered %d", *answer.Version, version)
+	default:
+		chosen = offer{*answer.Chosen, h.Remote.GIDType}
+	}
+	for _, source := range h.sources {
+		if offerOf(source) == chosen {
+			return h.finish(source)
+		}
+	}
+	return badFrame("the peer chose %v, which was not offered", chosen)
+}
+
+// answer is the dialer's part. It connects before it answers, since a plain peer may send at once.
+func (c *Conn) answer(ctx context.Context, h *handshake) error {
+	// Even a failure of our own waits for its turn, when the listener reads.
+	ours := h.begin()
+	proposal, err := receive[qpFrame](ctx, c, kindQP)
+	if err := cmp.Or(ours, err); err != nil {
+		return err
+	}
+	if h.Remote, h.Plain, err = proposal.address(h.Local); err != nil {
+		return err
+	}
+	source, err := h.choose(proposal.Offers)
+	if err != nil {
+		return err
+	}
+	if err := h.finish(source); err != nil {
+		return err
+	}
+	answer := frameOf(h.Local, h.port)
+	answer.Chosen = &h.Remote.GID
+	if h.Plain {
+		// rrddmma takes the port number that it gets for its own port's.
+		answer.extension, answer.Port = extension{}, proposal.Port
+	}
+	return send(ctx, c, answer)
+}
+
+// confirm says "ready" both ways.
+func (c *Conn) confirm(ctx context.Context) error {
+	return c.inTurn(
+		func() error { return send(ctx, c, notice{Ready: true}) },
+		func() error {
+			_, err := receive[notice](ctx, c, kindReady)
+			return err
+		})
+}

@@ -1,0 +1,317 @@
+package connecter_test
+
+import (
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/connecter"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestQueuePairsOfEveryTransportShareOneConnectionAndOutliveIt(t *testing.T) {
+	for name, pair := range map[string]func() (net.Conn, net.Conn){
+		"TCP":             func() (net.Conn, net.Conn) { return tcpPair(t) },
+		"unbuffered pipe": net.Pipe,
+	} {
+		t.Run(name, func(t *testing.T) {
+			x, y := pair()
+			server, client := connecter.Server(x, calm), connecter.Client(y, calm)
+			var pairs [][2]*end
+			for _, transport := range append(transports, qpstate.RC) {
+				a, b := newEnds(t, transport)
+				join(t, server, client, a, b)
+				pairs = append(pairs, [2]*end{a, b})
+			}
+			require.NoError(t, errors.Join(server.Close(), client.Close(), client.Close()))
+			for _, p := range pairs {
+				requireTalk(t, p[0], p[1])
+				require.Equal(t, p[0].link.Local, p[1].link.Remote)
+				require.Equal(t, p[1].link.Local, p[0].link.Remote)
+				require.False(t, p[0].link.Plain || p[1].link.Plain)
+			}
+		})
+	}
+}
+
+func TestTypedHandlesComeBackInRTS(t *testing.T) {
+	ctx := patient(t)
+	for transport, typed := range map[qpstate.Transport]func(*connecter.Conn, *end){
+		qpstate.RC: func(c *connecter.Conn, e *end) {
+			e.qp = must(c.ConnectRC(ctx, must(e.builder.BuildRC()), e.opts)).QP()
+		},
+		qpstate.UC: func(c *connecter.Conn, e *end) {
+			e.qp = must(c.ConnectUC(ctx, must(e.builder.BuildUC()), e.opts)).QP()
+		},
+		qpstate.UD: func(c *connecter.Conn, e *end) {
+			qp, to, err := c.ConnectUD(ctx, must(e.builder.BuildUD()), e.opts)
+			e.qp, e.link.Destination, e.err = qp.QP(), to, err
+		},
+	} {
+		server, client := connPair(t)
+		a, b := newEnds(t, transport)
+		wait := beside(func() error { return a.connect(ctx, server) })
+		typed(client, b)
+		require.NoError(t, wait())
+		requireTalk(t, a, b)
+	}
+}
+
+// UC and UD never send again, and RC is told not to, so an early message would be lost.
+func TestNeitherSideReturnsBeforeTheOtherHasPostedItsReceives(t *testing.T) {
+	eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
+		for _, slowListens := range []bool{true, false} {
+			fast, slow := newEnds(t, transport)
+			fastConn, slowConn := connPair(t)
+			if slowListens {
+				fastConn, slowConn = slowConn, fastConn
+			}
+			fast.opts.RNRRetry = new(qpstate.RNRRetry(0))
+			returned := make(chan struct{})
+			slow.opts.BeforeReady = func(qp *sideway.QP) error {
+				select {
+				case <-returned:
+					return errors.New("the peer has returned already")
+				case <-time.After(20 * time.Millisecond):
+					return slow.postReceive(qp)
+				}
+			}
+			ctx := patient(t)
+			wait := beside(func() error { return slow.connect(ctx, slowConn) })
+			require.NoError(t, fast.connect(ctx, fastConn))
+			close(returned)
+			fast.say(t, "at once")
+			require.NoError(t, wait())
+			slow.hear(t, "at once")
+		}
+	})
+}
+
+func TestReceivesPostedInINITStayPosted(t *testing.T) {
+	a, b := newEnds(t, qpstate.RC)
+	for _, e := range []*end{a, b} {
+		must(e.qp.Prepare(sideway.ConnectOptions{}))
+		require.NoError(t, e.postReceive(e.qp))
+		e.opts.BeforeReady = nil
+	}
+	meet(t, a, b)
+	requireTalk(t, a, b)
+}
+
+func TestSidesAgreeOnTheSmallerMTUAndReadDepth(t *testing.T) {
+	a, b := newEnds(t, qpstate.RC)
+	a.opts.MTU, b.opts.ReadDepth, b.opts.PSN = mtu.MTU512, 4, new(qpstate.PSN(0xabcdef))
+	meet(t, a, b)
+	for _, e := range []*end{a, b} {
+		attrs := must(e.qp.Query())
+		require.Equal(t, mtu.MTU512, attrs.PathMTU)
+		require.Equal(t, mtu.MTU512, e.link.MTU())
+		require.EqualValues(t, 4, attrs.MaxReadAtomic)
+		require.EqualValues(t, 4, attrs.MaxDestReadAtomic)
+	}
+	require.EqualValues(t, 0xabcdef, must(a.qp.Query()).RQPSN)
+	requireTalk(t, a, b)
+}
+
+func TestTrafficClassFlowLabelAndServiceLevelApply(t *testing.T) {
+	eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
+		a, b := newEnds(t, transport)
+		a.opts.TrafficClass, a.opts.FlowLabel, a.opts.ServiceLevel, a.opts.QKey = 104, 0x12345, 3, 77
+		b.opts.TrafficClass, b.opts.FlowLabel, b.opts.ServiceLevel, b.opts.QKey = 96, 0x54321, 5, 88
+		meet(t, a, b)
+		requireTalk(t, a, b)
+		for _, e := range []*end{a, b} {
+			var path ah.Address
+			if transport == qpstate.UD {
+				path = e.link.Destination.AH.Address()
+			} else {
+				path = must(e.qp.Query()).AddressVector
+			}
+			require.Equal(t, e.opts.TrafficClass, path.TrafficClass)
+			require.Equal(t, e.opts.FlowLabel, path.FlowLabel)
+			// Soft-RoCE keeps no service level in a QP.
+			if transport == qpstate.UD || !strings.HasPrefix(e.pd.Device().Name(), "rxe") {
+				require.Equal(t, e.opts.ServiceLevel, path.ServiceLevel)
+			}
+		}
+	})
+}
+
+func TestOneUDQueuePairServesManyPeers(t *testing.T) {
+	dev, ctx := sidewaytest.Open(t), patient(t)
+	hub := newEnd(dev, qpstate.UD)
+	addr := must(hub.qp.Prepare(sideway.ConnectOptions{QKey: 42}))
+	for i := range 4 {
+		ours, theirs := connPair(t)
+		if i%2 == 1 {
+			ours, theirs = theirs, ours
+		}
+		peer := newEnd(dev, qpstate.UD)
+		require.NoError(t, hub.postReceive(hub.qp))
+		wait := beside(func() error { return peer.connect(ctx, theirs) })
+		hub.link = must(ours.Introduce(ctx, hub.qp, addr))
+		require.NoError(t, wait())
+		requireTalk(t, hub, peer)
+
+		theirs.Abort(errors.New("no more"))
+		requireTold(t, errOf(ours.Introduce(ctx, hub.qp, addr)), "no more")
+		requireState(t, qpstate.RTS, hub)
+	}
+}
+
+func TestAFailureOnEitherSideReachesTheOtherAndBothCanTryAgain(t *testing.T) {
+	for words, spoil := range map[string]func(*end){
+		"no room for you": func(e *end) { e.opts.BeforeReady = func(*sideway.QP) error { return errors.New("no room for you") } },
+		"port 9":          func(e *end) { e.opts.Port = 9 },
+		"ServiceLevel 99": func(e *end) { e.opts.ServiceLevel = 99 },
+	} {
+		t.Run(words, func(t *testing.T) {
+			eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
+				a, b := newEnds(t, transport)
+				for _, roles := range [][2]*end{{a, b}, {b, a}} {
+					good := roles[0].opts
+					spoil(roles[0])
+					meet(t, a, b)
+					requireWords(t, roles[0].err, words)
+					requireTold(t, roles[1].err, words)
+					requireState(t, qpstate.Reset, a, b)
+					roles[0].opts = good
+				}
+				meet(t, a, b)
+				requireTalk(t, a, b)
+			})
+		})
+	}
+}
+
+func TestADriverErrorKeepsItsErrnoHereAndItsWordsThere(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	a, b := newEnd(dev.Device, qpstate.UD), newEnd(sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device, qpstate.UD)
+	sidewaytest.CheckLeaks(t, b.pd.Device()) // b's address handle
+	dev.FailNext(sidewaytest.CreateAH, syscall.ETIMEDOUT)
+	meet(t, a, b)
+	require.ErrorIs(t, a.err, syscall.ETIMEDOUT)
+	requireTold(t, b.err, "timed out")
+}
+
+func TestDifferentTransportsAreRefused(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	a, b := newEnd(dev, qpstate.RC), newEnd(dev, qpstate.UD)
+	meet(t, a, b)
+	requireTold(t, a.err, "RC", "UD", "same transport")
+	requireWords(t, b.err, "RC", "UD", "same transport")
+}
+
+func TestAQueuePairInUseIsRefusedAndLeftAlone(t *testing.T) {
+	eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
+		a, b := newEnds(t, transport)
+		meet(t, a, b)
+		server, _ := connPair(t)
+		requireWords(t, errOf(server.Connect(patient(t), a.qp, a.opts)), "is in RTS", "RESET")
+		requireTalk(t, a, b)
+	})
+}
+
+func TestMisuseGetsAnErrorAndNoPanic(t *testing.T) {
+	ctx := patient(t)
+	rc, _ := newEnds(t, qpstate.RC)
+	ud, other := newEnds(t, qpstate.UD)
+	must(ud.qp.Prepare(sideway.ConnectOptions{}))
+	foreign := must(other.qp.Prepare(sideway.ConnectOptions{}))
+	fresh := func() *connecter.Conn {
+		server, _ := connPair(t)
+		return server
+	}
+	require.Error(t, errOf(fresh().Connect(ctx, nil, connecter.Options{})))
+	require.Error(t, errOf(fresh().ConnectRC(ctx, sideway.RCReset{}, connecter.Options{})))
+	requireWords(t, errOf(fresh().Introduce(ctx, rc.qp, foreign)), "takes UD in RTS")
+	requireWords(t, errOf(fresh().Introduce(ctx, ud.qp, foreign)), "the address is not that of QP")
+	requireWords(t, fresh().SendBuffer(ctx, rc.mr.Remote().Range(1, memorySize)), "outside the buffer")
+	for _, c := range []*connecter.Conn{nil, {}, connecter.Client(nil, calm)} {
+		requireWords(t, errOf(c.ReceiveBuffer(ctx)), "no connection")
+		c.Abort(nil)
+	}
+
+	server, client := connPair(t)
+	rc.opts.BeforeReady = func(*sideway.QP) error { return errOf(server.ReceiveBuffer(ctx)) }
+	join(t, server, client, rc, newEnd(rc.pd.Device(), qpstate.RC))
+	requireWords(t, rc.err, "one at a time")
+	requireWords(t, errOf(server.ReceiveBuffer(ctx)), "an earlier failure closed the connection", "one at a time")
+
+	x, y := tcpPair(t)
+	a, b := newEnds(t, qpstate.RC)
+	join(t, connecter.Server(x, calm), connecter.Server(y, calm), a, b)
+	requireWords(t, a.err, "one side must be the Server")
+}
+
+func TestBuffersCrossAndTheirKeysWork(t *testing.T) {
+	x, y := net.Pipe()
+	server, client := connecter.Server(x, calm), connecter.Client(y, calm)
+	a, b := newEnds(t, qpstate.RC)
+	join(t, server, client, a, b)
+	ctx := patient(t)
+	var ofB sideway.RemoteBuffer
+	wait := beside(func() (err error) {
+		if ofB, err = server.SwapBuffers(ctx, a.mr.Remote()); err != nil {
+			return err
+		}
+		return server.SendBuffer(ctx, a.mr.Remote().Range(board, 5))
+	})
+	require.Equal(t, a.mr.Remote(), must(client.SwapBuffers(ctx, b.mr.Remote())))
+	part := must(client.ReceiveBuffer(ctx))
+	require.NoError(t, wait())
+	require.Equal(t, b.mr.Remote(), ofB)
+	b.post(t, func(batch *sideway.Batch) { batch.Write(1, b.stage("hello"), part) })
+	require.Equal(t, "hello", string(a.mr.Bytes()[board:][:5]))
+}
+
+// childVariable holds the address that the test binary dials when it is the second process.
+const childVariable = "CONNECTER_TEST_LISTENER"
+
+func TestTwoProcesses(t *testing.T) {
+	ctx := patient(t)
+	var c *connecter.Conn
+	if address := os.Getenv(childVariable); address != "" {
+		c = must(connecter.Dial(ctx, address, calm))
+	} else {
+		l := listen(t, calm)
+		child := exec.CommandContext(ctx, must(os.Executable()), "-test.run=^TestTwoProcesses$")
+		child.Env = append(os.Environ(), childVariable+"="+l.Addr().String(), "GORACE=atexit_sleep_ms=0")
+		wait := beside(func() error {
+			if out, err := child.CombinedOutput(); err != nil {
+				return fmt.Errorf("%w: %s", err, out)
+			}
+			return nil
+		})
+		defer func() { require.NoError(t, wait()) }()
+		c = must(l.Accept(ctx))
+	}
+	defer c.Close()
+
+	dev := sidewaytest.Open(t)
+	for _, transport := range transports {
+		e := newEnd(dev, transport)
+		copy(e.mr.Bytes()[board:], fmt.Sprintf("%08x", e.qp.Num()))
+		require.NoError(t, e.connect(ctx, c))
+		e.say(t, "across")
+		e.hear(t, "across")
+		remote := must(c.SwapBuffers(ctx, e.mr.Remote().Range(board, 8)))
+		if transport == qpstate.RC {
+			into := e.mr.Range(inbox, 8)
+			e.post(t, func(b *sideway.Batch) { b.Read(3, into, remote) })
+			require.Equal(t, fmt.Sprintf("%08x", e.link.Remote.QPNum), string(into.Bytes()))
+		}
+	}
+}

@@ -1,0 +1,29 @@
+//go:build rxe
+
+package connecter_test
+
+import (
+	"testing"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+)
+
+// watchKernel returns a check that the kernel holds as many objects as now.
+func watchKernel(t *testing.T, dev *sideway.Device) (check func()) {
+	before := rxetest.Resources(t, dev.Name())
+	return func() { rxetest.AwaitResources(t, dev.Name(), before) }
+}
+
+func TestTwoDevicesConnectAcrossALink(t *testing.T) {
+	link := rxetest.NewLink(t)
+	devA, devB := must(sideway.Open(link.A.Device)), must(sideway.Open(link.B.Device))
+	defer devA.Close()
+	defer devB.Close()
+	eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
+		a, b := newEnd(devA, transport), newEnd(devB, transport)
+		meet(t, a, b)
+		requireTalk(t, a, b)
+	})
+}

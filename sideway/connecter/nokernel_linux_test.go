@@ -1,0 +1,12 @@
+//go:build !rxe
+
+package connecter_test
+
+import (
+	"testing"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+// watchKernel has nothing to count outside the virtual machine.
+func watchKernel(*testing.T, *sideway.Device) (check func()) { return func() {} }

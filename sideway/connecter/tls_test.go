@@ -1,0 +1,74 @@
+package connecter_test
+
+import (
+	"crypto/ed25519"
+	"crypto/rand"
+	"crypto/tls"
+	"crypto/x509"
+	"net"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/connecter"
+)
+
+// mutualTLS gives a config for both sides, with a new certificate that each must show.
+func mutualTLS(t testing.TB) connecter.Config {
+	public, private, err := ed25519.GenerateKey(nil)
+	require.NoError(t, err)
+	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{{127, 0, 0, 1}}}
+	der := must(x509.CreateCertificate(rand.Reader, template, template, public, private))
+	pool := x509.NewCertPool()
+	pool.AddCert(must(x509.ParseCertificate(der)))
+	return connecter.Config{Timeout: patience, TLS: &tls.Config{
+		Certificates: []tls.Certificate{{Certificate: [][]byte{der}, PrivateKey: private}},
+		RootCAs:      pool, ClientCAs: pool, ClientAuth: tls.RequireAndVerifyClientCert,
+	}}
+}
+
+func TestTLSKeepsStrangersOutAndLetsFriendsIn(t *testing.T) {
+	cfg, ctx := mutualTLS(t), patient(t)
+	l := listen(t, cfg)
+	a, b := newEnds(t, qpstate.RC)
+	var server *connecter.Conn
+	attempt := func(cfg connecter.Config) (serverErr, clientErr error) {
+		wait := beside(func() error {
+			server = must(l.Accept(ctx))
+			defer server.Close()
+			return a.connect(ctx, server)
+		})
+		c, err := connecter.Dial(ctx, l.Addr().String(), cfg)
+		if err == nil {
+			defer c.Close()
+			err = b.connect(ctx, c)
+		}
+		return wait(), err
+	}
+
+	anonymous := connecter.Config{Timeout: patience, TLS: &tls.Config{RootCAs: cfg.TLS.RootCAs}}
+	serverErr, clientErr := attempt(anonymous)
+	requireWords(t, serverErr, "certificate")
+	requireWords(t, clientErr, "certificate required")
+
+	serverErr, clientErr = attempt(mutualTLS(t))
+	require.Error(t, serverErr)
+	require.ErrorAs(t, clientErr, new(x509.UnknownAuthorityError))
+
+	_, clientErr = attempt(connecter.Config{Timeout: 30 * time.Millisecond})
+	requireWords(t, clientErr, "TLS on both sides")
+
+	_, _ = attempt(cfg)
+	requireTalk(t, a, b)
+	require.Len(t, server.NetConn().(*tls.Conn).ConnectionState().PeerCertificates, 1)
+	require.Empty(t, cfg.TLS.ServerName, "the caller's config is not changed")
+}
+
+func TestAListenerWithoutTLSRecognisesIt(t *testing.T) {
+	l, cfg, ctx := listen(t, calm), mutualTLS(t), patient(t)
+	wait := beside(func() error { return errOf(connecter.Dial(ctx, l.Addr().String(), cfg)) })
+	requireWords(t, errOf(must(l.Accept(ctx)).ReceiveBuffer(ctx)), "the peer speaks TLS")
+	requireWords(t, wait(), "TLS handshake")
+}
