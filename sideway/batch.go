@@ -1,6 +1,8 @@
 package sideway
 
 import (
+	"math"
+
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -32,25 +34,27 @@ type connectedBatch struct{ sendBatch }
 
 // Send adds a message, which takes the peer's next receive.
 func (b *connectedBatch) Send(id uint64, buf Buffer) Request {
-	return b.add(id, opSend, buf, anyLength)
+	return b.add(id, driver.OpSend, buf, anyLength())
 }
 
 // Write adds a write of buf to the start of a remote buffer, which must be at least as
 // long. The peer gets no completion, unless the request has Imm.
 func (b *connectedBatch) Write(id uint64, buf Buffer, to RemoteBuffer) Request {
-	return b.add(id, opWrite, buf, to)
+	return b.add(id, driver.OpWrite, buf, to)
 }
 
 // Bind adds the binding of a free window to buf, whose MR needs WindowBind. Access is
 // any of RemoteRead, RemoteWrite, RemoteAtomic and ZeroBased. MW.Remote then gives what
 // the peer needs. The key works through this QP only.
 func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Request {
-	r := b.add(id, opBind, Buffer{}, anyLength)
+	r := b.add(id, driver.OpBind, Buffer{}, anyLength())
 	const allowed = RemoteRead | RemoteWrite | RemoteAtomic | ZeroBased
-	switch {
-	case mw == nil || mw.pd != b.pd:
+	switch err := b.checkBuffer(buf); {
+	case err != nil:
+		b.fail(err)
+	case mw == nil || mw.pd == nil || mw.pd != b.pd:
 		b.failf("the window is nil or of another PD; make it with the queue's PD")
-	case !b.unusual(buf):
+	case buf.length == 0:
 		b.failf("a window needs a buffer of at least one byte")
 	case buf.mr.access&WindowBind == 0:
 		b.failf("the buffer's MR lacks WindowBind; register it with that access")
@@ -59,7 +63,7 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 	case access&(RemoteWrite|RemoteAtomic) != 0 && buf.mr.access&LocalWrite == 0:
 		b.fail(errNotWritable)
 	default:
-		addr := buf.sge().Addr
+		addr := buf.mr.addr + uint64(buf.offset)
 		seen := addr
 		if access&ZeroBased != 0 {
 			seen = 0
@@ -68,7 +72,8 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 			MW: mw.handle, RKey: uint32(mw.rebind(seen, buf.length)),
 			MR: buf.mr.drv.Handle(), Addr: addr, Len: uint64(buf.length), Access: uint32(access),
 		}
-		b.guards = append(b.guards, &mw.guard, &buf.mr.guard)
+		b.guard(&mw.guard)
+		b.guard(&buf.mr.guard)
 	}
 	return r
 }
@@ -76,7 +81,7 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 // Invalidate adds the revoking of the key of one of our own windows, which frees it
 // for another Bind. The window must be bound: Soft-RoCE does not check that.
 func (b *connectedBatch) Invalidate(id uint64, key RKey) Request {
-	r := b.add(id, opInvalidate, Buffer{}, anyLength)
+	r := b.add(id, driver.OpLocalInvalidate, Buffer{}, anyLength())
 	b.latest().Imm = uint32(key)
 	return r
 }
@@ -87,24 +92,24 @@ type reliableBatch struct{ connectedBatch }
 // Read adds a read that fills buf from the start of a remote buffer, which must be at
 // least as long. The MR of buf needs LocalWrite.
 func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
-	return b.add(id, opRead, buf, from)
+	return b.add(id, driver.OpRead, buf, from)
 }
 
 // FetchAdd adds delta to the first 8 bytes of target, atomically, and stores their former
 // value in the 8 bytes of old. The target's address must be a multiple of 8.
 func (b *reliableBatch) FetchAdd(id uint64, old Buffer, target RemoteBuffer, delta uint64) Request {
-	return b.atomic(id, opFetchAdd, old, target, delta, 0)
+	return b.atomic(id, driver.OpFetchAdd, old, target, delta, 0)
 }
 
 // CompareSwap sets the first 8 bytes of target to swap if they equal compare, atomically.
 // It stores their former value in old, as FetchAdd does.
 func (b *reliableBatch) CompareSwap(id uint64, old Buffer, target RemoteBuffer, compare, swap uint64) Request {
-	return b.atomic(id, opCompareSwap, old, target, compare, swap)
+	return b.atomic(id, driver.OpCompareSwap, old, target, compare, swap)
 }
 
 const atomicLen = 8
 
-func (b *sendBatch) atomic(id uint64, op operation, old Buffer, target RemoteBuffer, compareOrAdd, swap uint64) Request {
+func (b *sendBatch) atomic(id uint64, op driver.SendOp, old Buffer, target RemoteBuffer, compareOrAdd, swap uint64) Request {
 	r := b.add(id, op, old, target)
 	switch {
 	case old.length != atomicLen:
@@ -116,33 +121,43 @@ func (b *sendBatch) atomic(id uint64, op operation, old Buffer, target RemoteBuf
 	return r
 }
 
+// sendTo is to a UD queue pair what add is to a connected one.
 func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
-	r := b.add(id, opSendTo, buf, anyLength)
-	if (to.AH != b.ah || to.AH == nil) && !b.useAH(to.AH) {
-		return r
+	n, s := len(b.list.WRs), len(b.list.SGEs)
+	if to.AH != b.ah || to.AH == nil || to.QPNum-1 >= MulticastQPNum || !b.usual(buf) || buf.length > b.longest ||
+		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		return b.sendToAny(id, buf, to)
 	}
-	if to.QPNum-1 >= MulticastQPNum {
-		b.failDestination(to.QPNum)
-	}
-	b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
-	return r
+	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
+	wr := &b.list.WRs[n]
+	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, driver.OpSend, driver.Signaled
+	wr.SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
+	b.list.SGEs[s] = b.sge(buf)
+	return Request{b, b.first + uint64(n)}
 }
 
-func (b *sendBatch) failDestination(num qpstate.QPNum) {
-	b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", num)
-}
-
-func (b *sendBatch) useAH(handle *AH) bool {
+// sendToAny is sendTo without its assumptions.
+func (b *sendBatch) sendToAny(id uint64, buf Buffer, to Destination) Request {
+	r := b.begin(id, driver.OpSend, math.MaxInt)
 	switch {
-	case handle == nil:
+	case b.queue == nil: // which Post reports
+	case b.queue.qp.transport != qpstate.UD:
+		b.failf("QP %d is %v, which cannot do a send with a destination", b.queue.qp.num, b.queue.qp.transport)
+	case to.AH == nil:
 		b.failf("the destination has no AH; make one with PD.CreateAH or QP.DestinationOf")
-	case handle.pd != b.pd:
+	case to.AH.pd != b.pd:
 		b.failf("the destination's AH is of another PD than the queue")
-	case b.ah != nil && b.ah.addr.Port != handle.addr.Port:
-		b.failf("the destination's AH is for port %d and an earlier one for port %d, but a QP has one port", handle.addr.Port, b.ah.addr.Port)
+	case to.QPNum == 0 || to.QPNum > MulticastQPNum:
+		b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", to.QPNum)
+	case b.ah != nil && b.ah.addr.Port != to.AH.addr.Port:
+		b.failf("the destination's AH is for port %d and an earlier one for port %d, but a QP has one port", to.AH.addr.Port, b.ah.addr.Port)
 	default:
-		b.ah, b.guards = handle, append(b.guards, &handle.guard)
-		return true
+		if to.AH != b.ah {
+			b.ah = to.AH
+			b.guard(&to.AH.guard)
+		}
+		b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
+		b.addBuffer(buf)
 	}
-	return false
+	return r
 }

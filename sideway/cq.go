@@ -18,12 +18,14 @@ type CQ struct {
 	mu  sync.Mutex // held across each poll, so Close cannot pull the queue away
 	drv driver.CQ
 	// detour is set while a poll has more to do than to call the driver.
-	detour  bool
+	detour  atomic.Bool
 	closed  bool
 	failure atomic.Pointer[error]
 	backlog backlog
 	entries int
 	claims  claims
+	// sharers are the queues whose PostAndPoll polls this CQ under their own lock, not mu.
+	sharers map[*sendQueue]struct{}
 
 	bell          bell
 	onNotify      func()
@@ -45,7 +47,7 @@ var errNoRoom error = &RefusedError{Op: "poll", Err: errors.New("the slice for c
 // that is closed, or that has failed and given what it had.
 func (cq *CQ) Poll(done []Completion) (int, error) {
 	cq.mu.Lock()
-	if cq.detour || len(done) == 0 {
+	if cq.detour.Load() || len(done) == 0 {
 		cq.mu.Unlock()
 		return cq.poll(done, nil)
 	}
@@ -149,7 +151,7 @@ func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
 		return 0, &RefusedError{Op: "poll", Err: kindCQ.closed()}
 	case len(done) == 0:
 		return 0, errNoRoom
-	case cq.detour:
+	case cq.detour.Load():
 		n, err = cq.pollBacklog(done, at)
 	default:
 		n, err = cq.pollDriver(done, at)
@@ -251,7 +253,8 @@ func (cq *CQ) destroy() error {
 	if err := cq.dev.closeDriver(kindCQ, cq.drv, nil); err != nil {
 		return err
 	}
-	cq.closed, cq.detour, cq.backlog = true, true, backlog{}
+	cq.closed, cq.backlog = true, backlog{}
+	cq.detour.Store(true)
 	cq.dev.cqs.Delete(cq)
 	if cq.channel != nil {
 		cq.channel.remove(cq)

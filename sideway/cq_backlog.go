@@ -1,7 +1,9 @@
 package sideway
 
 import (
+	"maps"
 	"math/rand/v2"
+	"slices"
 )
 
 // backlog serves QP.Drain, which must see its marker requests come out of a CQ that it
@@ -15,15 +17,35 @@ type backlog struct {
 
 // expectMarker returns an id whose failed completion no caller will be shown.
 func (cq *CQ) expectMarker() uint64 {
+	id := rand.Uint64()
 	cq.mu.Lock()
-	defer cq.mu.Unlock()
 	if cq.backlog.markers == nil {
 		cq.backlog.markers = map[uint64]struct{}{}
 	}
-	id := rand.Uint64()
 	cq.backlog.markers[id] = struct{}{}
-	cq.detour = true
+	cq.detour.Store(true)
+	sharers := slices.Collect(maps.Keys(cq.sharers))
+	cq.mu.Unlock()
+	// Wait out each PostAndPoll that has not seen the detour.
+	for _, q := range sharers {
+		q.mu.Lock()
+		q.mu.Unlock() //nolint:staticcheck // only the waiting is wanted
+	}
 	return id
+}
+
+// share adds or removes a sharer. The caller holds the queue's lock.
+func (cq *CQ) share(q *sendQueue, polls bool) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if q.polls = polls; !polls {
+		delete(cq.sharers, q)
+		return
+	}
+	if cq.sharers == nil {
+		cq.sharers = map[*sendQueue]struct{}{}
+	}
+	cq.sharers[q] = struct{}{}
 }
 
 // forgetMarker is for a marker that was not posted after all.
@@ -40,12 +62,15 @@ func (cq *CQ) sweep(marker uint64) (seen bool, err error) {
 	if cq.closed {
 		return false, kindCQ.closed()
 	}
+	if !cq.backlog.awaits(marker) {
+		return true, nil
+	}
 	before := len(cq.backlog.done)
 	err = cq.fillBacklog(cq.entries)
 	if len(cq.backlog.done) > before {
 		cq.notify()
 	}
-	if _, awaited := cq.backlog.markers[marker]; !awaited {
+	if !cq.backlog.awaits(marker) {
 		return true, nil
 	}
 	return false, cq.pollError(err)
@@ -66,7 +91,6 @@ func (cq *CQ) fillBacklog(count int) error {
 		}
 		n = b.dropMarkers(done[:n], at)
 		b.done, b.at = append(b.done, done[:n]...), append(b.at, at[:n]...)
-		cq.detour = true
 	}
 	return nil
 }
@@ -81,7 +105,8 @@ func (cq *CQ) pollBacklog(done []Completion, at []Ticks) (int, error) {
 		return n, nil
 	}
 	if len(b.markers) == 0 {
-		cq.detour, *b = false, backlog{}
+		*b = backlog{}
+		cq.detour.Store(false)
 	}
 	for {
 		n, err := cq.pollDriver(done, at)
@@ -98,7 +123,7 @@ func (cq *CQ) pollBacklog(done []Completion, at []Ticks) (int, error) {
 func (b *backlog) dropMarkers(done []Completion, at []Ticks) int {
 	kept := 0
 	for i, c := range done {
-		if _, marker := b.markers[c.ID]; marker && c.Status() != StatusSuccess {
+		if c.Status() != StatusSuccess && b.awaits(c.ID) {
 			delete(b.markers, c.ID)
 			continue
 		}
@@ -109,4 +134,9 @@ func (b *backlog) dropMarkers(done []Completion, at []Ticks) int {
 		kept++
 	}
 	return kept
+}
+
+func (b *backlog) awaits(marker uint64) bool {
+	_, awaited := b.markers[marker]
+	return awaited
 }

@@ -3,7 +3,6 @@ package sideway
 import (
 	"errors"
 	"fmt"
-	"math/bits"
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -13,188 +12,215 @@ const opPostSend = "post sends"
 
 // sendBatch is what all batches of sends are made of.
 type sendBatch struct {
+	list driver.SendList
 	gather
-	list  driver.SendList
-	queue *sendQueue
-	epoch uint64
-	// routine are the operations that this QP can do with no further look.
-	routine operation
+	ops      opcodes // what the QP can do without a destination
+	usualOps opcodes // those of them that the latest region allows
+	// longest is at least the length of every request here. It lasts from batch to batch,
+	// so that a usual request need not store it.
+	longest int
+	room    int // bytes in the remote buffer of the latest request
 
-	// Of the latest request.
-	op    operation
-	total int // bytes in its local buffers
-	room  int // bytes in its remote buffer
+	queue  *sendQueue
+	epoch  uint64
+	ah     *AH      // the latest one
+	guards []*guard // of the objects that the provider reads while it posts
 
-	// Of the whole batch, so that Post checks each limit once.
-	ops           operation
-	longest       int
-	longestInline int
-	anyUnsignaled bool
-	ah            *AH      // the latest one
-	guards        []*guard // of the objects that the provider reads while it posts
+	maxSGE, maxReadSGE, maxInline int
 }
 
 func (h handle) initBatch(b *sendBatch) {
-	if qp := h.qp; qp != nil && qp.pd != nil {
-		b.pd, b.queue, b.epoch = qp.pd, &qp.send, h.epoch
-		b.routine = opcodeBits | transportOperations(qp.transport)&^incoming
+	qp := h.qp
+	if qp == nil || qp.pd == nil {
+		return
+	}
+	attrs := &qp.pd.dev.attrs
+	b.pd, b.queue, b.epoch = qp.pd, &qp.send, h.epoch
+	b.maxSGE, b.maxInline = qp.capacity.MaxSendSGE, qp.capacity.MaxInlineData
+	b.maxReadSGE = min(b.maxSGE, attrs.Limits.MaxReadSGE)
+	switch qp.transport {
+	case qpstate.RC:
+		if b.ops = outgoing | windows | reads; attrs.Features.Atomics {
+			b.ops |= atomics
+		}
+	case qpstate.UC:
+		b.ops = (outgoing | windows) &^ (1 << driver.OpSendInvalidate)
 	}
 }
 
-func transportOperations(t qpstate.Transport) operation {
-	const connected = bitSend | bitWrite | bitBind | bitInvalidate
-	switch t {
-	case qpstate.RC:
-		return connected | bitSendInvalidate | incoming
-	case qpstate.UC:
-		return connected
-	}
-	return bitSendTo
+func (b *sendBatch) guard(g *guard) {
+	b.guards = append(b.guards, g)
+	b.notes |= noteGuards
 }
 
 // Len returns the number of requests in the batch.
-func (b *sendBatch) Len() int { return b.count }
+func (b *sendBatch) Len() int { return len(b.list.WRs) }
 
 // Discard empties the batch without posting it.
 func (b *sendBatch) Discard() {
-	b.reset()
-	b.list.WRs, b.list.SGEs = b.list.WRs[:0], b.list.SGEs[:0]
-	b.ops, b.longest, b.longestInline, b.anyUnsignaled = 0, 0, 0, false
+	b.empty()
+	b.forget()
 	if len(b.guards) > 0 {
 		clear(b.guards)
 		b.ah, b.guards = nil, b.guards[:0]
 	}
 }
 
+func (b *sendBatch) empty() {
+	b.first += uint64(len(b.list.WRs)) + 1
+	b.list.WRs, b.list.SGEs = b.list.WRs[:0], b.list.SGEs[:0]
+}
+
 // Post hands the requests to the device, and always empties the batch. The error is a
 // *PostError. If any request is wrong, none is posted; a full queue takes those that fit.
 func (b *sendBatch) Post() error {
-	if err := b.begin(); err != nil {
-		return err
-	}
-	if b.count == 0 {
-		return b.end(0, nil)
-	}
-	return b.end(b.queue.drv.PostSend(&b.list))
-}
-
-// PostAndPoll is Post and then Poll of the QP's send CQ, in one call into C. An error
-// that is no *PostError comes from the poll, and all the requests were posted.
-func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
-	if len(done) == 0 {
-		return 0, b.refuse(errors.Unwrap(errNoRoom))
-	}
-	if err := b.begin(); err != nil {
-		return 0, err
-	}
-	cq := b.queue.qp.sendCQ
-	cq.mu.Lock()
-	if cq.detour || b.count == 0 {
-		cq.mu.Unlock()
-		return b.postThenPoll(cq, done)
-	}
-	posted, polled, err := b.queue.drv.PostSendAndPoll(&b.list, rawCompletions(done))
-	cq.mu.Unlock()
-	if posted < b.count {
-		return 0, b.end(posted, err)
-	}
-	_ = b.end(posted, nil) // which has no error of its own
-	if polled > 0 {
-		return polled, nil
-	}
-	return 0, cq.pollError(err)
-}
-
-// postThenPoll ends a PostAndPoll that cannot be one call.
-func (b *sendBatch) postThenPoll(cq *CQ, done []Completion) (int, error) {
-	var posted int
-	var err error
-	if b.count > 0 {
-		posted, err = b.queue.drv.PostSend(&b.list)
-	}
-	if err := b.end(posted, err); err != nil {
-		return 0, err
-	}
-	return cq.Poll(done)
-}
-
-// begin checks the batch. If it passes, the queue is locked and end must follow.
-func (b *sendBatch) begin() error {
 	q := b.queue
 	if q == nil {
 		return b.refuse(errNoQueue)
 	}
 	q.mu.Lock()
-	err := b.check()
-	if err == nil && (!q.ready || q.epoch != b.epoch) {
-		err = q.admit(b.epoch)
+	routine := b.plain() && b.suits(q)
+	if !routine {
+		if err := b.checkAll(); err != nil || b.Len() == 0 {
+			return b.abandon(err)
+		}
 	}
-	if err == nil && (b.ops&^b.routine != 0 || int64(b.longest) > q.path.maxLen) {
-		err = b.checkOperations()
+	posted, err := q.drv.PostSend(&b.list)
+	if !routine || err != nil {
+		return b.finish(posted, err)
 	}
-	if err == nil && b.anyUnsignaled {
-		err = b.checkSignaling()
-	}
-	if err == nil && b.longestInline > 0 {
-		err = b.checkInline()
-	}
-	if err == nil && len(b.guards) > 0 {
-		err = b.enterGuards()
-	}
-	if err != nil {
-		q.mu.Unlock()
-		return b.refuse(err)
-	}
+	q.unsignaled = 0
+	q.mu.Unlock()
+	b.empty()
 	return nil
 }
 
-// end takes the driver's answer, unlocks the queue and empties the batch.
-func (b *sendBatch) end(posted int, err error) error {
+// PostAndPoll is Post and then Poll of the QP's send CQ, in one call into C. An error
+// that is no *PostError comes from the poll, and all the requests were posted.
+func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 	q := b.queue
-	if b.anyUnsignaled {
-		q.unsignaled = unsignaledAfter(q.unsignaled, b.list.WRs[:posted])
-	} else if posted > 0 {
-		q.unsignaled = 0
+	switch {
+	case q == nil:
+		return 0, b.refuse(errNoQueue)
+	case len(done) == 0:
+		return 0, b.refuse(errors.Unwrap(errNoRoom))
 	}
+	// The queue's lock is the only guard: a CQ cannot close before its QP.
+	q.mu.Lock()
+	if !q.polls && q.closed == nil {
+		q.cq.share(q, true)
+	}
+	if b.Len() == 0 || q.cq.detour.Load() {
+		q.mu.Unlock()
+		if err := b.Post(); err != nil {
+			return 0, err
+		}
+		return q.cq.Poll(done)
+	}
+	routine := b.plain() && b.suits(q)
+	if !routine {
+		if err := b.checkAll(); err != nil {
+			return 0, b.abandon(err)
+		}
+	}
+	posted, polled, err := q.drv.PostSendAndPoll(&b.list, rawCompletions(done))
+	switch {
+	case posted < b.Len():
+		return 0, b.finish(posted, err)
+	case routine:
+		q.unsignaled = 0
+		q.mu.Unlock()
+		b.empty()
+	default:
+		_ = b.finish(posted, nil) // which has no error of its own
+	}
+	if polled > 0 {
+		return polled, nil
+	}
+	return 0, q.cq.pollError(err)
+}
+
+// suits is the routine check against the locked queue.
+func (b *sendBatch) suits(q *sendQueue) bool {
+	return q.ready && q.epoch == b.epoch && int64(b.longest) <= q.path.maxLen && !q.path.noReads && len(b.list.WRs) > 0
+}
+
+// checkAll is the full check against the locked queue. If it passes, the batch's guards are entered.
+func (b *sendBatch) checkAll() error {
+	q := b.queue
+	err := b.check(len(b.list.SGEs))
+	if err == nil && (!q.ready || q.epoch != b.epoch) {
+		err = q.admit(b.epoch)
+	}
+	if err == nil && (int64(b.longest) > q.path.maxLen || q.path.noReads) {
+		err = b.checkEach()
+	}
+	if err == nil && b.notes&noteUnsignaled != 0 {
+		err = b.checkSignaling()
+	}
+	if err == nil && b.notes&noteGuards != 0 {
+		err = b.enterGuards()
+	}
+	return err
+}
+
+// abandon unlocks the queue with nothing posted.
+func (b *sendBatch) abandon(reason error) error {
+	b.queue.mu.Unlock()
+	if reason == nil {
+		b.Discard()
+		return nil
+	}
+	return b.refuse(reason)
+}
+
+func (b *sendBatch) refuse(reason error) error {
+	defer b.Discard()
+	return refusedPost(opPostSend, b.Len(), reason)
+}
+
+// finish takes the driver's answer, unlocks the queue and empties the batch.
+func (b *sendBatch) finish(posted int, err error) error {
+	q := b.queue
+	q.unsignaled = unsignaledAfter(q.unsignaled, b.list.WRs[:posted])
 	q.mu.Unlock()
 	for _, g := range b.guards {
 		g.leave()
 	}
 	if err != nil {
-		err = &PostError{Posted: posted, Total: b.count, Err: q.driverRefused(opPostSend, err)}
+		err = &PostError{Posted: posted, Total: b.Len(), Err: q.driverRefused(opPostSend, err)}
 	}
 	b.Discard()
 	return err
 }
 
-func (b *sendBatch) refuse(reason error) error {
-	err := b.refused(opPostSend, reason)
-	b.Discard()
-	return err
-}
-
-func (b *sendBatch) checkOperations() error {
+// checkEach looks at every request, for what the batch's summary cannot rule out.
+func (b *sendBatch) checkEach() error {
 	qp, path := b.queue.qp, &b.queue.path
-	switch wrong := b.ops &^ opcodeBits &^ transportOperations(qp.transport); {
-	case wrong != 0:
-		return fmt.Errorf("QP %d is %v, which cannot do %s", qp.num, qp.transport, operationNames[1<<bits.TrailingZeros32(uint32(wrong))])
-	case b.ops&bitAtomic != 0 && !b.pd.dev.attrs.Features.Atomics:
-		return b.pd.dev.lacks("atomics")
-	case b.ops&incoming != 0 && path.noReads:
-		return fmt.Errorf("QP %d has MaxReadAtomic 0, so a read or atomic would never start; set at least 1 on the way to RTS", qp.num)
-	case int64(b.longest) <= path.maxLen:
-		return nil
-	case qp.transport == qpstate.UD:
-		return fmt.Errorf("a datagram of %d bytes exceeds the port's MTU of %d; split it, or use RC", b.longest, path.maxLen)
+	b.longest = 0
+	rest := b.list.SGEs
+	for i := range b.list.WRs {
+		wr := &b.list.WRs[i]
+		total := totalLen(rest[:wr.NumSGE])
+		rest = rest[wr.NumSGE:]
+		b.longest = max(b.longest, int(total))
+		switch {
+		case total > path.maxLen && qp.transport == qpstate.UD:
+			return fmt.Errorf("a datagram of %d bytes exceeds the port's MTU of %d; split it, or use RC", total, path.maxLen)
+		case total > path.maxLen:
+			return fmt.Errorf("a request of %d bytes exceeds the port's largest message, %d; split it", total, path.maxLen)
+		case path.noReads && incoming.has(wr.Op):
+			return fmt.Errorf("QP %d has MaxReadAtomic 0, so a read or atomic would never start; set at least 1 on the way to RTS", qp.num)
+		}
 	}
-	return fmt.Errorf("a request of %d bytes exceeds the port's largest message, %d; split it", b.longest, path.maxLen)
+	return nil
 }
 
 // checkSignaling refuses the request that would leave the queue full with no completion to come.
 func (b *sendBatch) checkSignaling() error {
 	q := b.queue
 	run := q.unsignaled
-	if run+b.count < q.depth {
+	if run+b.Len() < q.depth {
 		return nil
 	}
 	for i := range b.list.WRs {
@@ -215,36 +241,6 @@ func unsignaledAfter(run int, wrs []driver.SendWR) int {
 		}
 	}
 	return run + len(wrs)
-}
-
-// checkInline also sees to it that the provider's copy of the data cannot fault.
-func (b *sendBatch) checkInline() error {
-	if limit := b.queue.qp.capacity.MaxInlineData; b.longestInline > limit {
-		return fmt.Errorf("%w: %d bytes, where the QP was granted %d; raise MaxInlineData, or drop Inline", ErrInlineTooLong, b.longestInline, limit)
-	}
-	for _, mr := range b.mrs {
-		switch {
-		case mr.origin == borrowed:
-			b.guards = append(b.guards, &mr.guard)
-		case mr.origin == unchecked && b.inlines(mr):
-			return errors.New("the CPU may not be able to read an unchecked MR, so it cannot be sent inline; drop Inline")
-		}
-	}
-	return nil
-}
-
-func (b *sendBatch) inlines(mr *MR) bool {
-	sges := b.list.SGEs
-	for i := range b.list.WRs {
-		wr := &b.list.WRs[i]
-		for _, sge := range sges[:wr.NumSGE] {
-			if wr.Flags&driver.Inline != 0 && sge.LKey == mr.lkey {
-				return true
-			}
-		}
-		sges = sges[wr.NumSGE:]
-	}
-	return false
 }
 
 func (b *sendBatch) enterGuards() error {

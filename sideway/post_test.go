@@ -78,6 +78,42 @@ func TestWrongRequestIsRefusedWithNothingPosted(t *testing.T) {
 	require.Nil(t, unchecked.Bytes())
 }
 
+// A batch remembers its region and its longest request from one post to the next.
+func TestBatchIsJudgedOnlyByWhatItHoldsNow(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{MaxMessageSize: 8192}}})
+	a, b := setup{dev: dev.Device}.pair(t)
+	batch, remote, closing, readOnly := a.qp.Batch(), b.mr.Remote(), must(a.pd.AllocMR(64, 0)), must(a.pd.AllocMR(64, 0))
+	posted := func(buf sideway.Buffer) sideway.Request {
+		t.Helper()
+		r := batch.Write(1, buf, remote)
+		require.NoError(t, batch.Post())
+		a.sent(1, sideway.OpWrite)
+		return r
+	}
+	posted(closing.All())
+	require.NoError(t, closing.Close())
+	posted(sideway.Buffer{})
+	batch.Write(2, closing.All(), remote)
+	require.ErrorIs(t, batch.Post(), sideway.ErrClosed)
+	posted(a.mr.Range(0, 8))
+
+	batch.Write(2, a.mr.All(), remote)
+	batch.Discard()
+	late := posted(a.mr.Range(0, 8))
+	batch.Write(2, a.mr.Range(0, 8), remote)
+	batch.Write(3, a.mr.Range(0, 9000), remote)
+	batch.Write(4, a.mr.Range(0, 8), remote)
+	requireRefused(t, batch.Post(), "9000 bytes")
+	batch.Write(2, a.mr.Range(0, 9000), remote)
+	requireRefused(t, batch.Post(), "9000 bytes")
+
+	late.Unsignaled()
+	requireRefused(t, batch.Post(), "after Post")
+	posted(readOnly.All())
+	batch.Read(2, readOnly.All(), remote)
+	requireRefused(t, batch.Post(), "lacks LocalWrite")
+}
+
 func TestWrongReceiveIsRefusedWithNothingPosted(t *testing.T) {
 	a, b := setup{}.pair(t)
 	readOnly, closing := must(b.pd.AllocMR(64, 0)), must(b.pd.AllocMR(64, sideway.LocalWrite))

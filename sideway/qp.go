@@ -51,8 +51,8 @@ func (qp *QP) init(drv driver.QP) {
 		c.MaxRecvWR, c.MaxRecvSGE = 0, 0
 	}
 	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
-	qp.send = sendQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
-	qp.recv = recvQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: c.MaxRecvSGE}}
+	qp.send = sendQueue{drv: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
+	qp.recv = recvQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: max(c.MaxRecvSGE, 1)}}
 	if qp.transport == qpstate.UD {
 		qp.recv.minLen = ah.GRHLen
 	}
@@ -223,6 +223,7 @@ func (qp *QP) destroy() error {
 	}
 	qp.send.shut(kindQP)
 	qp.recv.shut(kindQP)
+	qp.sendCQ.share(&qp.send, false)
 	release(qp.claims)
 	return nil
 }

@@ -43,9 +43,9 @@ func (qp *QP) Drain(ctx context.Context) error {
 		return nil
 	}
 	recvs := h.recvBatch()
+	recvs.minLen = 0 // nothing will land in the marker
 	return h.drainQueue(ctx, qp.recvCQ, func(marker uint64) error {
 		recvs.Recv(marker, Buffer{})
-		recvs.total = qp.recv.minLen // nothing will land in it
 		return recvs.Post()
 	})
 }

@@ -28,8 +28,10 @@ type workQueue struct {
 type sendQueue struct {
 	workQueue
 	drv        driver.QP
+	cq         *CQ
 	unsignaled int // requests posted since the last signaled one
 	path       sendPath
+	polls      bool // it is among its CQ's sharers
 }
 
 // sendPath is what the QP's transitions have fixed for its sends.

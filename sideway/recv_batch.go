@@ -2,8 +2,8 @@ package sideway
 
 import (
 	"fmt"
-	"math"
 
+	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
@@ -13,38 +13,41 @@ const opPostRecv = "post receives"
 // allocates nothing once it has grown, and belongs to one goroutine at a time; several
 // batches may post to one queue at once.
 type RecvBatch struct {
+	list driver.RecvList
 	gather
-	list     driver.RecvList
-	queue    *recvQueue
-	epoch    uint64
-	total    int // bytes in the latest request
-	shortest int // of the requests before it
+	queue  *recvQueue
+	epoch  uint64
+	minLen int
 }
 
 func (q *recvQueue) batch(epoch uint64) *RecvBatch {
-	return &RecvBatch{gather: gather{pd: q.pd}, queue: q, epoch: epoch, total: math.MaxInt, shortest: math.MaxInt}
+	return &RecvBatch{gather: gather{pd: q.pd}, queue: q, epoch: epoch, minLen: q.minLen}
 }
 
 // Recv adds a receive into buf, whose MR needs LocalWrite. On UD the first ah.GRHLen
 // bytes of buf take the header. A mistake is reported by Post.
 func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
-	b.serial++
-	b.count++
-	b.shortest, b.total = min(b.shortest, b.total), 0
-	wr := extend(&b.list.WRs)
-	wr.ID, wr.NumSGE = id, 0
-	if b.usual(buf) || b.unusual(buf) {
-		b.needWritable(buf)
-		if int64(buf.length) > maxRequestLen {
-			b.fail(errRecvTooLong)
-		}
-		b.list.SGEs = append(b.list.SGEs, buf.sge())
-		wr.NumSGE, b.total = 1, buf.length
+	n, s := len(b.list.WRs), len(b.list.SGEs)
+	if !b.usual(buf) || buf.mr.access&LocalWrite == 0 || uint(buf.length-b.minLen) >= maxRequestLen-ah.GRHLen ||
+		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		return b.recvAny(id, buf)
 	}
-	return RecvRequest{b, b.serial}
+	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
+	wr := &b.list.WRs[n]
+	wr.ID, wr.NumSGE = id, 1
+	b.list.SGEs[s] = b.sge(buf)
+	return RecvRequest{b, b.first + uint64(n)}
 }
 
-const errRecvTooLong = cause("a receive can take at most 2 GiB; post a shorter range")
+// recvAny is Recv without its assumptions.
+func (b *RecvBatch) recvAny(id uint64, buf Buffer) RecvRequest {
+	r := RecvRequest{b, b.first + uint64(len(b.list.WRs))}
+	b.list.WRs = append(b.list.WRs, driver.RecvWR{ID: id})
+	if buf.length < b.minLen {
+		b.notes |= noteShort
+	}
+	return r.Add(buf)
+}
 
 // RecvRequest is the receive that was last added to a batch.
 type RecvRequest struct {
@@ -55,22 +58,33 @@ type RecvRequest struct {
 // Add gives the receive one more buffer, which fills after those before it.
 func (r RecvRequest) Add(buf Buffer) RecvRequest {
 	b := r.batch
-	if b == nil || b.queue == nil || !b.isLatest(r.serial) || (!b.usual(buf) && !b.unusual(buf)) {
+	if b == nil || b.queue == nil {
 		return r
 	}
-	wr := &b.list.WRs[len(b.list.WRs)-1]
-	b.needWritable(buf)
-	b.needRoomForSGE(wr.NumSGE, "MaxRecvSGE (MaxSGE of an SRQ)", b.queue.maxSGE)
-	if b.total += buf.length; int64(b.total) > maxRequestLen {
-		b.fail(errRecvTooLong)
+	n := len(b.list.WRs)
+	if r.serial+1 != b.first+uint64(n) {
+		b.notes |= noteLateChange
+		return r
 	}
-	b.list.SGEs = append(b.list.SGEs, buf.sge())
-	wr.NumSGE++
+	wr := &b.list.WRs[n-1]
+	added, err := b.take(&b.list.SGEs, buf, true)
+	switch {
+	case !added:
+	case int(wr.NumSGE) >= b.queue.maxSGE:
+		err = tooManySGEs("MaxRecvSGE (MaxSGE of an SRQ)", b.queue.maxSGE)
+	case int64(buf.length) > maxRequestLen:
+		err = cause("a receive buffer can take at most 2 GiB; post a shorter range")
+	default:
+		wr.NumSGE++
+	}
+	if err != nil {
+		b.failAt(n, err)
+	}
 	return r
 }
 
 // Len returns the number of requests in the batch.
-func (b *RecvBatch) Len() int { return b.count }
+func (b *RecvBatch) Len() int { return len(b.list.WRs) }
 
 // Post hands the receives to the device, and always empties the batch. The error is a
 // *PostError. If any request is wrong, none is posted; a full queue takes those that fit.
@@ -79,11 +93,11 @@ func (b *RecvBatch) Post() error {
 	if q == nil {
 		return b.refuse(errNoQueue)
 	}
-	if err := b.check(); err != nil {
-		return b.refuse(err)
-	}
-	if shortest := min(b.shortest, b.total); shortest < q.minLen {
-		return b.refuse(fmt.Errorf("a UD receive of %d bytes has no room for the header, which takes the first %d; add those to the payload's size", shortest, q.minLen))
+	plain := b.plain()
+	if !plain {
+		if err := b.checkAll(); err != nil {
+			return b.refuse(err)
+		}
 	}
 	q.mu.Lock()
 	if !q.ready || q.epoch != b.epoch {
@@ -92,26 +106,53 @@ func (b *RecvBatch) Post() error {
 		return b.refuse(err)
 	}
 	var err error
-	if b.count > 0 {
+	if b.Len() > 0 {
 		var posted int
 		if posted, err = q.drv.PostRecv(&b.list); err != nil {
-			err = &PostError{Posted: posted, Total: b.count, Err: q.driverRefused(opPostRecv, err)}
+			err = &PostError{Posted: posted, Total: b.Len(), Err: q.driverRefused(opPostRecv, err)}
 		}
 	}
 	q.mu.Unlock()
-	b.Discard()
+	b.empty()
+	if !plain {
+		b.forget()
+	}
 	return err
 }
 
+func (b *RecvBatch) checkAll() error {
+	if err := b.check(len(b.list.SGEs)); err != nil || b.notes&noteShort == 0 {
+		return err
+	}
+	sges := b.list.SGEs
+	for _, wr := range b.list.WRs {
+		if total := totalLen(sges[:wr.NumSGE]); total < int64(b.minLen) {
+			return fmt.Errorf("a UD receive of %d bytes has no room for the header, which takes the first %d; add those to the payload's size", total, b.minLen)
+		}
+		sges = sges[wr.NumSGE:]
+	}
+	return nil
+}
+
+func totalLen(sges []driver.SGE) (total int64) {
+	for i := range sges {
+		total += int64(sges[i].Len)
+	}
+	return total
+}
+
 func (b *RecvBatch) refuse(reason error) error {
-	err := b.refused(opPostRecv, reason)
-	b.Discard()
-	return err
+	defer b.Discard()
+	return refusedPost(opPostRecv, b.Len(), reason)
 }
 
 // Discard empties the batch without posting it.
 func (b *RecvBatch) Discard() {
-	b.reset()
+	b.empty()
+	b.forget()
+}
+
+func (b *RecvBatch) empty() {
+	b.first += uint64(len(b.list.WRs)) + 1
 	b.list.WRs, b.list.SGEs = b.list.WRs[:0], b.list.SGEs[:0]
-	b.total, b.shortest = math.MaxInt, math.MaxInt
 }

@@ -1,72 +1,133 @@
 package sideway
 
 import (
+	"fmt"
 	"math"
+	"slices"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// operation is a kind of send request. Its low byte is its verbs opcode; above that it
-// has one bit of its own, so that a batch can note all its kinds in one word.
-type operation uint32
+// opcodes is a set of send opcodes.
+type opcodes uint32
 
 const (
-	bitSend operation = 1 << (8 + iota)
-	bitSendTo
-	bitSendInvalidate
-	bitWrite
-	bitRead
-	bitAtomic
-	bitBind
-	bitInvalidate
-
-	opSend        = bitSend | operation(driver.OpSend)
-	opSendTo      = bitSendTo | operation(driver.OpSend)
-	opWrite       = bitWrite | operation(driver.OpWrite)
-	opRead        = bitRead | operation(driver.OpRead)
-	opFetchAdd    = bitAtomic | operation(driver.OpFetchAdd)
-	opCompareSwap = bitAtomic | operation(driver.OpCompareSwap)
-	opBind        = bitBind | operation(driver.OpBind)
-	opInvalidate  = bitInvalidate | operation(driver.OpLocalInvalidate)
-
-	opcodeBits operation = 0xff
-	outgoing             = bitSend | bitSendTo | bitWrite // carry our bytes to the peer
-	incoming             = bitRead | bitAtomic            // bring the peer's bytes here
+	sends    opcodes = 1<<driver.OpSend | 1<<driver.OpSendImm | 1<<driver.OpSendInvalidate
+	writes   opcodes = 1<<driver.OpWrite | 1<<driver.OpWriteImm
+	reads    opcodes = 1 << driver.OpRead
+	atomics  opcodes = 1<<driver.OpCompareSwap | 1<<driver.OpFetchAdd
+	windows  opcodes = 1<<driver.OpBind | 1<<driver.OpLocalInvalidate
+	outgoing         = sends | writes  // carry our bytes to the peer
+	incoming         = reads | atomics // bring the peer's bytes here
 )
 
-// anyLength is the remote buffer of a request that has none.
-var anyLength = RemoteBuffer{length: math.MaxInt}
+func (set opcodes) has(op driver.SendOp) bool { return set>>(op&31)&1 != 0 }
 
-// add is the one way into a batch, and most of the cost of a request.
-func (b *sendBatch) add(id uint64, op operation, buf Buffer, remote RemoteBuffer) Request {
-	b.serial++
-	b.count++
-	b.op, b.ops, b.total, b.room = op, b.ops|op, 0, remote.length
-	wr := extend(&b.list.WRs)
-	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 0, driver.SendOp(op&opcodeBits), driver.Signaled
+var operationNames = [...]string{
+	driver.OpWrite: "a write", driver.OpWriteImm: "a write", driver.OpSend: "a send", driver.OpSendImm: "a send",
+	driver.OpSendInvalidate: "a send with invalidate", driver.OpRead: "a read",
+	driver.OpCompareSwap: "an atomic", driver.OpFetchAdd: "an atomic",
+	driver.OpBind: "a bind", driver.OpLocalInvalidate: "a local invalidate",
+}
+
+// anyLength is the remote buffer of a request that has none.
+func anyLength() RemoteBuffer { return RemoteBuffer{length: math.MaxInt} }
+
+// add is the way into a batch for a connected QP, and most of the cost of a request. It
+// does the usual request itself, and makes no call that returns to it.
+func (b *sendBatch) add(id uint64, op driver.SendOp, buf Buffer, remote RemoteBuffer) Request {
+	n, s := len(b.list.WRs), len(b.list.SGEs)
+	if !b.usual(buf) || !b.usualOps.has(op) || buf.length > b.longest || buf.length > remote.length ||
+		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		return b.addAny(id, op, buf, remote)
+	}
+	b.list.WRs, b.list.SGEs, b.room = b.list.WRs[:n+1], b.list.SGEs[:s+1], remote.length
+	wr := &b.list.WRs[n]
+	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, op, driver.Signaled
 	wr.SetRemote(remote.addr, uint32(remote.key))
-	if b.usual(buf) || b.unusual(buf) {
-		if op&incoming != 0 {
-			b.needWritable(buf)
-		}
-		b.list.SGEs = append(b.list.SGEs, buf.sge())
-		wr.NumSGE, b.total, b.longest = 1, buf.length, max(b.longest, buf.length)
+	b.list.SGEs[s] = b.sge(buf)
+	return Request{b, b.first + uint64(n)}
+}
+
+// addAny is add without its assumptions.
+func (b *sendBatch) addAny(id uint64, op driver.SendOp, buf Buffer, remote RemoteBuffer) Request {
+	r := b.begin(id, op, remote.length)
+	b.latest().SetRemote(remote.addr, uint32(remote.key))
+	if !b.ops.has(op) {
+		b.fail(b.cannot(op))
 	}
-	if b.total > b.room {
-		b.failRemote()
+	b.addBuffer(buf)
+	return r
+}
+
+// begin adds a request that has no buffer yet, and room for so many bytes.
+func (b *sendBatch) begin(id uint64, op driver.SendOp, room int) Request {
+	n := len(b.list.WRs)
+	if n < cap(b.list.WRs) {
+		b.list.WRs = b.list.WRs[:n+1]
+	} else {
+		b.list.WRs = append(b.list.WRs, driver.SendWR{})
 	}
-	return Request{b, b.serial}
+	wr := &b.list.WRs[n]
+	wr.ID, wr.NumSGE, wr.Op, wr.Flags, b.room = id, 0, op, driver.Signaled, room
+	return Request{b, b.first + uint64(n)}
+}
+
+// cannot says why the QP cannot do a request that has no destination.
+func (b *sendBatch) cannot(op driver.SendOp) error {
+	if b.queue == nil {
+		return errNoQueue
+	}
+	qp, name := b.queue.qp, operationNames[op]
+	switch {
+	case atomics.has(op) && b.ops&reads != 0:
+		return b.pd.dev.lacks("atomics")
+	case op == driver.OpSend:
+		name += " without a destination"
+	}
+	return fmt.Errorf("QP %d is %v, which cannot do %s", qp.num, qp.transport, name)
+}
+
+// addBuffer gives the latest request any buffer.
+func (b *sendBatch) addBuffer(buf Buffer) {
+	wr, before := b.latest(), b.latestLen()
+	added, err := b.take(&b.list.SGEs, buf, incoming.has(wr.Op))
+	if b.usualOps = b.ops; b.mr != nil && b.mr.access&LocalWrite == 0 {
+		b.usualOps &^= incoming
+	}
+	if err != nil {
+		b.fail(err)
+		return
+	}
+	if added {
+		wr.NumSGE++
+	}
+	b.grownTo(before + int64(buf.length))
+}
+
+// grownTo holds the new length of the latest request against its limits.
+func (b *sendBatch) grownTo(total int64) {
+	switch {
+	case b.room < 0:
+		b.fail(errRemoteRange)
+	case total > int64(b.room):
+		b.failf("the local buffers hold %d bytes, but the remote buffer only %d", total, b.room)
+	case total > maxRequestLen:
+		b.failf("a request of %d bytes exceeds the 2 GiB that verbs allow; split it", total)
+	default:
+		b.longest = max(b.longest, int(total))
+	}
 }
 
 func (b *sendBatch) latest() *driver.SendWR { return &b.list.WRs[len(b.list.WRs)-1] }
 
-func (b *sendBatch) failRemote() {
-	if b.room < 0 {
-		b.fail(errRemoteRange)
-		return
-	}
-	b.failf("the local buffers hold %d bytes, but the remote buffer only %d", b.total, b.room)
+// latestLen returns the bytes in the local buffers of the latest request.
+func (b *sendBatch) latestLen() int64 {
+	return totalLen(b.list.SGEs[len(b.list.SGEs)-int(b.latest().NumSGE):])
 }
+
+func (b *sendBatch) fail(err error)                   { b.failAt(len(b.list.WRs), err) }
+func (b *sendBatch) failf(format string, args ...any) { b.fail(fmt.Errorf(format, args...)) }
 
 // Request is the request that was last added to a batch. Its methods change it, and chain:
 //
@@ -78,56 +139,49 @@ type Request struct {
 	serial uint64
 }
 
-// change returns the descriptor, if the request is one of those that the method suits.
-func (r Request) change(suits operation, method string) *driver.SendWR {
+// descriptor returns the request's descriptor, or nil if its time has passed.
+func (r Request) descriptor() *driver.SendWR {
 	b := r.batch
-	if b == nil || b.serial != r.serial || b.op&suits == 0 {
-		r.refuseChange(method)
+	if b == nil {
 		return nil
 	}
-	return b.latest()
-}
-
-func (r Request) refuseChange(method string) {
-	if b := r.batch; b != nil && b.isLatest(r.serial) {
-		b.failf("%s does not apply to %s", method, b.op.name())
+	if i := r.serial - b.first; i+1 == uint64(len(b.list.WRs)) {
+		return &b.list.WRs[i]
 	}
+	b.notes |= noteLateChange
+	return nil
 }
 
-func (op operation) name() string {
-	for bit := bitSend; ; bit <<= 1 {
-		if op&bit != 0 {
-			return operationNames[bit]
-		}
+// unsuited reports a method that does not apply to a descriptor, unless that is nil.
+func (r Request) unsuited(wr *driver.SendWR, method string) Request {
+	if wr != nil {
+		r.batch.failf("%s does not apply to %s", method, operationNames[wr.Op])
 	}
-}
-
-var operationNames = map[operation]string{
-	bitSend: "a send without a destination", bitSendTo: "a send with a destination", bitSendInvalidate: "a send with invalidate",
-	bitWrite: "a write", bitRead: "a read", bitAtomic: "an atomic", bitBind: "a bind", bitInvalidate: "a local invalidate",
+	return r
 }
 
 // Add gives a send, write or read one more local buffer, after those that it has.
 func (r Request) Add(buf Buffer) Request {
-	wr, b := r.change(outgoing|bitRead, "Add"), r.batch
-	if wr == nil || b.queue == nil || (!b.usual(buf) && !b.unusual(buf)) {
+	wr, b := r.descriptor(), r.batch
+	if wr == nil || !(outgoing | reads).has(wr.Op) {
+		return r.unsuited(wr, "Add")
+	}
+	limit := b.maxSGE
+	if wr.Op == driver.OpRead {
+		limit = b.maxReadSGE
+	}
+	if int(wr.NumSGE) >= limit && buf.length != 0 {
+		b.fail(tooManySGEs("MaxSendSGE", limit))
 		return r
 	}
-	limit := b.queue.maxSGE
-	if b.op == opRead {
-		b.needWritable(buf)
-		limit = min(limit, b.pd.dev.attrs.Limits.MaxReadSGE)
-	}
-	b.needRoomForSGE(wr.NumSGE, "MaxSendSGE", limit)
-	b.list.SGEs = append(b.list.SGEs, buf.sge())
-	wr.NumSGE++
-	b.total += buf.length
-	b.longest = max(b.longest, b.total)
-	if b.total > b.room {
-		b.failRemote()
+	if total := b.latestLen() + int64(buf.length); b.usual(buf) && (wr.Op != driver.OpRead || b.usualOps.has(wr.Op)) && total <= int64(min(b.longest, b.room)) {
+		b.list.SGEs = append(b.list.SGEs, b.sge(buf))
+		wr.NumSGE++
+	} else {
+		b.addBuffer(buf)
 	}
 	if wr.Flags&driver.Inline != 0 {
-		b.longestInline = max(b.longestInline, b.total)
+		return r.Inline()
 	}
 	return r
 }
@@ -135,9 +189,9 @@ func (r Request) Add(buf Buffer) Request {
 // Imm gives a send or write 32 bits of immediate data, in host byte order. The peer reads
 // them from the completion of a receive, so a write with them uses one up.
 func (r Request) Imm(imm uint32) Request {
-	wr := r.change(outgoing, "Imm")
-	if wr == nil {
-		return r
+	wr := r.descriptor()
+	if wr == nil || !outgoing.has(wr.Op) {
+		return r.unsuited(wr, "Imm")
 	}
 	switch wr.Op {
 	case driver.OpSendInvalidate:
@@ -155,13 +209,16 @@ const errImmAndInvalidate = cause("a send can have Imm or Invalidate, but not bo
 
 // Invalidate makes an RC send revoke the key of one of the peer's windows as it arrives.
 func (r Request) Invalidate(key RKey) Request {
-	if wr := r.change(bitSend, "Invalidate"); wr != nil {
-		if wr.Op == driver.OpSendImm {
-			r.batch.fail(errImmAndInvalidate)
-		}
-		wr.Op, wr.Imm = driver.OpSendInvalidate, uint32(key)
-		r.batch.ops |= bitSendInvalidate
+	wr, b := r.descriptor(), r.batch
+	switch {
+	case wr == nil || !sends.has(wr.Op):
+		return r.unsuited(wr, "Invalidate")
+	case wr.Op == driver.OpSendImm:
+		b.fail(errImmAndInvalidate)
+	case !b.ops.has(driver.OpSendInvalidate):
+		b.fail(b.cannot(driver.OpSendInvalidate))
 	}
+	wr.Op, wr.Imm = driver.OpSendInvalidate, uint32(key)
 	return r
 }
 
@@ -169,24 +226,54 @@ func (r Request) Invalidate(key RKey) Request {
 // device a fetch. The buffers are free again when Post returns. The data must fit the
 // QP's MaxInlineData.
 func (r Request) Inline() Request {
-	if wr := r.change(outgoing, "Inline"); wr != nil {
-		wr.Flags |= driver.Inline
-		r.batch.longestInline = max(r.batch.longestInline, r.batch.total)
+	wr, b := r.descriptor(), r.batch
+	if wr == nil || !outgoing.has(wr.Op) {
+		return r.unsuited(wr, "Inline")
+	}
+	wr.Flags |= driver.Inline
+	if b.notes&noteRegions != 0 {
+		b.guardInline(wr)
+	}
+	if total := b.latestLen(); total > int64(b.maxInline) {
+		b.failInline(total)
 	}
 	return r
 }
 
+// guardInline sees to it that the provider's copy of the latest request's data cannot
+// fault. Its regions are the latest one and, going back, those before it.
+func (b *sendBatch) guardInline(wr *driver.SendWR) {
+	mr, earlier := b.mr, b.earlier
+	for _, sge := range slices.Backward(b.list.SGEs[len(b.list.SGEs)-int(wr.NumSGE):]) {
+		for ; mr.lkey != sge.LKey && len(earlier) > 0; earlier = earlier[:len(earlier)-1] {
+			mr = earlier[len(earlier)-1]
+		}
+		switch guarded := len(b.guards) > 0 && b.guards[len(b.guards)-1] == &mr.guard; {
+		case mr.origin == unchecked:
+			b.fail(cause("the CPU may not be able to read an unchecked MR, so it cannot be sent inline; drop Inline"))
+		case mr.origin == borrowed && !guarded:
+			b.guard(&mr.guard)
+		}
+	}
+}
+
+func (b *sendBatch) failInline(total int64) {
+	b.failf("%w: %d bytes, where the QP was granted %d; raise MaxInlineData, or drop Inline", ErrInlineTooLong, total, b.maxInline)
+}
+
 // Solicited marks a send, or a write with Imm, as one that wakes a CQ built with SolicitedOnly.
 func (r Request) Solicited() Request {
-	if wr := r.change(outgoing, "Solicited"); wr != nil {
-		wr.Flags |= driver.Solicited
+	wr := r.descriptor()
+	if wr == nil || !outgoing.has(wr.Op) {
+		return r.unsuited(wr, "Solicited")
 	}
+	wr.Flags |= driver.Solicited
 	return r
 }
 
 // Fence holds the request back until the reads and atomics before it have completed.
 func (r Request) Fence() Request {
-	if wr := r.change(^opcodeBits, "Fence"); wr != nil {
+	if wr := r.descriptor(); wr != nil {
 		wr.Flags |= driver.Fence
 	}
 	return r
@@ -195,9 +282,9 @@ func (r Request) Fence() Request {
 // Unsignaled spares the request its completion, unless it fails. Its buffers, and its
 // place in the queue, are free once a later request of the same QP has completed.
 func (r Request) Unsignaled() Request {
-	if wr := r.change(^opcodeBits, "Unsignaled"); wr != nil {
+	if wr := r.descriptor(); wr != nil {
 		wr.Flags &^= driver.Signaled
-		r.batch.anyUnsignaled = true
+		r.batch.notes |= noteUnsignaled
 	}
 	return r
 }
