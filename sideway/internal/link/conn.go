@@ -59,6 +59,7 @@ type Conn struct {
 	// What the device's notification touches, which can take no lock.
 	armed    atomic.Bool
 	listener atomic.Pointer[waiter] // a parked caller, to be woken in place of the goroutine
+	kicked   atomic.Bool            // the goroutine is on its way
 	kick     chan struct{}
 
 	mu     sync.Mutex
@@ -209,6 +210,7 @@ func (c *Conn) Start(h Handler) error {
 		return errors.New("a connection is started once, after Open")
 	}
 	c.handler, c.live = h, true
+	c.kicked.Store(false) // Accept may have taken the kick
 	c.nap = time.NewTimer(time.Hour)
 	c.nap.Stop()
 	c.watch.start(c.qp)

@@ -37,7 +37,7 @@ func (c *Conn) Lock() {
 // the next completion, and releases the lock. It may call the Handler.
 func (c *Conn) Unlock() {
 	c.wakeReady()
-	for c.live && !c.armed.Load() && !c.spinner.active && len(c.kick) == 0 {
+	for c.live && !c.armed.Load() && !c.spinner.active && !c.kicked.Load() {
 		if (c.visited || c.napping) && !c.attend && len(c.parked) == 0 {
 			c.startNap()
 			break
@@ -59,7 +59,10 @@ func (c *Conn) Attend(on bool) { c.attend = on }
 
 // Kick makes the connection's goroutine poll, which leaves the caller free to queue more work
 // meanwhile. It needs no lock.
-func (c *Conn) Kick() { ring(c.kick) }
+func (c *Conn) Kick() {
+	c.kicked.Store(true)
+	ring(c.kick)
+}
 
 func ring(bell chan struct{}) {
 	select {
@@ -182,6 +185,7 @@ func (c *Conn) run() {
 		select {
 		case <-c.kick:
 			c.Lock()
+			c.kicked.Store(false)
 			// Completions bring posts, and those more completions: arming in between would be wasted.
 			for c.poll() > 0 && c.err == nil {
 				c.giveWay()
