@@ -6,6 +6,7 @@ import (
 	"fmt"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
@@ -39,6 +40,30 @@ func Example() {
 		fmt.Println(c.ID, c.Status(), string(target.Bytes()))
 	}
 	// Output: 42 success hello, fabric
+}
+
+// The typed handles bring a queue pair up step by step, here towards itself.
+func ExampleRCReset() {
+	dev := must(sideway.Open(sideway.SoftDevice))
+	defer dev.Close()
+	pd, cq := must(dev.AllocPD()), must(dev.CQBuilder().Build())
+	source, target := must(pd.RegisterMR([]byte("hello"), 0)), must(pd.AllocMR(5, sideway.RemoteWrite))
+	path := must(ah.NewAddressHandleAttribute().DestGID(must(must(dev.QueryGIDs(1)).Select()).GID).Build())
+
+	reset := must(pd.QPBuilder().SendCQ(cq).RecvCQ(cq).BuildRC())
+	initial := must(reset.ToInit(qpstate.RCToInit().Port(1).PKeyIndex(0).Access(sideway.RemoteWrite)))
+	rtr := must(initial.ToRTR(qpstate.RCToRTR().AddressVector(path).PathMTU(mtu.MTU1024).
+		DestQPNum(initial.Num()).RQPSN(1).MaxDestReadAtomic(1).MinRNRTimer(12)))
+	rts := must(rtr.ToRTS(qpstate.RCToRTS().SQPSN(1).Timeout(14).RetryCount(6).RNRRetry(7).MaxReadAtomic(1)))
+
+	batch := rts.Batch() // only a QP in RTS has one
+	batch.Write(42, source.All(), target.Remote())
+	if err := batch.Post(); err != nil {
+		panic(err)
+	}
+	must(cq.Wait(context.Background(), make([]sideway.Completion, 1)))
+	fmt.Println(string(target.Bytes()))
+	// Output: hello
 }
 
 // A UD queue pair sends a datagram to itself.
