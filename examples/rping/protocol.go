@@ -1,0 +1,201 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
+)
+
+// One ping is two exchanges. The client sends the place of its text, and the server reads the text
+// and answers. The client then sends the place of an empty buffer, and the server writes the text there
+// and answers. Every message is a place: address, key and length, big-endian. An answer's is not read.
+const placeSize = 16
+
+// conn is an id with one message buffer for each direction.
+type conn struct {
+	*cm.ID
+	in, out sideway.Buffer
+}
+
+// prepare makes the QP and posts the first receive, before the peer can send.
+func prepare(id *cm.ID) (conn, error) {
+	if _, err := id.CreateQP(cm.QPConfig{}); err != nil {
+		return conn{}, err
+	}
+	mr, err := id.RegisterMessages(make([]byte, 2*placeSize))
+	if err != nil {
+		return conn{}, err
+	}
+	c := conn{id, mr.Range(0, placeSize), mr.Range(placeSize, placeSize)}
+	return c, c.PostRecv(0, c.in)
+}
+
+// complete waits for the request whose post returned err.
+func (c conn) complete(ctx context.Context, err error) error {
+	if err == nil {
+		_, err = c.WaitSend(ctx)
+	}
+	return err
+}
+
+func (c conn) send(ctx context.Context, place sideway.RemoteBuffer) error {
+	out := c.out.Bytes()
+	binary.BigEndian.PutUint64(out, place.Addr())
+	binary.BigEndian.PutUint32(out[8:], uint32(place.Key()))
+	binary.BigEndian.PutUint32(out[12:], uint32(place.Len()))
+	return c.complete(ctx, c.PostSend(0, c.out))
+}
+
+func (c conn) receive(ctx context.Context) (sideway.RemoteBuffer, error) {
+	done, err := c.WaitRecv(ctx)
+	if err != nil {
+		return sideway.RemoteBuffer{}, err
+	}
+	if done.Len() != placeSize {
+		return sideway.RemoteBuffer{}, fmt.Errorf("got a message of %d bytes, not %d; is the peer an rping?", done.Len(), placeSize)
+	}
+	in := c.in.Bytes()
+	place := sideway.NewRemoteBuffer(binary.BigEndian.Uint64(in), int(binary.BigEndian.Uint32(in[12:])), sideway.RKey(binary.BigEndian.Uint32(in[8:])))
+	return place, c.PostRecv(0, c.in)
+}
+
+func (o options) ping(ctx context.Context, cfg cm.Config, address string) error {
+	id, err := cfg.Resolve(ctx, address)
+	if err != nil {
+		return err
+	}
+	defer id.Close()
+	c, err := prepare(id)
+	if err != nil {
+		return err
+	}
+	text, err := id.RegisterRead(make([]byte, o.size))
+	if err != nil {
+		return err
+	}
+	echo, err := id.RegisterWrite(make([]byte, o.size))
+	if err != nil {
+		return err
+	}
+	if err := id.Connect(ctx, cm.Params{}); err != nil {
+		return err
+	}
+	for n := 0; o.count == 0 || n < o.count; n++ {
+		fill(text.Bytes(), n)
+		for _, mr := range []*sideway.MR{text, echo} {
+			if err := c.send(ctx, mr.Remote()); err != nil {
+				return err
+			}
+			if _, err := c.receive(ctx); err != nil {
+				return err
+			}
+		}
+		if o.validate && !bytes.Equal(text.Bytes(), echo.Bytes()) {
+			return fmt.Errorf("ping %d came back changed", n)
+		}
+		o.show("ping data", echo.Bytes())
+	}
+	return id.Disconnect()
+}
+
+// fill writes the text of ping n: its number, a run of letters that shifts each time, and a zero byte.
+func fill(text []byte, n int) {
+	const letters = 'z' - 'A' + 1
+	head := copy(text, fmt.Sprintf("rdma-ping-%d: ", n))
+	for i := range text[head:] {
+		text[head+i] = byte('A' + (n+i)%letters)
+	}
+	text[len(text)-1] = 0
+}
+
+func (o options) show(label string, text []byte) {
+	if o.verbose {
+		text, _, _ = bytes.Cut(text, []byte{0})
+		fmt.Fprintf(o.out, "%s: %s\n", label, bytes.Map(printable, text))
+	}
+}
+
+// printable keeps a peer's control characters from the terminal.
+func printable(r rune) rune {
+	if r < ' ' || r > '~' {
+		return '?'
+	}
+	return r
+}
+
+func (o options) serve(ctx context.Context, cfg cm.Config, address string) error {
+	l, err := cfg.Listen(ctx, address)
+	if err != nil {
+		return err
+	}
+	defer l.Close()
+	fmt.Fprintln(o.out, "listening on", l.Addr())
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	for {
+		id, err := l.Next(ctx)
+		if err != nil {
+			return err
+		}
+		if !o.persistent {
+			return errors.Join(l.Close(), o.answer(ctx, id))
+		}
+		clients.Go(func() {
+			if err := o.answer(ctx, id); err != nil && ctx.Err() == nil {
+				fmt.Fprintf(o.out, "client %v: %v\n", id.RemoteAddr(), err)
+			}
+		})
+	}
+}
+
+// answer serves one client until it disconnects.
+func (o options) answer(ctx context.Context, id *cm.ID) error {
+	defer id.Close()
+	c, err := prepare(id)
+	if err != nil {
+		return err
+	}
+	text, err := id.RegisterMessages(make([]byte, maxSize))
+	if err != nil {
+		return err
+	}
+	for err = id.Accept(ctx, cm.Params{}); err == nil; {
+		err = o.answerPing(ctx, c, text)
+	}
+	if errors.Is(err, cm.ErrDisconnected) {
+		return nil
+	}
+	return err
+}
+
+func (o options) answerPing(ctx context.Context, c conn, mr *sideway.MR) error {
+	source, err := c.receive(ctx)
+	if err != nil {
+		return err
+	}
+	if source.Len() > mr.Len() {
+		return fmt.Errorf("the client's ping has %d bytes, and the most is %d", source.Len(), mr.Len())
+	}
+	text := mr.Range(0, source.Len())
+	if err := c.complete(ctx, c.PostRead(0, text, source)); err != nil {
+		return err
+	}
+	o.show("server ping data", text.Bytes())
+	if err := c.send(ctx, sideway.RemoteBuffer{}); err != nil {
+		return err
+	}
+	sink, err := c.receive(ctx)
+	if err != nil {
+		return err
+	}
+	if err := c.complete(ctx, c.PostWrite(0, text, sink.Range(0, text.Len()))); err != nil {
+		return err
+	}
+	return c.send(ctx, sideway.RemoteBuffer{})
+}

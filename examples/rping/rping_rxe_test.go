@@ -1,0 +1,52 @@
+//go:build rxe
+
+package main
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os/exec"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// An example uses the public API only, so these tests start the C program themselves.
+
+func cRping(t *testing.T, args ...string) *exec.Cmd {
+	return exec.CommandContext(t.Context(), "rping", append([]string{"-v", "-V", "-C", "20", "-a", host(t)}, args...)...)
+}
+
+func TestServerAnswersTheCClient(t *testing.T) {
+	for _, args := range [][]string{nil, {"-S", "65535"}, {"-q"}} {
+		port, wait := startServer(t, t.Context())
+		out, err := cRping(t, append(args, "-c", "-p", port)...).CombinedOutput()
+		require.NoError(t, err, "%s", out)
+		assert.Equal(t, 20, strings.Count(string(out), "ping data: rdma-ping-"))
+		_, err = wait()
+		require.NoError(t, err)
+	}
+}
+
+func TestClientPingsTheCServer(t *testing.T) {
+	for i, size := range []string{"64", "65535"} {
+		port := fmt.Sprint(7174 + i)
+		var out strings.Builder
+		server := cRping(t, "-s", "-p", port, "-S", size)
+		server.Stdout = &out
+		require.NoError(t, server.Start())
+		var err error
+		require.Eventually(t, func() bool { // until it listens
+			err = execute(t.Context(), io.Discard, "-cV", "-C", "20", "-a", host(t), "-p", port, "-S", size)
+			return !errors.Is(err, syscall.ECONNREFUSED)
+		}, time.Minute, 20*time.Millisecond)
+		require.NoError(t, err)
+		require.NoError(t, server.Wait())
+		assert.Equal(t, 20, strings.Count(out.String(), "server ping data: rdma-ping-"))
+	}
+}

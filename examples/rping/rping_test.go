@@ -1,0 +1,108 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"io"
+	"net/netip"
+	"os"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.uber.org/goleak"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(sideway.DeviceEnv) == "" {
+		if err := os.Setenv(sideway.DeviceEnv, sideway.SoftDevice); err != nil {
+			panic(err)
+		}
+	}
+	goleak.VerifyTestMain(m)
+}
+
+const secondPing = "ping data: rdma-ping-1: BCDEFGHIJKLMNOPQRSTUVWXYZ[\\]^_`abcdefghijklmnopqrs\n"
+
+func host(t *testing.T) string {
+	table, err := sidewaytest.Open(t).QueryGIDs(1)
+	require.NoError(t, err)
+	entry, err := table.Select()
+	require.NoError(t, err)
+	return entry.GID.Addr().String()
+}
+
+func execute(ctx context.Context, out io.Writer, args ...string) error {
+	ctx, cancel := context.WithTimeout(ctx, time.Minute)
+	defer cancel()
+	cmd := command()
+	cmd.SetArgs(args)
+	cmd.SetOut(out)
+	return cmd.ExecuteContext(ctx)
+}
+
+// startServer returns the server's port, and the wait for its further output and its error.
+func startServer(t *testing.T, ctx context.Context, args ...string) (string, func() (string, error)) {
+	r, w := io.Pipe()
+	go func() { w.CloseWithError(execute(ctx, w, append([]string{"-s", "-p", "0"}, args...)...)) }()
+	out := bufio.NewReader(r)
+	line, err := out.ReadString('\n')
+	require.NoError(t, err)
+	addr := netip.MustParseAddrPort(strings.TrimSpace(strings.TrimPrefix(line, "listening on ")))
+	wait := sync.OnceValues(func() (string, error) {
+		rest, err := io.ReadAll(out)
+		return string(rest), err
+	})
+	go func() { _, _ = wait() }() // so that the server never blocks on its output
+	return addr.String()[strings.LastIndexByte(addr.String(), ':')+1:], wait
+}
+
+func TestPingsComeBackAndTheServerEndsWithItsClient(t *testing.T) {
+	port, wait := startServer(t, t.Context(), "-v")
+	var out strings.Builder
+	require.NoError(t, execute(t.Context(), &out, "-c", "-a", host(t), "-p", port, "-C", "3", "-vV"))
+	assert.Contains(t, out.String(), secondPing)
+	assert.Equal(t, 3, strings.Count(out.String(), "\n"))
+	served, err := wait()
+	require.NoError(t, err)
+	assert.Contains(t, served, "server "+secondPing)
+}
+
+func TestPersistentServerOutlivesAWrongClient(t *testing.T) {
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	port, wait := startServer(t, ctx, "-P", "-a", host(t))
+	stranger, err := cm.Dial(ctx, host(t)+":"+port)
+	require.NoError(t, err)
+	defer stranger.Close()
+	require.NoError(t, stranger.PostSend(0, sideway.Buffer{}))
+	<-stranger.Done()
+
+	for _, size := range []string{"26", "65535"} {
+		require.NoError(t, execute(ctx, io.Discard, "-cV", "-a", host(t), "-I", host(t), "-p", port, "-C", "2", "-S", size))
+	}
+	stop()
+	served, err := wait()
+	require.ErrorIs(t, err, context.Canceled)
+	assert.Contains(t, served, "is the peer an rping?")
+}
+
+func TestWrongFlagsSayWhatToGive(t *testing.T) {
+	for args, want := range map[string]string{
+		"-v":            "either -s",
+		"-sc":           "either -s",
+		"-c":            "with -a",
+		"-s -S 65536":   "from 26 to 65535",
+		"-s --count=-1": "0 or more",
+		"-s -p 70000":   "invalid port",
+	} {
+		assert.ErrorContains(t, execute(t.Context(), io.Discard, strings.Fields(args)...), want, args)
+	}
+}
