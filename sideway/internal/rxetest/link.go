@@ -37,7 +37,8 @@ var (
 )
 
 // NewLink makes a link with no loss, and removes it when the test ends. The kernel
-// cannot remove a device that is open, so close both by then.
+// cannot remove a device that is open, and librdmacm keeps each that it has used open
+// until the process ends, so such a link is only taken down.
 func NewLink(t testing.TB) *Link {
 	t.Helper()
 	Require(t)
@@ -53,7 +54,10 @@ func NewLink(t testing.TB) *Link {
 	}
 	batch(t, "ip", fmt.Sprintf("link add %s address %s type veth peer name %s address %s\n",
 		l.A.Interface, l.A.mac, l.B.Interface, l.B.mac)+l.script(rules("add")))
-	t.Cleanup(func() { batch(t, "ip", l.script(rules("del"))+"link del "+l.A.Interface+"\n") })
+	fate := "link del $interface"
+	t.Cleanup(func() {
+		batch(t, "ip", l.script(rules("del"))+strings.ReplaceAll(fate, "$interface", l.A.Interface)+"\n")
+	})
 
 	for _, end := range []End{l.A, l.B} {
 		for setting, value := range map[string]string{
@@ -65,7 +69,13 @@ func NewLink(t testing.TB) *Link {
 		}
 	}
 	batch(t, "rdma", l.script("link add $device type rxe netdev $interface"))
-	t.Cleanup(func() { batch(t, "rdma", l.script("link delete $device")) })
+	t.Cleanup(func() {
+		if Resources(t, l.A.Device).Contexts+Resources(t, l.B.Device).Contexts > 0 {
+			fate = "link set $interface down"
+			return
+		}
+		batch(t, "rdma", l.script("link delete $device"))
+	})
 	l.Up()
 	l.SetLoss(0)
 	return l
