@@ -56,3 +56,56 @@ func TestIPv6LinkLocalConnects(t *testing.T) {
 	assert.Equal(t, local, server.RemoteAddr().Addr().WithZone(""))
 	carry(t, client, server, "over IPv6")
 }
+
+func TestAcrossALink(t *testing.T) {
+	link := rxetest.NewLink(t)
+	near := cm.Config{Source: link.A.Addr.String(), AckTimeout: 14}
+	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
+
+	t.Run("the address picks the device", func(t *testing.T) {
+		id := keep(near.Dial(patient(t), server.addr.String(), cm.Params{}))(t)
+		assert.Equal(t, link.A.Device, id.Device().Name())
+		ping(t, id)
+	})
+	t.Run("another device than the caller's is refused", func(t *testing.T) {
+		cfg := near
+		cfg.Device = sidewaytest.Open(t)
+		_, err := cfg.Dial(patient(t), server.addr.String(), cm.Params{})
+		require.ErrorContains(t, err, "belongs to "+link.A.Device+", not to rxe0")
+
+		l := keep(cm.Config{Device: cfg.Device}.Listen(t.Context(), ":0"))(t)
+		_, err = near.Dial(patient(t), netip.AddrPortFrom(link.B.Addr, l.Addr().Port()).String(), cm.Params{})
+		requireRejected(t, err, cm.RejectByPeer)
+	})
+	t.Run("an address that nobody has times out with a remedy", func(t *testing.T) {
+		cfg := near
+		cfg.ResolveTimeout = 100 * time.Millisecond
+		_, err := cfg.Dial(patient(t), netip.AddrPortFrom(link.B.Addr.Next(), 7).String(), cm.Params{})
+		require.ErrorIs(t, err, syscall.ETIMEDOUT)
+		require.ErrorContains(t, err, "ARP")
+	})
+	t.Run("a dead host blocks neither Disconnect nor Close", func(t *testing.T) {
+		id := keep(near.Dial(patient(t), server.addr.String(), cm.Params{}))(t)
+		ping(t, id)
+		link.SetLoss(100)
+		defer link.SetLoss(0)
+		ctx, cancel := context.WithTimeout(t.Context(), 100*time.Millisecond)
+		defer cancel()
+		_, err := near.Dial(ctx, server.addr.String(), cm.Params{})
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.NoError(t, id.Disconnect())
+		require.NoError(t, id.Close())
+		assert.Positive(t, link.Dropped())
+	})
+}
+
+// The server is another process, since the removal waits until librdmacm's own context is gone too.
+func TestRemovalOfARealDeviceEndsItsListenerAndConnections(t *testing.T) {
+	link := rxetest.NewLink(t)
+	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
+	ping(t, keep(cm.Config{Source: link.A.Addr.String()}.Dial(patient(t), server.addr.String(), cm.Params{}))(t))
+
+	rxetest.Run(t, "rdma", "link", "delete", link.B.Device)
+	assert.Contains(t, server.readLine(t), sideway.ErrDeviceFailed.Error()) // printed once its connections have ended too
+	rxetest.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
+}

@@ -22,10 +22,12 @@ import (
 )
 
 const (
-	// serveEnv makes the test binary a server on that address, until its input ends.
 	serveEnv = "CM_TEST_SERVE"
 	patience = time.Minute
 )
+
+// roles make the test binary a server, on the address in that variable and until its input ends.
+var roles = map[string]func(ctx context.Context, address string){serveEnv: serveAsChild}
 
 // host is an address of the device under test.
 var host netip.Addr
@@ -33,9 +35,16 @@ var host netip.Addr
 func onSoft() bool { return os.Getenv(sideway.DeviceEnv) == sideway.SoftDevice }
 
 func TestMain(m *testing.M) {
-	if address := os.Getenv(serveEnv); address != "" {
-		serveUntilEOF(address)
-		return
+	for env, role := range roles {
+		if address := os.Getenv(env); address != "" {
+			ctx, cancel := context.WithCancel(context.Background())
+			go func() {
+				must(io.Copy(io.Discard, os.Stdin))
+				cancel()
+			}()
+			role(ctx, address)
+			return
+		}
 	}
 	if os.Getenv(sideway.DeviceEnv) == "" {
 		check(os.Setenv(sideway.DeviceEnv, sideway.SoftDevice))
@@ -247,15 +256,11 @@ func sendBurst(ctx context.Context, id *cm.ID) error {
 	return nil
 }
 
-func serveUntilEOF(address string) {
+func serveAsChild(ctx context.Context, address string) {
 	l := must(cm.Listen(address))
 	fmt.Println(l.Addr())
-	ctx, cancel := context.WithCancel(context.Background())
-	go func() {
-		must(io.Copy(io.Discard, os.Stdin))
-		cancel()
-	}()
 	serve(ctx, l)
+	fmt.Println(l.Err())
 	check(l.Close())
 }
 
@@ -272,6 +277,7 @@ func serveHere(t testing.TB, cfg cm.Config) netip.AddrPort {
 type child struct {
 	addr netip.AddrPort
 	cmd  *exec.Cmd
+	out  *bufio.Reader
 }
 
 func startChild(t testing.TB, env string, addr netip.AddrPort) *child {
@@ -287,9 +293,15 @@ func startChild(t testing.TB, env string, addr netip.AddrPort) *child {
 			require.NoError(t, cmd.Wait())
 		}
 	})
-	line, _, err := bufio.NewReader(out).ReadLine()
+	c := &child{cmd: cmd, out: bufio.NewReader(out)}
+	c.addr = netip.MustParseAddrPort(c.readLine(t))
+	return c
+}
+
+func (c *child) readLine(t testing.TB) string {
+	line, _, err := c.out.ReadLine()
 	require.NoError(t, err)
-	return &child{netip.MustParseAddrPort(string(line)), cmd}
+	return string(line)
 }
 
 func (c *child) kill(t testing.TB) {

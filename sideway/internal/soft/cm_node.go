@@ -30,7 +30,7 @@ type cmNode struct {
 	routines sync.WaitGroup
 	users    atomic.Int64 // it leaves and reaches 0 only under cmProcess.mu
 
-	dialing sync.Mutex
+	dialing, claiming sync.Mutex
 
 	// mu guards the fields below, every link's ids and every id's state. Callbacks run
 	// under it; socket writes never do.

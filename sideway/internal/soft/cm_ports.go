@@ -109,8 +109,10 @@ func (p cmPort) remove(b cmBinding) {
 }
 
 // claim adds b and then looks for rivals, so of two that race at least one sees the other.
-// Both may, hence the further tries.
+// Both may, if they are different processes, hence the further tries.
 func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
+	n.claiming.Lock()
+	defer n.claiming.Unlock()
 	for {
 		if err := p.add(b); err != nil {
 			return err
