@@ -4,7 +4,6 @@ import (
 	"context"
 	"os"
 	"runtime"
-	"slices"
 	"testing"
 	"time"
 	"unsafe"
@@ -59,8 +58,8 @@ func TestMissingHugePagesComeWithTheirRemedy(t *testing.T) {
 	requireRefused(t, errOf(must(sidewaytest.Open(t).AllocPD()).AllocHugeMR(1<<(unsafe.Sizeof(0)*6-2), 0)), "vm.nr_hugepages")
 }
 
-// A waiter that spins or polls on a timer would switch or burn CPU in every window; the
-// quietest of several is not disturbed by the runtime's own housekeeping.
+// Waiters that spun, or polled on a timer, would burn CPU for good. The runtime's own
+// housekeeping after so many allocations comes to an end.
 func TestThousandWaitersHoldNoThreadsAndUseNoCPU(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	threads := func() int { return len(must(os.ReadDir("/proc/self/task"))) }
@@ -84,14 +83,15 @@ func TestThousandWaitersHoldNoThreadsAndUseNoCPU(t *testing.T) {
 	require.Less(t, added, 10)
 
 	runtime.GC()
-	var used []time.Duration
-	for range 5 {
+	const window = 250 * time.Millisecond
+	used := window
+	for limit := patient(t); used > window/50; {
+		require.NoError(t, limit.Err(), "the process still uses %v of CPU in %v", used, window)
 		start := cpu()
-		time.Sleep(100 * time.Millisecond)
-		used = append(used, cpu()-start)
+		time.Sleep(window)
+		used = cpu() - start
 	}
-	t.Logf("threads added: %d; CPU in five windows of 100 ms: %v", added, used)
-	require.Less(t, slices.Min(used), 10*time.Millisecond)
+	t.Logf("threads added: %d; CPU in %v: %v", added, window, used)
 	cancel()
 	require.ErrorIs(t, waiters.Wait(), context.Canceled)
 }
