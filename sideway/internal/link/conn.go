@@ -111,6 +111,9 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.RemoteAddr() }
 // data is padded with zeros.
 func (c *Conn) Peer() cm.Peer { return c.id.Peer() }
 
+// PeerLeft reports whether the dialer of a request has given up, which makes Open fail.
+func (c *Conn) PeerLeft() bool { return c.id.Err() != nil }
+
 // Open makes the CQ and the QP, which then takes receives. It returns what the device granted.
 func (c *Conn) Open(q Queues) (Queues, error) {
 	err := Control(func() error { return c.open(&q) })

@@ -1,0 +1,129 @@
+package rsocket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"strings"
+	"syscall"
+
+	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/link"
+)
+
+// Dial connects to a "host:port", with the zero Config.
+func Dial(ctx context.Context, address string) (*Conn, error) { return Config{}.Dial(ctx, address) }
+
+// Dial connects to a "host:port", trying each address of the host. The context bounds only the
+// dialing. If nobody listens, or the listener refuses, the error matches syscall.ECONNREFUSED.
+func (c Config) Dial(ctx context.Context, address string) (*Conn, error) {
+	return c.dial(ctx, network, address)
+}
+
+// DialContext is Config.DialContext with the zero Config.
+func DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	return Config{}.DialContext(ctx, network, address)
+}
+
+// DialContext is Dial in the form that http.Transport takes. It dials over RDMA, whether the
+// network is "rdma" or "tcp"; with a 4 or 6 after either, only addresses of that family.
+func (c Config) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
+	conn, err := c.dial(ctx, network, address)
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
+
+func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, err error) {
+	inFamily := families[strings.ToLower(strings.TrimSpace(network))]
+	if inFamily == nil {
+		return nil, setupError(ctx, "dial", net.UnknownNetworkError(network))
+	}
+	if c, err = c.complete(); err != nil {
+		return nil, setupError(ctx, "dial", err)
+	}
+	hostPort, _ := CutPrefix(address)
+	_, err = link.Dial(ctx, c.link(), hostPort, func(l *link.Conn) (err error) {
+		if addr := l.RemoteAddr().Addr(); !inFamily(addr) {
+			return &net.AddrError{Err: "not of the network " + network, Addr: addr.String()}
+		}
+		if conn, err = newConn(l, c); err != nil {
+			return err
+		}
+		if err := l.Connect(ctx, conn.hello()); err != nil {
+			return err
+		}
+		peer, err := parseHello(l.Peer().PrivateData)
+		if err != nil {
+			return err
+		}
+		return conn.start(peer)
+	})
+	if err != nil {
+		return nil, setupError(ctx, "dial", err)
+	}
+	return conn, nil
+}
+
+var families = map[string]func(netip.Addr) bool{
+	"rdma": netip.Addr.IsValid, "rdma4": netip.Addr.Is4, "rdma6": netip.Addr.Is6,
+	"tcp": netip.Addr.IsValid, "tcp4": netip.Addr.Is4, "tcp6": netip.Addr.Is6,
+}
+
+// Probe is Config.Probe with the zero Config.
+func Probe(ctx context.Context, address string) error { return Config{}.Probe(ctx, address) }
+
+// Probe returns nil if a listener answers at a "host:port", and otherwise the error of a Dial.
+// Its request is one that listeners turn down, so their Accept never sees it.
+func (c Config) Probe(ctx context.Context, address string) error {
+	hostPort, _ := CutPrefix(address)
+	l, err := link.Dial(ctx, c.link(), hostPort, func(l *link.Conn) error {
+		if _, err := l.Open(link.Queues{Sends: 1, Recvs: 1}); err != nil {
+			return err
+		}
+		return l.Connect(ctx, nil)
+	})
+	switch {
+	case err == nil: // a program that takes any request
+		err = l.Close()
+	case rejectedByProgram(err):
+		err = nil
+	}
+	return setupError(ctx, "probe", err)
+}
+
+func rejectedByProgram(err error) bool {
+	rejected, ok := errors.AsType[*cm.RejectError](err)
+	return ok && rejected.Reason == cm.RejectByPeer
+}
+
+// setupError makes the error of a call that has no connection, as package net would.
+func setupError(ctx context.Context, op string, err error) error {
+	if err == nil {
+		return nil
+	}
+	e := &net.OpError{Op: op, Net: network, Err: err}
+	if step, ok := errors.AsType[*cm.Error](err); ok {
+		if e.Err = step.Err; step.Addr.IsValid() {
+			e.Addr = Addr{step.Addr}
+		}
+	}
+	switch {
+	case ctx.Err() != nil && errors.Is(err, ctx.Err()):
+		e.Err = ctx.Err()
+	case rejectedByProgram(err):
+		e.Err = fmt.Errorf("%w: %w", syscall.ECONNREFUSED, e.Err)
+	case errors.Is(err, syscall.ETIMEDOUT):
+		e.Err = timeoutError{e.Err}
+	}
+	return e
+}
+
+// timeoutError is for net.OpError, whose Timeout does not unwrap.
+type timeoutError struct{ error }
+
+func (timeoutError) Timeout() bool   { return true }
+func (e timeoutError) Unwrap() error { return e.error }

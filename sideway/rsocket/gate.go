@@ -1,0 +1,90 @@
+package rsocket
+
+import (
+	"net"
+	"os"
+	"sync/atomic"
+	"time"
+)
+
+// gate lets one reader, or one writer, in at a time, and holds their deadline. Unlike a mutex, it
+// can be left by those who wait at it when the deadline passes or the connection is closed.
+type gate struct {
+	conn    *Conn
+	taken   atomic.Bool
+	queued  atomic.Int32
+	expired atomic.Bool
+
+	deadline time.Time // zero unless the timer runs
+	timer    *time.Timer
+}
+
+// err says why no call may go on, if none may.
+func (g *gate) err() error {
+	switch {
+	case g.conn.closed.Load():
+		return net.ErrClosed
+	case g.expired.Load():
+		return os.ErrDeadlineExceeded
+	}
+	return nil
+}
+
+// Ready is the condition for which enter waits.
+func (g *gate) Ready() bool { return !g.taken.Load() || g.err() != nil }
+
+// enter must be followed by leave if it succeeds.
+func (g *gate) enter(block bool) error {
+	for {
+		if err := g.err(); err != nil || g.taken.CompareAndSwap(false, true) {
+			return err
+		}
+		if !block {
+			return ErrWouldBlock
+		}
+		g.queued.Add(1)
+		g.conn.link.Lock()
+		g.conn.link.Wait(g, nil)
+		g.conn.link.Unlock()
+		g.queued.Add(-1)
+	}
+}
+
+func (g *gate) leave() {
+	if g.taken.Store(false); g.queued.Load() > 0 {
+		g.conn.link.Lock()
+		g.conn.link.Unlock() //nolint:staticcheck // which wakes them
+	}
+}
+
+// setDeadline needs the lock.
+func (g *gate) setDeadline(t time.Time) {
+	if !g.deadline.IsZero() {
+		g.deadline = time.Time{}
+		g.timer.Stop()
+	}
+	if t.IsZero() {
+		g.expired.Store(false)
+		return
+	}
+	now := time.Now()
+	left := t.Sub(now)
+	if g.expired.Store(left <= 0); left <= 0 {
+		return
+	}
+	// A time without a monotonic reading gets one, lest the timer and expire disagree.
+	if g.deadline = now.Add(left); g.timer == nil {
+		g.timer = time.AfterFunc(left, g.expire)
+	} else {
+		g.timer.Reset(left)
+	}
+}
+
+// expire may be the late call for a deadline that has been moved since.
+func (g *gate) expire() {
+	g.conn.link.Lock()
+	defer g.conn.link.Unlock()
+	if !g.deadline.IsZero() && !time.Now().Before(g.deadline) {
+		g.expired.Store(true)
+	}
+}

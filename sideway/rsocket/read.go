@@ -1,0 +1,104 @@
+package rsocket
+
+import (
+	"errors"
+	"io"
+)
+
+var errBadCount = errors.New("the io.Reader or io.Writer returned a count outside its buffer")
+
+// Read waits until there are bytes, and reads as many as have arrived and fit.
+func (c *Conn) Read(p []byte) (int, error) { return c.read(p, true) }
+
+// TryRead is Read that returns ErrWouldBlock where that would wait. See WaitReadable.
+func (c *Conn) TryRead(p []byte) (int, error) { return c.read(p, false) }
+
+func (c *Conn) read(p []byte, block bool) (n int, err error) {
+	if err := c.reading.enter(block); err != nil {
+		return 0, c.opError("read", err)
+	}
+	defer c.reading.leave()
+	if len(p) == 0 {
+		return 0, nil
+	}
+	data, err := c.awaitData(block)
+	if err != nil {
+		return 0, c.opError("read", err)
+	}
+	for ; len(data) > 0; data = c.in.unread() {
+		copied := copy(p[n:], data)
+		c.consume(data, copied)
+		if n += copied; n == len(p) {
+			break
+		}
+	}
+	return n, nil
+}
+
+// WriteTo writes the stream to w, straight from the receive buffer, until it ends. Other reads
+// wait meanwhile. An error of w's is returned as it is.
+func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
+	if err := c.reading.enter(true); err != nil {
+		return 0, c.opError("writeto", err)
+	}
+	defer c.reading.leave()
+	for {
+		data, err := c.awaitData(true)
+		if errors.Is(err, io.EOF) {
+			return total, nil
+		} else if err != nil {
+			return total, c.opError("writeto", err)
+		}
+		n, err := w.Write(data[:len(data):len(data)])
+		if n < 0 || n > len(data) {
+			return total, c.opError("writeto", errBadCount)
+		}
+		c.consume(data, n)
+		if total += int64(n); err != nil {
+			return total, err
+		} else if n < len(data) {
+			return total, io.ErrShortWrite
+		}
+	}
+}
+
+// awaitData returns some bytes or an error.
+func (c *Conn) awaitData(block bool) ([]byte, error) {
+	if data := c.in.unread(); len(data) > 0 {
+		return data, c.reading.err()
+	}
+	c.link.Lock()
+	defer c.link.Unlock()
+	if block {
+		c.flush() // the answer may depend on it
+		c.link.Wait((*readable)(c), nil)
+	} else {
+		c.link.Poll()
+	}
+	switch data, err := c.in.unread(), c.reading.err(); {
+	case err != nil || len(data) > 0:
+		return data, err
+	case c.in.eof:
+		return nil, io.EOF
+	case c.ended != nil:
+		return nil, c.ended
+	}
+	return nil, ErrWouldBlock
+}
+
+// consume frees the first n bytes of what unread has given. The last of a half frees that for the peer.
+func (c *Conn) consume(data []byte, n int) {
+	if c.in.consumed.Add(uint64(n)); n == cap(data) {
+		c.link.Lock()
+		c.transmit(false)
+		c.link.Unlock()
+	}
+}
+
+// readable is the condition that a read would not wait. An error waits for the last completion,
+// since the peer's disconnect can overtake its data and its farewell.
+type readable Conn
+
+func (c *readable) Ready() bool {
+	return c.in.received.Load() > c.in.consumed.Load() || c.in.eof || c.ended != nil || c.reading.err() != nil
+}

@@ -1,0 +1,122 @@
+//go:build rxe
+
+package rsocket_test
+
+import (
+	"fmt"
+	"io"
+	"net"
+	"net/netip"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/rsocket"
+)
+
+func init() { baseline = implementation{"rstream", runRstream} }
+
+var lastPort uint16 = 7470
+
+// freeAddr returns a new address each time, for a C program, which cannot tell a port of its own choice.
+func freeAddr() netip.AddrPort {
+	lastPort++
+	return netip.AddrPortFrom(rxetest.Addr, lastPort)
+}
+
+// rstreamArgs are those of either side. As a socket does, an rsocket doubles the buffer size that it is given.
+func (w workload) rstreamArgs(port uint16, more string) []string {
+	return strings.Fields(fmt.Sprintf("-p %d -S %d -C %d -I %d -B %d %s", port, w.size, w.count, w.rounds, w.buffer/2, more))
+}
+
+func (w workload) startRstreamServer(t testing.TB, more string) (*rxetest.Peer, netip.AddrPort) {
+	addr := freeAddr()
+	server := rxetest.Start(t, "rstream", w.rstreamArgs(addr.Port(), "-b "+addr.Addr().String()+" "+more)...)
+	server.AwaitCM(addr.Port())
+	return server, addr
+}
+
+func (w workload) startRstreamClient(t testing.TB, addr netip.AddrPort, more string) *rxetest.Peer {
+	return rxetest.Start(t, "rstream", w.rstreamArgs(addr.Port(), "-s "+addr.Addr().String()+" "+more)...)
+}
+
+// runRstream reports the time that rstream measures itself, in its default and fastest mode, in
+// which both sides spin.
+func runRstream(b *testing.B, w workload) {
+	server, addr := w.startRstreamServer(b, "")
+	b.ResetTimer()
+	output := strings.Fields(w.startRstreamClient(b, addr, "").Wait())
+	b.StopTimer()
+	server.Wait()
+	microsPerMessage := must(strconv.ParseFloat(output[len(output)-1], 64))
+	b.ReportMetric(2*1000*microsPerMessage, "ns/op")
+}
+
+// counting is rstream's verified data: in each direction, bytes that count up from 0.
+type counting struct {
+	t              *testing.T
+	conn           net.Conn
+	sent, received byte
+}
+
+func (c *counting) send(size int) {
+	p := make([]byte, size)
+	for i := range p {
+		p[i] = c.sent
+		c.sent++
+	}
+	require.NoError(c.t, errOf(c.conn.Write(p)))
+}
+
+func (c *counting) receive(size int) {
+	for i, got := range readN(c.t, c.conn, size) {
+		if got != c.received {
+			require.Failf(c.t, "wrong data", "byte %d of a message is %d, not %d", i, got, c.received)
+		}
+		c.received++
+	}
+}
+
+func (c *counting) play(w workload, first, second func(size int), peer *rxetest.Peer) {
+	const greeting = 16
+	first(greeting)
+	second(greeting)
+	for range w.rounds {
+		for _, step := range []func(int){first, second} {
+			for range w.count {
+				step(w.size)
+			}
+		}
+	}
+	require.ErrorIs(c.t, errOf(c.conn.Read(make([]byte, 1))), io.EOF)
+	require.NoError(c.t, c.conn.Close())
+	require.Contains(c.t, peer.Wait(), "custom", "rstream prints its result only if the data was right")
+}
+
+func TestRstreamVerifiesOurData(t *testing.T) {
+	for name, test := range map[string]struct {
+		workload
+		flags string
+	}{
+		"many small":    {workload{size: 61, count: 700, rounds: 2, buffer: 1 << 20}, ""},
+		"round trips":   {workload{size: 3, count: 1, rounds: 500, buffer: rsocket.DefaultBuffer}, "-T b -k 1"},
+		"large":         {workload{size: 300001, count: 2, rounds: 1, buffer: 1 << 20}, "-T a"},
+		"small buffers": {workload{size: 5003, count: 20, rounds: 2, buffer: 4102}, "-T b"},
+	} {
+		t.Run(name+"/as server", func(t *testing.T) {
+			server, addr := test.startRstreamServer(t, "-T v "+test.flags)
+			require.NoError(t, rsocket.Probe(t.Context(), addr.String()), "and rstream, which accepts once, does not see it")
+			c := counting{t: t, conn: dial(t, calm, addr.String())}
+			c.play(test.workload, c.send, c.receive, server)
+		})
+		t.Run(name+"/as client", func(t *testing.T) {
+			l := listen(t, calm)
+			client := test.startRstreamClient(t, l.Addr().(rsocket.Addr).AddrPort, "-T v "+test.flags)
+			c := counting{t: t, conn: accept(t, l)}
+			c.play(test.workload, c.receive, c.send, client)
+		})
+	}
+}

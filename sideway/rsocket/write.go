@@ -1,0 +1,148 @@
+package rsocket
+
+import (
+	"errors"
+	"io"
+	"time"
+)
+
+const (
+	// mergeSize is as many bytes as are worth a message of their own.
+	mergeSize = 16 << 10
+	// eagerMessages go out with no look at those before, so that a header and its body, or a
+	// request whose forerunner's ACK is late, never wait.
+	eagerMessages = 2
+	// Writes that follow a post this closely are a burst.
+	burstGap = 20 * time.Microsecond
+)
+
+// Write copies p to the send buffer, and waits while the peer has no room for it. When it returns
+// the bytes are on their way; Close tells whether they arrived.
+func (c *Conn) Write(p []byte) (int, error) { return c.write(p, true) }
+
+// TryWrite is Write that takes what fits now. If that is not all of p, it returns the count and
+// ErrWouldBlock. See WaitWritable.
+func (c *Conn) TryWrite(p []byte) (int, error) { return c.write(p, false) }
+
+func (c *Conn) write(p []byte, block bool) (n int, err error) {
+	if err := c.writing.enter(block); err != nil {
+		return 0, c.opError("write", err)
+	}
+	defer c.writing.leave()
+	for n < len(p) {
+		space, err := c.awaitSpace(block)
+		if err != nil {
+			return n, c.opError("write", err)
+		}
+		copied := copy(space, p[n:])
+		if err := c.commit(copied, len(p) < mergeSize); err != nil {
+			return n, c.opError("write", err)
+		}
+		n += copied
+	}
+	return n, nil
+}
+
+// ReadFrom writes what r gives, which it reads straight into the send buffer, until io.EOF. Other
+// writes wait meanwhile. An error of r's is returned as it is.
+func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
+	if err := c.writing.enter(true); err != nil {
+		return 0, c.opError("readfrom", err)
+	}
+	defer c.writing.leave()
+	for {
+		space, err := c.awaitSpace(true)
+		if err != nil {
+			return total, c.opError("readfrom", err)
+		}
+		n, readErr := r.Read(space)
+		if n < 0 || n > len(space) {
+			return total, c.opError("readfrom", errBadCount)
+		}
+		if err := c.commit(n, n < mergeSize); err != nil {
+			return total, c.opError("readfrom", err)
+		}
+		if total += int64(n); errors.Is(readErr, io.EOF) {
+			return total, nil
+		} else if readErr != nil {
+			return total, readErr
+		}
+	}
+}
+
+// awaitSpace returns some space or an error.
+func (c *Conn) awaitSpace(block bool) ([]byte, error) {
+	if space := c.out.space(); len(space) > 0 {
+		return space, c.writing.err()
+	}
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.flush(); block {
+		c.link.Wait((*writable)(c), nil)
+	} else {
+		c.link.Poll()
+	}
+	switch space, err := c.out.space(), c.writing.err(); {
+	case err != nil || len(space) > 0:
+		return space, err
+	case c.out.stopped != nil:
+		return nil, c.out.stopped
+	}
+	return nil, ErrWouldBlock
+}
+
+// commit adds the first n bytes of the space to the stream. Small ones may be merged, which
+// takes no lock, so the writer goes on while another goroutine posts.
+func (c *Conn) commit(n int, small bool) error {
+	out := &c.out
+	end := out.taken.Add(uint64(n))
+	mergeable := small && end-out.sent.Load() < mergeSize
+	if n == 0 || mergeable && out.merging.Load() {
+		return nil
+	}
+	c.link.Lock()
+	defer c.link.Unlock()
+	switch {
+	case out.stopped != nil && end > out.final && c.closed.Load():
+		return c.writing.err()
+	case out.stopped != nil && end > out.final:
+		return out.stopped
+	case out.stopped != nil || end == out.sent.Load():
+	case mergeable && !out.noDelay && out.inFlight >= eagerMessages:
+		c.merge()
+	default:
+		if !small {
+			out.merging.Store(false)
+		}
+		if c.transmit(true); out.unsent() > 0 {
+			c.link.Poll() // for room in the queue, or credits
+		}
+		if small && out.inFlight >= eagerMessages {
+			out.lastPost = time.Now()
+		}
+	}
+	return nil
+}
+
+// merge holds a small write back until those in flight have completed, which they may have already.
+func (c *Conn) merge() {
+	out := &c.out
+	out.merging.Store(true)
+	c.link.Attend(true)
+	if time.Since(out.lastPost) < burstGap {
+		// Some devices finish a message within its post, so a writer that polled would never merge.
+		c.link.Kick()
+		return
+	}
+	if c.link.Poll(); out.unsent() == 0 {
+		c.flush()
+	}
+	out.lastPost = time.Now()
+}
+
+// writable is the condition that a write would not wait.
+type writable Conn
+
+func (c *writable) Ready() bool {
+	return c.out.taken.Load() < c.out.limit.Load() || c.out.stopped != nil || c.writing.err() != nil
+}
