@@ -290,7 +290,7 @@ type UCSQDToSQDStep struct {
 // UCSQDToSQD starts the UC transition from SQD to SQD.
 //
 //   - Required: nothing.
-//   - Optional: Access, PKeyIndex, AddressVector, AltPath, PathMigrationState.
+//   - Optional: Access, PKeyIndex, AltPath, PathMigrationState.
 func UCSQDToSQD() UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: NewQueuePairAttribute().State(SQD)}
 }
@@ -303,11 +303,6 @@ func (s UCSQDToSQDStep) Access(rights Access) UCSQDToSQDStep {
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
 func (s UCSQDToSQDStep) PKeyIndex(index uint16) UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.PKeyIndex(index)}
-}
-
-// AddressVector sets the peer's address and the path to it.
-func (s UCSQDToSQDStep) AddressVector(address ah.Address) UCSQDToSQDStep {
-	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.AddressVector(address)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.

@@ -30,7 +30,9 @@ const (
 	requester = MaskTimeout | MaskRetryCount | MaskRNRRetry | MaskMaxReadAtomic
 	early     = MaskAccess | MaskAltPath | MaskPKeyIndex
 	live      = MaskCurrentState | MaskAccess | MaskAltPath | MaskPathMigrationState
-	paused    = early | MaskAddressVector | MaskPathMigrationState
+	paused    = early | MaskPathMigrationState
+	// Linux adds the port to a new address, so the one is refused wherever the other is.
+	repath = MaskAddressVector | MaskPort
 )
 
 // bare is the rule of an edge that takes nothing but the state.
@@ -110,11 +112,11 @@ var table = [Err + 1][Err + 1]*rules{
 			XRCRecv: {Optional: live | MaskMinRNRTimer},
 		},
 		SQD: {
-			RC:      {Optional: paused | MaskPort | requester | responder},
+			RC:      {Optional: paused | repath | requester | responder},
 			UC:      {Optional: paused},
 			UD:      {Optional: MaskPKeyIndex | MaskQKey},
-			XRCSend: {Optional: paused | MaskPort | requester},
-			XRCRecv: {Optional: paused | MaskPort | MaskTimeout | responder},
+			XRCSend: {Optional: paused | repath | requester},
+			XRCRecv: {Optional: paused | repath | MaskTimeout | responder},
 		},
 	},
 	SQE: {

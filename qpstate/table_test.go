@@ -22,7 +22,7 @@ func TestRulesAreThoseOfLinux(t *testing.T) {
 		{qpstate.RTS, qpstate.RTS}:    {{0, 0x4c00a}, {0, 0x4400a}, {0, 0x42}, {0, 0x2000000}, {0, 0x4400a}, {0, 0x4c00a}},
 		{qpstate.RTS, qpstate.SQD}:    {{0, 0x4}, {0, 0x4}, {0, 0x4}, {0, 0}, {0, 0x4}, {0, 0x4}},
 		{qpstate.SQD, qpstate.RTS}:    {{0, 0x4c00a}, {0, 0x4400a}, {0, 0x42}, {0, 0}, {0, 0x4400a}, {0, 0x4c00a}},
-		{qpstate.SQD, qpstate.SQD}:    {{0, 0x6eeb8}, {0, 0x44098}, {0, 0x50}, {0, 0}, {0, 0x46eb8}, {0, 0x6c2b8}},
+		{qpstate.SQD, qpstate.SQD}:    {{0, 0x6eeb8}, {0, 0x44018}, {0, 0x50}, {0, 0}, {0, 0x46eb8}, {0, 0x6c2b8}},
 		{qpstate.SQE, qpstate.RTS}:    {{0, 0}, {0, 0xa}, {0, 0x42}, {0, 0}, {0, 0}, {0, 0}},
 	}
 	for i, transport := range qpstate.Transports() {
@@ -70,4 +70,9 @@ func TestCheckSaysWhatToDo(t *testing.T) {
 	} {
 		require.ErrorContains(t, err, want)
 	}
+}
+
+func TestPausedUCTakesNoNewAddress(t *testing.T) {
+	require.ErrorContains(t, qpstate.Check(qpstate.UC, qpstate.SQD, qpstate.SQD, qpstate.MaskAddressVector), "surplus AddressVector")
+	require.NoError(t, qpstate.Check(qpstate.RC, qpstate.SQD, qpstate.SQD, qpstate.MaskAddressVector))
 }
