@@ -1,0 +1,28 @@
+// Package device chooses the device that an example runs on.
+package device
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+// Open is sideway.Open, but where no device was named and no real one can be used, it opens
+// the software device, and says so in one line.
+func Open(name string, out io.Writer) (*sideway.Device, error) {
+	dev, err := sideway.Open(name)
+	if errors.Is(err, sideway.ErrNoDevice) && strings.TrimSpace(name+os.Getenv(sideway.DeviceEnv)) == "" {
+		return Fallback(out)
+	}
+	return dev, err
+}
+
+// Fallback opens the software device for want of a real one, and says so in one line.
+func Fallback(out io.Writer) (*sideway.Device, error) {
+	fmt.Fprintf(out, "No RDMA device here, so using the software device %s (`sideway doctor` tells why).\n", sideway.SoftDevice)
+	return sideway.Open(sideway.SoftDevice)
+}

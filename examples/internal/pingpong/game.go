@@ -1,0 +1,188 @@
+package pingpong
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"os"
+	"runtime"
+	"slices"
+	"time"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+const (
+	recvID = 1 + iota
+	sendID
+)
+
+// Game is one side of a ping-pong: the client sends a message, and the server sends it back.
+type Game struct {
+	// Out is the message to send, and In the buffer of every receive.
+	Out, In sideway.Buffer
+	// Timestamps says that the CQ has them, and that Play is to report them.
+	Timestamps bool
+
+	opts     *Options
+	cq       *sideway.CQ
+	receives *sideway.RecvBatch
+	posted   int // receives that have not completed
+	gaps     gaps
+}
+
+// NewGame allocates the message, with header bytes before it for a receive, and posts the first receives.
+func (o *Options) NewGame(qp *sideway.QP, header int, access sideway.Access) (*Game, error) {
+	slot := header + o.Size
+	mr, err := qp.PD().AllocMR(max(2*slot, 1), access)
+	if err != nil {
+		return nil, err
+	}
+	g := &Game{opts: o, cq: qp.RecvCQ(), receives: qp.RecvBatch()}
+	g.In, g.Out = mr.Range(0, slot), mr.Range(header, o.Size) // the server sends from where it received
+	if o.isClient() {
+		g.Out = mr.Range(slot, o.Size)
+		copy(g.Out.Bytes(), o.message())
+	}
+	return g, g.refill()
+}
+
+// message is what the C client sends: a filler, and with --chk a zero at the start of each page.
+func (o *Options) message() []byte {
+	message := bytes.Repeat([]byte{0x7b}, o.Size)
+	if o.Check {
+		for page := range slices.Chunk(message, os.Getpagesize()) {
+			page[0] = 0
+		}
+	}
+	return message
+}
+
+func (g *Game) refill() error {
+	for ; g.posted < g.opts.RecvDepth; g.posted++ {
+		g.receives.Recv(recvID, g.In)
+	}
+	return g.receives.Post()
+}
+
+// Play bounces the message and prints the result. send posts Out under the given id.
+func (g *Game) Play(ctx context.Context, send func(id uint64) error) error {
+	var (
+		done           [2]sideway.Completion
+		at             [2]sideway.Ticks
+		started        int // sends posted
+		sent, received int // requests completed
+		serve          int // the client is one send ahead
+	)
+	if g.opts.isClient() {
+		serve = 1
+	}
+	start, rounds := time.Now(), g.opts.Iterations
+	for sent < rounds || received < rounds {
+		if started == sent && started < min(received+serve, rounds) {
+			if err := send(sendID); err != nil {
+				return err
+			}
+			started++
+		}
+		n, err := g.next(ctx, done[:], at[:])
+		if err != nil {
+			return err
+		}
+		for i := range done[:n] {
+			if err := done[i].Err(); err != nil {
+				return err
+			}
+			if done[i].ID == sendID {
+				sent++
+				continue
+			}
+			received++
+			if err := g.arrived(&done[i], at[i]); err != nil {
+				return err
+			}
+		}
+	}
+	g.report(time.Since(start))
+	if g.opts.Check {
+		return g.check()
+	}
+	return nil
+}
+
+// next takes completions. Unless it is to sleep, there may be none.
+func (g *Game) next(ctx context.Context, done []sideway.Completion, at []sideway.Ticks) (n int, err error) {
+	switch {
+	case g.opts.Events && g.Timestamps:
+		return g.cq.WaitTimestamps(ctx, done, at)
+	case g.opts.Events:
+		return g.cq.Wait(ctx, done)
+	case g.Timestamps:
+		n, err = g.cq.PollTimestamps(done, at)
+	default:
+		n, err = g.cq.Poll(done)
+	}
+	if n == 0 {
+		runtime.Gosched() // the software device has goroutines of its own
+	}
+	return n, err
+}
+
+func (g *Game) arrived(c *sideway.Completion, at sideway.Ticks) error {
+	if g.opts.Check && c.Len() != g.In.Len() {
+		return fmt.Errorf("a message is %d bytes short; give both sides the same --size", g.In.Len()-c.Len())
+	}
+	g.gaps.add(at)
+	if g.posted--; g.posted <= 1 {
+		return g.refill()
+	}
+	return nil
+}
+
+func (g *Game) report(elapsed time.Duration) {
+	rounds, seconds := g.opts.Iterations, elapsed.Seconds()
+	total := 2 * int64(g.opts.Size) * int64(rounds)
+	fmt.Printf("%d bytes in %.2f seconds = %.2f Mbit/sec\n", total, seconds, float64(total)*8/1e6/seconds)
+	fmt.Printf("%d iters in %.2f seconds = %.2f usec/iter\n", rounds, seconds, seconds*1e6/float64(rounds))
+	if g.Timestamps {
+		fmt.Print(g.gaps)
+	}
+}
+
+// check compares every byte of the last message.
+func (g *Game) check() (err error) {
+	got, want, size := g.In.Bytes()[g.In.Len()-g.opts.Size:], g.opts.message(), os.Getpagesize()
+	for start := 0; start < len(want); start += size {
+		if end := min(start+size, len(want)); !bytes.Equal(got[start:end], want[start:end]) {
+			fmt.Printf("invalid data in page %d\n", start/size)
+			err = errors.New("the data is not what a client with --chk sends; does the client have that flag?")
+		}
+	}
+	return err
+}
+
+// gaps sums up the times between receives, by the device's clock.
+type gaps struct {
+	seen                           int
+	first, last, shortest, longest sideway.Ticks
+}
+
+func (g *gaps) add(at sideway.Ticks) {
+	if g.seen == 0 {
+		g.first, g.shortest = at, math.MaxUint64
+	} else {
+		g.shortest, g.longest = min(g.shortest, at-g.last), max(g.longest, at-g.last)
+	}
+	g.last = at
+	g.seen++
+}
+
+func (g gaps) String() string {
+	if g.seen < 2 {
+		return ""
+	}
+	return fmt.Sprintf("Max receive completion clock cycles = %d\nMin receive completion clock cycles = %d\n"+
+		"Average receive completion clock cycles = %f\n", g.longest, g.shortest, float64(g.last-g.first)/float64(g.seen-1))
+}
