@@ -1,0 +1,191 @@
+package endpoint_test
+
+import (
+	"bytes"
+	"context"
+	"math/rand/v2"
+	"os"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/endpoint"
+	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+const (
+	eager = endpoint.DefaultEagerLimit
+	large = 3 * eager
+)
+
+func TestMain(m *testing.M) {
+	if role := os.Getenv(roleVariable); role != "" {
+		os.Exit(playRole(role))
+	}
+	linktest.Main(m)
+}
+
+// patient keeps a loaded machine from passing for a dead peer.
+func patient(cfg endpoint.Config) endpoint.Config {
+	if cfg.KeepAlive == (endpoint.KeepAlive{}) {
+		cfg.KeepAlive.Count = 60
+	}
+	if cfg.CancelTimeout == 0 {
+		cfg.CancelTimeout = linktest.Patience
+	}
+	if cfg.Linger == nil {
+		cfg.Linger = new(linktest.Patience)
+	}
+	return cfg
+}
+
+func listen(t testing.TB, cfg endpoint.Config) *endpoint.Listener {
+	address := linktest.Address(t)
+	if cfg.Device != nil {
+		address = linktest.AddressOf(t, cfg.Device)
+	}
+	l, err := patient(cfg).Listen(linktest.Context(t), address)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, l.Close()) })
+	return l
+}
+
+// closeLater ends an endpoint with the test, whatever is pending on it.
+func closeLater(t testing.TB, e *endpoint.Endpoint) *endpoint.Endpoint {
+	t.Cleanup(func() {
+		_ = e.Shutdown(canceled()) // which breaks it
+		require.NoError(t, e.Close())
+	})
+	return e
+}
+
+// dial connects to l, and returns both ends.
+func dial(ctx context.Context, cfg endpoint.Config, l *endpoint.Listener) (client, server *endpoint.Endpoint, err error) {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	accepted := start(func() (err error) {
+		server, err = l.Accept(ctx)
+		return err
+	})
+	if client, err = patient(cfg).Dial(ctx, l.Addr().String(), nil); err != nil {
+		cancel()
+		<-accepted
+		return nil, nil, err
+	}
+	err = <-accepted
+	return client, server, err
+}
+
+func pairOf(t testing.TB, clientCfg, serverCfg endpoint.Config) (client, server *endpoint.Endpoint) {
+	client, server, err := dial(linktest.Context(t), clientCfg, listen(t, serverCfg))
+	require.NoError(t, err)
+	return closeLater(t, client), closeLater(t, server)
+}
+
+func pair(t testing.TB) (client, server *endpoint.Endpoint) {
+	return pairOf(t, endpoint.Config{}, endpoint.Config{})
+}
+
+// queued returns a Config whose endpoints complete on a new queue.
+func queued(cfg endpoint.Config) (endpoint.Config, *endpoint.CompletionQueue) {
+	q := new(endpoint.CompletionQueue)
+	cfg.Bindings.Transmit, cfg.Bindings.Receive = q, q
+	return cfg, q
+}
+
+// onDevice returns a Config for a new software device, on which leaks fail the test.
+func onDevice(t testing.TB, shape sidewaytest.Shape) (endpoint.Config, *sidewaytest.Device) {
+	dev := sidewaytest.NewDevice(t, shape)
+	sidewaytest.CheckLeaks(t, dev.Device)
+	return endpoint.Config{Device: dev.Device}, dev
+}
+
+func next(t testing.TB, q *endpoint.CompletionQueue) endpoint.Completion {
+	t.Helper()
+	c, err := q.Next(linktest.Context(t))
+	require.NoError(t, err)
+	return c
+}
+
+func nextEvent(t testing.TB, q *endpoint.EventQueue, want endpoint.EventType) endpoint.Event {
+	t.Helper()
+	event, err := q.Next(linktest.Context(t))
+	require.NoError(t, err)
+	require.Equal(t, want, event.Type, "%v", event.Err)
+	return event
+}
+
+func start(f func() error) <-chan error {
+	result := make(chan error, 1)
+	go func() { result <- f() }()
+	return result
+}
+
+func canceled() context.Context {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	return ctx
+}
+
+func await(t testing.TB, e *endpoint.Endpoint, reached func(endpoint.State) bool) endpoint.State {
+	t.Helper()
+	require.Eventually(t, func() bool { return reached(endpoint.StateOf(e)) }, linktest.Patience, time.Millisecond)
+	return endpoint.StateOf(e)
+}
+
+func hasOffer(s endpoint.State) bool   { return len(s.Offers) > 0 }
+func hasReceive(s endpoint.State) bool { return s.Receives > 0 }
+
+var noise = func() []byte {
+	p := make([]byte, 1<<17+7)
+	_, _ = rand.NewChaCha8([32]byte{}).Read(p) // never fails
+	return p
+}()
+
+// pattern returns bytes that differ for each seed, and that no power of two repeats.
+func pattern(seed, size int) []byte {
+	p := make([]byte, size)
+	for n := copy(p, noise[seed*31%len(noise):]); n < size; {
+		n += copy(p[n:], noise)
+	}
+	return p
+}
+
+func requireBytes(t require.TestingT, want, got []byte) {
+	require.Equal(t, len(want), len(got), "length")
+	require.True(t, bytes.Equal(want, got), "the %d bytes differ", len(want))
+}
+
+func requireMessage(t testing.TB, e *endpoint.Endpoint, want []byte) {
+	t.Helper()
+	got, err := e.RecvMessage(linktest.Context(t))
+	require.NoError(t, err)
+	requireBytes(t, want, got)
+}
+
+// requireAlive passes a small and a large message.
+func requireAlive(t testing.TB, from, to *endpoint.Endpoint) {
+	t.Helper()
+	ctx := linktest.Context(t)
+	for _, size := range []int{5, large} {
+		sent := start(func() error { return from.Send(ctx, pattern(size, size)) })
+		requireMessage(t, to, pattern(size, size))
+		require.NoError(t, <-sent)
+	}
+}
+
+func registered(t testing.TB, e *endpoint.Endpoint, p []byte) sideway.Buffer {
+	mr, err := e.Alloc(len(p) + 2)
+	require.NoError(t, err)
+	copy(mr.Bytes()[1:], p)
+	return mr.Range(1, len(p))
+}
+
+func export(t testing.TB, e *endpoint.Endpoint, p []byte) sideway.RemoteBuffer {
+	mr, err := e.Export(p, sideway.RemoteRead|sideway.RemoteWrite)
+	require.NoError(t, err)
+	return mr.Remote()
+}

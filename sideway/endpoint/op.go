@@ -1,0 +1,176 @@
+package endpoint
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+// Kind says what an operation does.
+type Kind uint8
+
+// The kinds of operation.
+const (
+	KindSend Kind = iota + 1
+	KindRecv
+	KindRead
+	KindWrite
+	KindNotice
+)
+
+func (k Kind) String() string {
+	if k < KindSend || k > KindNotice {
+		return fmt.Sprintf("Kind(%d)", uint8(k))
+	}
+	return [...]string{"send", "receive", "read", "write", "receive notice"}[k-KindSend]
+}
+
+func (k Kind) receives() bool { return k == KindRecv || k == KindNotice }
+
+// Memory is what an operation takes its bytes from, or leaves them in. A large []byte is
+// registered for the length of the operation, which costs two system calls. A Buffer, from
+// Endpoint.Alloc or Endpoint.Register, spares them.
+type Memory interface{ []byte | sideway.Buffer }
+
+// Op describes an operation, for Endpoint.Do or Endpoint.Post. It is a value, and can be used
+// again. The memory that it names belongs to the endpoint until the operation has ended.
+type Op struct {
+	kind      Kind
+	allocates bool // a receive that makes its own memory
+	notifies  bool
+	notice    uint64
+	bytes     []byte
+	buffer    sideway.Buffer // if the memory is registered
+	remote    sideway.RemoteBuffer
+	blocks    []Block
+}
+
+// Block is a piece of a vectored read or write: all of Local, and as much from the start of Remote.
+type Block struct {
+	Local  sideway.Buffer
+	Remote sideway.RemoteBuffer
+}
+
+func newOp[M Memory](kind Kind, m M, remote sideway.RemoteBuffer) Op {
+	op := Op{kind: kind, remote: remote}
+	switch m := any(m).(type) {
+	case []byte:
+		op.bytes = m
+	case sideway.Buffer:
+		op.bytes, op.buffer = m.Bytes(), m
+	}
+	return op
+}
+
+// Send describes the sending of a message. Up to the eager limit it ends once the message is
+// copied, and above that once the peer has received it.
+func Send[M Memory](message M) Op { return newOp(KindSend, message, sideway.RemoteBuffer{}) }
+
+// Recv describes the receiving of the next message. If that is too long, the error is a
+// *TruncatedError. If the memory cannot be registered, the message stays for the next receive.
+func Recv[M Memory](into M) Op { return newOp(KindRecv, into, sideway.RemoteBuffer{}) }
+
+// Read describes the filling of into from the start of memory that the peer has exported.
+// If the peer's device refuses the key or the range, the connection breaks.
+func Read[M Memory](into M, from sideway.RemoteBuffer) Op { return newOp(KindRead, into, from) }
+
+// Write describes the writing of data to the start of memory that the peer has exported. It ends
+// when the peer's device has the data. If that refuses the key or the range, the connection breaks.
+func Write[M Memory](data M, to sideway.RemoteBuffer) Op { return newOp(KindWrite, data, to) }
+
+// ReadBlocks describes any number of reads as one operation. The slice too is the endpoint's
+// until that has ended.
+func ReadBlocks(blocks []Block) Op { return Op{kind: KindRead, blocks: blocks} }
+
+// WriteBlocks is ReadBlocks for writes.
+func WriteBlocks(blocks []Block) Op { return Op{kind: KindWrite, blocks: blocks} }
+
+// RecvNotice describes the receiving of the peer's next notice, into Completion.Notice.
+func RecvNotice() Op { return Op{kind: KindNotice} }
+
+// Notify makes a read or write give the peer a notice with this value, once all its data is in
+// place. Notices travel apart from messages; when 256 wait at the peer, the operation waits too.
+func (op Op) Notify(value uint64) Op {
+	op.notifies, op.notice = true, value
+	return op
+}
+
+var (
+	errZeroOp    = errors.New("the Op is the zero value; make it with Send, Recv, Read, Write or their like")
+	errNotify    = errors.New("only a read or a write can have Notify")
+	errUnchecked = errors.New("a message must lie in memory that the CPU can reach; use reads and writes for an unchecked MR")
+	errOtherPD   = errors.New("the buffer is of another PD than the endpoint; get it from the endpoint's Alloc or Register, or share a PD through the Config")
+	errReadOnly  = errors.New("the buffer's MR lacks LocalWrite; register it with BufferAccess")
+)
+
+// check returns the size of the operation's memory. With a nil pd, buffers may be of any.
+func (op *Op) check(pd *sideway.PD) (size int, err error) {
+	oneSided := op.kind == KindRead || op.kind == KindWrite
+	switch {
+	case op.kind == 0:
+		return 0, errZeroOp
+	case op.notifies && !oneSided:
+		return 0, errNotify
+	}
+	if size = len(op.bytes); op.buffer != (sideway.Buffer{}) {
+		if err := op.checkBuffer(op.buffer, pd); err != nil {
+			return 0, err
+		}
+		if size = op.buffer.Len(); !oneSided && len(op.bytes) != size {
+			return 0, errUnchecked
+		}
+	}
+	if !oneSided {
+		return size, nil
+	}
+	if err := checkRemote(op.remote, size); err != nil {
+		return 0, err
+	}
+	for i, b := range op.blocks {
+		if err = op.checkBuffer(b.Local, pd); err == nil {
+			err = checkRemote(b.Remote, b.Local.Len())
+		}
+		if err != nil {
+			return 0, fmt.Errorf("block %d: %w", i, err)
+		}
+		size += b.Local.Len()
+	}
+	return size, nil
+}
+
+func (op *Op) checkBuffer(b sideway.Buffer, pd *sideway.PD) error {
+	if err := b.Err(); err != nil || b.MR() == nil {
+		return err
+	}
+	switch {
+	case pd != nil && b.MR().PD() != pd:
+		return errOtherPD
+	case (op.kind == KindRecv || op.kind == KindRead) && b.MR().Access()&sideway.LocalWrite == 0:
+		return errReadOnly
+	}
+	return nil
+}
+
+func checkRemote(r sideway.RemoteBuffer, size int) error {
+	if err := r.Err(); err != nil || size <= r.Len() {
+		return err
+	}
+	return fmt.Errorf("the local memory has %d bytes, but the remote buffer only %d", size, r.Len())
+}
+
+// Completion reports the end of a posted operation.
+type Completion struct {
+	// ID is the one given to Post.
+	ID   uint64
+	Kind Kind
+	// Endpoint is nil for a shared receive that ended before a message came.
+	Endpoint *Endpoint
+	// Len is how many bytes were moved. After a failure other than a *TruncatedError it is 0,
+	// though a read or write may have moved some.
+	Len int
+	// Notice is the value that a RecvNotice got.
+	Notice uint64
+	// Err is nil on success, and context.Canceled after Cancel.
+	Err error
+}

@@ -1,0 +1,159 @@
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+)
+
+// mailbox is a queue that grows as needed, and for which goroutines can wait.
+type mailbox[T any] struct {
+	mu    sync.Mutex
+	items fifo[T]
+	bell  chan struct{} // holds a token while there may be items; nil until somebody waits
+}
+
+func (m *mailbox[T]) put(item T) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.items.push(item); m.items.count == 1 {
+		m.ring()
+	}
+}
+
+func (m *mailbox[T]) ring() {
+	select {
+	case m.bell <- struct{}{}:
+	default:
+	}
+}
+
+// take moves items to out. If there are none it returns what to wait for.
+func (m *mailbox[T]) take(out []T) (int, <-chan struct{}) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	n := min(len(out), m.items.count)
+	for i := range n {
+		out[i] = m.items.pop()
+	}
+	if m.bell == nil {
+		m.bell = make(chan struct{}, 1)
+	}
+	if m.items.count > 0 {
+		m.ring() // for the next waiter
+	}
+	return n, m.bell
+}
+
+func (m *mailbox[T]) wait(ctx context.Context, out []T) (int, error) {
+	for {
+		n, bell := m.take(out)
+		if n > 0 {
+			return n, nil
+		}
+		select {
+		case <-bell:
+		case <-ctx.Done():
+			return 0, ctx.Err()
+		}
+	}
+}
+
+// CompletionQueue gathers the completions of posted operations, from any number of endpoints. It
+// grows as needed, so it never overruns, and needs no Close. The zero value is ready to use. All
+// its methods may be called concurrently; each completion goes to one caller.
+type CompletionQueue struct{ box mailbox[Completion] }
+
+// Poll moves waiting completions to done, and returns their number. It never blocks.
+func (q *CompletionQueue) Poll(done []Completion) int {
+	n, _ := q.box.take(done)
+	return n
+}
+
+// Wait is Poll that blocks until there is a completion, or the context ends. An operation that
+// failed is no error here: see Completion.Err.
+func (q *CompletionQueue) Wait(ctx context.Context, done []Completion) (int, error) {
+	if len(done) == 0 {
+		return 0, errors.New("cannot wait with no room for a completion; pass a slice of at least one")
+	}
+	return q.box.wait(ctx, done)
+}
+
+// Next is Wait for one completion.
+func (q *CompletionQueue) Next(ctx context.Context) (Completion, error) {
+	var done [1]Completion
+	_, err := q.box.wait(ctx, done[:])
+	return done[0], err
+}
+
+func (q *CompletionQueue) put(c Completion) {
+	if q != nil {
+		q.box.put(c)
+	}
+}
+
+// EventType says what happened to an endpoint or a listener.
+type EventType uint8
+
+// The events. An endpoint that has connected, or started to, ends in one EventShutdown or
+// EventError, after its last completion, unless it is closed first. It must still be closed.
+const (
+	// EventRequest brings a new endpoint from a listener, to accept or reject.
+	EventRequest EventType = iota + 1
+	// EventConnected follows a Connect or Accept that succeeds.
+	EventConnected
+	// EventShutdown tells of an orderly end, once the endpoint's last message was received.
+	EventShutdown
+	// EventError tells of a connection that failed or broke, or of a request that a listener refused.
+	EventError
+)
+
+func (t EventType) String() string {
+	if t < EventRequest || t > EventError {
+		return fmt.Sprintf("EventType(%d)", uint8(t))
+	}
+	return [...]string{"request", "connected", "shutdown", "error"}[t-EventRequest]
+}
+
+// Event is something that happened to an endpoint or a listener.
+type Event struct {
+	Type EventType
+	// Endpoint is nil only in a listener's EventError.
+	Endpoint *Endpoint
+	// Listener is set in a listener's events. After an EventError its Err says whether it goes on.
+	Listener *Listener
+	// Err is set with EventError.
+	Err error
+
+	taken chan struct{} // for a listener to go on
+}
+
+// EventQueue gathers the events of any number of endpoints and listeners, in order for each. It
+// needs no Close, and the zero value is ready to use. Each event goes to one caller of Next.
+type EventQueue struct{ box mailbox[Event] }
+
+// Next waits for an event.
+func (q *EventQueue) Next(ctx context.Context) (Event, error) {
+	var events [1]Event
+	_, err := q.box.wait(ctx, events[:])
+	event := events[0]
+	if event.taken != nil {
+		close(event.taken)
+		event.taken = nil
+	}
+	return event, err
+}
+
+func (q *EventQueue) put(event Event) {
+	if q != nil {
+		q.box.put(event)
+	}
+}
+
+// retract removes a listener's event, and reports whether nobody had taken it.
+func (q *EventQueue) retract(event Event) bool {
+	q.box.mu.Lock()
+	defer q.box.mu.Unlock()
+	return q.box.items.drop(func(other Event) bool { return other.taken == event.taken })
+}

@@ -1,0 +1,197 @@
+package endpoint
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+// SharedReceiver is one queue of receives for the messages of many endpoints, which take turns.
+// Each keeps its own credits and its own PD, so one peer can neither starve nor reach the others.
+// A large message goes into a Buffer with no registration if that is of its endpoint's PD.
+//
+// An endpoint's end concerns only a receive that its message had begun to fill; an EventQueue
+// tells of the others. All methods may be called concurrently.
+type SharedReceiver struct {
+	completions *CompletionQueue
+
+	mu        sync.Mutex // taken after an endpoint's lock
+	recvs     taskList
+	pool      taskPool
+	endpoints map[*Endpoint]bool // true for those in hungry
+	hungry    fifo[*Endpoint]    // have a message, and found no receive
+	closed    bool
+}
+
+// NewSharedReceiver makes a SharedReceiver whose posted receives complete on the given queue.
+// That may be nil for one that only blocks.
+func NewSharedReceiver(completions *CompletionQueue) *SharedReceiver {
+	return &SharedReceiver{completions: completions}
+}
+
+// Recv is Endpoint.Recv for the next message of any endpoint, which it returns too.
+func (s *SharedReceiver) Recv(ctx context.Context, p []byte) (int, *Endpoint, error) {
+	return s.Do(ctx, Recv(p))
+}
+
+// Do is Recv for a receive into any Memory.
+func (s *SharedReceiver) Do(ctx context.Context, recv Op) (int, *Endpoint, error) {
+	if err := ctx.Err(); err != nil {
+		return 0, nil, err
+	}
+	t, err := s.begin(0, &recv, false)
+	if err != nil {
+		return 0, nil, err
+	}
+	select {
+	case <-t.wake:
+	case <-ctx.Done():
+		s.cancel(t, ctx.Err())
+		<-t.wake
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	defer s.pool.put(t)
+	return t.moved(), t.taker, t.err
+}
+
+// Post starts a receive, on the terms of Endpoint.Post.
+func (s *SharedReceiver) Post(id uint64, recv Op) error {
+	if s.completions == nil {
+		return errors.New("the SharedReceiver has no completion queue; give NewSharedReceiver one, or use Recv")
+	}
+	_, err := s.begin(id, &recv, true)
+	return err
+}
+
+func (s *SharedReceiver) begin(id uint64, op *Op, posted bool) (*task, error) {
+	if op.kind != KindRecv {
+		return nil, errors.New("a SharedReceiver takes only an Op from Recv")
+	}
+	size, err := op.check(nil)
+	if err != nil {
+		return nil, err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.closed {
+		return nil, sideway.ErrClosed
+	}
+	t := s.pool.get(op, size)
+	if t.id, t.posted, t.shared = id, posted, s; t.wake == nil {
+		t.wake = make(chan struct{}, 1)
+	}
+	for s.recvs.push(t); s.recvs.head != nil && s.hungry.count > 0; {
+		e := s.hungry.pop()
+		s.endpoints[e] = false
+		s.mu.Unlock()
+		e.link.Lock()
+		e.advance()
+		e.link.Unlock()
+		s.mu.Lock()
+	}
+	return t, nil
+}
+
+// Cancel cancels a posted receive, on the terms of Endpoint.Cancel.
+func (s *SharedReceiver) Cancel(id uint64) bool {
+	s.mu.Lock()
+	if t := s.recvs.find(func(t *task) bool { return t.posted && t.id == id }); t != nil {
+		defer s.mu.Unlock()
+		s.fail(t, context.Canceled)
+		return true
+	}
+	endpoints := slices.Collect(maps.Keys(s.endpoints))
+	s.mu.Unlock()
+	return slices.ContainsFunc(endpoints, func(e *Endpoint) bool { return e.cancelPosted(s, id) })
+}
+
+// cancel is for the task of a caller that waits.
+func (s *SharedReceiver) cancel(t *task, cause error) {
+	s.mu.Lock()
+	e := t.taker
+	if e == nil && !t.done {
+		s.fail(t, cause)
+	}
+	s.mu.Unlock()
+	if e != nil {
+		e.link.Lock()
+		defer e.link.Unlock()
+		e.cancel(t, cause)
+	}
+}
+
+// Close ends the receives that have no message yet, with net.ErrClosed, and refuses further ones.
+// It leaves the endpoints open.
+func (s *SharedReceiver) Close() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for s.closed = true; s.recvs.head != nil; {
+		s.fail(s.recvs.head, sideway.ErrClosed)
+	}
+	return nil
+}
+
+// fail ends a receive that no endpoint has taken.
+func (s *SharedReceiver) fail(t *task, err error) {
+	s.recvs.remove(t)
+	t.done, t.err = true, err
+	s.finish(t)
+}
+
+func (s *SharedReceiver) report(t *task) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.finish(t)
+}
+
+func (s *SharedReceiver) finish(t *task) {
+	if !t.posted {
+		t.wake <- struct{}{}
+		return
+	}
+	s.completions.put(t.completion(t.taker))
+	s.pool.put(t)
+}
+
+// take gives an endpoint the oldest receive, or else notes that it wants the next.
+func (s *SharedReceiver) take(e *Endpoint) *task {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	t := s.recvs.pop()
+	if t != nil {
+		t.taker = e
+	} else if !s.endpoints[e] {
+		s.endpoints[e] = true
+		s.hungry.push(e)
+	}
+	return t
+}
+
+func (s *SharedReceiver) add(e *Endpoint) {
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.endpoints == nil {
+		s.endpoints = map[*Endpoint]bool{}
+	}
+	s.endpoints[e] = false
+}
+
+func (s *SharedReceiver) remove(e *Endpoint) {
+	if s == nil {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.endpoints[e] {
+		s.hungry.drop(func(other *Endpoint) bool { return other == e })
+	}
+	delete(s.endpoints, e)
+}
