@@ -56,6 +56,7 @@ func BenchmarkConnectionSetUp(b *testing.B) {
 	}
 	b.Run("impl=ours", func(b *testing.B) {
 		server := startChild(b, benchEnv, at(0)).addr
+		keep(cm.Config{}.NewID())(b) // cmtime too has loaded the library and made its channel before it starts the clock
 		measure(b, func(times stepTimes) { connectLikeCmtime(b, server, times) })
 	})
 	b.Run("impl=cmtime", func(b *testing.B) {

@@ -187,3 +187,20 @@ func TestWithoutADeviceThereIsNoFallback(t *testing.T) {
 	_, err := cm.Listen("127.0.0.1:0")
 	require.ErrorContains(t, err, "SIDEWAY_DEVICE=soft0")
 }
+
+func TestRequestThatLosesItsAddressInTheBacklogIsDropped(t *testing.T) {
+	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
+	l := keep(cm.Config{Device: f.far.Device, AckTimeout: 14, Backlog: 1}.Listen(t.Context(), ":0"))(t)
+	ch, near := newChannel(t), cm.Config{Device: f.near.Device}
+	for _, id := range []*cm.ID{resolveOn(t, ch, near, l.Addr()), resolveOn(t, ch, near, l.Addr())} {
+		require.NoError(t, id.StartConnect(cm.Params{}))
+	}
+	expect(t, ch, cm.Rejected) // the second, so the first is waiting
+	require.NoError(t, f.far.SetGIDs(1, gid.Table{{GID: gid.MustParse("10.9.0.9")}}))
+	expect(t, ch, cm.Rejected)
+
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	_, err := l.Next(ctx)
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+}

@@ -113,8 +113,8 @@ func TestServerOfUdaddy(t *testing.T) {
 	assert.Contains(t, client.Wait(), "data transfers complete")
 }
 
-// Only this direction: on 6.12 mckey's sender quits before its sends leave.
 func TestMulticastReachesMckey(t *testing.T) {
+	t.Parallel() // mckey sleeps for 3 s
 	cGroup := netip.MustParseAddr("239.1.2.9")
 	receiver := rxetest.Start(t, "stdbuf", "-oL", "mckey", "-m", cGroup.String(), "-b", host.String())
 	receiver.AwaitOutput("mckey: joined")
@@ -122,4 +122,16 @@ func TestMulticastReachesMckey(t *testing.T) {
 	must(id.CreateQP(cm.QPConfig{}))
 	sendCDatagrams(t, id, must(id.Destination(must(id.Join(patient(t), cGroup, cm.SendOnly)))))
 	assert.Contains(t, receiver.Wait(), "data transfers complete")
+}
+
+func TestMulticastFromMckeyArrives(t *testing.T) {
+	if rxetest.Kernel(t) != "6.1" {
+		t.Skip("mckey's sender does not wait for its sends, and later kernels make them only after it has quit")
+	}
+	t.Parallel()
+	id := member(t)
+	mr := postCDatagrams(t, id)
+	must(id.Join(patient(t), group, cm.FullMember))
+	rxetest.Run(t, "mckey", "-s", "-m", group.String(), "-b", host.String())
+	assert.Equal(t, group, receiveCDatagrams(t, id, mr).Header.DestGID.Addr())
 }

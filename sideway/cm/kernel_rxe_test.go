@@ -19,6 +19,7 @@ import (
 )
 
 func init() {
+	*cycles = 200 // emulation is slow; -cycles asks for more
 	checkKernel = func(t *testing.T) func() {
 		before := rxetest.Resources(t, rxetest.Device)
 		return func() { rxetest.AwaitResources(t, rxetest.Device, before) }

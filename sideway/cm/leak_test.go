@@ -21,7 +21,7 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 )
 
-var cycles = flag.Int("cycles", 0, "connections in the leak test; by default 1000 on soft0 and 200 on a real device")
+var cycles = flag.Int("cycles", 1000, "connections in the leak test")
 
 func descriptors() int {
 	open, _ := os.ReadDir("/dev/fd") // Windows has none to count
@@ -33,9 +33,6 @@ var checkKernel = func(*testing.T) func() { return func() {} }
 
 func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
 	count := *cycles
-	if count == 0 {
-		count = map[bool]int{true: 1000, false: 200}[onSoft()]
-	}
 	var span time.Duration
 	t.Run("warm up", func(t *testing.T) { // librdmacm keeps a context from its first use on
 		server := serveHere(t, cm.Config{})
@@ -72,6 +69,8 @@ func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
 				require.True(t, errors.Is(err, context.Canceled) || errors.Is(err, net.ErrClosed), "%+v", err)
 			}
 		}
+		assert.Positive(t, interrupted)
+		assert.Less(t, interrupted, count)
 		t.Logf("%d of %d cycles were interrupted", interrupted, count)
 	})
 	goleak.VerifyNone(t)

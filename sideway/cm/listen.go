@@ -130,27 +130,31 @@ func (id *ID) handOver(request *ID) (bool, error) {
 	if !waiting {
 		return false, nil
 	}
-	if err := id.equip(request); err != nil {
-		_ = request.Close() // the first error says more
-		return false, request.failure(opAccept, err)
+	ok, err := id.equip(request)
+	if !ok {
+		_ = request.Close() // it was never the caller's
 	}
-	return true, nil
+	return ok, request.failure(opAccept, err)
 }
 
-func (id *ID) equip(request *ID) error {
+func (id *ID) equip(request *ID) (bool, error) {
 	request.op.Lock()
 	defer request.op.Unlock()
 	if err := request.channel.add(request); err != nil {
-		return err
+		return false, err
+	}
+	if request.ended() != nil { // it lost its device or address while it waited
+		return false, nil
 	}
 	if err := request.takeDevice(); err != nil {
-		return err
+		return false, err
 	}
 	// Each holds the device for itself: the request may outlive the listener, and the listener
 	// should not open it anew for each of a run of short connections.
 	shareHold(id, request, request.Device())
 	shareHold(request, id, request.Device())
-	return request.applyOptions()
+	err := request.applyOptions()
+	return err == nil, err
 }
 
 func shareHold(from, to *ID, dev *sideway.Device) {

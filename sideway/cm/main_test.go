@@ -32,8 +32,6 @@ var roles = map[string]func(ctx context.Context, address string){serveEnv: serve
 // host is an address of the device under test.
 var host netip.Addr
 
-func onSoft() bool { return os.Getenv(sideway.DeviceEnv) == sideway.SoftDevice }
-
 func TestMain(m *testing.M) {
 	for env, role := range roles {
 		if address := os.Getenv(env); address != "" {

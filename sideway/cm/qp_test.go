@@ -1,6 +1,7 @@
 package cm_test
 
 import (
+	"context"
 	"net"
 	"testing"
 
@@ -200,4 +201,18 @@ func TestFailedCreateQPLeavesNothingAndTheIDGood(t *testing.T) {
 	assert.GreaterOrEqual(t, qp.Capacity().MaxInlineData, 32)
 	require.NoError(t, id.Connect(patient(t), cm.Params{}))
 	ping(t, id)
+}
+
+func TestShortFormsDoNotAllocate(t *testing.T) {
+	client, server := pair(t)
+	local, target := must(client.RegisterMessages(make([]byte, 8))), must(server.RegisterWrite(make([]byte, 8)))
+	ctx := context.Background()
+	assert.Zero(t, testing.AllocsPerRun(200, func() {
+		check(server.PostRecv(1, target.All()))
+		check(client.PostSend(2, local.All()))
+		check(client.PostWrite(3, local.All(), target.Remote()))
+		must(server.WaitRecv(ctx))
+		must(client.WaitSend(ctx))
+		must(client.WaitSend(ctx))
+	}))
 }
