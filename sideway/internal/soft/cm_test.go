@@ -81,17 +81,17 @@ func FuzzCMSocket(f *testing.F) {
 	f.Add(cmEncode(cmTestRequest(1), cmTestRequest(1), cmMessage{Conn: 1, Kind: cmReply}))
 	f.Add(cmEncode(cmTestRequest(1))[:40])
 	f.Add([]byte("GET / HTTP/1.1\r\n\r\n"))
-	f.Fuzz(func(t *testing.T, data []byte) {
-		var requests []driver.CMEvent // under the node's lock
-		onRequest := func(e driver.CMEvent) {
-			e.Request.OnEvent(func(driver.CMEvent) {})
-			requests = append(requests, e)
-			if r := e.Request.(*cmID); r.conn%2 == 1 && !r.datagram() {
-				r.enter(cmReplySent) // as if accepted, so that later messages find more states
-			}
+	var requests []driver.CMEvent // under the node's lock
+	onRequest := func(e driver.CMEvent) {
+		e.Request.OnEvent(func(driver.CMEvent) {})
+		requests = append(requests, e)
+		if r := e.Request.(*cmID); r.conn%2 == 1 && !r.datagram() {
+			r.enter(cmReplySent) // as if accepted, so that later messages find more states
 		}
-		n := cmTestListener(t, driver.PortSpaceTCP, onRequest).node
-		cmTestListener(t, driver.PortSpaceUDP, onRequest)
+	}
+	n := cmTestListener(f, driver.PortSpaceTCP, onRequest).node
+	cmTestListener(f, driver.PortSpaceUDP, onRequest)
+	f.Fuzz(func(t *testing.T, data []byte) {
 		cmSay(t, n, data, true)
 		eventually(t, func() bool { n.mu.Lock(); defer n.mu.Unlock(); return len(n.links) == 0 })
 
@@ -103,6 +103,7 @@ func FuzzCMSocket(f *testing.F) {
 			assert.True(t, r.datagram() || r.in(cmEnded, cmDisconnectReceived), "state %d", r.state)
 			require.NoError(t, r.Close())
 		}
+		requests = nil
 		assert.Len(t, n.devices[Default()].ids, 2)
 	})
 }
