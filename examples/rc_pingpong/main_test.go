@@ -35,8 +35,8 @@ func TestWrongFlagsAreRefused(t *testing.T) {
 		"-n 0":                   "1 or more",
 		"-g 99":                  "filled slots",
 		"-d none9":               "none9",
-		"-t":                     "timestamps",
-		"-o":                     "on-demand",
+		"-t -d soft0":            "timestamps",
+		"-o -d soft0":            "on-demand",
 		"-s 9223372036854775807": "2 GiB",
 	} {
 		pingpongtest.RequireFailed(t, pingpongtest.Run(t, "-p 0 "+flags), words)
