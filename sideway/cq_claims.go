@@ -87,4 +87,14 @@ func (cq *CQ) fitClaims() error {
 		"lower MaxSendWR or MaxRecvWR, or set AllowCQOverrun if you bound the requests yourself", size, cq.entries, size)
 }
 
+// fitMarkers grows a CQ that its QPs can fill, where a marker can be posted before the
+// completion whose place it takes has been polled.
+func (cq *CQ) fitMarkers() {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	if need := cq.claims.total.granted + len(cq.backlog.markers); need > cq.entries && !cq.closed {
+		_ = cq.resizeLocked(need) // at the device's limit, the sweep that follows must do
+	}
+}
+
 var resizeHints = hints{syscall.EINVAL: "more completions than that may be waiting in it; poll them first"}

@@ -15,6 +15,7 @@ type Device struct {
 	drv    driver.Device
 	info   DeviceInfo
 	attrs  DeviceAttributes
+	quirks driver.Quirks
 	ports  portCache
 	events eventQueue
 	cqs    sync.Map // of *CQ, to fail them when the device fails
@@ -82,7 +83,7 @@ func openDriver(name string, open driver.Opener) (*Device, error) {
 		_ = drv.Close() // the query's error says more
 		return nil, driverError(name, "query device", err, "", nil)
 	}
-	d.drv, d.info = drv, deviceInfo(drv.Info())
+	d.drv, d.info, d.quirks = drv, deviceInfo(drv.Info()), raw.Quirks
 	d.attrs = DeviceAttributes{
 		Firmware:        raw.Firmware,
 		VendorID:        raw.VendorID,

@@ -149,3 +149,15 @@ func TestPauseAndResumeThroughSQD(t *testing.T) {
 	require.NoError(t, a.qp.Modify(to(qpstate.RTS)))
 	exchange(t, a, b)
 }
+
+func TestDrainNeedsNoSpareRoomInTheCQ(t *testing.T) {
+	const depth = 63 // which no device rounds up
+	s := setup{
+		cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Entries(depth) },
+		qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendWR(depth).MaxRecvWR(depth) },
+	}
+	a, _ := s.pair(t)
+	recvs := a.fillRecvQueue()
+	require.NoError(t, a.qp.Drain(patient(t)))
+	requireFlushed(t, pollAll(t, a.recvCQ), recvs)
+}

@@ -88,6 +88,12 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 			cq.forgetMarker(marker)
 		}
 	}()
+	if cq.dev.quirks.FreesSlotsEarly {
+		cq.fitMarkers()
+		if _, err := cq.sweep(marker); err != nil {
+			return err
+		}
+	}
 	return until(ctx, func() (bool, error) {
 		if !posted {
 			err := post(marker)

@@ -23,6 +23,13 @@ type DeviceAttributes struct {
 	ClockKHz        uint64 // of completion timestamps; 0 when unknown
 	Limits          Limits
 	Features        Features
+	Quirks          Quirks
+}
+
+// Quirks are the habits of a device that package sideway must work around.
+type Quirks struct {
+	// FreesSlotsEarly: a request leaves its queue when it finishes, not when it is polled.
+	FreesSlotsEarly bool
 }
 
 // Limits converts to sideway.Limits, which documents it.
