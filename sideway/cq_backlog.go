@@ -12,17 +12,17 @@ import (
 type backlog struct {
 	done    []Completion
 	at      []Ticks
-	markers map[uint64]struct{} // ids that have not come out yet
+	markers map[uint64]*QP // ids that have not come out yet, and where they go in
 }
 
 // expectMarker returns an id whose failed completion no caller will be shown.
-func (cq *CQ) expectMarker() uint64 {
+func (cq *CQ) expectMarker(qp *QP) uint64 {
 	id := rand.Uint64()
 	cq.mu.Lock()
 	if cq.backlog.markers == nil {
-		cq.backlog.markers = map[uint64]struct{}{}
+		cq.backlog.markers = map[uint64]*QP{}
 	}
-	cq.backlog.markers[id] = struct{}{}
+	cq.backlog.markers[id] = qp
 	cq.detour.Store(true)
 	sharers := slices.Collect(maps.Keys(cq.sharers))
 	cq.mu.Unlock()
@@ -55,6 +55,19 @@ func (cq *CQ) forgetMarker(id uint64) {
 	delete(cq.backlog.markers, id)
 }
 
+// forgetMarkersOf follows the Close or RESET of a QP. The markers of a Drain that gave up
+// are in the CQ by then or never will be, and would keep every poll on the detour.
+func (cq *CQ) forgetMarkersOf(qp *QP) {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	for id, owner := range cq.backlog.markers {
+		if owner == qp {
+			_ = cq.fillBacklog() // a CQ that has failed says so at the next poll
+			delete(cq.backlog.markers, id)
+		}
+	}
+}
+
 // sweep empties the device's queue into the backlog, and reports whether the marker has come out.
 func (cq *CQ) sweep(marker uint64) (seen bool, err error) {
 	cq.mu.Lock()
@@ -65,26 +78,27 @@ func (cq *CQ) sweep(marker uint64) (seen bool, err error) {
 	if !cq.backlog.awaits(marker) {
 		return true, nil
 	}
-	before := len(cq.backlog.done)
-	err = cq.fillBacklog(cq.entries)
-	if len(cq.backlog.done) > before {
-		cq.notify()
-	}
+	err = cq.fillBacklog()
 	if !cq.backlog.awaits(marker) {
 		return true, nil
 	}
 	return false, cq.pollError(err)
 }
 
-// fillBacklog polls until the device's queue is empty or the backlog has grown by count.
-func (cq *CQ) fillBacklog(count int) error {
-	b := &cq.backlog
+// fillBacklog polls until the device's queue is empty, or has given as much as it holds.
+func (cq *CQ) fillBacklog() error {
+	b, before := &cq.backlog, len(cq.backlog.done)
+	defer func() {
+		if len(b.done) > before {
+			cq.notify()
+		}
+	}()
 	done, at := make([]Completion, 64), make([]Ticks, 64)
 	wanted := at
 	if !cq.timestamps {
 		wanted = nil
 	}
-	for goal := len(b.done) + count; len(b.done) < goal; {
+	for len(b.done) < before+cq.entries {
 		n, err := cq.pollDriver(done, wanted)
 		if n <= 0 {
 			return err

@@ -161,3 +161,17 @@ func TestDrainNeedsNoSpareRoomInTheCQ(t *testing.T) {
 	require.NoError(t, a.qp.Drain(patient(t)))
 	requireFlushed(t, pollAll(t, a.recvCQ), recvs)
 }
+
+func TestDrainThatGivesUpShowsNoMarker(t *testing.T) {
+	ended, cancel := context.WithCancel(t.Context())
+	cancel()
+	s := setup{dev: sidewaytest.Open(t)}
+	for range 10 {
+		a, _ := s.pair(t)
+		if err := a.qp.Drain(ended); err != nil {
+			require.ErrorIs(t, err, context.Canceled)
+		}
+		require.NoError(t, a.qp.Close())
+		require.Empty(t, append(pollAll(t, a.sendCQ), pollAll(t, a.recvCQ)...))
+	}
+}

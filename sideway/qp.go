@@ -171,6 +171,7 @@ func (qp *QP) setState(state qpstate.State) {
 		qp.life = life{epoch: qp.life.epoch + 1}
 		qp.send.epoch, qp.recv.epoch = qp.life.epoch, qp.life.epoch
 		qp.send.unsignaled, qp.send.path = 0, sendPath{}
+		qp.forgetMarkers()
 	}
 	qp.state = state
 	qp.life.wasRTS = qp.life.wasRTS || state == qpstate.RTS
@@ -224,6 +225,7 @@ func (qp *QP) destroy() error {
 	qp.send.shut(kindQP)
 	qp.recv.shut(kindQP)
 	qp.sendCQ.share(&qp.send, false)
+	qp.forgetMarkers()
 	release(qp.claims)
 	return nil
 }

@@ -82,7 +82,7 @@ func (h handle) drainSends(ctx context.Context, port uint8) error {
 }
 
 func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64) error) error {
-	marker, posted := cq.expectMarker(), false
+	marker, posted := cq.expectMarker(h.qp), false
 	defer func() {
 		if !posted {
 			cq.forgetMarker(marker)
@@ -107,6 +107,11 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 		}
 		return cq.sweep(marker)
 	})
+}
+
+func (qp *QP) forgetMarkers() {
+	qp.sendCQ.forgetMarkersOf(qp)
+	qp.recvCQ.forgetMarkersOf(qp)
 }
 
 // selfAH makes a handle that leads to the port itself, whatever state that is in.
