@@ -68,8 +68,10 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 		if access&ZeroBased != 0 {
 			seen = 0
 		}
+		bound := mw.rebind(b.Len()-1, seen, buf.length)
+		b.bindings = append(b.bindings, bound)
 		b.latest().Bind = driver.Bind{
-			MW: mw.handle, RKey: uint32(mw.rebind(seen, buf.length)),
+			MW: mw.handle, RKey: uint32(bound.key),
 			MR: buf.mr.drv.Handle(), Addr: addr, Len: uint64(buf.length), Access: uint32(access),
 		}
 		b.guard(&mw.guard)

@@ -3,6 +3,7 @@ package sideway
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -27,6 +28,8 @@ type sendBatch struct {
 	guards []*guard // of the objects that the provider reads while it posts
 
 	maxSGE, maxReadSGE, maxInline int
+
+	bindings []binding
 }
 
 func (h handle) initBatch(b *sendBatch) {
@@ -57,13 +60,24 @@ func (b *sendBatch) guard(g *guard) {
 func (b *sendBatch) Len() int { return len(b.list.WRs) }
 
 // Discard empties the batch without posting it.
-func (b *sendBatch) Discard() {
+func (b *sendBatch) Discard() { b.end(0) }
+
+// end empties a batch of which the device has taken so many requests.
+func (b *sendBatch) end(posted int) {
 	b.empty()
 	b.forget()
-	if len(b.guards) > 0 {
-		clear(b.guards)
-		b.ah, b.guards = nil, b.guards[:0]
+	if len(b.guards) == 0 {
+		return
 	}
+	clear(b.guards)
+	b.ah, b.guards = nil, b.guards[:0]
+	for i, bound := range slices.Backward(b.bindings) {
+		if bound.position >= posted {
+			bound.undo()
+		}
+		b.bindings[i] = binding{}
+	}
+	b.bindings = b.bindings[:0]
 }
 
 func (b *sendBatch) empty() {
@@ -190,7 +204,7 @@ func (b *sendBatch) finish(posted int, err error) error {
 	if err != nil {
 		err = &PostError{Posted: posted, Total: b.Len(), Err: q.driverRefused(opPostSend, err)}
 	}
-	b.Discard()
+	b.end(posted)
 	return err
 }
 

@@ -325,3 +325,34 @@ func TestDataPathDoesNotAllocate(t *testing.T) {
 	require.NoError(t, failure)
 	require.Zero(t, allocs)
 }
+
+func TestBindThatIsNotPostedLeavesTheWindowAsItWas(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	a, _ := setup{dev: dev.Device, qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendWR(3) }}.pair(t)
+	window, batch := must(a.pd.AllocMW()), a.qp.Batch()
+	seen := map[sideway.RKey]bool{}
+	move := func(offset int) sideway.RemoteBuffer {
+		batch.Invalidate(1, window.Remote().Key())
+		batch.Bind(2, window, a.mr.Range(offset, 8), sideway.RemoteRead)
+		require.False(t, seen[window.Remote().Key()], "a peer may have been told that key")
+		seen[window.Remote().Key()] = true
+		return window.Remote()
+	}
+	batch.Bind(2, window, a.mr.Range(0, 8), sideway.RemoteRead)
+	require.NoError(t, batch.Post())
+	a.sent(2, sideway.OpBind)
+	first := window.Remote()
+
+	move(8)
+	move(16)
+	batch.Discard()
+	require.Equal(t, first, window.Remote())
+
+	taken := move(24)
+	move(32)
+	require.ErrorIs(t, batch.Post(), sideway.ErrQueueFull)
+	require.Equal(t, taken, window.Remote())
+	a.sent(1, sideway.OpLocalInvalidate)
+	a.sent(2, sideway.OpBind)
+	a.sent(1, sideway.OpLocalInvalidate)
+}
