@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"runtime"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -279,4 +280,11 @@ func TestArmBringsOneNotification(t *testing.T) {
 	require.NoError(t, a.sendCQ.Close())
 	require.EqualValues(t, 4, calls.Load(), "Close notifies")
 	require.ErrorIs(t, a.sendCQ.Arm(), sideway.ErrClosed)
+}
+
+func TestCallThatMeetsAFailedDeviceSaysSo(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	cq := must(dev.CQBuilder().Build())
+	dev.FailNext(sidewaytest.Poll, syscall.EIO)
+	require.ErrorIs(t, errOf(cq.Poll(make([]sideway.Completion, 1))), sideway.ErrDeviceFailed)
 }

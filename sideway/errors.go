@@ -82,6 +82,11 @@ func (e *DriverError) Error() string {
 // Unwrap returns the errno.
 func (e *DriverError) Unwrap() error { return e.Err }
 
+// Is matches ErrDeviceFailed for EIO, which a call may get before the device's event has come.
+func (e *DriverError) Is(target error) bool {
+	return target == ErrDeviceFailed && errors.Is(e.Err, syscall.EIO)
+}
+
 // PostError reports a batch that was not posted whole. The first Posted requests are
 // with the device and will complete as usual; the others were dropped.
 type PostError struct {
