@@ -224,7 +224,8 @@ func (c *Conn) Start(h Handler) error {
 // Err returns why the connection is ending, or nil. It needs the lock.
 //
 // The cause matches syscall.ECONNRESET and cm.ErrDisconnected if the peer has disconnected or
-// died, syscall.ETIMEDOUT if it is silent, and net.ErrClosed after Close.
+// died, syscall.ETIMEDOUT if it is silent, syscall.ENETDOWN if the device has stopped for
+// want of a link, and net.ErrClosed after Close.
 func (c *Conn) Err() error { return c.err }
 
 // Fail begins to end the connection, unless that has begun, and disconnects the peer. Sends

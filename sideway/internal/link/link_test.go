@@ -3,6 +3,7 @@ package link_test
 import (
 	"errors"
 	"net"
+	"runtime"
 	"syscall"
 	"testing"
 	"time"
@@ -189,4 +190,58 @@ func TestKeepAliveFindsASilentPeer(t *testing.T) {
 	err := client.awaitEnd(t)
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 	require.ErrorContains(t, err, "has not answered")
+}
+
+func TestIntervalInWhichWeStoodStillDoesNotCount(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	cfg := link.Config{CM: cm.Config{Device: dev.Device}, KeepAlive: link.KeepAlive{Disable: true}}
+	client, _ := pair(t, cfg, cfg, linktest.AddressOf(t, dev.Device))
+	defer dev.Hold()() // no probe is ever answered
+	const interval = 200 * time.Millisecond
+	client.Lock()
+	require.NoError(t, client.SetKeepAlive(link.KeepAlive{Idle: time.Millisecond, Interval: interval, Count: 1}))
+	client.Unlock()
+	require.Eventually(t, func() bool { return dev.Calls(sidewaytest.PostSend) > 0 }, linktest.Patience, time.Millisecond)
+
+	client.Lock()                // which stops the connection's goroutine as SIGSTOP would
+	early := client.Err() != nil // on a machine so busy that the interval has passed already
+	time.Sleep(2 * interval)
+	resumed := time.Now()
+	client.Unlock()
+	require.ErrorIs(t, client.awaitEnd(t), syscall.ETIMEDOUT)
+	require.True(t, early || time.Since(resumed) >= interval)
+}
+
+// pollsPerWait counts the polls of both ends, on a device of the test's own.
+func pollsPerWait(t *testing.T, begin func(client *counter)) int {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	cfg := link.Config{CM: cm.Config{Device: dev.Device}}
+	client, _ := pair(t, cfg, cfg, linktest.AddressOf(t, dev.Device))
+	const waits = 200
+	client.Lock()
+	defer client.Unlock()
+	for range waits {
+		client.goal++
+		begin(client)
+		require.True(t, client.Wait(client, nil))
+	}
+	return dev.Calls(sidewaytest.Poll) / waits
+}
+
+// A full spin is some 2,000 polls.
+func TestSpinYieldsToTheGoroutineThatItWaitsFor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	require.Less(t, pollsPerWait(t, (*counter).send), 30)
+}
+
+func TestSpinsInVainBecomeRare(t *testing.T) {
+	// With one processor, the timer cannot fire during a spin.
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	require.Less(t, pollsPerWait(t, func(client *counter) {
+		time.AfterFunc(10*time.Microsecond, func() {
+			client.Lock()
+			defer client.Unlock()
+			client.received++
+		})
+	}), 400)
 }

@@ -15,6 +15,8 @@ const (
 	// A nap doubles for as long as callers keep polling, since each costs a thread's wake-up.
 	minNap = time.Millisecond
 	maxNap = 16 * time.Millisecond
+	// maxBatches of completions are taken in one go.
+	maxBatches = 16
 	// drainTimeout is for a device that no longer flushes.
 	drainTimeout = 10 * time.Second
 )
@@ -37,11 +39,11 @@ func (c *Conn) Lock() {
 // the next completion, and releases the lock. It may call the Handler.
 func (c *Conn) Unlock() {
 	c.wakeReady()
-	for c.live && !c.armed.Load() && !c.spinner.active && !c.kicked.Load() {
-		if (c.visited || c.napping) && !c.attend && len(c.parked) == 0 {
-			c.startNap()
-			break
-		}
+	switch {
+	case !c.live || c.armed.Load() || c.spinner.active || c.kicked.Load():
+	case (c.visited || c.napping) && !c.attend && len(c.parked) == 0:
+		c.startNap()
+	default:
 		c.arm()
 	}
 	c.mu.Unlock()
@@ -92,13 +94,16 @@ func (c *Conn) arm() {
 	c.watch.stamp()
 }
 
-// drain polls until the CQ was seen empty, and reports whether it held anything.
+// drain polls until the CQ was seen empty, and reports whether it held anything. A peer that
+// keeps it full is left to the connection's goroutine, which gives way between polls.
 func (c *Conn) drain() bool {
-	n := c.poll()
-	for more := n; more == pollBatch; {
-		more = c.poll()
+	for batches := range maxBatches {
+		if n := c.poll(); n < pollBatch {
+			return n > 0 || batches > 0
+		}
 	}
-	return n > 0
+	c.Kick()
+	return true
 }
 
 func (c *Conn) poll() int {
@@ -143,6 +148,8 @@ func (c *Conn) explain(d *sideway.Completion) error {
 	switch {
 	case c.id.Err() != nil:
 		return c.idError()
+	case c.portIsDown():
+		return fmt.Errorf("%w: port %d of %s has lost its link", syscall.ENETDOWN, c.Port(), c.Device().Name())
 	case d.Status() == sideway.StatusFlushed:
 		return errFlushed
 	case d.Status() == sideway.StatusRetryExceeded:
@@ -151,11 +158,19 @@ func (c *Conn) explain(d *sideway.Completion) error {
 	return fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err())
 }
 
+func (c *Conn) portIsDown() bool {
+	port, err := c.Device().QueryPort(c.Port())
+	return err == nil && port.State != sideway.PortActive
+}
+
+// idError takes a rejection for a disconnect: it comes from a peer that closed before it had
+// heard the last word of the handshake.
 func (c *Conn) idError() error {
-	if err := c.id.Err(); !errors.Is(err, cm.ErrDisconnected) {
-		return err
+	err := c.id.Err()
+	if _, rejected := errors.AsType[*cm.RejectError](err); rejected || errors.Is(err, cm.ErrDisconnected) {
+		return errDisconnected
 	}
-	return errDisconnected
+	return err
 }
 
 func (c *Conn) startNap() {
@@ -215,7 +230,8 @@ func (c *Conn) finish() {
 		_ = c.qp.Close() // the last resort, whose failure Close reports
 	}
 	c.Lock()
-	c.drain()
+	for c.poll() > 0 { // the QP has stopped, so this ends
+	}
 	c.live = false
 	c.nap.Stop()
 	c.watch.timer.Stop()
