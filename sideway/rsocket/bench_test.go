@@ -80,12 +80,11 @@ func exchange(c io.Reader, p []byte, count int, steps ...func(io.Reader, []byte)
 
 // runGo leaves TCP its own buffers, which grow to megabytes.
 func runGo(b *testing.B, w workload, address string) {
-	cfg := rsocket.Config{ReadBuffer: w.buffer, WriteBuffer: w.buffer}
-	server := startChild(b, job{Role: "bench", Address: address, Config: cfg, Size: w.size, Count: w.count}).address
+	server := startChild(b, job{Role: "bench", Address: address, Buffer: w.buffer, Size: w.size, Count: w.count}).line
 	if _, rdma := rsocket.CutPrefix(address); rdma {
 		server = rsocket.Prefix + server
 	}
-	c := must(cfg.DialAuto(b.Context(), server))
+	c := must(withBuffers(w.buffer, w.buffer).DialAuto(b.Context(), server))
 	defer c.Close()
 	p := make([]byte, w.size)
 	check(exchange(c, p[:1], 1, write, io.ReadFull))

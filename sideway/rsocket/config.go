@@ -7,6 +7,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/link"
@@ -46,6 +47,11 @@ type Config struct {
 	Linger *time.Duration
 	// KeepAlive is on by default.
 	KeepAlive KeepAlive
+	// AckTimeout is how long the device waits before it sends again, 268 ms by default. It gives
+	// up after eight tries whatever the KeepAlive says, so raise both to ride out a longer outage.
+	AckTimeout qpstate.Timeout
+	// TOS is the type of service that a dialer asks for. On RoCE v2 it is the DSCP times 4.
+	TOS uint8
 
 	// Backlog is how many connections may wait for Accept, 1,024 by default. Further ones are refused.
 	Backlog int
@@ -91,7 +97,10 @@ func checkLinger(d time.Duration) error {
 
 func (c Config) link() link.Config {
 	return link.Config{
-		CM:        cm.Config{Device: c.Device, Source: c.Source, Resolver: c.Resolver, Backlog: max(c.Backlog, defaultBacklog)},
+		CM: cm.Config{
+			Device: c.Device, Source: c.Source, Resolver: c.Resolver, AckTimeout: c.AckTimeout, TOS: c.TOS,
+			Backlog: max(c.Backlog, defaultBacklog), // these hold no buffers yet
+		},
 		KeepAlive: link.KeepAlive(c.KeepAlive),
 	}
 }

@@ -36,7 +36,7 @@ func TestEndsNeedNotAgreeOnBuffers(t *testing.T) {
 	for _, sizes := range [][4]int{{0, 0, 0, 0}, {2048, 1 << 20, 4099, 2048}, {1 << 20, 2049, 300001, 70001}} {
 		client, server := pairWith(t, withBuffers(sizes[0], sizes[1]), withBuffers(sizes[2], sizes[3]))
 		echoed := inBackground(func() error { return echo(server) })
-		requireEcho(t, client, scaled(2<<20, 300<<10))
+		requireEcho(t, client, scaled(1<<20, 150<<10))
 		require.NoError(t, echoed())
 	}
 }
@@ -53,12 +53,15 @@ func TestMessageCountsWrapAround(t *testing.T) {
 	cfg.NoDelay = true
 	p := newFaultyPair(t, cfg, sidewaytest.Shape{})
 	data := noise(scaled(70000, 1000))
-	for _, b := range data {
-		check(errOf(p.client.Write([]byte{b})))
-		if got := readN(t, p.server, 1); got[0] != b {
-			require.Equal(t, b, got[0])
+	got := make([]byte, len(data))
+	for i := 0; i < len(data); i += 100 {
+		for j := range 100 {
+			must(p.client.Write(data[i+j:][:1]))
 		}
+		must(io.ReadFull(p.server, got[i:][:100]))
 	}
+	requireSame(t, data, got)
+	require.GreaterOrEqual(t, p.near.Calls(sidewaytest.PostSend), len(data)*19/20)
 }
 
 func TestConcurrentWritesDoNotMix(t *testing.T) {

@@ -20,7 +20,7 @@
 //
 // Read returns io.EOF only after the peer's Close or CloseWrite, and after all that it wrote. If
 // the peer dies or the link fails, Read gives what has arrived and then an error that matches
-// syscall.ECONNRESET or syscall.ETIMEDOUT. Close waits until what was written has reached the
+// syscall.ECONNRESET, ETIMEDOUT or ENETDOWN. Close waits until what was written has reached the
 // peer, and says if it has not. Every connection must be closed, even one that has failed.
 //
 // # Concurrency

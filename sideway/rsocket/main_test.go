@@ -2,6 +2,7 @@ package rsocket_test
 
 import (
 	"bufio"
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/json"
@@ -182,10 +183,16 @@ func echo(c net.Conn) error { return errors.Join(errOf(io.Copy(c, c)), c.Close()
 
 // job is what a child process does. It listens on Address, prints where, and serves until its input ends.
 type job struct {
-	Role        string
-	Address     string
-	Config      rsocket.Config
-	Size, Count int
+	Role                string
+	Address             string
+	KeepAlive           rsocket.KeepAlive // calm by default
+	Buffer, Size, Count int
+}
+
+func (j job) config() rsocket.Config {
+	cfg := withBuffers(j.Buffer, j.Buffer)
+	cfg.KeepAlive = cmp.Or(j.KeepAlive, cfg.KeepAlive)
+	return cfg
 }
 
 var roles = map[string]func(job){
@@ -200,7 +207,7 @@ var roles = map[string]func(job){
 }
 
 func (j job) serve(handle func(net.Conn)) {
-	l := must(j.Config.ListenAuto(context.Background(), j.Address))
+	l := must(j.config().ListenAuto(context.Background(), j.Address))
 	fmt.Println(l.Addr())
 	go func() {
 		for {
@@ -210,17 +217,22 @@ func (j job) serve(handle func(net.Conn)) {
 	must(io.Copy(io.Discard, os.Stdin))
 }
 
+func (j job) command(env ...string) *exec.Cmd {
+	cmd := exec.Command(os.Args[0])
+	cmd.Env = append(append(os.Environ(), env...), childEnv+"="+string(must(json.Marshal(j))), "GORACE=atexit_sleep_ms=0")
+	return cmd
+}
+
 type child struct {
 	*exec.Cmd
-	address string
+	line string // the first that it printed, which for a server is its address
 }
 
 func startChild(t testing.TB, j job, env ...string) child {
 	if j.Address == "" {
 		j.Address = rsocket.Prefix + linktest.Address(t)
 	}
-	cmd := exec.Command(os.Args[0])
-	cmd.Env = append(append(os.Environ(), env...), childEnv+"="+string(must(json.Marshal(j))), "GORACE=atexit_sleep_ms=0")
+	cmd := j.command(env...)
 	cmd.Stderr = os.Stderr
 	must(cmd.StdinPipe())
 	output := must(cmd.StdoutPipe())

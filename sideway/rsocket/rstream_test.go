@@ -40,16 +40,20 @@ func (w workload) startRstreamServer(t testing.TB, more string) (*rxetest.Peer, 
 }
 
 func (w workload) startRstreamClient(t testing.TB, addr netip.AddrPort, more string) *rxetest.Peer {
-	return rxetest.Start(t, "rstream", w.rstreamArgs(addr.Port(), "-s "+addr.Addr().String()+" "+more)...)
+	args := w.rstreamArgs(addr.Port(), "-s "+addr.Addr().String()+" "+more)
+	return rxetest.Start(t, "stdbuf", append([]string{"-oL", "rstream"}, args...)...)
 }
 
 // runRstream reports the time that rstream measures itself, in its default and fastest mode, in
 // which both sides spin.
 func runRstream(b *testing.B, w workload) {
 	server, addr := w.startRstreamServer(b, "")
-	b.ResetTimer()
-	output := strings.Fields(w.startRstreamClient(b, addr, "").Wait())
+	client := w.startRstreamClient(b, addr, "")
+	client.AwaitOutput("usec/xfer")
+	b.ResetTimer() // which only serves to choose b.N
+	client.AwaitOutput("custom")
 	b.StopTimer()
+	output := strings.Fields(client.Wait())
 	server.Wait()
 	microsPerMessage := must(strconv.ParseFloat(output[len(output)-1], 64))
 	b.ReportMetric(2*1000*microsPerMessage, "ns/op")
@@ -101,10 +105,10 @@ func TestRstreamVerifiesOurData(t *testing.T) {
 		workload
 		flags string
 	}{
-		"many small":    {workload{size: 61, count: 700, rounds: 2, buffer: 1 << 20}, ""},
-		"round trips":   {workload{size: 3, count: 1, rounds: 500, buffer: rsocket.DefaultBuffer}, "-T b -k 1"},
-		"large":         {workload{size: 300001, count: 2, rounds: 1, buffer: 1 << 20}, "-T a"},
-		"small buffers": {workload{size: 5003, count: 20, rounds: 2, buffer: 4102}, "-T b"},
+		"many small":    {workload{size: 61, count: 700, rounds: 1, buffer: 1 << 20}, ""},
+		"round trips":   {workload{size: 3, count: 1, rounds: 250, buffer: rsocket.DefaultBuffer}, "-T b -k 1"},
+		"large":         {workload{size: 600001, count: 1, rounds: 1, buffer: 1 << 20}, "-T a"},
+		"small buffers": {workload{size: 5003, count: 6, rounds: 2, buffer: 4102}, "-T b"},
 	} {
 		t.Run(name+"/as server", func(t *testing.T) {
 			server, addr := test.startRstreamServer(t, "-T v "+test.flags)

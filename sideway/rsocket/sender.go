@@ -9,8 +9,10 @@ import (
 )
 
 const (
-	// maxMessage is the piece in which a large write is copied and sent, so that the two overlap.
-	maxMessage = 64 << 10
+	// pieceSize is how much of a large write is copied before it is sent, so that the two overlap.
+	pieceSize = 32 << 10
+	// maxMessage bounds one made of pieces that had to wait, well within any port's limit.
+	maxMessage = 256 << 10
 	// spareCredits are left unused. A C peer posts no receives beyond its credits and none while
 	// its program is busy, and a control message that found none would hold up the keepalive.
 	spareCredits = 32
@@ -66,7 +68,7 @@ func (s *sender) space() []byte {
 		return nil
 	}
 	rest := s.ring[from%uint64(len(s.ring)):]
-	n := min(uint64(len(rest)), limit-from, maxMessage)
+	n := min(uint64(len(rest)), limit-from, pieceSize)
 	return rest[:n:n]
 }
 

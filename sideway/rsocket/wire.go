@@ -28,7 +28,7 @@ const (
 	kindMapping message = 6 << valueBits // for riowrite, which this package lacks
 	kindControl message = 7 << valueBits
 
-	msgDisconnect = kindControl | 0
+	msgDisconnect = kindControl
 	msgKeepAlive  = kindControl | 1
 	msgShutdown   = kindControl | 2
 )

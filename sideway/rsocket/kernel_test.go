@@ -1,0 +1,130 @@
+//go:build rxe
+
+package rsocket_test
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"io"
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/rsocket"
+	"github.com/rdma/rdma/sideway/rsocket/internal/cecho"
+)
+
+func init() {
+	for role, listens := range map[string]bool{"C server": true, "C client": false} {
+		roles[role] = func(j job) { check(cecho.Run(listens, netip.MustParseAddrPort(j.Address), j.Buffer, j.Count)) }
+	}
+}
+
+func dialC(t *testing.T, cfg rsocket.Config, buffer, queue int) (*rsocket.Conn, *rxetest.Peer) {
+	addr := freeAddr()
+	peer := rxetest.StartCommand(t, job{Role: "C server", Address: addr.String(), Buffer: buffer, Count: queue}.command())
+	peer.AwaitCM(addr.Port())
+	return dial(t, cfg, addr.String()), peer
+}
+
+func TestEchoInCWithOddSizesAndHalfClose(t *testing.T) {
+	for _, c := range []struct{ buffer, queue, ours, size int }{
+		{128 << 10, 384, 0, 400001},
+		{4102, 17, 1 << 20, 30001},
+		{1 << 20, 2000, 2051, 60001},
+	} {
+		name, cfg := fmt.Sprintf("buffer=%d/queue=%d", c.buffer, c.queue), withBuffers(c.ours, c.ours)
+		t.Run(name+"/as server", func(t *testing.T) {
+			conn, peer := dialC(t, cfg, c.buffer, c.queue)
+			requireEcho(t, conn, c.size)
+			peer.Wait()
+		})
+		t.Run(name+"/as client", func(t *testing.T) {
+			l := listen(t, cfg)
+			peer := rxetest.StartCommand(t, job{Role: "C client", Address: l.Addr().String(), Buffer: c.buffer, Count: c.queue}.command())
+			requireEcho(t, accept(t, l), c.size)
+			peer.Wait()
+		})
+	}
+}
+
+// A C program posts receives only within its calls, so a stopped one is the slowest of readers.
+func TestStoppedCPeerIsNotDeadButAKilledOneIs(t *testing.T) {
+	cfg := calm
+	cfg.NoDelay = true
+	conn, peer := dialC(t, cfg, rsocket.DefaultBuffer, 16)
+	require.NoError(t, exchange(conn, []byte{1}, 1, write, io.ReadFull))
+	peer.Signal(syscall.SIGSTOP)
+	keepAlive := rsocket.KeepAlive{Idle: 50 * time.Millisecond, Interval: 500 * time.Millisecond, Count: 2}
+	require.NoError(t, conn.SetKeepAlive(keepAlive))
+	data := noise(100)
+	for i := range data {
+		must(conn.Write(data[i : i+1]))
+	}
+	time.Sleep(3 * keepAlive.Interval)
+	peer.Signal(syscall.SIGCONT)
+	require.Equal(t, data, readN(t, conn, len(data)))
+	peer.Kill()
+	require.ErrorIs(t, errOf(io.ReadAll(conn)), syscall.ECONNRESET)
+}
+
+func pairOver(t *testing.T, link *rxetest.Link, cfg rsocket.Config) (client, server *rsocket.Conn) {
+	l := listenAt(t, cfg, netip.AddrPortFrom(link.B.Addr, 0).String())
+	cfg.Source = link.A.Addr.String()
+	return dial(t, cfg, l.Addr().String()), accept(t, l)
+}
+
+func TestBadLink(t *testing.T) {
+	link := rxetest.NewLink(t)
+	t.Run("transfers survive loss", func(t *testing.T) {
+		client, server := pairOver(t, link, rsocket.Config{})
+		link.SetLoss(2)
+		defer link.SetLoss(0)
+		echoed := inBackground(func() error { return echo(server) })
+		requireEcho(t, client, *lossBytes)
+		require.NoError(t, echoed())
+		require.Positive(t, link.Dropped())
+		t.Logf("%d packets were dropped", link.Dropped())
+	})
+	for _, fault := range []struct {
+		name        string
+		begin, undo func()
+	}{
+		{"dead host", func() { link.SetLoss(100) }, func() { link.SetLoss(0) }},
+		{"link down", link.Down, func() {}},
+	} {
+		t.Run(fault.name+" is an error", func(t *testing.T) {
+			idle, busy := pairOver(t, link, calm)
+			fault.begin()
+			defer fault.undo()
+			start := time.Now()
+			require.NoError(t, errors.Join(idle.SetKeepAlive(brisk), busy.SetKeepAlive(brisk)))
+			for _, err := range []error{errOf(busy.Write(make([]byte, 1<<20))), errOf(io.ReadAll(idle))} {
+				// Soft-RoCE stops a QP that cannot send, unless the keepalive is first.
+				require.True(t, errors.Is(err, syscall.ETIMEDOUT) || fault.name == "link down" && errors.Is(err, syscall.ENETDOWN), err)
+			}
+			t.Logf("after %v", time.Since(start))
+			require.ErrorContains(t, busy.Close(), "may not have reached")
+		})
+	}
+}
+
+var lossBytes = flag.Int("loss-bytes", 500001, "how much is echoed over the lossy link")
+
+func TestKernelKeepsNothingOfClosedConnections(t *testing.T) {
+	use := func() {
+		client, server := pair(t)
+		echoed := inBackground(func() error { return echo(server) })
+		requireEcho(t, client, 100)
+		require.NoError(t, echoed())
+	}
+	use() // librdmacm keeps a context from its first use
+	before := rxetest.Resources(t, rxetest.Device)
+	use()
+	rxetest.AwaitResources(t, rxetest.Device, before)
+}
