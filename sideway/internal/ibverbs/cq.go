@@ -7,6 +7,7 @@ package ibverbs
 import "C"
 
 import (
+	"errors"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -62,10 +63,15 @@ func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, features driv
 		attr.wc_flags |= C.SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
 	}
 	raw, err := C.sw_create_cq_ex(c.device.context, attr)
+	if raw == nil && errors.Is(refusal(err), syscall.EOPNOTSUPP) {
+		// irdma has no LIDs, and refuses a CQ that asks for their path bits.
+		attr.wc_flags &^= C.SW_IBV_WC_EX_WITH_DLID_PATH_BITS
+		raw, err = C.sw_create_cq_ex(c.device.context, attr)
+	}
 	if raw == nil {
 		return refusal(err)
 	}
-	readable := C.sw_can_poll_extended(raw) != 0
+	readable := C.sw_can_poll_extended(raw, attr.wc_flags) != 0
 	if c.timestamps && (!readable || (*C.struct_sw_ibv_cq_ex)(unsafe.Pointer(raw)).read_completion_ts == nil) {
 		C.sw_destroy_cq(raw)
 		return syscall.EOPNOTSUPP

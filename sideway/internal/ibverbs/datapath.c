@@ -132,6 +132,15 @@ INLINE void begin_other(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w)
 	}
 }
 
+/* A provider may accept an operation, and then supply no call for it. Bit n stands for opcode n. */
+uint32_t sw_missing_builders(const struct sw_ibv_qp_ex *qp)
+{
+	return !qp->wr_rdma_write_imm << SW_IBV_WR_RDMA_WRITE_WITH_IMM | !qp->wr_send_imm << SW_IBV_WR_SEND_WITH_IMM |
+	       !qp->wr_rdma_read << SW_IBV_WR_RDMA_READ | !qp->wr_atomic_cmp_swp << SW_IBV_WR_ATOMIC_CMP_AND_SWP |
+	       !qp->wr_atomic_fetch_add << SW_IBV_WR_ATOMIC_FETCH_AND_ADD | !qp->wr_local_inv << SW_IBV_WR_LOCAL_INV |
+	       !qp->wr_send_inv << SW_IBV_WR_SEND_WITH_INV;
+}
+
 /* build reports whether the ibv_wr_* calls could take the request. */
 INLINE int build(const struct sw_sender *sender, struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w,
 		 const struct sw_ibv_sge *sge, int datagram)
@@ -242,13 +251,13 @@ sw_result sw_post_srq_recv(uintptr_t handle, struct sw_ibv_recv_wr *wr, int coun
 }
 
 /* Some providers accept a request for a field, and then supply no reader for it. */
-int sw_can_poll_extended(struct sw_ibv_cq *classic)
+int sw_can_poll_extended(struct sw_ibv_cq *classic, uint64_t fields)
 {
 	struct sw_ibv_cq_ex *cq = (void *)classic;
 
 	return cq->start_poll && cq->read_opcode && cq->read_vendor_err && cq->read_byte_len && cq->read_imm_data &&
 	       cq->read_qp_num && cq->read_src_qp && cq->read_wc_flags && cq->read_slid && cq->read_sl &&
-	       cq->read_dlid_path_bits;
+	       (cq->read_dlid_path_bits || !(fields & SW_IBV_WC_EX_WITH_DLID_PATH_BITS));
 }
 
 /* rxe passes on the kernel's flag for an invalidated key, which to libibverbs means a good checksum. */
@@ -284,7 +293,7 @@ INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const
 		wc->src_qp = cq->read_src_qp(cq);
 		wc->slid = cq->read_slid(cq);
 		wc->sl = cq->read_sl(cq);
-		wc->dlid_path_bits = cq->read_dlid_path_bits(cq);
+		wc->dlid_path_bits = cq->read_dlid_path_bits ? cq->read_dlid_path_bits(cq) : 0;
 	}
 }
 

@@ -48,6 +48,7 @@ struct sw_post_and_poll_result sw_post_and_poll(const struct sw_sender *sender, 
 						const struct sw_ibv_sge *sge, const struct sw_poller *poller,
 						struct sw_ibv_wc *wc, int room);
 int sw_arm(uintptr_t cq, int solicited_only);
-int sw_can_poll_extended(struct sw_ibv_cq *cq);
+int sw_can_poll_extended(struct sw_ibv_cq *cq, uint64_t fields);
+uint32_t sw_missing_builders(const struct sw_ibv_qp_ex *qp);
 
 #endif

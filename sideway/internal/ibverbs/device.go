@@ -136,9 +136,15 @@ func (d *device) attributes() (driver.DeviceAttributes, error) {
 	return d.Query()
 }
 
+// The vendors whose providers need care.
+const (
+	softRoCE = 0xffffff
+	broadcom = 0x14e4
+)
+
 // isRXE reports whether this is Soft-RoCE. Its provider, in versions still in wide use,
 // corrupts some extended calls and reports success, and no call tells its version.
-func isRXE(attrs driver.DeviceAttributes) bool { return attrs.VendorID == 0xffffff }
+func isRXE(attrs driver.DeviceAttributes) bool { return attrs.VendorID == softRoCE }
 
 func (d *device) Query() (driver.DeviceAttributes, error) {
 	var extended C.struct_sw_ibv_device_attr_ex

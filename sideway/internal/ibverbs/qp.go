@@ -107,8 +107,11 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex) error {
 		return refusal(err)
 	}
 	q.raw = &raw.qp_base
+	if attrs.VendorID == broadcom {
+		return nil // its wr_complete finishes only the last request of a list, so all go classically
+	}
 	// Binds are declared so that the queue is sized for them, but take the classic path.
-	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags &^ C.SW_IBV_QP_EX_WITH_BIND_MW)
+	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^C.SW_IBV_QP_EX_WITH_BIND_MW) &^ C.sw_missing_builders(raw)
 	q.sender.max_list = C.SW_MAX_LIST
 	if isRXE(attrs) { // before rdma-core 64, both calls that take a list send wrong lengths
 		q.sender.max_list = 1

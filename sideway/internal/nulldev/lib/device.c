@@ -89,6 +89,7 @@ int ibv_query_device(struct sw_ibv_context *context, struct sw_ibv_device_attr *
 	(void)context;
 	*attr = (struct sw_ibv_device_attr){
 		.fw_ver = "0.0.0", .max_mr_size = 1ULL << 46, .phys_port_cnt = 1, .atomic_cap = 1,
+		.vendor_id = null_get("vendor"),
 		.device_cap_flags = SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B,
 		.max_qp = MAX_QP - 2, .max_qp_wr = 1 << 15, .max_sge = MAX_SGE, .max_sge_rd = MAX_SGE,
 		.max_cq = 1 << 16, .max_cqe = 1 << 22, .max_mr = 1 << 20, .max_pd = 1 << 16, .max_mw = 1 << 20,

@@ -230,6 +230,9 @@ struct sw_ibv_cq *ibv_create_cq(struct sw_ibv_context *context, int entries, voi
 
 struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_cq_init_attr_ex *attr)
 {
+	if (attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS && null_get("lacks.path_bits"))
+		return refuse(EOPNOTSUPP);
+
 	struct sw_ibv_cq_ex *cq = (void *)ibv_create_cq(context, attr->cqe, (void *)attr->cq_context, attr->channel,
 							attr->comp_vector);
 
@@ -237,6 +240,8 @@ struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_
 	set_cq_ops(cq);
 	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP))
 		cq->read_completion_ts = NULL;
+	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS))
+		cq->read_dlid_path_bits = NULL;
 	if (null_get("lacks.imm_reader"))
 		cq->read_imm_data = NULL;
 	return cq;
@@ -344,6 +349,12 @@ struct sw_ibv_qp *ibv_create_qp(struct sw_ibv_pd *pd, struct sw_ibv_qp_init_attr
 	return &qp->verbs.qp_base;
 }
 
+static int lose_list(struct sw_ibv_qp_ex *qp)
+{
+	qp->wr_abort(qp);
+	return 0;
+}
+
 struct sw_ibv_qp *create_qp_ex(struct sw_ibv_context *context, struct sw_ibv_qp_init_attr_ex *attr)
 {
 	if (attr->pd->context != context || attr->comp_mask != (SW_IBV_QP_INIT_ATTR_PD | SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
@@ -355,6 +366,10 @@ struct sw_ibv_qp *create_qp_ex(struct sw_ibv_context *context, struct sw_ibv_qp_
 
 	if (qp)
 		set_qp_ops((void *)qp);
+	if (qp && null_get("lacks.invalidate_builder"))
+		((struct sw_ibv_qp_ex *)qp)->wr_local_inv = NULL;
+	if (qp && null_get("has.broken_builders"))
+		((struct sw_ibv_qp_ex *)qp)->wr_complete = lose_list;
 	null_set("qp.operations", attr->send_ops_flags);
 	return qp;
 }

@@ -1,0 +1,55 @@
+//go:build !rxe && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package nulldev_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+// In these tests the null device poses as what the source of a NIC's provider shows.
+
+// requireDatagramArrives sends one from a new UD queue pair to itself.
+func requireDatagramArrives(t *testing.T, pd *sideway.PD, cq *sideway.CQ) *sideway.QP {
+	qp := must(pd.QPBuilder().Transport(qpstate.UD).SendCQ(cq).RecvCQ(cq).Build())
+	self, mr := must(qp.DestinationOf(must(qp.Prepare(sideway.ConnectOptions{})))), must(pd.AllocMR(4096, sideway.LocalWrite))
+	recvs, sends := qp.RecvBatch(), qp.Batch()
+	recvs.Recv(1, mr.All())
+	require.NoError(t, recvs.Post())
+	sends.SendTo(2, mr.Range(0, 8), self).Unsignaled()
+	require.NoError(t, sends.Post())
+	done := sidewaytest.Next(t, cq)
+	require.Equal(t, ah.GRHLen+8, done.Len())
+	return qp
+}
+
+// As irdma.
+func TestExtendedCQNeedsNoPathBits(t *testing.T) {
+	pose(t, "lacks.path_bits", 1)
+	pd := openDevice(t)
+	requireDatagramArrives(t, pd, must(pd.Device().CQBuilder().Timestamps(true).Build()))
+}
+
+// As bnxt_re.
+func TestExtendedCallsThatAreMissingOrBrokenAreNotUsed(t *testing.T) {
+	for name, vendor := range map[string]int64{"lacks.invalidate_builder": 0, "has.broken_builders": 0x14e4} {
+		t.Run(name, func(t *testing.T) {
+			pose(t, name, 1)
+			pose(t, "vendor", vendor)
+			qp, cq := openCore(t).looped(true)
+			list := writes(3)
+			if vendor == 0 {
+				list.WRs[1].Op = driver.OpLocalInvalidate
+			}
+			require.Equal(t, 3, must(qp.PostSend(list)))
+			require.Equal(t, 3, must(cq.Poll(make([]driver.Completion, 8))))
+		})
+	}
+}
