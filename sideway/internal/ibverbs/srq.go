@@ -10,6 +10,8 @@ import "github.com/rdma/rdma/sideway/internal/driver"
 type srq struct {
 	object[C.struct_sw_ibv_srq]
 	owner owner
+	// granted is what creation reported. On mlx5 a query counts places that cannot be used.
+	granted C.struct_sw_ibv_srq_attr
 }
 
 func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
@@ -22,12 +24,16 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 		return nil, refusal(err)
 	}
 	p.device.listeners.add(attr.srq_context, config.OnEvent)
-	return &srq{object[C.struct_sw_ibv_srq]{p.device, raw}, attr.srq_context}, nil
+	return &srq{object[C.struct_sw_ibv_srq]{p.device, raw}, attr.srq_context, attr.attr}, nil
 }
 
 func (s *srq) Query() (driver.SRQAttributes, error) {
 	var attr C.struct_sw_ibv_srq_attr
 	err := errnoOf(C.sw_query_srq(s.raw, &attr))
+	// At creation, an older Soft-RoCE reports only what was asked for.
+	if attrs, err := s.device.attributes(); err == nil && !isRXE(attrs) {
+		attr.max_wr, attr.max_sge = s.granted.max_wr, s.granted.max_sge
+	}
 	return driver.SRQAttributes{MaxWR: int(attr.max_wr), MaxSGE: int(attr.max_sge), Limit: int(attr.srq_limit)}, err
 }
 

@@ -53,3 +53,16 @@ func TestExtendedCallsThatAreMissingOrBrokenAreNotUsed(t *testing.T) {
 		})
 	}
 }
+
+// As mlx5.
+func TestSRQTakesAsManyReceivesAsItReports(t *testing.T) {
+	pose(t, "has.spare_srq_places", 64)
+	srq := must(openDevice(t).SRQBuilder().MaxWR(50).Build())
+	recvs := srq.RecvBatch()
+	for range must(srq.Query()).MaxWR {
+		recvs.Recv(0, sideway.Buffer{})
+	}
+	require.NoError(t, recvs.Post())
+	recvs.Recv(0, sideway.Buffer{})
+	require.ErrorIs(t, recvs.Post(), sideway.ErrQueueFull)
+}

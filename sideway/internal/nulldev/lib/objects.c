@@ -302,7 +302,7 @@ int ibv_query_srq(struct sw_ibv_srq *verbs, struct sw_ibv_srq_attr *attr)
 {
 	struct srq *srq = (void *)verbs;
 
-	*attr = (struct sw_ibv_srq_attr){ srq->ring.size, srq->ring.max_sge, srq->limit };
+	*attr = (struct sw_ibv_srq_attr){ srq->ring.size + null_get("has.spare_srq_places"), srq->ring.max_sge, srq->limit };
 	return 0;
 }
 
