@@ -12,6 +12,7 @@ import (
 type PortFacts struct {
 	Num         uint8
 	Ethernet    bool      // the link layer is Ethernet, so the port speaks RoCE
+	NoLIDs      bool      // the link layer is a vendor's own, such as EFA's, and routes by GID alone
 	GRHRequired bool      // an InfiniBand port that takes global addresses only
 	GIDs        gid.Table // entries of other ports are ignored
 }
@@ -50,8 +51,10 @@ func (a Address) checkLinkLayer(port PortFacts) error {
 		return errors.Errorf("ah: port %d is RoCE and needs a destination GID, not only LID %d: set DestGID", port.Num, a.DestLID)
 	case port.Ethernet:
 		return nil
-	case port.GRHRequired && !a.Global:
+	case (port.GRHRequired || port.NoLIDs) && !a.Global:
 		return errors.Errorf("ah: port %d requires a GRH and so needs a destination GID, not only LID %d: set DestGID", port.Num, a.DestLID)
+	case port.NoLIDs:
+		return nil
 	case a.Global && a.DestGIDType != gid.IB:
 		return errors.Errorf("ah: port %d is InfiniBand, but peer %v is %v: use an Ethernet port", port.Num, a.DestGID, a.DestGIDType)
 	case a.DestLID == 0:

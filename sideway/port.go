@@ -47,10 +47,12 @@ type LinkLayer uint8
 const (
 	InfiniBand LinkLayer = iota + 1
 	Ethernet
+	// OtherLink is a vendor's own, such as that of EFA. It routes by GID alone.
+	OtherLink
 )
 
 func (l LinkLayer) String() string {
-	return nameOf(l, map[LinkLayer]string{InfiniBand: "InfiniBand", Ethernet: "Ethernet"})
+	return nameOf(l, map[LinkLayer]string{InfiniBand: "InfiniBand", Ethernet: "Ethernet", OtherLink: "other"})
 }
 
 // MarshalText gives the link layer's name.
@@ -64,7 +66,7 @@ type PortAttributes struct {
 	Num            uint8
 	State          PortState
 	LinkLayer      LinkLayer
-	GRHRequired    bool // an InfiniBand port on which every address needs a GID
+	GRHRequired    bool // every address needs a GID, even on InfiniBand
 	MaxMTU         mtu.MTU
 	ActiveMTU      mtu.MTU
 	MaxMessageSize int64  // bytes in one request
@@ -100,8 +102,11 @@ func (d *Device) QueryPort(port uint8) (PortAttributes, error) {
 		return PortAttributes{}, d.failed(op, err, sentPort(port), nil)
 	}
 	link := InfiniBand
-	if raw.Ethernet {
+	switch {
+	case raw.Ethernet:
 		link = Ethernet
+	case raw.OtherLink:
+		link = OtherLink
 	}
 	return PortAttributes{
 		Num:            port,

@@ -75,5 +75,7 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 
 // resolve holds an address against the port, and fills in what it leaves to us.
 func (p *portFacts) resolve(addr ah.Address) (ah.Address, error) {
-	return addr.Resolve(ah.PortFacts{Num: p.Num, Ethernet: p.LinkLayer == Ethernet, GRHRequired: p.GRHRequired, GIDs: p.gids})
+	return addr.Resolve(ah.PortFacts{
+		Num: p.Num, Ethernet: p.LinkLayer == Ethernet, NoLIDs: p.LinkLayer == OtherLink, GRHRequired: p.GRHRequired, GIDs: p.gids,
+	})
 }

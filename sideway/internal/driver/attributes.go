@@ -78,6 +78,7 @@ const (
 type PortAttributes struct {
 	State          PortState
 	Ethernet       bool
+	OtherLink      bool // neither Ethernet nor InfiniBand
 	GRHRequired    bool
 	MaxMTU         mtu.MTU
 	ActiveMTU      mtu.MTU

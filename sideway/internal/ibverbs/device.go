@@ -200,10 +200,13 @@ func (d *device) QueryPort(port uint8) (driver.PortAttributes, error) {
 	if speed == 0 {
 		speed = uint32(a.active_speed)
 	}
+	// To libibverbs, no link layer means InfiniBand; but EFA has none, and no LID either.
+	other := a.link_layer == C.SW_IBV_LINK_LAYER_UNSPECIFIED && a.lid == 0
 	return driver.PortAttributes{
 		State:          driver.PortState(a.state),
 		Ethernet:       a.link_layer == C.SW_IBV_LINK_LAYER_ETHERNET,
-		GRHRequired:    a.flags&C.SW_IBV_QPF_GRH_REQUIRED != 0,
+		OtherLink:      other,
+		GRHRequired:    other || a.flags&C.SW_IBV_QPF_GRH_REQUIRED != 0,
 		MaxMTU:         mtu.MTU(a.max_mtu),
 		ActiveMTU:      mtu.MTU(a.active_mtu),
 		MaxMessageSize: int64(a.max_msg_sz),

@@ -130,9 +130,17 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 // everyAttribute leaves out the rate limit, which a query refuses.
 const everyAttribute = qpstate.MaskAll &^ qpstate.MaskRateLimit
 
+// datagramAttributes are all that a UD queue pair has. EFA refuses a query for others.
+const datagramAttributes = qpstate.MaskState | qpstate.MaskPKeyIndex | qpstate.MaskPort | qpstate.MaskQKey |
+	qpstate.MaskSQPSN | qpstate.MaskCapacity
+
 func (q *qp) Query() (qpstate.Attributes, error) {
+	mask := everyAttribute
+	if q.sender.datagram != 0 {
+		mask = datagramAttributes
+	}
 	var attr C.struct_sw_ibv_qp_attr
-	if err := errnoOf(C.sw_query_qp(q.raw, &attr, C.int(everyAttribute))); err != nil {
+	if err := errnoOf(C.sw_query_qp(q.raw, &attr, C.int(mask))); err != nil {
 		return qpstate.Attributes{}, err
 	}
 	return attributesFromC(&attr), nil

@@ -66,3 +66,14 @@ func TestSRQTakesAsManyReceivesAsItReports(t *testing.T) {
 	recvs.Recv(0, sideway.Buffer{})
 	require.ErrorIs(t, recvs.Post(), sideway.ErrQueueFull)
 }
+
+// As efa.
+func TestPortWithNoLinkLayerRoutesByGID(t *testing.T) {
+	pose(t, "lacks.link_layer", 1)
+	pose(t, "lacks.attributes", int64(qpstate.MaskAddressVector|qpstate.MaskAccess))
+	pd := openDevice(t)
+	require.Equal(t, sideway.OtherLink, must(pd.Device().QueryPort(1)).LinkLayer)
+	qp := requireDatagramArrives(t, pd, must(pd.Device().CQBuilder().Build()))
+	require.Equal(t, qpstate.RTS, must(qp.Query()).State)
+	require.ErrorContains(t, second(pd.CreateAH(ah.Address{DestLID: 1})), "needs a destination GID")
+}

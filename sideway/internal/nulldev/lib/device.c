@@ -107,6 +107,8 @@ int ibv_query_port(struct sw_ibv_context *context, uint8_t port, struct sw_ibv_p
 		.active_width = 2, .active_speed = 32, .link_layer = SW_IBV_LINK_LAYER_ETHERNET,
 		.flags = SW_IBV_QPF_GRH_REQUIRED,
 	};
+	if (null_get("lacks.link_layer"))
+		attr->link_layer = attr->flags = 0;
 	return port != 1 ? EINVAL : failure("fail.query_port");
 }
 
@@ -133,6 +135,8 @@ long _ibv_query_gid_table(struct sw_ibv_context *context, struct sw_ibv_gid_entr
 			.gid.raw = { [10] = 0xff, 0xff, 192, 0, 2, i + 1 },
 			.gid_index = i, .port_num = 1, .gid_type = SW_IBV_GID_TYPE_ROCE_V2, .ndev_ifindex = 1,
 		};
+	if (null_get("lacks.link_layer"))
+		entries[0] = (struct sw_ibv_gid_entry){ .gid.raw = { 0xfe, 0x80, [15] = 1 }, .port_num = 1 };
 	return count;
 }
 #endif

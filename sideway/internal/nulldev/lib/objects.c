@@ -413,9 +413,9 @@ int ibv_modify_qp(struct sw_ibv_qp *verbs, struct sw_ibv_qp_attr *attr, int mask
 
 int ibv_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask, struct sw_ibv_qp_init_attr *created)
 {
-	(void)mask, (void)created;
+	(void)created;
 	*attr = ((struct qp *)qp)->attr;
-	return 0;
+	return mask & null_get("lacks.attributes") ? EOPNOTSUPP : 0;
 }
 
 int ibv_destroy_qp(struct sw_ibv_qp *verbs)
