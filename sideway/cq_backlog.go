@@ -7,8 +7,8 @@ import (
 )
 
 // backlog serves QP.Drain, which must see its marker requests come out of a CQ that it
-// shares with the caller. Completions ahead of a marker wait here for the next poll.
-// It is guarded by CQ.mu.
+// shares with the caller, and MR.Close. The completions that they take from the device
+// wait here for the next poll. It is guarded by CQ.mu.
 type backlog struct {
 	done    []Completion
 	at      []Ticks
@@ -66,6 +66,13 @@ func (cq *CQ) forgetMarkersOf(qp *QP) {
 			delete(cq.backlog.markers, id)
 		}
 	}
+}
+
+// collect empties the device's queue into the backlog.
+func (cq *CQ) collect() {
+	unposted := cq.expectMarker(nil) // keeps every poll on the detour meanwhile
+	_, _ = cq.sweep(unposted)        // a CQ that has failed says so at the next poll
+	cq.forgetMarker(unposted)
 }
 
 // sweep empties the device's queue into the backlog, and reports whether the marker has come out.

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -48,6 +49,8 @@ type MR struct {
 	access Access
 	guard  guard
 	origin origin
+
+	received atomic.Bool // a receive has named it
 
 	bytes []byte
 	rkey  RKey
@@ -191,6 +194,9 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 			if err := pd.dev.closeDriver(kindMR, drv, deregisterHints); err != nil {
 				return err
 			}
+			if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {
+				pd.receivers.collect()
+			}
 			pinner.Unpin()
 			afterClose()
 			return nil
@@ -253,4 +259,7 @@ func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.obj.raw() }
 
 // Close deregisters the region. Once it returns the device no longer touches the memory,
 // and a request that is still posted on it fails. It is refused while a window is bound.
+//
+// Take receives back first, with QP.Drain or QP.Close: a NIC that carries small messages
+// in their completions may not notice that a posted buffer's region is gone.
 func (mr *MR) Close() error { return mr.obj.close() }

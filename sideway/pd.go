@@ -1,6 +1,9 @@
 package sideway
 
 import (
+	"maps"
+	"slices"
+	"sync"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -13,6 +16,37 @@ type PD struct {
 	obj object
 	dev *Device
 	drv driver.PD
+
+	receivers receivers
+}
+
+// receivers are the CQs that get the receives into a PD's memory, each with its count of QPs.
+type receivers struct {
+	mu  sync.Mutex
+	cqs map[*CQ]int
+}
+
+// count counts a QP in, with sign 1, or out, with -1.
+func (r *receivers) count(cq *CQ, sign int) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.cqs == nil {
+		r.cqs = map[*CQ]int{}
+	}
+	if r.cqs[cq] += sign; r.cqs[cq] == 0 {
+		delete(r.cqs, cq)
+	}
+}
+
+// collect has the provider make the copies that it has put off until a poll, while
+// their buffers are still there.
+func (r *receivers) collect() {
+	r.mu.Lock()
+	cqs := slices.Collect(maps.Keys(r.cqs))
+	r.mu.Unlock()
+	for _, cq := range cqs {
+		cq.collect()
+	}
 }
 
 // AllocPD makes a protection domain.

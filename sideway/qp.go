@@ -226,6 +226,15 @@ func (qp *QP) destroy() error {
 	qp.recv.shut(kindQP)
 	qp.sendCQ.share(&qp.send, false)
 	qp.forgetMarkers()
+	qp.countAsReceiver(-1)
 	release(qp.claims)
 	return nil
+}
+
+func (qp *QP) countAsReceiver(sign int) {
+	buffers := qp.pd
+	if qp.srq != nil {
+		buffers = qp.srq.PD()
+	}
+	buffers.receivers.count(qp.recvCQ, sign)
 }

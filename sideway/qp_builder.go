@@ -165,6 +165,7 @@ func (b QPBuilder) Build() (*QP, error) {
 		_ = drv.Close() // a QP that was never used has nothing to keep it
 		return nil, refuse(op, err)
 	}
+	qp.countAsReceiver(1)
 	b.pd.obj.adopt(&qp.obj, kindQP, drv, qp.destroy, needed[1:]...)
 	return qp, nil
 }

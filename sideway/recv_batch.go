@@ -68,6 +68,9 @@ func (r RecvRequest) Add(buf Buffer) RecvRequest {
 	}
 	wr := &b.list.WRs[n-1]
 	added, err := b.take(&b.list.SGEs, buf, true)
+	if added && !buf.mr.received.Load() {
+		buf.mr.received.Store(true)
+	}
 	switch {
 	case !added:
 	case int(wr.NumSGE) >= b.queue.maxSGE:

@@ -30,6 +30,9 @@ type DeviceAttributes struct {
 type Quirks struct {
 	// FreesSlotsEarly: a request leaves its queue when it finishes, not when it is polled.
 	FreesSlotsEarly bool
+	// CopiesOnPoll: a small message may travel in its completion, and reach the receive
+	// buffer only when that is polled, whether the MR is still registered or not.
+	CopiesOnPoll bool
 }
 
 // Limits converts to sideway.Limits, which documents it.

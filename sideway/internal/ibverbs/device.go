@@ -186,7 +186,7 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 			Timestamps:     extended.completion_timestamp_mask != 0,
 		},
 	}
-	attrs.Quirks = driver.Quirks{FreesSlotsEarly: isRXE(attrs)}
+	attrs.Quirks = driver.Quirks{FreesSlotsEarly: isRXE(attrs), CopiesOnPoll: !isRXE(attrs)}
 	d.known.Store(&attrs)
 	return attrs, nil
 }

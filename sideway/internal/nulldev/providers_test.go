@@ -11,6 +11,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/nulldev"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -76,4 +77,30 @@ func TestPortWithNoLinkLayerRoutesByGID(t *testing.T) {
 	qp := requireDatagramArrives(t, pd, must(pd.Device().CQBuilder().Build()))
 	require.Equal(t, qpstate.RTS, must(qp.Query()).State)
 	require.ErrorContains(t, second(pd.CreateAH(ah.Address{DestLID: 1})), "needs a destination GID")
+}
+
+// As mlx5, which copies a small message out of its completion during the poll.
+func TestClosingAnMRPollsWhatHasArrivedInIt(t *testing.T) {
+	for _, shared := range []bool{false, true} {
+		f := newFixture(openDevice(t), job{Shape: nulldev.Shape{Operation: nulldev.SendReceive, Batch: 16}, srq: shared})
+		recvs, sends, depth := f.qps[0].RecvBatch(), f.qps[0].Batch(), f.qps[0].Capacity().MaxRecvWR
+		if shared {
+			recvs, depth = f.srq.RecvBatch(), must(f.srq.Query()).MaxWR
+		}
+		inbox := must(f.pd.RegisterMR(make([]byte, 8), sideway.LocalWrite))
+		for id := range uint64(depth) {
+			recvs.Recv(id, inbox.All())
+		}
+		require.NoError(t, recvs.Post())
+		sends.Send(0, f.mr.Range(0, 8)).Unsignaled()
+		require.NoError(t, sends.Post())
+
+		// The receive's place is free only once the provider has polled it.
+		postOne := func() error { recvs.Recv(0, f.mr.All()); return recvs.Post() }
+		require.ErrorIs(t, postOne(), sideway.ErrQueueFull)
+		require.NoError(t, inbox.Close())
+		require.NoError(t, postOne())
+		require.Equal(t, 1, must(f.cq.Poll(f.done)))
+		require.Equal(t, 8, f.done[0].Len())
+	}
 }
