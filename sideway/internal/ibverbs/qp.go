@@ -124,6 +124,15 @@ func (q *qp) Capacity() qpstate.Capacity { return q.capacity }
 
 func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 	attr := attributesToC(attrs)
+	err := errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
+	if err != nil || !mask.Has(qpstate.MaskState) || attrs.State != qpstate.Reset {
+		return err
+	}
+	// Soft-RoCE in Linux 6.12 notes where its send queue starts before it drops the unfinished
+	// sends, and would run their blank slots after the next connect. A second RESET notes it again.
+	if device, err := q.device.attributes(); err != nil || !isRXE(device) {
+		return err
+	}
 	return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
 }
 
