@@ -25,7 +25,7 @@ CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
 
 .NOTPARALLEL:
-.PHONY: test test-soft test-abi test-rxevm test-rxe rxevm deps \
+.PHONY: test test-soft test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
 	check-format check-tidy check-generated vet lint cross help
 
 test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
@@ -44,6 +44,15 @@ test-rxe: deps rxevm ## the tests on rxe0, under each of KERNELS
 		echo "== kernel $$kernel" && "$(RXEVM)" -kernel $$kernel true </dev/null || exit; \
 		$(call each,SIDEWAY_DEVICE=rxe0 go test -count=1 -p $(VMS) -tags rxe -exec "'$(RXEVM)' -kernel $$kernel" $(TESTFLAGS) ./...); \
 	done
+
+proptest-long: deps rxevm ## over 100,000 transitions and 10,000 programs against each of KERNELS, from a random seed
+	for kernel in $(KERNELS); do \
+		go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $$kernel -timeout 0" ./proptest \
+			-run 'WalksGet|EqualsTheKernel' -walks 4500 -programs 10000 -rapid.seed 0 $(TESTFLAGS) || exit; \
+	done
+
+mutants: deps rxevm ## break the transition table and soft0, and require that the property tests notice
+	proptest/testdata/mutants/run "$(RXEVM)" $(KERNELS)
 
 # A snapshot belongs to one build of rxevm, so keep the path and the commit out of it.
 rxevm: ## build bin/rxevm

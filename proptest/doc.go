@@ -4,5 +4,6 @@
 //
 //	go test ./proptest -rapid.checks=100000 -rapid.seed=0
 //
-// A failure prints its smallest case and the seed that repeats it.
+// A failure prints its smallest case and the seed that repeats it. The tests that use a device take
+// their counts from -walks and -programs; docs/property-tests.md describes them.
 package proptest

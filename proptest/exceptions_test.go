@@ -1,0 +1,283 @@
+package proptest_test
+
+import (
+	"flag"
+	"fmt"
+	"os"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// exception is a case in which the kernel is not the oracle. The properties allow no difference that
+// does not name one, and docs/property-tests.md is written from their list.
+type exception int
+
+const (
+	noException exception = iota
+
+	beyondTheField
+	beyondTheDevice
+	regionAccessOnQP
+	falseCurrentState
+
+	unjudgedWithoutState
+	roundedDepths
+	partialAddress
+	neverDrains
+	sendsIdleAfterSQD
+	noFlushInErr
+	timerOutlivesReset
+
+	neverSQE
+	localErrorHidden
+	localErrorFlushes
+	badLocalKey
+	shortReceive
+	shortDatagram
+	writeImmBadKey
+	brokenMessage
+	pauseUnderWay
+	fenceDeadlock
+	bindIsRepeated
+	outsideWindow
+	freeWindow
+	noInvalidateOnUC
+
+	readsAhead
+	revokedMidway
+	lostWithoutTimeout
+
+	firstUnreached
+)
+
+// entry describes an exception.
+type entry struct {
+	heading string // of the group that starts here
+	kernel  string // the series that it holds for; empty for all
+
+	when, ours, linux, why string
+	handling               handling
+}
+
+// handling is what the properties do about an exception.
+type handling string
+
+const (
+	expected handling = "Expected" // the difference is required, exactly
+	allowed  handling = "Allowed"  // either verdict passes
+	helped   handling = "Helped"   // the test adds a step that brings rxe along
+	avoided  handling = "Avoided"  // no such case is generated
+)
+
+var exceptions = append([]entry{
+	beyondTheField: {
+		heading: "Where the library is stricter than the kernel", handling: expected,
+		when: "A PSN, QP number, retry count, RNR timer, MTU code, migration state, service level, flow label or rate outside its range",
+		ours: "Refused", linux: "Masked, stored or ignored", why: "A NIC would cut it down to another value",
+	},
+	beyondTheDevice: {
+		when: "An MTU above the port's active one, a P_Key index past the table, or more reads to serve than the device can",
+		ours: "Refused", linux: "Accepted", why: "Transfers would fail later, far from the cause", handling: expected,
+	},
+	regionAccessOnQP: {
+		when: "`ZeroBased`, `HugeTLB` or an unknown flag in a QP's access", kernel: "6.1",
+		ours: "Refused", linux: "Accepted", why: "They mean nothing on a QP, and 6.12 refuses them", handling: expected,
+	},
+	falseCurrentState: {
+		when: "A `CurrentState` that the QP is not in",
+		ours: "Refused", linux: "Believed", why: "The kernel would check the rule of another edge", handling: allowed,
+	},
+
+	unjudgedWithoutState: {
+		heading: "The kernel's quirks", handling: allowed,
+		when: "A wrong mask that has no `State`", kernel: "6.12",
+		ours: "Refused", linux: "Mostly accepted", why: "`rxe_qp_from_attr` consults the table only for a change of state",
+	},
+	roundedDepths: {
+		when: "Queried read depths",
+		ours: "As set", linux: "Rounded up to a power of two", why: "`rxe_qp_from_attr` stores them so", handling: expected,
+	},
+	partialAddress: {
+		when: "A queried address",
+		ours: "As set", linux: "No source GID, GID type, LID, service level or rate; the route's hop limit",
+		why: "`rxe_av_from_attr` keeps only the header fields, after address resolution", handling: expected,
+	},
+	neverDrains: {
+		when: "SQD on an idle QP that has been once round its send ring", kernel: "6.12",
+		ours: "Drained at once", linux: "Draining until the next post",
+		why: "`req_check_sq_drain_done` takes the stale slot for a request", handling: avoided,
+	},
+	sendsIdleAfterSQD: {
+		when: "Sends posted in SQD",
+		ours: "Start at RTS", linux: "Wait for the next post", why: "The move to RTS does not wake the requester", handling: helped,
+	},
+	noFlushInErr: {
+		when: "Receives posted in ERR",
+		ours: "Flushed at once", linux: "Flushed at the next move to ERR", why: "The provider posts them without telling the kernel", handling: helped,
+	},
+	timerOutlivesReset: {
+		when: "A timer that is running at RESET",
+		ours: "Stopped", linux: "Makes the next connection resend", why: "`rxe_qp_reset` stops no timer", handling: helped,
+	},
+
+	neverSQE: {
+		heading: "Where rxe departs from the specification, and soft0 does not", handling: expected,
+		when: "A local error on UC or UD",
+		ours: "SQE, and receives go on", linux: "ERR", why: "rxe has no SQE",
+	},
+	localErrorHidden: {
+		when: "The status of a send, bind or invalidation that fails locally", kernel: "6.12",
+		ours: "Names the error", linux: "Flushed", why: "`rxe_requester` moves to ERR before the request completes", handling: expected,
+	},
+	localErrorFlushes: {
+		when: "Requests in flight before one that fails locally",
+		ours: "Complete first", linux: "May be flushed, though they arrive", why: "The same move to ERR", handling: avoided,
+	},
+	badLocalKey: {
+		when: "A send or receive with a bad local key",
+		ours: "Local protection error", linux: "Local QP operation error", why: "`copy_data` returns `EINVAL` for every fault", handling: expected,
+	},
+	shortReceive: {
+		when: "A receive that is too short",
+		ours: "Local length error; an RC sender gets remote invalid request", linux: "Local QP operation error; remote operation error",
+		why: "The same `EINVAL`", handling: expected,
+	},
+	shortDatagram: {
+		when: "A UD receive that is too short", kernel: "6.12",
+		ours: "Local length error, then ERR", linux: "The datagram is dropped; an SRQ's receive gets remote invalid request",
+		why: "`rxe_resp_check_length` blames the sender", handling: expected,
+	},
+	writeImmBadKey: {
+		when: "The receive of a write with immediate data and a bad key",
+		ours: "Local access error", linux: "Remote access error", why: "`rxe_receiver` gives it the sender's status", handling: expected,
+	},
+	brokenMessage: {
+		when: "UC, after a write of several packets with immediate data found no receive",
+		ours: "The next message arrives", linux: "Later messages are dropped",
+		why: "`do_class_d1e_error` goes on waiting for the last packet", handling: avoided,
+	},
+	pauseUnderWay: {
+		when: "SQD while a request is being retried",
+		ours: "It finishes first", linux: "It stops", why: "`req_retry` marks it as not begun", handling: avoided,
+	},
+	fenceDeadlock: {
+		when: "A fenced request is resent, and it or a later one is a read or atomic",
+		ours: "Proceeds", linux: "Waits for ever", why: "`rxe_wqe_is_fenced` counts later reads too", handling: avoided,
+	},
+	bindIsRepeated: {
+		when: "A bind behind a request that is resent",
+		ours: "Done once", linux: "Done again, and fails", why: "`rxe_requester` does not skip finished requests", handling: avoided,
+	},
+	outsideWindow: {
+		when: "Access outside a window, but inside its region",
+		ours: "Remote access error", linux: "Allowed", why: "`check_rkey` checks the region's bounds only", handling: avoided,
+	},
+	freeWindow: {
+		when: "Invalidating the key of a window that is not bound",
+		ours: "Succeeds", linux: "Would crash the kernel, by its source; never tried",
+		why: "`rxe_do_invalidate_mw` follows a null pointer", handling: avoided,
+	},
+	noInvalidateOnUC: {
+		when: "A local invalidation on UC",
+		ours: "Succeeds", linux: "Fails", why: "`rxe_wr_opcode_info` has it for RC only", handling: avoided,
+	},
+
+	readsAhead: {
+		heading: "Where either is right", handling: avoided,
+		when: "A read or atomic whose local key is bad",
+		ours: "Fails before later requests start", linux: "Fails at the reply, when they have arrived",
+		why: "The specification does not say when the key is checked",
+	},
+	revokedMidway: {
+		when: "A key is revoked while a write of several packets with immediate data waits for a receive",
+		ours: "Fails at once", linux: "Fails when there is a receive",
+		why: "soft0 retries the whole write, and rxe its last packet", handling: avoided,
+	},
+	lostWithoutTimeout: {
+		when: "Timeout 0, and a request sent before the peer reached RTR",
+		ours: "Waits for ever", linux: "Is resent once a later one shows the gap",
+		why: "soft0 sends nothing behind a lost request", handling: avoided,
+	},
+}, unreached...)
+
+// unreached are the differences that lie outside what the properties compare.
+var unreached = []entry{
+	{
+		heading: "Differences that the properties do not reach",
+		when:    "A request's place in its queue", ours: "Held until its completion, or a later one, is polled", linux: "Freed when it finishes",
+	},
+	{when: "Retry count 7", ours: "Seven retries", linux: "For ever"},
+	{when: "A sender's PSN far behind the receiver's", ours: "Retry exceeded", linux: "Success, with nothing delivered"},
+	{when: "A Q_Key with its top bit set, in a send", ours: "The QP's own is sent", linux: "Sent as given"},
+	{when: "CQ overrun", ours: "The CQ takes no more, and the QP goes to ERR", linux: "Completions are dropped"},
+	{when: "The drained event", ours: "Only if asked for", linux: "Always"},
+	{when: "The established, access error and request error events", ours: "Raised", linux: "Never"},
+	{when: "Hop limit and flow label in a datagram's header", ours: "As set", linux: "64 and 0"},
+}
+
+// applies reports whether e holds on the kernel that runs the test.
+func (e exception) applies() bool {
+	return e != noException && (exceptions[e].kernel == "" || exceptions[e].kernel == os.Getenv("RXEVM"))
+}
+
+var timesMet [firstUnreached]int
+
+// covers reports whether e holds here and its case has come up, and counts it if so.
+func (e exception) covers(cameUp bool) bool {
+	if cameUp = cameUp && e.applies(); cameUp {
+		timesMet[e]++
+	}
+	return cameUp
+}
+
+// logExceptions logs, at the end of a test, how often it has met each exception.
+func logExceptions(t *testing.T) {
+	clear(timesMet[:])
+	t.Cleanup(func() {
+		for e, times := range timesMet {
+			if times > 0 {
+				t.Logf("%8d %s: %s", times, strings.ToLower(string(exceptions[e].handling)), exceptions[e].when)
+			}
+		}
+	})
+}
+
+var updatePage = flag.Bool("update", false, "write the list of exceptions to "+page)
+
+const page = "../docs/property-tests.md"
+
+func TestThePageListsTheExceptions(t *testing.T) {
+	const marker = "<!-- The rest is written by go test ./proptest -run ThePage -update -->\n"
+	text := string(must(os.ReadFile(page))(t))
+	head, _, found := strings.Cut(text, marker)
+	require.True(t, found, "%s has lost its marker", page)
+	want := head + marker + exceptionTables()
+	if *updatePage {
+		require.NoError(t, os.WriteFile(page, []byte(want), 0o644))
+		return
+	}
+	require.Equal(t, want, text, "%s is stale: run this test with -update", page)
+}
+
+func exceptionTables() string {
+	var text strings.Builder
+	row := func(cells ...string) { fmt.Fprintf(&text, "| %s |\n", strings.Join(cells, " | ")) }
+	for _, e := range exceptions[noException+1:] {
+		columns := 5
+		if e.handling == "" {
+			columns = 3
+		}
+		if e.heading != "" {
+			fmt.Fprintf(&text, "\n### %s\n\n", e.heading)
+			row([]string{"Case", "Library and `soft0`", "`rxe`", "Reason", "In the tests"}[:columns]...)
+			text.WriteString(strings.Repeat("|---", columns) + "|\n")
+		}
+		if e.kernel != "" {
+			e.linux += " (" + e.kernel + " only)"
+		}
+		row([]string{e.when, e.ours, e.linux, e.why, string(e.handling)}[:columns]...)
+	}
+	return text.String()
+}

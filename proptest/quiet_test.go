@@ -1,0 +1,65 @@
+//go:build rxe
+
+package proptest_test
+
+import (
+	"bytes"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// quiet tells when Soft-RoCE has nothing left to do but wait for timers. Completions cannot tell: a
+// dropped datagram has none, and nor has the far end of a write.
+//
+// Each piece of rxe's work wakes the kernel thread for the next before it ends. So, on one
+// processor, all of it is over as soon as no thread but ours is ready to run.
+type quiet struct{ loadavg *os.File }
+
+// newQuiet takes the guest's other processors away for the length of the test.
+func newQuiet(t *testing.T) quiet {
+	requireGuest(t)
+	threads := runtime.GOMAXPROCS(1)
+	t.Cleanup(func() { runtime.GOMAXPROCS(threads) })
+	for _, online := range must(filepath.Glob("/sys/devices/system/cpu/cpu[1-9]*/online"))(t) {
+		require.NoError(t, os.WriteFile(online, []byte("0"), 0))
+		t.Cleanup(func() { require.NoError(t, os.WriteFile(online, []byte("1"), 0)) })
+	}
+	q := quiet{must(os.Open("/proc/loadavg"))(t)}
+	t.Cleanup(func() { require.NoError(t, q.loadavg.Close()) })
+	return q
+}
+
+func (q quiet) wait() error {
+	var line [64]byte // "0.10 0.20 0.30 1/70 123", where 1 of 70 threads is ready
+	for limit := newLimit(patience); limit.allows(); {
+		_, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) // never fails
+		n, err := syscall.Pread(int(q.loadavg.Fd()), line[:], 0)
+		if err != nil {
+			return fmt.Errorf("read the load: %w", err)
+		}
+		if bytes.Contains(line[:n], []byte(" 1/")) {
+			return nil
+		}
+	}
+	return fmt.Errorf("the kernel never comes to rest: the load is %s", bytes.TrimRight(line[:], "\n\x00"))
+}
+
+// limit bounds a loop by time and by rounds, as the host can stop the whole guest for seconds.
+type limit struct {
+	deadline time.Time
+	rounds   int
+}
+
+func newLimit(d time.Duration) limit { return limit{time.Now().Add(d), 200} }
+
+func (l *limit) allows() bool {
+	l.rounds--
+	return l.rounds > 0 || time.Now().Before(l.deadline)
+}

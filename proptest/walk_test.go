@@ -1,0 +1,223 @@
+package proptest_test
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/bits"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+var walkCount = flag.Int("walks", 200, "random walks in each test that takes them; one has about 25 transitions")
+
+func TestWalksKeepTheDeviceEqualToTheModel(t *testing.T) {
+	s, seen := openSite(t, deviceName()), walkTally{}
+	logExceptions(t)
+	checkScripts(t, *walkCount, func(sc script) error { return s.walk(sc, nil, &seen) })
+	seen.check(t, s)
+}
+
+// walkTally counts what walks have tried, by the state that they tried it in.
+type walkTally struct{ accepted, refused [qpstate.Err + 1]int }
+
+func (c *walkTally) check(t *testing.T, s *site) {
+	var accepted, refused int
+	for _, state := range qpstate.States() {
+		accepted, refused = accepted+c.accepted[state], refused+c.refused[state]
+		if state != qpstate.SQE || s.isSoft() {
+			require.Positive(t, min(c.accepted[state], c.refused[state]), "too few walks reach %v", state)
+		}
+	}
+	t.Logf("%d transitions on %s: %d accepted, %d refused", accepted+refused, s.dev.Name(), accepted, refused)
+}
+
+// witness has its own say on each step of a walk.
+type witness interface {
+	// judge is told of a move, the library's answer and its query afterwards.
+	judge(from qpstate.State, m move, answer error, queried qpstate.Attributes) error
+	// follow is told of a change of state that no move made.
+	follow(to qpstate.State) error
+}
+
+// walker is a queue pair and the model of it.
+type walker struct {
+	*site
+	qp      *sideway.QP
+	witness witness // may be nil
+	tally   *walkTally
+
+	model   qpstate.Attributes
+	known   qpstate.Mask // set since RESET; a device may keep or clear the rest
+	queried qpstate.Attributes
+	history []fmt.Stringer
+}
+
+func (s *site) newWalker(transport qpstate.Transport, witness witness, tally *walkTally) (*walker, error) {
+	qp, err := s.pd.QPBuilder().Transport(transport).SendCQ(s.cq).RecvCQ(s.cq).MaxSendWR(2).MaxRecvWR(1).Build()
+	if err != nil {
+		return nil, err
+	}
+	w := &walker{site: s, qp: qp, witness: witness, tally: tally}
+	return w, w.compare()
+}
+
+func walkTransport(sc script) qpstate.Transport { return pick(sc.setupDice(), walkTransports...) }
+
+func (s *site) walk(sc script, witness witness, tally *walkTally) error {
+	w, err := s.newWalker(walkTransport(sc), witness, tally)
+	if err != nil {
+		return err
+	}
+	for _, step := range sc.steps {
+		if d := sc.dice(step); w.model.State == qpstate.SQD && d.oneIn(6) {
+			err = w.failASend(s.move(d, qpstate.SQD, qpstate.RTS, qpstate.MaskState))
+		} else {
+			err = w.step(s.randomMove(d, w.qp.Transport(), w.model.State))
+		}
+		if err != nil {
+			break
+		}
+	}
+	return errors.Join(w.explain(err), w.qp.Close())
+}
+
+func (w *walker) explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	return fmt.Errorf("%v on %s: %w\nafter:\n%s", w.qp.Transport(), w.dev.Name(), err, lines(w.history))
+}
+
+func lines[T any](items []T) string {
+	var text strings.Builder
+	for _, item := range items {
+		fmt.Fprintf(&text, "\t%v\n", item)
+	}
+	return text.String()
+}
+
+// step tries a move, and holds the library, the device and the witness to the model.
+func (w *walker) step(m move) error {
+	from, before := w.model.State, w.queried
+	answer := w.try(m)
+	var err error
+	if answer == nil && m.attr.State == qpstate.SQD {
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		err = w.qp.WaitPaused(ctx)
+		cancel()
+	}
+	if err = errors.Join(err, w.compare()); w.witness != nil {
+		err = errors.Join(err, w.witness.judge(from, m, answer, w.queried))
+	}
+	_, refused := errors.AsType[*sideway.RefusedError](answer)
+	switch valid := w.valid(from, m); {
+	case valid && answer != nil:
+		return errors.Join(err, fmt.Errorf("a valid move failed: %w", answer))
+	case !valid && !refused:
+		return errors.Join(err, errors.New("a wrong move reached the device"), answer)
+	case refused && w.queried != before:
+		return errors.Join(err, fmt.Errorf("a refused move changed\n%+v into\n%+v", before, w.queried))
+	}
+	return err
+}
+
+func (w *walker) valid(from qpstate.State, m move) bool {
+	return m.bad == nil && qpstate.Check(w.qp.Transport(), from, m.attr.State, m.mask) == nil &&
+		(!m.mask.Has(qpstate.MaskAltPath) || w.port.LinkLayer == sideway.InfiniBand)
+}
+
+// try returns the library's answer to a move, and makes the same move in the model if that is nil.
+func (w *walker) try(m move) error {
+	w.history = append(w.history, m)
+	if err := w.qp.Modify(qpstate.FromAttributes(m.attr, m.mask)); err != nil {
+		w.tally.refused[w.model.State]++
+		return err
+	}
+	w.tally.accepted[w.model.State]++
+	w.model, w.known = w.model.Merge(m.complete, m.mask), w.known|m.mask
+	if w.model.State == qpstate.Reset {
+		w.known = 0
+	}
+	return nil
+}
+
+// compare queries the queue pair.
+func (w *walker) compare() (err error) {
+	if w.queried, err = w.qp.Query(); err != nil {
+		return err
+	}
+	// These two are requests, and no part of the queue pair's state.
+	mask := (w.known | qpstate.MaskState) &^ (qpstate.MaskCurrentState | qpstate.MaskSQDAsyncNotify)
+	want, got := qpstate.Attributes{}.Merge(w.model, mask), qpstate.Attributes{}.Merge(w.queried, mask)
+	if !w.isSoft() {
+		want = asTheKernelReports(want)
+	}
+	if got != want {
+		return fmt.Errorf("the query gives\n%#v, but the model has\n%#v", got, want)
+	}
+	return nil
+}
+
+// asTheKernelReports applies the exceptions that bear on a query.
+func asTheKernelReports(a qpstate.Attributes) qpstate.Attributes {
+	for _, depth := range []*uint8{&a.MaxReadAtomic, &a.MaxDestReadAtomic} {
+		if roundedDepths.covers(bits.OnesCount8(*depth) > 1) {
+			*depth = 1 << bits.Len8(*depth)
+		}
+	}
+	if v := a.AddressVector; partialAddress.covers(v.Global) {
+		const routeHopLimit = 64
+		a.AddressVector = ah.Address{
+			Port: v.Port, Global: true, DestGID: v.DestGID, SourceGIDSet: true, SourceGIDIndex: v.SourceGIDIndex,
+			HopLimit: routeHopLimit, TrafficClass: v.TrafficClass, FlowLabel: v.FlowLabel,
+		}
+	}
+	return a
+}
+
+// failASend makes the device leave RTS on its own, which is the only way to SQE. The memory of a send
+// that waits in SQD is taken away before the queue pair resumes.
+func (w *walker) failASend(resume move) error {
+	mr, err := w.pd.AllocMR(1, 0)
+	if err != nil {
+		return err
+	}
+	sendsIdleAfterSQD.covers(!w.isSoft()) // hence the second send
+	if err := errors.Join(w.send(mr.All()), mr.Close(), w.try(resume), w.send(sideway.Buffer{})); err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	for pending := 2; pending > 0; pending-- {
+		if _, err := w.cq.Wait(ctx, make([]sideway.Completion, 1)); err != nil {
+			return err
+		}
+	}
+	w.model.State, w.known = qpstate.SQE, w.known&^qpstate.MaskSQPSN
+	if w.qp.Transport() == qpstate.RC || neverSQE.covers(!w.isSoft()) {
+		w.model.State = qpstate.Err
+	}
+	w.history = append(w.history, w.model.State)
+	if err := w.compare(); err != nil || w.witness == nil {
+		return err
+	}
+	return w.witness.follow(w.model.State)
+}
+
+func (w *walker) send(buf sideway.Buffer) error {
+	batch := w.qp.Batch()
+	if w.qp.Transport() == qpstate.UD {
+		batch.SendTo(0, buf, sideway.Destination{AH: w.home, QPNum: w.qp.Num()})
+	} else {
+		batch.Send(0, buf)
+	}
+	return batch.Post()
+}
