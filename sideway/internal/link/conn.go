@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
@@ -55,6 +56,8 @@ type Conn struct {
 	ownsPD bool
 	cq     *sideway.CQ
 	qp     *sideway.QP
+	// peerLeft is what Open has learned from the driver, perhaps before the id has had its event.
+	peerLeft bool
 
 	// What the device's notification touches, which can take no lock.
 	armed    atomic.Bool
@@ -112,11 +115,12 @@ func (c *Conn) RemoteAddr() netip.AddrPort { return c.id.RemoteAddr() }
 func (c *Conn) Peer() cm.Peer { return c.id.Peer() }
 
 // PeerLeft reports whether the dialer of a request has given up, which makes Open fail.
-func (c *Conn) PeerLeft() bool { return c.id.Err() != nil }
+func (c *Conn) PeerLeft() bool { return c.peerLeft || c.id.Err() != nil }
 
 // Open makes the CQ and the QP, which then takes receives. It returns what the device granted.
 func (c *Conn) Open(q Queues) (Queues, error) {
 	err := Control(func() error { return c.open(&q) })
+	c.peerLeft = errors.Is(err, syscall.ECONNABORTED)
 	return q, err
 }
 
