@@ -19,7 +19,6 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
-	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // This file has the tests that run wherever a server can: in this process or another, on any
@@ -38,8 +37,11 @@ var roles = map[string]func(context.Context, *endpoint.Endpoint) error{
 	"stall": stall,
 }
 
+// childQueue gets the completions of a child's posted receives.
+var childQueue endpoint.CompletionQueue
+
 func playRole(role string) int {
-	l, err := patient(endpoint.Config{}).Listen(context.Background(), os.Getenv(addressVariable))
+	l, err := patient(endpoint.Config{Bindings: endpoint.Bindings{Receive: &childQueue}}).Listen(context.Background(), os.Getenv(addressVariable))
 	if err == nil {
 		fmt.Println(l.Addr())
 		err = errors.Join(serve(context.Background(), l, roles[role]), l.Close())
@@ -216,7 +218,7 @@ func (c client) testReadAndWrite(t *testing.T) {
 		require.NoError(t, c.Read(ctx, got, place))
 		requireBytes(t, want, got)
 
-		buf := registered(t, c.Endpoint, got[:0:0])
+		buf := registered(t, c.Endpoint, want)
 		for _, op := range []endpoint.Op{endpoint.Write(buf, place), endpoint.Read(got, place)} {
 			_, err := c.Do(ctx, op.Notify(uint64(size)<<32))
 			require.NoError(t, err)
@@ -259,21 +261,6 @@ func TestTwoProcesses(t *testing.T) {
 
 func TestEndsNeedNotAgreeOnTheirLimits(t *testing.T) {
 	runSuite(t, endpoint.Config{Frames: 4, EagerLimit: 1100, RecvBuffer: 4400}, endpoint.Config{Frames: 255, EagerLimit: 20000})
-}
-
-func TestDevicesOfOtherShapes(t *testing.T) {
-	for name, shape := range map[string]sidewaytest.Shape{
-		"no windows":     {Features: &sideway.Features{}},
-		"few windows":    {Limits: sideway.Limits{MaxMW: 1}},
-		"shallow queues": {Limits: sideway.Limits{MaxWR: 5, MaxSGE: 1, MaxReadAtomic: 1, MaxDestReadAtomic: 1}, MaxInlineData: 1},
-		"short messages": {Ports: []sidewaytest.Port{{MaxMessageSize: 2048}}},
-	} {
-		t.Run(name, func(t *testing.T) {
-			near, _ := onDevice(t, shape)
-			far, _ := onDevice(t, shape)
-			runSuite(t, near, far)
-		})
-	}
 }
 
 func TestKilledPeerFailsEveryOperationAndIsNoEOF(t *testing.T) {

@@ -34,3 +34,10 @@ func StateOf(e *Endpoint) State {
 	}
 	return s
 }
+
+// Waiting returns the number of events in a queue.
+func Waiting(q *EventQueue) int {
+	q.box.mu.Lock()
+	defer q.box.mu.Unlock()
+	return q.box.items.count
+}

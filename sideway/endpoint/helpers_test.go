@@ -3,6 +3,9 @@ package endpoint_test
 import (
 	"bytes"
 	"context"
+	"errors"
+	"flag"
+	"log"
 	"math/rand/v2"
 	"os"
 	"testing"
@@ -13,7 +16,6 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
-	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const (
@@ -24,6 +26,11 @@ const (
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
 		os.Exit(playRole(role))
+	}
+	// The command line overrides these.
+	checks := map[bool]string{true: "100", false: "8"}[linktest.OnSoft()]
+	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.nofailfile", "true"), flag.Set("rapid.checks", checks)); err != nil {
+		log.Fatal(err)
 	}
 	linktest.Main(m)
 }
@@ -67,13 +74,14 @@ func dial(ctx context.Context, cfg endpoint.Config, l *endpoint.Listener) (clien
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	accepted := start(func() (err error) {
-		server, err = l.Accept(ctx)
+		if server, err = l.Accept(ctx); err != nil {
+			cancel()
+		}
 		return err
 	})
 	if client, err = patient(cfg).Dial(ctx, l.Addr().String(), nil); err != nil {
 		cancel()
-		<-accepted
-		return nil, nil, err
+		return nil, nil, errors.Join(err, <-accepted)
 	}
 	err = <-accepted
 	return client, server, err
@@ -94,13 +102,6 @@ func queued(cfg endpoint.Config) (endpoint.Config, *endpoint.CompletionQueue) {
 	q := new(endpoint.CompletionQueue)
 	cfg.Bindings.Transmit, cfg.Bindings.Receive = q, q
 	return cfg, q
-}
-
-// onDevice returns a Config for a new software device, on which leaks fail the test.
-func onDevice(t testing.TB, shape sidewaytest.Shape) (endpoint.Config, *sidewaytest.Device) {
-	dev := sidewaytest.NewDevice(t, shape)
-	sidewaytest.CheckLeaks(t, dev.Device)
-	return endpoint.Config{Device: dev.Device}, dev
 }
 
 func next(t testing.TB, q *endpoint.CompletionQueue) endpoint.Completion {

@@ -4,12 +4,10 @@ import (
 	"context"
 	"net/netip"
 	"sync"
-	"syscall"
 
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/link"
 )
 
@@ -58,7 +56,7 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 		if err != nil {
 			return nil, err
 		}
-		if err := e.Enable(); err != nil && isOurFault(err) {
+		if err := e.Enable(); err != nil && !e.link.PeerLeft() {
 			_ = e.Close() // the first error says more
 			return nil, err
 		}
@@ -67,12 +65,6 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 		}
 		_ = e.Close() // there is nobody to tell
 	}
-}
-
-// isOurFault tells a lack of memory or queues from a request that its peer has given up.
-func isOurFault(err error) bool {
-	var gone *cm.RejectError
-	return !errors.As(err, &gone) && !errors.Is(err, syscall.ECONNABORTED) && !errors.Is(err, cm.ErrDisconnected)
 }
 
 // Next waits for a request, and returns its endpoint to Accept, Reject or Close. That has its

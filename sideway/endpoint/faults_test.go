@@ -1,0 +1,271 @@
+//go:build !rxe
+
+package endpoint_test
+
+import (
+	"context"
+	"io"
+	"net"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/endpoint"
+	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+// These tests make software devices of their own, so the virtual machine would add only time.
+
+func TestDevicesOfOtherShapes(t *testing.T) {
+	for name, shape := range map[string]sidewaytest.Shape{
+		"no windows":     {Features: &sideway.Features{}},
+		"few windows":    {Limits: sideway.Limits{MaxMW: 1}},
+		"shallow queues": {Limits: sideway.Limits{MaxWR: 5, MaxSGE: 1, MaxReadAtomic: 1, MaxDestReadAtomic: 1}, MaxInlineData: 1},
+		"short messages": {Ports: []sidewaytest.Port{{MaxMessageSize: 2048}}},
+	} {
+		t.Run(name, func(t *testing.T) {
+			near, _ := onDevice(t, shape)
+			far, _ := onDevice(t, shape)
+			runSuite(t, near, far)
+		})
+	}
+}
+
+// onDevice returns a Config for a new software device, on which leaks fail the test.
+func onDevice(t testing.TB, shape sidewaytest.Shape) (endpoint.Config, *sidewaytest.Device) {
+	dev := sidewaytest.NewDevice(t, shape)
+	sidewaytest.CheckLeaks(t, dev.Device)
+	return endpoint.Config{Device: dev.Device}, dev
+}
+
+func TestDeviceThatIsTooSmallIsRefused(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{Limits: sideway.Limits{MaxWR: 3}})
+	_, err := cfg.Dial(linktest.Context(t), listen(t, cfg).Addr().String(), nil)
+	require.ErrorContains(t, err, "an endpoint needs 4 and 4")
+}
+
+func TestFailedSetUpLeaksNothing(t *testing.T) {
+	for _, call := range []sidewaytest.Call{sidewaytest.AllocPD, sidewaytest.CreateCQ, sidewaytest.RegisterMR, sidewaytest.ModifyQP, sidewaytest.PostRecv} {
+		cfg, dev := onDevice(t, sidewaytest.Shape{})
+		l := listen(t, cfg)
+		dev.FailNext(call, syscall.EIO)
+		_, err := cfg.Dial(linktest.Context(t), l.Addr().String(), nil)
+		require.ErrorIs(t, err, syscall.EIO, call)
+	}
+}
+
+func TestFailedRegistrationFailsOnlyItsOperation(t *testing.T) {
+	ctx := linktest.Context(t)
+	near, nearDev := onDevice(t, sidewaytest.Shape{})
+	far, farDev := onDevice(t, sidewaytest.Shape{})
+	a, b := pairOf(t, near, far)
+	remote, want := export(t, b, make([]byte, large)), pattern(1, large)
+	for _, op := range []endpoint.Op{endpoint.Send(want), endpoint.Write(want, remote), endpoint.Read(make([]byte, large), remote)} {
+		nearDev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
+		_, err := a.Do(ctx, op)
+		require.ErrorIs(t, err, syscall.ENOMEM)
+		require.ErrorContains(t, err, "not registered")
+	}
+
+	sent := start(func() error { return a.Send(ctx, want) })
+	farDev.FailNext(sidewaytest.RegisterMR, syscall.EFAULT)
+	_, err := b.Recv(ctx, make([]byte, large))
+	require.ErrorIs(t, err, syscall.EFAULT)
+	requireMessage(t, b, want)
+	require.NoError(t, <-sent)
+}
+
+func TestRegisteredMessagesNeedNoRegistrationAndOneWindow(t *testing.T) {
+	ctx := linktest.Context(t)
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	cfg, q := queued(cfg)
+	a, b := pairOf(t, cfg, cfg)
+	from, into := registered(t, a, pattern(1, large)), registered(t, b, make([]byte, large))
+	before := dev.Calls(sidewaytest.RegisterMR)
+	for range 300 { // more than a window has keys
+		require.NoError(t, b.Post(0, endpoint.Recv(into)))
+		_, err := a.Do(ctx, endpoint.Send(from))
+		require.NoError(t, err)
+		require.NoError(t, next(t, q).Err)
+	}
+	requireBytes(t, from.Bytes(), into.Bytes())
+	require.Equal(t, before, dev.Calls(sidewaytest.RegisterMR))
+	require.Equal(t, 1, dev.Calls(sidewaytest.AllocMW))
+}
+
+func TestMessagesThatQueueUpArePacked(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	far, _ := onDevice(t, sidewaytest.Shape{})
+	a, b := pairOf(t, cfg, far)
+	release := dev.Hold()
+	const count = 1000
+	for i := range count {
+		require.NoError(t, a.Send(t.Context(), pattern(i, 64)))
+	}
+	release()
+	for i := range count {
+		requireMessage(t, b, pattern(i, 64))
+	}
+	require.EqualValues(t, 4+count*68/eager+1, endpoint.StateOf(a).Requests)
+}
+
+func TestCanceledTransferWaitsForTheDevice(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	far, _ := onDevice(t, sidewaytest.Shape{})
+	cfg, q := queued(cfg)
+	a, b := pairOf(t, cfg, far)
+	const size = 6 << 20
+	target := make([]byte, size)
+	source, remote := registered(t, a, pattern(1, size)), export(t, b, target)
+
+	release := dev.Hold()
+	require.NoError(t, a.Post(1, endpoint.Write(source, remote).Notify(1)))
+	require.True(t, a.Cancel(1))
+	require.False(t, a.Cancel(1))
+	require.Zero(t, q.Poll(make([]endpoint.Completion, 1)))
+	release()
+	require.ErrorIs(t, next(t, q).Err, context.Canceled)
+	requireAlive(t, a, b)
+	requireBytes(t, source.Bytes()[:4<<20], target[:4<<20])
+	requireBytes(t, make([]byte, 2<<20), target[4<<20:])
+}
+
+func TestCancelBreaksTheConnectionAfterItsBound(t *testing.T) {
+	for name, stuck := range map[string]func(a, b *endpoint.Endpoint) endpoint.Op{
+		"write": func(a, b *endpoint.Endpoint) endpoint.Op {
+			return endpoint.Write(registered(t, a, pattern(1, large)), export(t, b, make([]byte, large)))
+		},
+		"send": func(a, _ *endpoint.Endpoint) endpoint.Op { return endpoint.Send(registered(t, a, pattern(1, large))) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			cfg, dev := onDevice(t, sidewaytest.Shape{})
+			far, _ := onDevice(t, sidewaytest.Shape{})
+			cfg.CancelTimeout = 20 * time.Millisecond
+			cfg, q := queued(cfg)
+			a, b := pairOf(t, cfg, far)
+			op := stuck(a, b)
+			defer dev.Hold()()
+			require.NoError(t, a.Post(1, op))
+			await(t, a, func(s endpoint.State) bool { return s.Requests > 0 })
+			require.True(t, a.Cancel(1))
+			require.ErrorIs(t, next(t, q).Err, syscall.ECONNABORTED)
+			_, err := b.Recv(linktest.Context(t), nil)
+			require.ErrorIs(t, err, syscall.ECONNRESET)
+		})
+	}
+}
+
+func TestCanceledReceiveFinishesTheMessageThatItHasBegun(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{})
+	far, dev := onDevice(t, sidewaytest.Shape{})
+	cfg, _ = queued(cfg)
+	far, q := queued(far)
+	a, b := pairOf(t, cfg, far)
+	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
+	require.NoError(t, a.Post(2, endpoint.Send([]byte("after"))))
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 25+9 })
+
+	release := dev.Hold()
+	into := registered(t, b, make([]byte, large))
+	require.NoError(t, b.Post(1, endpoint.Recv(into)))
+	require.NoError(t, b.Post(2, endpoint.Recv(make([]byte, 5))))
+	require.True(t, b.Cancel(1) && b.Cancel(2))
+	require.Zero(t, q.Poll(make([]endpoint.Completion, 1)), "the small message must not overtake")
+	release()
+	for id, size := range []int{large, 5} {
+		require.True(t, endpoint.Completion{ID: uint64(id + 1), Kind: endpoint.KindRecv, Endpoint: b, Len: size} == next(t, q))
+	}
+	requireBytes(t, pattern(1, large), into.Bytes())
+}
+
+func TestNoMessageIsReceivedPastOneThatWasCutOff(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{})
+	far, dev := onDevice(t, sidewaytest.Shape{})
+	cfg, _ = queued(cfg)
+	far, q := queued(far)
+	a, b := pairOf(t, cfg, far)
+	for _, size := range []int{large, 1, 1} {
+		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, size))))
+	}
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 25+5+5 })
+	defer dev.Hold()()
+	require.NoError(t, b.Post(1, endpoint.Recv(make([]byte, large))))
+	require.NoError(t, b.Post(2, endpoint.Recv(make([]byte, 1))))
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 5 })
+	require.ErrorIs(t, a.Shutdown(canceled()), context.Canceled)
+	for range 2 {
+		require.ErrorIs(t, next(t, q).Err, syscall.ECONNRESET)
+	}
+	_, err := b.Recv(t.Context(), nil)
+	require.ErrorIs(t, err, syscall.ECONNRESET)
+}
+
+func TestMessagesOvertakeALongTransfer(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	far, _ := onDevice(t, sidewaytest.Shape{})
+	cfg, q := queued(cfg)
+	a, b := pairOf(t, cfg, far)
+	block := endpoint.Block{Local: registered(t, a, []byte{1}), Remote: export(t, b, []byte{0})}
+	blocks := make([]endpoint.Block, 5000)
+	for i := range blocks {
+		blocks[i] = block
+	}
+	release := dev.Hold()
+	require.NoError(t, a.Post(1, endpoint.WriteBlocks(blocks)))
+	require.NoError(t, a.Send(t.Context(), []byte("hello")))
+	require.EqualValues(t, 192+1, endpoint.StateOf(a).Requests)
+	release()
+	requireMessage(t, b, []byte("hello"))
+	require.Equal(t, len(blocks), next(t, q).Len)
+}
+
+func TestKeepAliveFindsAHostThatHasDied(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{})
+	far, dev := onDevice(t, sidewaytest.Shape{})
+	cfg.KeepAlive = endpoint.KeepAlive{Idle: 10 * time.Millisecond, Interval: 100 * time.Millisecond}
+	a, _ := pairOf(t, cfg, far)
+	dev.SetSilent(true)
+	_, err := a.Recv(linktest.Context(t), nil)
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+	require.NotErrorIs(t, err, io.EOF)
+}
+
+func TestFailedDeviceEndsEveryOperation(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	far, _ := onDevice(t, sidewaytest.Shape{})
+	cfg, q := queued(cfg)
+	a, b := pairOf(t, cfg, far)
+	require.NoError(t, a.Post(1, endpoint.Send(registered(t, a, pattern(1, large)))))
+	require.NoError(t, a.Post(2, endpoint.Recv([]byte{0})))
+	await(t, b, hasOffer)
+	dev.Fail()
+	for range 2 {
+		require.Error(t, next(t, q).Err)
+	}
+	require.NoError(t, a.Close())
+}
+
+func TestSharedPDKeepsItsMemoryAndNothingOfTheEndpoints(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	pd, err := dev.AllocPD()
+	require.NoError(t, err)
+	pool, err := pd.AllocMR(large, endpoint.BufferAccess)
+	require.NoError(t, err)
+	sidewaytest.CheckLeaks(t, dev.Device)
+	cfg, q := queued(endpoint.Config{PD: pd, Device: dev.Device, Linger: new(time.Duration(0))})
+	for range 2 {
+		a, b := pairOf(t, cfg, cfg)
+		require.Same(t, pd, a.PD())
+		own := registered(t, a, []byte{1})
+		require.NoError(t, a.Post(1, endpoint.Send(pool.All())))
+		await(t, b, hasOffer)
+		require.NoError(t, a.Close())
+		require.Error(t, next(t, q).Err)
+		require.ErrorIs(t, own.Err(), net.ErrClosed)
+	}
+	require.NoError(t, pool.Close(), "no window may be left on it")
+}

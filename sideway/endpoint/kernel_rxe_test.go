@@ -1,0 +1,84 @@
+//go:build rxe
+
+package endpoint_test
+
+import (
+	"net/netip"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/endpoint"
+	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+)
+
+func TestAcrossALink(t *testing.T) {
+	link := rxetest.NewLink(t)
+	near := endpoint.Config{Source: link.A.Addr.String()}
+	l, err := patient(endpoint.Config{}).Listen(t.Context(), netip.AddrPortFrom(link.B.Addr, 0).String())
+	require.NoError(t, err)
+	defer l.Close()
+
+	t.Run("that loses packets", func(t *testing.T) {
+		served := start(func() error { return serve(t.Context(), l, echo) })
+		c := dialServer(t, near, l.Addr().String())
+		link.SetLoss(2)
+		defer link.SetLoss(0)
+		c.suite(t)
+		require.NoError(t, <-served)
+		require.Positive(t, link.Dropped())
+		t.Log(link.Dropped(), "packets were dropped")
+	})
+
+	t.Run("whose far host dies", func(t *testing.T) {
+		near.KeepAlive = endpoint.KeepAlive{Idle: 50 * time.Millisecond, Interval: 500 * time.Millisecond}
+		a, b, err := dial(linktest.Context(t), near, l)
+		require.NoError(t, err)
+		closeLater(t, a)
+		closeLater(t, b)
+		link.SetLoss(100)
+		defer link.SetLoss(0)
+		_, err = a.Recv(linktest.Context(t), nil)
+		require.ErrorIs(t, err, syscall.ETIMEDOUT)
+	})
+}
+
+func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
+	exchange := func(size int) {
+		a, b := pair(t)
+		want := pattern(1, size)
+		sent := start(func() error { return a.Send(linktest.Context(t), want) })
+		requireMessage(t, b, want)
+		require.NoError(t, <-sent)
+		require.NoError(t, a.Close())
+		require.NoError(t, b.Close())
+	}
+	exchange(1) // librdmacm keeps a context from its first use on
+	before := rxetest.Resources(t, rxetest.Device)
+	exchange(8<<20 + 1)
+	before.CMIDs++ // the listener, which closes with the test
+	rxetest.AwaitResources(t, rxetest.Device, before)
+}
+
+func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
+	endpoint.TrustAllWindows(t)
+	dev, err := sideway.Open(rxetest.Device)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	pd, err := dev.AllocPD()
+	require.NoError(t, err)
+	pool, err := pd.AllocMR(large, endpoint.BufferAccess)
+	require.NoError(t, err)
+	cfg, q := queued(endpoint.Config{PD: pd, Linger: new(time.Duration(0))})
+	a, b := pairOf(t, cfg, endpoint.Config{})
+	require.NoError(t, a.Post(1, endpoint.Send(pool.All())))
+	await(t, b, hasOffer)
+	require.Error(t, pool.Close(), "the window holds it")
+	require.NoError(t, a.Close())
+	require.Error(t, next(t, q).Err)
+	require.NoError(t, pool.Close())
+}

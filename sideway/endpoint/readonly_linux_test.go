@@ -1,0 +1,26 @@
+package endpoint_test
+
+import (
+	"syscall"
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/endpoint"
+	"github.com/rdma/rdma/sideway/internal/link/linktest"
+)
+
+func TestReadOnlyMemoryCanBeSentAndLosesNoMessage(t *testing.T) {
+	const text = "a constant, which lies in memory that nobody can write, and is too long to be sent eagerly"
+	ctx := linktest.Context(t)
+	readOnly := unsafe.Slice(unsafe.StringData(text), len(text))
+	a, b := pairOf(t, endpoint.Config{EagerLimit: 64}, endpoint.Config{})
+	sent := start(func() error { return a.Send(ctx, readOnly) })
+	if !linktest.OnSoft() { // which does not look at a page's rights
+		_, err := b.Recv(ctx, readOnly)
+		require.ErrorIs(t, err, syscall.EFAULT)
+	}
+	requireMessage(t, b, []byte(text))
+	require.NoError(t, <-sent)
+}
