@@ -35,7 +35,7 @@ func BenchmarkRoundTrip(b *testing.B) {
 			c, ctx := startBenchmark(b, "reflect", size), b.Context()
 			buf := registered(b, c.Endpoint, make([]byte, size))
 			ops := []endpoint.Op{endpoint.Send(buf), endpoint.Recv(buf)}
-			measure(b, 0, func() (err error) {
+			c.measure(b, 0, func() (err error) {
 				for i := 0; i < 2*b.N && err == nil; i++ {
 					_, err = c.Do(ctx, ops[i%2])
 				}
@@ -50,7 +50,7 @@ func BenchmarkMessageRate(b *testing.B) {
 	for _, w := range []struct{ size, senders int }{{64, 1}, {64, 16}, {4096, 16}} {
 		compare(b, fmt.Sprintf("senders=%d/", w.senders), "ib_send_bw", w.size, func(b *testing.B) {
 			c, ctx, p := startBenchmark(b, "sink", w.size), b.Context(), make([]byte, w.size)
-			measure(b, w.size, func() error {
+			c.measure(b, w.size, func() error {
 				var g errgroup.Group
 				for first := range w.senders {
 					g.Go(func() (err error) {
@@ -76,7 +76,7 @@ func BenchmarkBandwidth(b *testing.B) {
 		compare(b, "", "ib_read_bw", size, func(b *testing.B) {
 			c := startBenchmark(b, "fetch", size)
 			send := endpoint.Send(registered(b, c.Endpoint, make([]byte, size)))
-			measure(b, size, func() error { return pipeline(b.Context(), c.Endpoint, c.queue, send, b.N) })
+			c.measure(b, size, func() error { return pipeline(b.Context(), c.Endpoint, c.queue, send, b.N) })
 		})
 	}
 }
@@ -90,7 +90,7 @@ func BenchmarkReadBlocks(b *testing.B) {
 		for i := range blocks {
 			blocks[i] = endpoint.Block{Local: into.Range(i*size%exportedSize, size), Remote: c.exported.Range(i*7*size%exportedSize, size)}
 		}
-		measure(b, size, func() (err error) {
+		c.measure(b, size, func() (err error) {
 			for left := b.N; left > 0 && err == nil; left -= count {
 				_, err = c.Do(b.Context(), endpoint.ReadBlocks(blocks[:min(left, count)]))
 			}
@@ -110,13 +110,15 @@ func startBenchmark(b *testing.B, role string, size int) client {
 	return c
 }
 
-func measure(b *testing.B, size int, run func() error) {
+func (c client) measure(b *testing.B, size int, run func() error) {
 	b.SetBytes(int64(size))
 	b.ReportAllocs()
+	before := endpoint.StateOf(c.Endpoint).Requests
 	b.ResetTimer()
 	err := run()
 	b.StopTimer()
 	require.NoError(b, err)
+	b.ReportMetric(float64(endpoint.StateOf(c.Endpoint).Requests-before)/float64(b.N), "requests/op")
 }
 
 // pipeline runs an operation count times, with depth of them posted.

@@ -8,6 +8,7 @@ import (
 
 	"github.com/pkg/errors"
 
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/link"
@@ -39,6 +40,12 @@ type Config struct {
 	Source string
 	// Resolver looks up names; nil is the default one.
 	Resolver *net.Resolver
+	// TOS is the type of service of the side that dials, which becomes the traffic class of both.
+	// Zero takes the system's default.
+	TOS uint8
+	// AckTimeout is how long the device waits before it sends a packet again, which it does 7 times.
+	// The default is 16, or 268 ms.
+	AckTimeout qpstate.Timeout
 
 	// Bindings are given to every endpoint, as by Endpoint.Bind.
 	Bindings Bindings
@@ -112,7 +119,7 @@ func inRange[T int | time.Duration](field string, value, low, high T) error {
 
 func (c Config) link() link.Config {
 	return link.Config{
-		CM:        cm.Config{Device: c.Device, Source: c.Source, Resolver: c.Resolver, Backlog: c.Backlog},
+		CM:        cm.Config{Device: c.Device, Source: c.Source, Resolver: c.Resolver, Backlog: c.Backlog, TOS: c.TOS, AckTimeout: c.AckTimeout},
 		KeepAlive: link.KeepAlive(c.KeepAlive),
 	}
 }

@@ -18,8 +18,9 @@ import (
 
 func TestAcrossALink(t *testing.T) {
 	link := rxetest.NewLink(t)
-	near := endpoint.Config{Source: link.A.Addr.String()}
-	l, err := patient(endpoint.Config{}).Listen(t.Context(), netip.AddrPortFrom(link.B.Addr, 0).String())
+	const resend = 12 // after 17 ms, for the test's sake
+	near := endpoint.Config{Source: link.A.Addr.String(), AckTimeout: resend}
+	l, err := patient(endpoint.Config{AckTimeout: resend}).Listen(t.Context(), netip.AddrPortFrom(link.B.Addr, 0).String())
 	require.NoError(t, err)
 	defer l.Close()
 
