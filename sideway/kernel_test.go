@@ -81,6 +81,14 @@ func TestOpenPassesOverADeviceThatIsDown(t *testing.T) {
 	require.Equal(t, rxetest.Device, openNamed(t, "").Name())
 }
 
+func TestDeviceThatIsHiddenAmongOthersSaysWhy(t *testing.T) {
+	rxetest.NewLink(t)
+	const node = "/dev/infiniband/uverbs0"
+	require.NoError(t, os.Rename(node, node+".hidden"))
+	t.Cleanup(func() { require.NoError(t, os.Rename(node+".hidden", node)) })
+	requireRefused(t, errOf(sideway.Open(rxetest.Device)), "has no device node "+node)
+}
+
 func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
 	const child = "SIDEWAY_TEST_CHILD"
 	if os.Getenv(child) == "" {

@@ -99,10 +99,13 @@ func findDevice(name string) (string, error) {
 		}
 		names = append(names, d.Name)
 	}
-	if alike == "" {
-		return "", refusef(op, "no such device; this machine has %s and %s", strings.Join(names, ", "), SoftDevice)
+	if alike != "" {
+		return alike, nil
 	}
-	return alike, nil
+	if err := ibverbs.WhyUnlisted(name); err != nil {
+		return "", refuse(op, err)
+	}
+	return "", refusef(op, "no such device; this machine has %s and %s", strings.Join(names, ", "), SoftDevice)
 }
 
 func openFirstActive() (*Device, error) {

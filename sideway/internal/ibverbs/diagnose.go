@@ -45,6 +45,15 @@ func (h host) whyNone(library error) error {
 	return missing("%s", strings.Join(reasons, "; also, "))
 }
 
+// WhyUnlisted explains why List lacks a device that the kernel has. It returns nil if the
+// kernel has none of that name.
+func WhyUnlisted(name string) error {
+	if !thisHost.has(name) {
+		return nil
+	}
+	return thisHost.whyHidden(name)
+}
+
 // whyUnlisted explains why a list of some length lacks a name.
 func (h host) whyUnlisted(name string, listed int) error {
 	switch {

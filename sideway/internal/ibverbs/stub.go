@@ -20,6 +20,9 @@ func Opener(string) driver.Opener {
 	}
 }
 
+// WhyUnlisted adds nothing to the error of List.
+func WhyUnlisted(string) error { return nil }
+
 // notBuilt says why the core was left out.
 func notBuilt(goos, goarch string) error {
 	if goos != "linux" {
