@@ -246,3 +246,17 @@ func TestWrongOptionForRTSDoesNotStrandTheQPInRTR(t *testing.T) {
 	requireRefused(t, a.qp.Connect(a.addr), "Timeout")
 	require.Equal(t, qpstate.Init, must(a.qp.QueryState()))
 }
+
+func TestPairThatCannotConnectIsLeftInReset(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	build := func(transport qpstate.Transport) *sideway.QP {
+		return (&setup{dev: dev, transport: transport}).reset(t).qp
+	}
+	rc, uc, ud := build(qpstate.RC), build(qpstate.UC), build(qpstate.UD)
+	requireRefused(t, sideway.ConnectPair(rc, nil, sideway.ConnectOptions{}), "there is no QP")
+	requireRefused(t, sideway.ConnectPair(rc, uc, sideway.ConnectOptions{}), "RC", "UC", "same transport")
+	requireRefused(t, sideway.ConnectPair(rc, ud, sideway.ConnectOptions{}), "UD queue pairs have no connection")
+	for _, qp := range []*sideway.QP{rc, uc, ud} {
+		require.Equal(t, qpstate.Reset, must(qp.QueryState()))
+	}
+}

@@ -209,8 +209,13 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 // ConnectPair connects two RC or UC queue pairs of this process to each other, from
 // RESET or INIT to RTS. They may be of different devices, or one and the same.
 func ConnectPair(a, b *QP, opts ConnectOptions) error {
-	if a != nil && a.transport == qpstate.UD {
+	switch {
+	case a == nil || b == nil:
+		return refuse(opConnect, errNoQP)
+	case a.transport == qpstate.UD || b.transport == qpstate.UD:
 		return refusef(opConnect, "UD queue pairs have no connection; use Prepare and DestinationOf")
+	case a.transport != b.transport:
+		return refusef(opConnect, "one QP is %v and the other %v; both need the same transport", a.transport, b.transport)
 	}
 	addrA, err := a.Prepare(opts)
 	if err != nil {

@@ -40,7 +40,7 @@ func (h handle) initBatch(b *sendBatch) {
 	attrs := &qp.pd.dev.attrs
 	b.pd, b.queue, b.epoch = qp.pd, &qp.send, h.epoch
 	b.maxSGE, b.maxInline = qp.capacity.MaxSendSGE, qp.capacity.MaxInlineData
-	b.maxReadSGE = min(b.maxSGE, attrs.Limits.MaxReadSGE)
+	b.maxReadSGE = attrs.Limits.MaxReadSGE
 	switch qp.transport {
 	case qpstate.RC:
 		if b.ops = outgoing | windows | reads; attrs.Features.Atomics {

@@ -295,3 +295,11 @@ func TestStatusIsReadInEverySpelling(t *testing.T) {
 		require.ErrorContains(t, errOf(sideway.ParseStatus(text)), "not a completion status", text)
 	}
 }
+
+func TestReadWithMoreBuffersThanTheDeviceAllowsBlamesTheDevice(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Limits: sideway.Limits{MaxReadSGE: 1}})
+	a, b := setup{dev: dev.Device}.pair(t)
+	err := a.post(func(s *sideway.Batch) { s.Read(1, a.mr.Range(0, 8), b.mr.Remote()).Add(a.mr.Range(8, 8)) })
+	require.ErrorIs(t, err, sideway.ErrTooManySGEs)
+	requireRefused(t, err, "the device allows 1 in a read")
+}

@@ -166,12 +166,13 @@ func (r Request) Add(buf Buffer) Request {
 	if wr == nil || !(outgoing | reads).has(wr.Op) {
 		return r.unsuited(wr, "Add")
 	}
-	limit := b.maxSGE
-	if wr.Op == driver.OpRead {
-		limit = b.maxReadSGE
-	}
-	if int(wr.NumSGE) >= limit && buf.length != 0 {
-		b.fail(tooManySGEs("MaxSendSGE", limit))
+	switch have := int(wr.NumSGE); {
+	case buf.length == 0:
+	case have >= b.maxSGE:
+		b.fail(tooManySGEs("MaxSendSGE", b.maxSGE))
+		return r
+	case wr.Op == driver.OpRead && have >= b.maxReadSGE:
+		b.failf("%w: the device allows %d in a read; split the request", ErrTooManySGEs, b.maxReadSGE)
 		return r
 	}
 	if total := b.latestLen() + int64(buf.length); b.usual(buf) && (wr.Op != driver.OpRead || b.usualOps.has(wr.Op)) && total <= int64(min(b.longest, b.room)) {
