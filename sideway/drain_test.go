@@ -2,7 +2,10 @@ package sideway_test
 
 import (
 	"context"
+	"errors"
+	"runtime"
 	"slices"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -174,4 +177,39 @@ func TestDrainThatGivesUpShowsNoMarker(t *testing.T) {
 		require.NoError(t, a.qp.Close())
 		require.Empty(t, append(pollAll(t, a.sendCQ), pollAll(t, a.recvCQ)...))
 	}
+}
+
+// PostAndPoll takes no lock of the CQ's, which Drain and Resize of its neighbours must allow for.
+func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
+	bothKinds(t, qpstate.RC, func(t *testing.T, a, _ *side) {
+		cq, ctx := a.sendCQ, patient(t)
+		neighbour := must(a.pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(4).MaxRecvWR(4).Build())
+		var others errgroup.Group
+		var over atomic.Bool
+		others.Go(func() error {
+			defer over.Store(true)
+			for round := range 200 / slowness {
+				err := errors.Join(
+					sideway.ConnectPair(neighbour, neighbour, sideway.ConnectOptions{}),
+					neighbour.Drain(ctx), cq.Resize(256<<(round%2)), neighbour.Modify(to(qpstate.Reset)))
+				if err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+		batch, done := a.qp.Batch(), make([]sideway.Completion, 1)
+		for posted, polled := uint64(0), uint64(0); !over.Load() || polled < posted; runtime.Gosched() {
+			for ; posted < polled+8 && !over.Load(); posted++ {
+				batch.Write(posted, sideway.Buffer{}, sideway.RemoteBuffer{})
+			}
+			require.NoError(t, ctx.Err(), "completion %d was lost", polled)
+			if must(batch.PostAndPoll(done)) == 1 {
+				require.NoError(t, done[0].Err())
+				require.Equal(t, polled, done[0].ID)
+				polled++
+			}
+		}
+		require.NoError(t, others.Wait())
+	})
 }

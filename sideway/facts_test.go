@@ -172,3 +172,11 @@ func TestAlternatePathIsTakenOnInfiniBand(t *testing.T) {
 	rtr := must(must(typedRC(dev.Device).ToInit(rcToInit)).ToRTR(rcToRTR.AddressVector(selfAddress(dev.Device)).AltPath(alt)))
 	require.EqualValues(t, 2, must(rtr.Query()).AltPath.Address.Port)
 }
+
+func TestPrepareRefusesValuesBeyondTheDevice(t *testing.T) {
+	a := (&setup{}).reset(t)
+	limits := a.pd.Device().Attributes().Limits
+	most := min(limits.MaxReadAtomic, limits.MaxDestReadAtomic)
+	requireRefused(t, errOf(a.qp.Prepare(sideway.ConnectOptions{ReadDepth: 255})), "ReadDepth is 255", fmt.Sprint("at most ", most))
+	requireRefused(t, errOf(a.qp.Prepare(sideway.ConnectOptions{MTU: 9})), "MTU is 9", "mtu.MTU1024")
+}

@@ -356,3 +356,15 @@ func TestBindThatIsNotPostedLeavesTheWindowAsItWas(t *testing.T) {
 	a.sent(2, sideway.OpBind)
 	a.sent(1, sideway.OpLocalInvalidate)
 }
+
+func TestZeroBasedWindowIsAddressedByOffset(t *testing.T) {
+	a, b := setup{}.pair(t)
+	window := must(b.pd.AllocMW())
+	b.mustPost(func(s *sideway.Batch) { s.Bind(1, window, b.mr.Range(4096, 64), sideway.RemoteWrite|sideway.ZeroBased) })
+	b.sent(1, sideway.OpBind)
+	require.Zero(t, window.Remote().Addr())
+	out := a.fill(0, 16)
+	a.mustPost(func(s *sideway.Batch) { s.Write(2, out, window.Remote().Range(8, 16)) })
+	a.sent(2, sideway.OpWrite)
+	require.Equal(t, out.Bytes(), b.bytes(4096+8, 16))
+}
