@@ -1,6 +1,7 @@
 package sideway
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"strings"
@@ -166,14 +167,16 @@ var generalHints = hints{
 	syscall.EAGAIN:     "the RDMA cgroup's limit may be reached; see rdma.max",
 }
 
-// driverError adds words to a driver's errno.
+// driverError makes the DriverError of a control call.
 func driverError(device, op string, err error, sent string, likely hints) error {
-	e := &DriverError{Op: op, Device: device, Err: err, Sent: sent}
+	return errors.WithStack(explain(&DriverError{Op: op, Device: device, Err: err, Sent: sent}, likely))
+}
+
+// explain adds words to a driver's errno.
+func explain(e *DriverError, likely hints) error {
 	// An error that is more than an errno comes with its own diagnosis.
-	if errno, bare := err.(syscall.Errno); bare { //nolint:errorlint // see above
-		if e.Hint = likely[errno]; e.Hint == "" {
-			e.Hint = generalHints[errno]
-		}
+	if errno, bare := e.Err.(syscall.Errno); bare { //nolint:errorlint // see above
+		e.Hint = cmp.Or(likely[errno], generalHints[errno])
 	}
-	return errors.WithStack(e)
+	return e
 }

@@ -89,10 +89,5 @@ func (q *workQueue) driverRefused(op string, err error) error {
 	if errors.Is(err, syscall.ENOMEM) {
 		return fmt.Errorf("sideway: cannot %s: the %w at %d requests; poll completions first, or build it deeper", op, ErrQueueFull, q.depth)
 	}
-	return &DriverError{Op: op, Device: q.pd.dev.Name(), Err: err, Hint: generalHint(err)}
-}
-
-func generalHint(err error) string {
-	errno, _ := errors.AsType[syscall.Errno](err)
-	return generalHints[errno]
+	return explain(&DriverError{Op: op, Device: q.pd.dev.Name(), Err: err}, nil)
 }
