@@ -73,16 +73,13 @@ func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
 	s.prepared(t)
 }
 
-func TestOpenPassesOverADeviceThatIsDown(t *testing.T) {
+func TestOpenPassesOverADeviceThatIsDownAndExplainsAHiddenOne(t *testing.T) {
 	t.Setenv(sideway.DeviceEnv, "")
 	link := rxetest.NewLink(t)
 	link.Down()
 	require.Len(t, must(sideway.Devices()), 3)
 	require.Equal(t, rxetest.Device, openNamed(t, "").Name())
-}
 
-func TestDeviceThatIsHiddenAmongOthersSaysWhy(t *testing.T) {
-	rxetest.NewLink(t)
 	const node = "/dev/infiniband/uverbs0"
 	require.NoError(t, os.Rename(node, node+".hidden"))
 	t.Cleanup(func() { require.NoError(t, os.Rename(node+".hidden", node)) })
