@@ -46,7 +46,7 @@ const (
 	MaxServiceLevel   ServiceLevel = 15
 	MaxFlowLabel      FlowLabel    = 1<<20 - 1
 	MaxSourcePathBits              = 127
-	MaxSourceGIDIndex              = 255
+	MaxSourceGIDIndex              = gid.MaxSourceIndex
 )
 
 // Address is a destination and the path to it: struct ibv_ah_attr. Make one with

@@ -12,8 +12,11 @@ import (
 // ErrNotFound is wrapped by the errors of [Table.Select].
 var ErrNotFound = errors.New("gid: no usable source GID")
 
-// Select chooses the entry to send from. Among the filled slots that pass every filter it prefers,
-// in this order:
+// MaxSourceIndex is the last slot that an address can name. Some tables are longer.
+const MaxSourceIndex = 255
+
+// Select chooses the entry to send from. Among the filled slots up to [MaxSourceIndex] that pass
+// every filter it prefers, in this order:
 //
 //  1. an entry whose interface is visible;
 //  2. with [ForPeer], the peer's own address, then its subnet, then its IP family;
@@ -32,7 +35,7 @@ func (t Table) Select(filters ...Filter) (Entry, error) {
 	}
 	var best Entry
 	for _, e := range t {
-		if e.IsEmpty() || slices.ContainsFunc(filters, func(f Filter) bool { return !f.keeps(e) }) {
+		if e.IsEmpty() || e.Index > MaxSourceIndex || slices.ContainsFunc(filters, func(f Filter) bool { return !f.keeps(e) }) {
 			continue
 		}
 		if best.IsEmpty() || compare(e, best, peer) < 0 {
@@ -96,6 +99,9 @@ func (t Table) notFound(filters []Filter) error {
 		if f.kind != keepAll {
 			wanted = append(wanted, f.String())
 		}
+	}
+	if slices.ContainsFunc(t, func(e Entry) bool { return e.Index > MaxSourceIndex }) {
+		wanted = append(wanted, fmt.Sprintf("in a slot up to %d", MaxSourceIndex))
 	}
 	return errors.WithStack(fmt.Errorf("%w: none is %s; add such an address or use one of the filled slots: %v",
 		ErrNotFound, strings.Join(wanted, " and "), t.String()))

@@ -122,3 +122,16 @@ func TestLookupGoesByIndexAndSkipsEmptySlots(t *testing.T) {
 	_, ok = table.Lookup(2, 7)
 	require.False(t, ok)
 }
+
+// Soft-RoCE has 1,024 slots, but an address has 8 bits for the index.
+func TestSlotThatNoAddressCanNameIsNotChosen(t *testing.T) {
+	table := gid.Table{
+		{Port: 1, Index: 255, GID: gid.MustParse("198.51.100.1"), Type: gid.RoCEv2},
+		{Port: 1, Index: 256, GID: gid.MustParse("192.0.2.1"), Type: gid.RoCEv2},
+	}
+	chosen, err := table.Select(gid.ForPeer(table[1].GID))
+	require.NoError(t, err)
+	require.Equal(t, 255, chosen.Index)
+	_, err = table.Select(gid.AtIndex(256))
+	require.ErrorContains(t, err, "at index 256 and in a slot up to 255")
+}
