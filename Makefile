@@ -25,13 +25,16 @@ CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
 
 .NOTPARALLEL:
-.PHONY: test test-soft test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
+.PHONY: test test-soft test-races test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
 	check-format check-tidy check-generated vet lint cross help
 
 test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
 
 test-soft: ## the tests on soft0, with the race detector; needs only Go and gcc
 	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) ./...)
+
+test-races: ## a million wake-up races for each way of waiting, on soft0; not part of make test
+	SIDEWAY_DEVICE=soft0 go test -count=1 -run TestWaitLosesNoWakeUp ./sideway -races 1000000
 
 test-abi: deps ## the cgo core against the installed RDMA headers
 	SIDEWAY_DEVICE=soft0 go test -count=1 -tags abi $(TESTFLAGS) ./sideway/internal/ibverbs

@@ -25,8 +25,8 @@
 // # Lifetime and concurrency
 //
 // A batch belongs to one goroutine at a time, and builders and handles are values. Everything
-// else may be used concurrently, Close included. Closing a device or PD closes what it holds
-// and wakes waiters; a closed object answers with [ErrClosed]; a second Close does nothing.
+// else may be used concurrently, Close included. Closing a device or PD closes what it holds;
+// a closed object answers its callers and waiters with [ErrClosed]; a second Close does nothing.
 // Nothing is released by the garbage collector.
 //
 // # Errors
