@@ -204,7 +204,8 @@ func (qp *QP) Raw() (unsafe.Pointer, error) {
 }
 
 // Close leaves the QP's multicast groups and frees it. Once it returns, the device
-// touches none of its buffers. Requests still posted give no completion; see Drain.
+// touches none of its buffers. Requests still posted give no completion, and a NIC also
+// drops the QP's completions that have not been polled; Drain first to get them all.
 // A device may refuse while a memory window is bound through the QP.
 func (qp *QP) Close() error {
 	if qp == nil {
