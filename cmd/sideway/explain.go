@@ -1,0 +1,231 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"io"
+	"math/bits"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+	"github.com/spf13/cobra"
+
+	"github.com/rdma/rdma/cmd/sideway/internal/explain"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+type explainReport struct {
+	Status      *statusEntry      `json:"status,omitempty"`
+	Mask        *maskEntry        `json:"mask,omitempty"`
+	Transitions []transitionEntry `json:"transitions,omitempty"`
+	outcome
+}
+
+type statusEntry struct {
+	Number uint32 `json:"number"`
+	Name   string `json:"name"`
+	Text   string `json:"text"`
+	Cause  string `json:"cause"`
+}
+
+type maskEntry struct {
+	Value   qpstate.Mask `json:"-"`
+	Number  uint32       `json:"number"`
+	Names   []string     `json:"names"`
+	Setters []string     `json:"setters"`
+}
+
+// transitionEntry has a route if it is not legal, and a verdict if a mask was given.
+type transitionEntry struct {
+	Transport qpstate.Transport `json:"transport"`
+	From      qpstate.State     `json:"from"`
+	To        qpstate.State     `json:"to"`
+	Legal     bool              `json:"legal"`
+	Route     []qpstate.State   `json:"route,omitempty"`
+	Required  *maskEntry        `json:"required,omitempty"`
+	Optional  *maskEntry        `json:"optional,omitempty"`
+	Missing   *maskEntry        `json:"missing,omitempty"`
+	Surplus   *maskEntry        `json:"surplus,omitempty"`
+	Fixed     *maskEntry        `json:"fixed,omitempty"`
+}
+
+func (a *app) explain() *cobra.Command {
+	return &cobra.Command{
+		Use:   "explain [TRANSPORT] [[FROM] TO] [MASK] | STATUS | -",
+		Short: "Explain a QP transition, an attribute mask or a completion status",
+		Long: `Say what a transition needs and allows, what is wrong with a mask for it, or what a
+completion status means. It needs no device.
+
+Names may be C's, the kernel's or this library's, in any letter case, and C code or a line
+of a log can be pasted whole; "-" reads it from stdin. The transport is RC unless named.
+A number on its own is a status if there is one with that number, and otherwise a mask.
+It exits with 1 if the transition or the mask is wrong.`,
+		Example: `  sideway explain rc init rtr               what the transition takes
+  sideway explain ud                        every transition of a transport
+  sideway explain rc rtr rts 0x10e01        what is wrong with a mask
+  sideway explain rtr 'IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU'
+  sideway explain mask 0x39                 its names, and where it fits
+  sideway explain IBV_WC_RETRY_EXC_ERR
+  sideway explain 'Got completion with status=12 opcode=0 vendor err 129'`,
+		RunE: func(_ *cobra.Command, args []string) error {
+			text := strings.Join(args, " ")
+			if last := len(args) - 1; last >= 0 && args[last] == "-" {
+				input, err := io.ReadAll(io.LimitReader(a.stdin, explain.MaxLen+1))
+				if err != nil {
+					return errors.WithStack(err)
+				}
+				text = strings.Join(append(args[:last], string(input)), " ")
+			}
+			q, err := explain.Parse(text)
+			if err != nil {
+				return usageError{err}
+			}
+			r, err := answer(q)
+			a.report = r
+			return cmp.Or(r.print(a.text()), err)
+		},
+	}
+}
+
+// answer returns a report, and an error too if the question has a wrong transition or mask.
+func answer(q explain.Question) (*explainReport, error) {
+	r := new(explainReport)
+	if s := q.Status; s != nil {
+		r.Status = &statusEntry{uint32(*s), s.VerbsName(), s.String(), s.Cause()}
+		return r, nil
+	}
+	if q.Mask != nil {
+		r.Mask = describeMask(*q.Mask)
+	}
+	if len(q.States) > 0 {
+		t := describeTransition(cmp.Or(q.Transport, qpstate.RC), q.States[0], q.States[1], q.Mask)
+		r.Transitions = []transitionEntry{t}
+		return r, t.problem()
+	}
+	transports := []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD}
+	if q.Transport != 0 {
+		transports = []qpstate.Transport{q.Transport}
+	}
+	for _, transport := range transports {
+		for _, edge := range qpstate.Edges(transport) {
+			r.Transitions = append(r.Transitions, describeTransition(transport, edge.From, edge.To, q.Mask))
+		}
+	}
+	if q.Mask == nil {
+		return r, nil
+	}
+	nearest := slices.MinFunc(r.Transitions, func(a, b transitionEntry) int { return a.mistakes() - b.mistakes() })
+	if nearest.mistakes() > 0 {
+		r.Transitions = []transitionEntry{nearest}
+		return r, errors.WithMessage(nearest.problem(), "the mask fits no transition; the nearest is this")
+	}
+	r.Transitions = slices.DeleteFunc(r.Transitions, func(t transitionEntry) bool { return t.mistakes() > 0 })
+	return r, nil
+}
+
+func describeMask(mask qpstate.Mask) *maskEntry {
+	m := &maskEntry{Value: mask, Number: uint32(mask), Names: []string{}, Setters: []string{}}
+	for bit := range mask.Bits() {
+		m.Names, m.Setters = append(m.Names, bit.CString()), append(m.Setters, bit.String())
+	}
+	return m
+}
+
+func describeTransition(transport qpstate.Transport, from, to qpstate.State, mask *qpstate.Mask) transitionEntry {
+	t := transitionEntry{Transport: transport, From: from, To: to}
+	var rule qpstate.Rule
+	if rule, t.Legal = qpstate.Lookup(transport, from, to); !t.Legal {
+		t.Route = qpstate.Route(transport, from, to)
+		return t
+	}
+	t.Required, t.Optional = describeMask(rule.Required), describeMask(rule.Optional)
+	if mask != nil {
+		wrong := new(qpstate.Error)
+		errors.As(qpstate.Check(transport, from, to, *mask), &wrong)
+		t.Missing, t.Surplus, t.Fixed = describeMask(wrong.Missing), describeMask(wrong.Surplus), describeMask(*mask&^wrong.Surplus|wrong.Missing)
+	}
+	return t
+}
+
+func (t transitionEntry) String() string { return fmt.Sprintf("%v %v -> %v", t.Transport, t.From, t.To) }
+
+func (t transitionEntry) mistakes() int {
+	if t.Missing == nil {
+		return 0
+	}
+	return bits.OnesCount32(t.Missing.Number | t.Surplus.Number)
+}
+
+func (t transitionEntry) problem() error {
+	if !t.Legal {
+		return errors.New(strings.TrimPrefix(qpstate.Check(t.Transport, t.From, t.To, 0).Error(), "qpstate: "))
+	}
+	if t.mistakes() == 0 {
+		return nil
+	}
+	var steps []string
+	if t.Missing.Value != 0 {
+		steps = append(steps, "add "+t.Missing.Value.CString())
+	}
+	if t.Surplus.Value != 0 {
+		steps = append(steps, "remove "+t.Surplus.Value.CString())
+	}
+	return errors.Errorf("%v: %s, which gives %#x", t, strings.Join(steps, " and "), t.Fixed.Number)
+}
+
+func (r *explainReport) print(w io.Writer) error {
+	if s := r.Status; s != nil {
+		_, err := fmt.Fprintf(w, "%s (%d): %s\n%s.\n", s.Name, s.Number, s.Text, strings.ToUpper(s.Cause[:1])+s.Cause[1:])
+		if s.Number != uint32(sideway.StatusSuccess) && s.Number != uint32(sideway.StatusFlushed) {
+			fmt.Fprintln(w, "An RC queue pair is now in ERR, and its other requests end as IBV_WC_WR_FLUSH_ERR (5).")
+		}
+		return err
+	}
+	if r.Mask != nil {
+		fmt.Fprintf(w, "%#x is %s\n\n", r.Mask.Number, r.Mask.Value.CString())
+	}
+	if len(r.Transitions) == 1 {
+		return r.Transitions[0].print(w)
+	}
+	t := newTable(w, "TRANSITION", "REQUIRED", "OPTIONAL")
+	short := func(m *maskEntry) string { return strings.ReplaceAll(strings.Join(m.Names, " "), "IBV_QP_", "") }
+	for _, e := range r.Transitions {
+		t.row(e.String(), short(e.Required), short(e.Optional))
+	}
+	return t.flush()
+}
+
+func (t transitionEntry) print(w io.Writer) error {
+	if !t.Legal {
+		return nil // the error says it all
+	}
+	fmt.Fprintf(w, "%v requires %#x\n\n", t, t.Required.Number)
+	headings, given, shown := []string{"IN C", "IN GO", "RULE"}, qpstate.Mask(0), t.Required.Value|t.Optional.Value
+	if t.Fixed != nil {
+		headings, given = append(headings, "IN THE MASK"), t.Fixed.Value&^t.Missing.Value|t.Surplus.Value
+	}
+	table := newTable(w, headings...)
+	for _, group := range []struct {
+		bits             qpstate.Mask
+		rule, set, unset string
+	}{
+		{t.Required.Value, "required", "yes", "MISSING"},
+		{t.Optional.Value, "optional", "yes", ""},
+		{given &^ shown, "forbidden", "SURPLUS", ""},
+	} {
+		for bit := range group.bits.Bits() {
+			verdict := group.unset
+			if given.Has(bit) {
+				verdict = group.set
+			}
+			table.row([]string{bit.CString(), bit.String(), group.rule, verdict}[:len(headings)]...)
+		}
+	}
+	err := table.flush()
+	if t.Fixed != nil && t.mistakes() == 0 {
+		fmt.Fprintln(w, "\nThe mask is right. If the call fails, look at the values: most often the GID index, the MTU or the port.")
+	}
+	return err
+}

@@ -1,0 +1,182 @@
+// Package explain reads a question about verbs from what people paste out of C code and logs.
+package explain
+
+import (
+	"regexp"
+	"slices"
+	"strconv"
+	"strings"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+// MaxLen is the longest text that is read.
+const MaxLen = 64 << 10
+
+// Question is about a completion status if Status is set, and otherwise about as much of a
+// transition as was given.
+type Question struct {
+	Status    *sideway.Status
+	Transport qpstate.Transport // 0 if none was named
+	States    []qpstate.State   // none, or from and to
+	Mask      *qpstate.Mask
+}
+
+var (
+	comment = regexp.MustCompile(`(?s)/\*.*?\*/|//[^\n]*`)
+	// A token is a word, and the "=" that assigns to it, if any.
+	token = regexp.MustCompile(`([\pL\pN_.]+)(\s*=)?`)
+	// Kernel logs join two states, as in INIT2RTR_QP.
+	joinedStates = regexp.MustCompile(`(?i)\b(rst|reset|init|rtr|rts|sqd|sqe|sqerr)(?:2|_to_)(rst|reset|init|rtr|rts|sqd|err)(?:_qp)?\b`)
+	cConstant    = regexp.MustCompile(`(?i)^IBV?_QP[ST]?_`)
+	cMaskName    = regexp.MustCompile(`(?i)\bIBV?_QP_[A-Z]`)
+	cNumber      = regexp.MustCompile(`(?i)^(0x[0-9a-f]+|\d+)[ul]*$`)
+
+	cStatus      = regexp.MustCompile(`(?i)\bIBV?_WC_\w+(_ERR|SUCCESS)\b`)
+	loggedStatus = regexp.MustCompile(`(?i)(?:\bstatus|_status|\bwith error)\W{0,4}(0x[0-9a-f]+|\d+)\b`)
+
+	fillers = []string{"to", "from", "transition", "qp", "state", "int"}
+	maskIs  = []string{"mask", "attr_mask", "qp_attr_mask", "flags"}
+)
+
+// Parse reads a question.
+func Parse(text string) (Question, error) {
+	if len(text) > MaxLen {
+		return Question{}, errors.Errorf("the text is over the limit of %d bytes; give one call or one line", MaxLen)
+	}
+	if status, err := sideway.ParseStatus(text); err == nil {
+		return Question{Status: &status}, nil
+	}
+	q, err := parseTransition(text)
+	if err == nil {
+		return q, nil
+	}
+	if status, found, err := findStatus(text); found {
+		return Question{Status: &status}, err
+	}
+	return Question{}, err
+}
+
+// findStatus looks for a status in a line of a log: by its name, its words or its number.
+func findStatus(text string) (status sideway.Status, found bool, err error) {
+	if name := cStatus.FindString(text); name != "" {
+		status, err = sideway.ParseStatus(name)
+		return status, true, err
+	}
+	lower := strings.ToLower(text)
+	for s := sideway.StatusSuccess + 1; s.VerbsName() != ""; s++ {
+		// Tools differ in a final "error". The longest wins, since some words contain others.
+		words := strings.ToLower(s.String())
+		if short := strings.TrimSuffix(words, " error"); strings.Contains(short, " ") {
+			words = short
+		}
+		if strings.Contains(lower, words) && (!found || len(s.String()) > len(status.String())) {
+			status, found = s, true
+		}
+	}
+	if found {
+		return status, true, nil
+	}
+	rest, found := strings.CutPrefix(strings.TrimSpace(lower), "status")
+	if match := loggedStatus.FindStringSubmatch(text); match != nil {
+		rest, found = match[1], true
+	}
+	if found {
+		status, err = sideway.ParseStatus(strings.TrimSpace(rest))
+	}
+	return status, found, err
+}
+
+// reading is a transition, as far as it has been read.
+type reading struct {
+	Question
+	// named says that the text has IBV_QP_ names. From the first word that is not
+	// understood it is then taken as C code, in which only constants count.
+	named, code bool
+	inMask      bool
+}
+
+func parseTransition(text string) (Question, error) {
+	text = joinedStates.ReplaceAllString(comment.ReplaceAllString(text, " "), "IBV_QPS_$1 IBV_QPS_$2")
+	if strings.Contains(text, "~") || strings.Contains(text, "<<") {
+		return Question{}, errors.New("~ and << are not worked out; give the mask's value or its names")
+	}
+	r := reading{named: cMaskName.MatchString(text)}
+	for _, match := range token.FindAllStringSubmatch(text, -1) {
+		if err := r.word(strings.Trim(match[1], "."), match[2] != ""); err != nil {
+			return Question{}, err
+		}
+	}
+	switch len(r.States) {
+	case 0:
+		if r.Transport == 0 && r.Mask == nil {
+			return Question{}, errors.New("nothing to explain; give a transition, a mask or a completion status")
+		}
+	case 1:
+		r.States = []qpstate.State{usualOrigin(r.States[0]), r.States[0]}
+	case 2:
+	default:
+		return Question{}, errors.Errorf("%d states are named; give one transition, with a state to go from and one to go to", len(r.States))
+	}
+	return r.Question, nil
+}
+
+func (r *reading) word(word string, assigned bool) error {
+	// The names of types, such as ibv_qp_attr, look like constants but for their case.
+	constant := cConstant.MatchString(word) && (word == strings.ToUpper(word) || strings.HasPrefix(word, "IBV_QPS_") || r.knows(word))
+	switch lower := strings.ToLower(word); {
+	case constant:
+	case r.code || word == "":
+		return nil
+	case slices.Contains(maskIs, lower):
+		r.inMask = true
+		return nil
+	case assigned && r.named:
+		r.code = true
+		return nil
+	case slices.Contains(fillers, lower) && word != "State" && (lower != "state" || len(r.States) < 2 && !r.inMask):
+		return nil
+	}
+	if number := cNumber.FindStringSubmatch(word); number != nil {
+		word = number[1]
+	} else if transport, err := qpstate.ParseTransport(word); err == nil {
+		if r.Transport != 0 && r.Transport != transport {
+			return errors.Errorf("both %v and %v are named; give one transport", r.Transport, transport)
+		}
+		r.Transport = transport
+		return nil
+	} else if state, err := qpstate.ParseState(word); err == nil {
+		r.States = append(r.States, state)
+		return nil
+	}
+	bits, err := qpstate.ParseMask(word)
+	switch {
+	case err == nil && r.Mask == nil:
+		r.Mask = &bits
+	case err == nil:
+		*r.Mask |= bits
+	case r.named && !constant:
+		r.code = true
+	default:
+		return errors.Errorf("%s is no transport, state, attribute, 32-bit mask or completion status", strconv.Quote(word[:min(len(word), 60)]))
+	}
+	return nil
+}
+
+func (*reading) knows(word string) bool {
+	_, transport := qpstate.ParseTransport(word)
+	_, state := qpstate.ParseState(word)
+	_, mask := qpstate.ParseMask(word)
+	return transport == nil || state == nil || mask == nil
+}
+
+// usualOrigin is the state that a QP most often comes from.
+func usualOrigin(to qpstate.State) qpstate.State {
+	if to >= qpstate.Init && to <= qpstate.RTS {
+		return to - 1
+	}
+	return qpstate.RTS
+}

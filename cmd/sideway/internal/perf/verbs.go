@@ -1,0 +1,327 @@
+package perf
+
+import (
+	"context"
+	"encoding/binary"
+	"math/bits"
+	"time"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/connecter"
+)
+
+const (
+	cacheLine = 64
+	// Small messages take turns among the cache lines of a page, as perftest's do: a NIC
+	// is slower when all land in one.
+	cycle = 4096
+	// straggle is how long a message on UC or UD may take to arrive before it counts as lost.
+	straggle = time.Second
+)
+
+// verbs is a test on queue pairs. Each side's memory holds one message to send, and then
+// the slots of each QP, in which messages land.
+type verbs struct {
+	*session
+	size int
+
+	pd     *sideway.PD
+	mr     *sideway.MR
+	cq     *sideway.CQ
+	poller *poller
+	lanes  []lane
+
+	op      Operation
+	inline  bool
+	mtu     int
+	header  int  // bytes that the device puts in front of a message
+	stride  int  // from one slot to the next
+	shift   uint // each QP has 1<<shift slots
+	depth   int64
+	source  sideway.Buffer
+	slots   []sideway.Buffer
+	targets []sideway.RemoteBuffer // what each slot's request names at the peer
+	filled  []bool                 // the slots that took a receive in this round
+
+	beacon beacon
+}
+
+// lane is one QP and how far it has come.
+type lane struct {
+	qp       *sideway.QP
+	sends    *sideway.Batch
+	receives *sideway.RecvBatch
+	peer     sideway.Destination // on UD
+	first    int                 // slot
+
+	posted, completed, limit int64
+	unsignaled               int64
+}
+
+func (v *verbs) open(context.Context) (_ string, err error) {
+	v.op, v.inline, v.depth = v.plan.Test.Operation, v.plan.inlines(v.size), int64(v.plan.TxDepth)
+	if v.plan.Transport == qpstate.UD {
+		v.header = ah.GRHLen
+	}
+	v.stride = (v.header + v.size + cacheLine - 1) &^ (cacheLine - 1)
+	if !v.plan.Test.Latency && v.stride < cycle {
+		v.shift = uint(bits.Len(uint(cycle/v.stride)) - 1)
+	}
+	if v.pd, err = v.Device.AllocPD(); err != nil {
+		return "", err
+	}
+	slots := v.plan.QPs << v.shift
+	if v.mr, err = v.pd.AllocMR((1+slots)*v.stride, sideway.LocalWrite|v.granted()); err != nil {
+		return "", err
+	}
+	v.source, v.filled = v.mr.Range(0, v.size), make([]bool, slots)
+	for slot := range slots {
+		v.slots = append(v.slots, v.mr.Range((1+slot)*v.stride, v.header+v.size))
+	}
+	return "", v.openQueues()
+}
+
+// granted is the one right that the peer needs.
+func (v *verbs) granted() sideway.Access {
+	switch {
+	case v.op == Write && v.takesData():
+		return sideway.RemoteWrite
+	case v.op == Read && !v.client:
+		return sideway.RemoteRead
+	case v.op == Atomic && !v.client:
+		return sideway.RemoteAtomic
+	}
+	return 0
+}
+
+// takesData reports whether the test's data lands on this side.
+func (v *verbs) takesData() bool {
+	if v.plan.Test.fetches() {
+		return v.client == (v.op == Read)
+	}
+	return !v.client || v.plan.Test.Latency
+}
+
+func (v *verbs) receiveDepth() int {
+	if v.op == Send && v.takesData() {
+		return v.plan.RxDepth
+	}
+	return 0
+}
+
+func (v *verbs) openQueues() (err error) {
+	sends, receives := v.plan.TxDepth, max(v.receiveDepth(), 1)
+	if !v.client && !v.plan.Test.Latency {
+		sends = 1
+	}
+	if v.cq, err = v.Device.CQBuilder().Entries(v.plan.QPs * (sends + receives)).Build(); err != nil {
+		return errors.WithMessage(err, "lower -q, -t or -r")
+	}
+	v.poller = v.newPoller(v.cq)
+	builder := v.pd.QPBuilder().Transport(v.plan.Transport).SendCQ(v.cq).RecvCQ(v.cq).MaxSendWR(sends).MaxRecvWR(receives)
+	for i := range v.plan.QPs {
+		var qp *sideway.QP
+		if v.inline {
+			// No query gives a device's limit on inline data, so the default has to try.
+			qp, err = builder.MaxInlineData(v.size).Build()
+			v.inline = err == nil || v.plan.Inline != AutoInline
+		}
+		if !v.inline {
+			qp, err = builder.Build()
+		}
+		if err != nil {
+			return err
+		}
+		v.lanes = append(v.lanes, lane{qp: qp, first: i << v.shift})
+	}
+	return nil
+}
+
+func (v *verbs) connect(ctx context.Context, _ string) error {
+	opts := connecter.Options{ConnectOptions: v.Options}
+	opts.Port, opts.Access = v.port.Num, v.granted()
+	opts.TrafficClass, opts.FlowLabel, opts.ServiceLevel = v.plan.TrafficClass, v.plan.FlowLabel, v.plan.ServiceLevel
+	if limits := v.Device.Attributes().Limits; v.plan.Test.fetches() && opts.ReadDepth == 0 {
+		opts.ReadDepth = uint8(min(limits.MaxReadAtomic, limits.MaxDestReadAtomic, 255))
+	}
+	for i := range v.lanes {
+		l := &v.lanes[i]
+		opts.BeforeReady = func(qp *sideway.QP) error {
+			l.receives = qp.RecvBatch()
+			for n := range v.receiveDepth() {
+				v.receive(l, v.slotOf(l, int64(n)))
+			}
+			return l.receives.Post()
+		}
+		link, err := v.setup.Connect(ctx, l.qp, opts)
+		if err != nil {
+			return err
+		}
+		l.sends, l.peer, v.mtu = l.qp.Batch(), link.Destination, link.MTU().Bytes()
+	}
+	remote, err := v.setup.SwapBuffers(ctx, v.mr.Remote())
+	if err != nil {
+		return err
+	}
+	if remote.Len() != v.mr.Len() {
+		return errors.Errorf("the %s offers %d bytes of memory, where the plan needs %d", v.peer, remote.Len(), v.mr.Len())
+	}
+	for _, slot := range v.slots {
+		offset := slot.Offset()
+		if v.op == Read {
+			offset = v.source.Offset()
+		}
+		v.targets = append(v.targets, remote.Range(offset, v.size))
+	}
+	return nil
+}
+
+func (v *verbs) slotOf(l *lane, n int64) int { return l.first + int(n&(1<<v.shift-1)) }
+
+// receive adds a receive, whose id is its slot.
+func (v *verbs) receive(l *lane, slot int) { l.receives.Recv(uint64(slot), v.slots[slot]) }
+
+// A send's id holds its lane, and how many of that lane's requests it completes.
+const countBits = 48
+
+// add puts a lane's next request in its batch.
+func (v *verbs) add(l *lane, signaled bool) {
+	slot, turn := v.slotOf(l, l.posted), uint64(l.posted>>v.shift)
+	l.posted++
+	id := uint64(l.first>>v.shift)<<countBits | uint64(l.posted)&(1<<countBits-1)
+	var request sideway.Request
+	switch {
+	case v.op == Write:
+		request = l.sends.Write(id, v.source, v.targets[slot])
+	case v.op == Send && v.header == 0:
+		request = l.sends.Send(id, v.source)
+	case v.op == Send:
+		request = l.sends.SendTo(id, v.source, l.peer)
+	case v.op == Read:
+		request = l.sends.Read(id, v.slots[slot], v.targets[slot])
+	case v.plan.CompareSwap:
+		request = l.sends.CompareSwap(id, v.slots[slot], v.targets[slot], turn, turn+1)
+	default:
+		request = l.sends.FetchAdd(id, v.slots[slot], v.targets[slot], 1)
+	}
+	if v.inline {
+		request.Inline()
+	}
+	if l.unsignaled++; signaled {
+		l.unsignaled = 0
+	} else {
+		request.Unsignaled()
+	}
+}
+
+// complete books a send's completion, and returns its lane and how many requests it ends.
+func (v *verbs) complete(id uint64) (*lane, int64) {
+	l := &v.lanes[id>>countBits]
+	ended := int64((id - uint64(l.completed)) & (1<<countBits - 1))
+	l.completed += ended
+	return l, ended
+}
+
+func (v *verbs) prepare(round int) {
+	fill(v.source.Bytes(), round)
+	clear(v.filled)
+	if v.op == Atomic {
+		clear(v.mr.Bytes())
+	}
+	if v.plan.Test.fetches() || !v.plan.Test.Latency { // else some sends are still to complete
+		for i := range v.lanes {
+			v.lanes[i].posted, v.lanes[i].completed = 0, 0
+		}
+	}
+}
+
+func (v *verbs) lead(ctx context.Context, m *meter) (tally, error) {
+	if v.plan.Test.Latency {
+		return m.rally(func(bool) error { return v.serve() }, func() error { return v.await(ctx) })
+	}
+	return v.flood(ctx, m)
+}
+
+func (v *verbs) follow(ctx context.Context, client *answer) (lost int64, err error) {
+	switch {
+	case v.plan.Test.Latency && !v.plan.Test.fetches():
+		err = v.echo(client.arrived)
+	case v.op == Send:
+		return v.sink(ctx, client)
+	case v.soft() && !v.alone: // its process answers fastest while it polls
+		for err == nil {
+			_, err = v.poller.poll(client.arrived)
+		}
+	default:
+		<-client.arrived.Done()
+	}
+	if errors.Is(err, errArrived) {
+		err = nil
+	}
+	return 0, err
+}
+
+func (v *verbs) verify(ctx context.Context, sent tally) error {
+	switch {
+	case !v.takesData():
+		return nil
+	case v.op == Atomic:
+		return v.verifySum(sent.Messages)
+	}
+	err := v.verifySlots(sent.Fewest)
+	// A write on UC completes before it arrives, and nothing tells when it has.
+	for began := time.Now(); err != nil && v.plan.Transport == qpstate.UC && time.Since(began) < straggle && ctx.Err() == nil; {
+		time.Sleep(time.Millisecond)
+		err = v.verifySlots(sent.Fewest)
+	}
+	return err
+}
+
+func (v *verbs) verifySlots(fewest int64) error {
+	want := v.source.Bytes()
+	if v.plan.Test == (Test{Write, true}) {
+		want = want[:len(want)-1] // less the beacon
+	}
+	verified := 0
+	for slot, buffer := range v.slots {
+		if v.filled[slot] || v.op != Send && int64(slot&(1<<v.shift-1)) < fewest {
+			if err := compare(buffer.Bytes()[v.header:][:len(want)], want); err != nil {
+				return err
+			}
+			verified++
+		}
+	}
+	if verified == 0 {
+		return errors.New("no message arrived; run `sideway doctor` on both sides")
+	}
+	return nil
+}
+
+// verifySum counts the atomics, each of which added one to a slot. Some NICs count big-endian.
+func (v *verbs) verifySum(sent int64) error {
+	var native, big uint64
+	for _, slot := range v.slots {
+		native += binary.NativeEndian.Uint64(slot.Bytes())
+		big += binary.BigEndian.Uint64(slot.Bytes())
+	}
+	if native != uint64(sent) && big != uint64(sent) {
+		return errors.Errorf("wrong data arrived: %d atomics added up to %d; suspect the device or its driver", sent, native)
+	}
+	return nil
+}
+
+func (v *verbs) describe(r *Result) { r.MTU, r.Inline = v.mtu, v.inline }
+
+func (v *verbs) Close() error {
+	if v.pd == nil {
+		return nil
+	}
+	if err := v.pd.Close(); err != nil || v.cq == nil {
+		return err
+	}
+	return v.cq.Close()
+}

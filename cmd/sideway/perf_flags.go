@@ -1,0 +1,214 @@
+package main
+
+import (
+	"encoding"
+	"fmt"
+	"regexp"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/pkg/errors"
+	"github.com/spf13/pflag"
+
+	"github.com/rdma/rdma/cmd/sideway/internal/perf"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
+)
+
+// perfFlags are the flags of sideway perf, under perftest's names.
+type perfFlags struct {
+	set  *pflag.FlagSet
+	plan perf.Plan
+	side perf.Side
+
+	all, loopback, gbits bool
+	device, bind         string
+	port                 uint16
+}
+
+func newPerfFlags(set *pflag.FlagSet) *perfFlags {
+	f := &perfFlags{set: set, plan: perf.NewPlan(), side: perf.Side{Timeout: perf.DefaultTimeout}}
+	set.SortFlags = false
+	set.BoolVar(&f.loopback, "loopback", false, "run both sides in this process")
+	set.BoolVarP(&f.all, "all", "a", false, "run the sizes from 2 to 8M that the port can carry")
+	bindPlan(set, &f.plan)
+
+	opts := &f.side.Options
+	set.StringVarP(&f.device, "device", "d", "", "`name` of the device (default $SIDEWAY_DEVICE, or the first active one)")
+	set.Uint8VarP(&opts.Port, "ib-port", "i", 0, "the device's port `number` (default the first active one)")
+	set.FuncP("gid-index", "x", "source GID `index` (default the best; see sideway gids)", func(text string) error {
+		index, err := strconv.ParseUint(text, 10, 16)
+		opts.GIDFilters = []gid.Filter{gid.AtIndex(int(index))}
+		return err
+	})
+	set.FuncP("mtu", "m", "largest path MTU in `bytes` (default the port's)", fromText(&opts.MTU))
+	set.FuncP("qp-timeout", "u", "ACK timeout `code`, 4.096 us times 2^code (default 16)", func(text string) error {
+		code, err := strconv.ParseUint(text, 10, 5)
+		opts.Timeout = new(qpstate.Timeout(code))
+		return err
+	})
+	set.Uint8VarP(&opts.ReadDepth, "outs", "o", 0, "`number` of reads and atomics in flight (default the device's limit)")
+	set.Uint8VarP(&opts.HopLimit, "hop-limit", "L", 0, "most `hops` (default 64)")
+	set.Uint16Var(&opts.PKeyIndex, "pkey-index", 0, "the partition's `index`")
+	set.BoolVarP(&f.side.Events, "events", "e", false, "sleep until each completion, instead of polling")
+	set.Uint16VarP(&f.port, "port", "p", 18515, "TCP `port` of the server")
+	set.StringVar(&f.bind, "bind", "", "`address` that the server listens on (default all)")
+	set.Var(seconds{&f.side.Timeout}, "timeout", "give up on a silent peer after this `time`")
+	set.BoolVar(&f.gbits, "report-gbits", false, "show bandwidth in Gbit/s instead of MiB/s")
+	set.BoolP("cpu-freq", "F", false, "ignored, for scripts written for perftest")
+	return f
+}
+
+// bindPlan defines the flags that the server takes from its client.
+func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
+	set.VarP(sizes{&p.Sizes}, "size", "s", "message `sizes`, such as 64K or 64,4K,1M (default 64K, and 2 for latency)")
+	set.Int64VarP(&p.Iterations, "iters", "n", p.Iterations, "`count` of messages for each QP and size (default 1000, and 5000 for write_bw)")
+	set.VarP(seconds{&p.Duration}, "duration", "D", "run each size for this `time`: seconds, or such as 500ms")
+	set.VarP(transport{&p.Transport}, "connection", "c", "`transport`: RC, UC or UD")
+	set.IntVarP(&p.QPs, "qp", "q", p.QPs, "`number` of queue pairs")
+	set.IntVarP(&p.TxDepth, "tx-depth", "t", p.TxDepth, "`depth` of each send queue")
+	set.IntVarP(&p.RxDepth, "rx-depth", "r", p.RxDepth, "`depth` of each receive queue")
+	set.IntVarP(&p.PostList, "post-list", "l", p.PostList, "`number` of requests in one post")
+	set.IntVarP(&p.SignalEvery, "cq-mod", "Q", p.SignalEvery, "signal one request in this `number` (default 100, and 1 above 8K)")
+	set.IntVarP(&p.Inline, "inline-size", "I", p.Inline, "send up to so many `bytes` inline; -1 is 220 for latency if the device can, else 0")
+	set.VarP(atomicKind{&p.CompareSwap}, "atomic-type", "A", "`kind` of atomic: FETCH_AND_ADD or CMP_AND_SWAP")
+	set.Uint8Var((*uint8)(&p.TrafficClass), "tclass", uint8(p.TrafficClass), "traffic `class`, which is DSCP times 4")
+	set.Uint32Var((*uint32)(&p.FlowLabel), "flow-label", uint32(p.FlowLabel), "flow `label`")
+	set.Uint8VarP((*uint8)(&p.ServiceLevel), "sl", "S", uint8(p.ServiceLevel), "service `level`")
+}
+
+// verbsOnly are the flags that have no meaning for a stream or an endpoint.
+var verbsOnly = []string{
+	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "flow-label", "sl",
+	"mtu", "outs", "hop-limit", "pkey-index", "events",
+}
+
+// check completes the plan, once its test is set.
+func (f *perfFlags) check() error {
+	switch {
+	case f.all && f.set.Changed("size"):
+		return errors.New("give either -a or -s")
+	case f.set.Changed("iters") && f.plan.Iterations <= 0:
+		return errors.New("the count (-n) must be at least 1")
+	case f.set.Changed("atomic-type") && f.plan.Test.Operation != perf.Atomic:
+		return errors.Errorf("-A does not apply to %v", f.plan.Test)
+	case f.all:
+		f.plan.Sizes, f.side.Trim = perf.AllSizes(), true
+	}
+	for _, name := range verbsOnly {
+		if f.set.Changed(name) && !f.plan.Test.Verbs() {
+			return errors.Errorf("--%s does not apply to %v", name, f.plan.Test)
+		}
+	}
+	f.plan = f.plan.Complete()
+	if err := f.plan.Check(); err != nil {
+		return err
+	}
+	return f.checkSide()
+}
+
+func (f *perfFlags) checkSide() error {
+	if f.side.Timeout < perf.MinTimeout {
+		return errors.Errorf("--timeout must be at least %v", perf.MinTimeout)
+	}
+	return nil
+}
+
+// agreesWith refuses a client's plan that differs from a flag given to the server.
+func (f *perfFlags) agreesWith(plan perf.Plan) (err error) {
+	theirs := pflag.NewFlagSet("", pflag.ContinueOnError)
+	bindPlan(theirs, &plan)
+	theirs.VisitAll(func(their *pflag.Flag) {
+		if our := f.set.Lookup(their.Name); our.Changed && our.Value.String() != their.Value.String() {
+			err = errors.Errorf("--%s is %v on the server, but %v on the client; the server needs no such flag", our.Name, our.Value, their.Value)
+		}
+	})
+	return err
+}
+
+func fromText(v encoding.TextUnmarshaler) func(string) error {
+	return func(text string) error { return v.UnmarshalText([]byte(text)) }
+}
+
+type transport struct{ *qpstate.Transport }
+
+func (t transport) Set(text string) error { return t.UnmarshalText([]byte(text)) }
+func (transport) Type() string            { return "transport" }
+
+type atomicKind struct{ compareSwap *bool }
+
+func (k atomicKind) Set(text string) error {
+	switch strings.NewReplacer("_", "", "-", "", " ", "", "and", "").Replace(strings.ToLower(text)) {
+	case "fetchadd", "faa":
+		*k.compareSwap = false
+	case "cmpswap", "cmpswp", "compareswap", "cas":
+		*k.compareSwap = true
+	default:
+		return errors.New("use FETCH_AND_ADD or CMP_AND_SWAP")
+	}
+	return nil
+}
+
+func (k atomicKind) String() string {
+	if *k.compareSwap {
+		return "CMP_AND_SWAP"
+	}
+	return "FETCH_AND_ADD"
+}
+
+func (atomicKind) Type() string { return "kind" }
+
+// seconds is a duration, in which a bare number means seconds.
+type seconds struct{ d *time.Duration }
+
+func (s seconds) Set(text string) (err error) {
+	text = strings.ToLower(strings.TrimSpace(text))
+	if _, err := strconv.ParseFloat(text, 64); err == nil {
+		text += "s"
+	}
+	if *s.d, err = time.ParseDuration(text); err != nil || *s.d <= 0 {
+		return errors.New("give a positive number of seconds, or a time such as 500ms or 2m")
+	}
+	return nil
+}
+
+func (s seconds) String() string {
+	if *s.d == 0 {
+		return "0"
+	}
+	return s.d.String()
+}
+
+func (seconds) Type() string { return "time" }
+
+// sizes is a list of sizes. As in perftest, K is 1,024.
+type sizes struct{ list *[]int }
+
+var sizeForm = regexp.MustCompile(`^\s*(0x[0-9a-f]+|\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?\s*$`)
+
+func (s sizes) Set(text string) error {
+	*s.list = nil
+	for part := range strings.SplitSeq(strings.ToLower(text), ",") {
+		match := sizeForm.FindStringSubmatch(part)
+		if match == nil || len(*s.list) > 0 && len(part) == 3 && part[0] == '0' { // as in 4,096
+			return errors.New("give sizes such as 4096, 64K or 1MiB, with commas only between them")
+		}
+		if strings.HasPrefix(match[1], "0x") {
+			match[1] += "p0"
+		}
+		size, _ := strconv.ParseFloat(match[1], 64) // too large a number gives infinity
+		size *= map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[match[2]]
+		if size < 1 || size > perf.MaxSize || size != float64(int(size)) {
+			return errors.New("a size is a whole number of bytes from 1 to 1G")
+		}
+		*s.list = append(*s.list, int(size))
+	}
+	return nil
+}
+
+func (s sizes) String() string {
+	return strings.ReplaceAll(strings.Trim(fmt.Sprint(*s.list), "[]"), " ", ",")
+}
+
+func (sizes) Type() string { return "sizes" }
