@@ -149,7 +149,9 @@ func describeTransition(transport qpstate.Transport, from, to qpstate.State, mas
 	return t
 }
 
-func (t transitionEntry) String() string { return fmt.Sprintf("%v %v -> %v", t.Transport, t.From, t.To) }
+func (t transitionEntry) String() string {
+	return fmt.Sprintf("%v %v -> %v", t.Transport, t.From, t.To)
+}
 
 func (t transitionEntry) mistakes() int {
 	if t.Missing == nil {

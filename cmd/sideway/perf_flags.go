@@ -80,8 +80,8 @@ func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
 
 // verbsOnly are the flags that have no meaning for a stream or an endpoint.
 var verbsOnly = []string{
-	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "flow-label", "sl",
-	"mtu", "outs", "hop-limit", "pkey-index", "events",
+	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "tclass", "flow-label", "sl",
+	"mtu", "qp-timeout", "outs", "hop-limit", "pkey-index", "events",
 }
 
 // check completes the plan, once its test is set.
@@ -93,6 +93,8 @@ func (f *perfFlags) check() error {
 		return errors.New("the count (-n) must be at least 1")
 	case f.set.Changed("atomic-type") && f.plan.Test.Operation != perf.Atomic:
 		return errors.Errorf("-A does not apply to %v", f.plan.Test)
+	case f.set.Changed("tx-depth") && f.plan.Test.Operation == perf.Stream:
+		return errors.Errorf("-t does not apply to %v", f.plan.Test)
 	case f.all:
 		f.plan.Sizes, f.side.Trim = perf.AllSizes(), true
 	}

@@ -34,12 +34,12 @@ var (
 	cConstant    = regexp.MustCompile(`(?i)^IBV?_QP[ST]?_`)
 	cMaskName    = regexp.MustCompile(`(?i)\bIBV?_QP_[A-Z]`)
 	cNumber      = regexp.MustCompile(`(?i)^(0x[0-9a-f]+|\d+)[ul]*$`)
+	arithmetic   = regexp.MustCompile(`~|<<|(^|[\s|])-\d`)
 
 	cStatus      = regexp.MustCompile(`(?i)\bIBV?_WC_\w+(_ERR|SUCCESS)\b`)
 	loggedStatus = regexp.MustCompile(`(?i)(?:\bstatus|_status|\bwith error)\W{0,4}(0x[0-9a-f]+|\d+)\b`)
 
-	fillers = []string{"to", "from", "transition", "qp", "state", "int"}
-	maskIs  = []string{"mask", "attr_mask", "qp_attr_mask", "flags"}
+	fillers = []string{"to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
 )
 
 // Parse reads a question.
@@ -66,7 +66,7 @@ func findStatus(text string) (status sideway.Status, found bool, err error) {
 		status, err = sideway.ParseStatus(name)
 		return status, true, err
 	}
-	lower := strings.ToLower(text)
+	lower := strings.ReplaceAll(strings.ToLower(text), "retry count ", "retry counter ")
 	for s := sideway.StatusSuccess + 1; s.VerbsName() != ""; s++ {
 		// Tools differ in a final "error". The longest wins, since some words contain others.
 		words := strings.ToLower(s.String())
@@ -93,18 +93,17 @@ func findStatus(text string) (status sideway.Status, found bool, err error) {
 // reading is a transition, as far as it has been read.
 type reading struct {
 	Question
-	// named says that the text has IBV_QP_ names. From the first word that is not
-	// understood it is then taken as C code, in which only constants count.
-	named, code bool
-	inMask      bool
+	// pasted says that the text ends in C code. That starts at the first word that is
+	// assigned to or not understood, and from there on only constants count.
+	pasted, code bool
 }
 
 func parseTransition(text string) (Question, error) {
 	text = joinedStates.ReplaceAllString(comment.ReplaceAllString(text, " "), "IBV_QPS_$1 IBV_QPS_$2")
-	if strings.Contains(text, "~") || strings.Contains(text, "<<") {
-		return Question{}, errors.New("~ and << are not worked out; give the mask's value or its names")
+	if arithmetic.MatchString(text) {
+		return Question{}, errors.New("~, << and - are not worked out; give the mask's value or its names")
 	}
-	r := reading{named: cMaskName.MatchString(text)}
+	r := reading{pasted: cMaskName.MatchString(text) && strings.ContainsAny(text, "=;(")}
 	for _, match := range token.FindAllStringSubmatch(text, -1) {
 		if err := r.word(strings.Trim(match[1], "."), match[2] != ""); err != nil {
 			return Question{}, err
@@ -131,13 +130,10 @@ func (r *reading) word(word string, assigned bool) error {
 	case constant:
 	case r.code || word == "":
 		return nil
-	case slices.Contains(maskIs, lower):
-		r.inMask = true
-		return nil
-	case assigned && r.named:
+	case assigned && r.pasted:
 		r.code = true
 		return nil
-	case slices.Contains(fillers, lower) && word != "State" && (lower != "state" || len(r.States) < 2 && !r.inMask):
+	case slices.Contains(fillers, lower):
 		return nil
 	}
 	if number := cNumber.FindStringSubmatch(word); number != nil {
@@ -158,7 +154,7 @@ func (r *reading) word(word string, assigned bool) error {
 		r.Mask = &bits
 	case err == nil:
 		*r.Mask |= bits
-	case r.named && !constant:
+	case r.pasted && !constant:
 		r.code = true
 	default:
 		return errors.Errorf("%s is no transport, state, attribute, 32-bit mask or completion status", strconv.Quote(word[:min(len(word), 60)]))

@@ -68,20 +68,25 @@ func (s *session) measure(ctx context.Context, size int) (result Result, err err
 			err = closed
 		}
 	}()
-	theirs, err := s.step(ctx, func(ctx context.Context, _ *answer) (ours message, err error) {
-		ours.Address, err = w.open(ctx)
-		return ours, err
-	})
-	if err != nil {
-		return result, err
-	}
-	if err := w.connect(ctx, theirs.Address); err != nil {
+	if err := s.join(ctx, w); err != nil {
 		return result, err
 	}
 	if _, err := s.round(ctx, w, 1, s.newMeter(size, s.warmUpCount(size), 0)); err != nil {
 		return result, err
 	}
 	return s.round(ctx, w, 2, s.newMeter(size, s.plan.Iterations, s.plan.Duration))
+}
+
+// join opens a workload, and connects it to the peer's.
+func (s *session) join(ctx context.Context, w workload) error {
+	theirs, err := s.step(ctx, func(ctx context.Context, _ *answer) (ours message, err error) {
+		ours.Address, err = w.open(ctx)
+		return ours, err
+	})
+	if err != nil {
+		return err
+	}
+	return w.connect(ctx, theirs.Address)
 }
 
 func (s *session) warmUpCount(size int) int64 {
@@ -243,4 +248,12 @@ func (m *meter) result(test Test, messages, lost int64) *Result {
 	return r
 }
 
-func (s *session) workload(size int) workload { return &verbs{session: s, size: size} }
+func (s *session) workload(size int) workload {
+	switch s.plan.Test.Operation {
+	case Stream:
+		return &piped{session: s, size: size, pipe: &streamPipe{device: s.Device}}
+	case Endpoint:
+		return &piped{session: s, size: size, pipe: newEndpointPipe(s, size)}
+	}
+	return &verbs{session: s, size: size}
+}

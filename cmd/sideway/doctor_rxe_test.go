@@ -1,0 +1,129 @@
+//go:build rxe
+
+package main
+
+import (
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/cmd/sideway/internal/doctor"
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway"
+)
+
+const node = "/dev/infiniband/uverbs0"
+
+// breaks runs a script that damages the virtual machine, and another when the test ends.
+func breaks(t *testing.T, damage, repair string) {
+	require.NotEmpty(t, os.Getenv("RXEVM"), "this test changes the machine, so run it under rxevm")
+	sh := func(script string) {
+		out, err := exec.Command("sh", "-ec", script).CombinedOutput()
+		require.NoError(t, err, "%s: %s", script, out)
+	}
+	t.Setenv(sideway.DeviceEnv, "")
+	sh(damage)
+	t.Cleanup(func() { sh(repair) })
+}
+
+func examine(t *testing.T, status int, args ...string) map[string]doctor.Finding {
+	t.Helper()
+	return findings(t, start(t, append([]string{"sideway", "doctor", "--json"}, args...)...).wait().exits(t, status))
+}
+
+// examineAsNobody has so many bytes of locked memory.
+func examineAsNobody(t *testing.T, status int, memlock uint64) map[string]doctor.Finding {
+	t.Helper()
+	var before syscall.Rlimit
+	require.NoError(t, syscall.Getrlimit(unix.RLIMIT_MEMLOCK, &before))
+	require.NoError(t, syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &syscall.Rlimit{Cur: memlock, Max: before.Max}))
+	defer func() { require.NoError(t, syscall.Setrlimit(unix.RLIMIT_MEMLOCK, &before)) }()
+	cmd := exec.CommandContext(bounded(t), "/proc/self/exe", "doctor", "--json", "rxe0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	return findings(t, startCmd(t, cmd).wait().exits(t, status))
+}
+
+func TestAMissingNodeIsFoundAndTheFallBackIsSaid(t *testing.T) {
+	breaks(t, "mv "+node+" /dev/away", "mv /dev/away "+node)
+	all := examine(t, exitFailure)
+	requireFinding(t, all["rxe0 node"], doctor.Fail, node+" is missing", "--device "+node)
+	require.Equal(t, doctor.OK, all["soft0 transfer"].Status)
+
+	listed := start(t, "sideway", "devices").wait().exits(t, exitFailure)
+	require.Regexp(t, `rxe0 +- +UNUSABLE.*\nsoft0 +1 +ACTIVE`, listed.stdout)
+	require.Contains(t, listed.stderr, "no device node")
+
+	measured := start(t, "sideway", "perf", "write_bw", "--loopback", "-n", "5", "--json").wait().exits(t, 0)
+	require.Equal(t, sideway.SoftDevice, decoded[perfReport](t, measured).Device)
+	require.Regexp(t, "^[^\n]*using the software device soft0[^\n]*\n$", measured.stderr)
+}
+
+func TestDoctorFindsAMissingPermission(t *testing.T) {
+	breaks(t, "chmod 600 "+node, "chmod 666 "+node)
+	requireFinding(t, examineAsNobody(t, exitFailure, 1<<30)["rxe0 permission"], doctor.Fail, "user 65534 may not open", "chmod a+rw "+node)
+}
+
+func TestDoctorFindsALowLimitOnLockedMemory(t *testing.T) {
+	breaks(t, "chmod 666 "+node+"; chmod 600 /dev/infiniband/rdma_cm", "chmod 666 /dev/infiniband/rdma_cm")
+	all := examineAsNobody(t, 0, 1<<20)
+	requireFinding(t, all["rxe0 memlock"], doctor.Warn, "only 1024 KiB", "ulimit -l")
+	requireFinding(t, all["rxe0 cm"], doctor.Warn, "rsocket", "/dev/infiniband/rdma_cm")
+	requireFinding(t, examineAsNobody(t, exitFailure, 4096)["rxe0 transfer"], doctor.Fail, "4096 bytes", "LimitMEMLOCK")
+
+	root := findings(t, start(t, "sh", "-c", `ulimit -l 64; exec "$0" doctor --json`, "sideway").wait().exits(t, 0))
+	requireFinding(t, root["rxe0 memlock"], doctor.OK, "a capability lifts", "")
+}
+
+func TestDoctorFindsAMissingProviderOrLibrary(t *testing.T) {
+	breaks(t, "mount -t tmpfs none /etc/libibverbs.d", "umount /etc/libibverbs.d")
+	requireFinding(t, examine(t, exitFailure, "rxe0")["rxe0 provider"], doctor.Fail, "has none", "ibverbs-providers")
+
+	library := must(filepath.EvalSymlinks("/usr/lib/x86_64-linux-gnu/libibverbs.so.1"))
+	breaks(t, "mount --bind /dev/null "+library, "umount "+library)
+	requireFinding(t, examine(t, exitFailure, "rxe0")[" library"], doctor.Fail, "libibverbs.so.1", "libibverbs1")
+}
+
+// addDevice makes rxe1, whose link is up and has no address.
+func addDevice(t *testing.T) {
+	breaks(t, `ip link add spare type dummy
+		ip link set spare addrgenmode none up
+		rdma link add rxe1 type rxe netdev spare`, "rdma link delete rxe1; ip link delete spare")
+}
+
+func TestDoctorFindsAMissingAddressAndADeadLink(t *testing.T) {
+	addDevice(t)
+	bare := findings(t, start(t, "sideway", "doctor", "--json", "rxe1").wait())
+	requireFinding(t, bare["rxe1 gid"], doctor.Warn, "link-local", "ip address add ADDRESS/PREFIX dev spare")
+
+	breaks(t, "ip link set spare down", "true")
+	require.Eventually(t, func() bool {
+		return strings.Contains(string(must(os.ReadFile("/sys/class/infiniband/rxe1/ports/1/state"))), "DOWN")
+	}, time.Minute, 10*time.Millisecond)
+	requireFinding(t, examine(t, exitFailure, "rxe1")["rxe1 port"], doctor.Fail, "DOWN", "ip link set")
+	all := examine(t, 0)
+	require.Equal(t, doctor.Warn, all["rxe1 port"].Status, "beside a port that works")
+	require.Equal(t, doctor.OK, all["rxe0 transfer"].Status)
+}
+
+func TestAHiddenDeviceIsListedBesideAnother(t *testing.T) {
+	addDevice(t)
+	breaks(t, "mv "+node+" /dev/away", "mv /dev/away "+node)
+	require.Regexp(t, `rxe0 +- +UNUSABLE.*\nrxe1 +1 +ACTIVE`, start(t, "sideway", "devices").wait().exits(t, exitFailure).stdout)
+}
+
+func TestGIDsAgreeWithSysfs(t *testing.T) {
+	entries := decoded[gidsReport](t, command(t, "gids", "rxe0", "--json").exits(t, 0)).GIDs
+	require.Len(t, entries, 2)
+	for i, e := range entries {
+		want := must(os.ReadFile("/sys/class/infiniband/rxe0/ports/1/gids/" + "01"[i:i+1]))
+		require.Equal(t, gid.MustParse(string(want)), e.GID)
+		require.Equal(t, i == 1, e.Chosen)
+	}
+}

@@ -1,0 +1,117 @@
+package explain
+
+import (
+	"fmt"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+)
+
+func (q Question) short() string {
+	if q.Status != nil {
+		return fmt.Sprint("status ", uint32(*q.Status))
+	}
+	text := ""
+	if q.Transport != 0 {
+		text = q.Transport.String()
+	}
+	for _, state := range q.States {
+		text += " " + state.String()
+	}
+	if q.Mask != nil {
+		text += fmt.Sprintf(" %#x", uint32(*q.Mask))
+	}
+	return strings.TrimSpace(text)
+}
+
+var spellings = map[string]string{
+	"rc init rtr":                           "RC INIT RTR",
+	"UD: RESET -> INIT":                     "UD RESET INIT",
+	"from init to rtr":                      "INIT RTR",
+	"IBV_QPT_UC IBV_QPS_RTR IBV_QPS_RTS":    "UC RTR RTS",
+	"ib_qps_rtr":                            "INIT RTR",
+	"INIT2RTR_QP":                           "INIT RTR",
+	"rst2init 57":                           "RESET INIT 0x39",
+	"rts error":                             "RTS ERR",
+	"raw_packet":                            "RawPacket",
+	"init rtr attr_mask=0x129181u":          "INIT RTR 0x129181",
+	"mask 1":                                "0x1",
+	"0x39":                                  "0x39",
+	"init State|Port":                       "RESET INIT 0x21",
+	"init state,port":                       "RESET INIT 0x21",
+	"state|port":                            "0x21",
+	"init ibv_qp_state ibv_qp_port":         "RESET INIT 0x21",
+	"rts IBV_QP_STATE | 0x10000":            "RTR RTS 0x10001",
+	"rts IBV_QP_STATE | SQ_PSN | IBV_QP_AV": "RTR RTS 0x10081",
+	"int flags = IBV_QP_STATE | /* IBV_QP_AV | */ \\\n IBV_QP_PORT; // port 2":                                         "0x21",
+	"ud rc = ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PORT);":                                                    "UD 0x21",
+	"struct ibv_qp_attr a = {.qp_state = IBV_QPS_INIT, .port_num = 2};\nerr = ibv_modify_qp(q, &a, IBV_QP_STATE);":     "RESET INIT 0x1",
+	"attr.qp_state = IBV_QPS_RTS; attr.timeout = 14; if (ibv_modify_qp(ctx->qp, &attr, IBV_QP_STATE|IBV_QP_SQ_PSN)) {": "RTR RTS 0x10001",
+
+	"12":                                "status 12",
+	"status 0xc":                        "status 12",
+	"status wr_flush_err":               "status 5",
+	"IBV_WC_RETRY_EXC_ERR":              "status 12",
+	"wc.status == IB_WC_REM_ACCESS_ERR": "status 10",
+	"Failed status transport retry counter exceeded (12) for wr_id 2":                         "status 12",
+	"Failed status 12: wr_id 0 syndrom 0x81":                                                  "status 12",
+	"NET/IB : Got completion from peer 192.0.2.7<4711> with status=5 opcode=0 vendor err 249": "status 5",
+	"NET/IB : Got completion with error 12, opcode 0, len 0, vendor err 129":                  "status 12",
+	"RNR retry count exceeded on mlx5_0:1/RoCE (synd 0x16 vend 0x87 hw_synd 0/0)":             "status 13",
+	"Transport retry count exceeded on mlx5_0:1/IB (synd 0x15 vend 0x81 hw_synd 0/0)":         "status 12",
+	"cq completion failed with wr_id 0 status 13 opcode 0 vender_err 87":                      "status 13",
+	"Work Request Flushed Error":                                                              "status 5",
+	"RECV for CQE 0x0000000012345678 failed with status local protection error (4)":           "status 4",
+}
+
+func TestSpellings(t *testing.T) {
+	for text, want := range spellings {
+		q, err := Parse(text)
+		require.NoError(t, err, text)
+		require.Equal(t, want, q.short(), text)
+	}
+}
+
+func TestEveryStatusIsFoundInALine(t *testing.T) {
+	for s := sideway.StatusSuccess + 1; s.VerbsName() != ""; s++ {
+		for _, name := range []string{s.String(), s.VerbsName()} {
+			q, err := Parse("poll 7 failed: " + name + " on QP 9")
+			require.NoError(t, err)
+			require.Equal(t, &s, q.Status, name)
+		}
+	}
+}
+
+func TestMistakes(t *testing.T) {
+	for text, want := range map[string]string{
+		" ":                               "nothing to explain",
+		"rc ud":                           "one transport",
+		"reset init rtr":                  "3 states",
+		"rtr IBV_QP_STATE|IBV_QP_PATHMUT": `"IBV_QP_PATHMUT" is no`,
+		"rc int2 rtr IBV_QP_STATE":        `"int2" is no`,
+		"rtr 0x100000000":                 "32-bit mask",
+		"rtr -1":                          "give the mask's value",
+		"rtr 1<<7":                        "give the mask's value",
+		"IBV_QP_STATE & ~IBV_QP_AV":       "give the mask's value",
+		"status 99":                       "not a completion status",
+		strings.Repeat("1|", MaxLen):      "over the limit",
+	} {
+		_, err := Parse(text)
+		require.ErrorContains(t, err, want, "%.40s", text)
+	}
+}
+
+func FuzzParse(f *testing.F) {
+	for text := range spellings {
+		f.Add(text)
+	}
+	f.Fuzz(func(t *testing.T, text string) {
+		if q, err := Parse(text); err == nil {
+			require.NotEmpty(t, q.short())
+			require.Contains(t, []int{0, 2}, len(q.States))
+		}
+	})
+}

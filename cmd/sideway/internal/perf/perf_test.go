@@ -1,0 +1,158 @@
+package perf
+
+import (
+	"fmt"
+	"runtime"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+func TestEveryTestMovesVerifiedData(t *testing.T) {
+	for _, test := range Tests() {
+		t.Run(test.String(), func(t *testing.T) {
+			plan := planOf(test.String(), func(p *Plan) {
+				if p.Iterations = 5; test.Operation != Atomic {
+					p.Sizes = []int{1, 4097, 20000}
+				}
+			})
+			results := loopback(t, side(t), plan)
+			require.Len(t, results, len(plan.Sizes))
+			for i, r := range results {
+				require.Equal(t, plan.Sizes[i], r.Size)
+				require.EqualValues(t, 5, r.Messages)
+				require.InEpsilon(t, 5*float64(r.Size)/r.Seconds/(1<<20), r.MiBPerSec, 1e-9)
+				require.InEpsilon(t, r.MiBPerSec*(1<<20)*8/1e9, r.GbitPerSec, 1e-9)
+				require.Equal(t, test.Latency, r.Latency != nil)
+				if test.Latency {
+					trips := map[bool]float64{true: 1, false: 2}[test.fetches()]
+					require.InEpsilon(t, r.Seconds*1e6/5/trips, r.Latency.Mean, 1e-6)
+					require.Equal(t, test.Verbs() && !test.fetches() && r.Size == 1, r.Inline)
+				}
+			}
+		})
+	}
+}
+
+func TestUnreliableTransports(t *testing.T) {
+	for _, c := range []struct {
+		test      string
+		transport qpstate.Transport
+	}{{"send_bw", qpstate.UD}, {"send_lat", qpstate.UD}, {"send_bw", qpstate.UC}, {"write_bw", qpstate.UC}, {"write_lat", qpstate.UC}} {
+		t.Run(fmt.Sprint(c), func(t *testing.T) {
+			r := loopback(t, side(t), planOf(c.test, func(p *Plan) { p.Transport, p.Sizes = c.transport, []int{1000} }))[0]
+			require.EqualValues(t, 20, r.Messages)
+			require.Zero(t, r.Lost)
+		})
+	}
+}
+
+// Some of these would fill the send queue with unsignaled requests, if taken literally.
+func TestAnyDepthListAndSignalingFinishes(t *testing.T) {
+	for _, c := range [][4]int{{1, 1, 0, 1}, {4, 3, 4, 1}, {8, 8, 100, 2}, {7, 2, 5, 3}, {16, 5, 1, 1}} {
+		for _, test := range []string{"send_bw", "atomic_bw"} {
+			t.Run(fmt.Sprint(test, c), func(t *testing.T) {
+				plan := planOf(test, func(p *Plan) {
+					p.TxDepth, p.PostList, p.SignalEvery, p.QPs = c[0], c[1], c[2], c[3]
+					p.Sizes, p.Iterations, p.CompareSwap = []int{8}, 71, true
+				})
+				require.EqualValues(t, 71*c[3], loopback(t, side(t), plan)[0].Messages)
+			})
+		}
+	}
+	for _, test := range []string{"send_lat", "write_lat", "read_lat"} {
+		loopback(t, side(t), planOf(test, func(p *Plan) { p.TxDepth, p.RxDepth = 1, 1 }))
+	}
+}
+
+func TestDurationEndsARound(t *testing.T) {
+	for _, test := range []string{"write_bw", "send_bw", "send_lat", "stream_bw"} {
+		plan := planOf(test, func(p *Plan) {
+			p.Iterations, p.Duration, p.Sizes = 0, 20*time.Millisecond, []int{64}
+			if p.Test.Verbs() && !p.Test.Latency {
+				p.QPs = 2
+			}
+		})
+		r := loopback(t, side(t), plan)[0]
+		require.GreaterOrEqual(t, r.Seconds, 0.019, test)
+		require.Positive(t, r.Messages, test)
+	}
+}
+
+func TestEventsAndOneProcessor(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	s := side(t)
+	loopback(t, s, planOf("write_lat", nil))
+	loopback(t, s, planOf("send_lat", nil))
+	s.Events = true
+	loopback(t, s, planOf("send_lat", nil))
+	loopback(t, s, planOf("send_bw", func(p *Plan) { p.Sizes = []int{64} }))
+	require.ErrorContains(t, s.Loopback(bounded(t), planOf("write_lat", nil)), "drop -e")
+}
+
+func TestSizesMustFitThePorts(t *testing.T) {
+	s := side(t)
+	s.Options.MTU = mtu.MTU512
+	plan := planOf("send_bw", func(p *Plan) { p.Transport, p.Sizes = qpstate.UD, []int{512, 513} })
+	require.ErrorContains(t, s.Loopback(bounded(t), plan), "at most 512 bytes, not 513")
+	s.Trim = true
+	results := loopback(t, s, plan)
+	require.Len(t, results, 1)
+	require.Equal(t, 512, results[0].MTU)
+}
+
+func TestInlineIsTriedByDefaultAndRequiredWhenAsked(t *testing.T) {
+	s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{MaxInlineData: 32}).Device}
+	results := loopback(t, s, planOf("send_lat", func(p *Plan) { p.Sizes = []int{32, 64} }))
+	require.True(t, results[0].Inline)
+	require.False(t, results[1].Inline)
+	require.ErrorContains(t, s.Loopback(bounded(t), planOf("send_lat", func(p *Plan) { p.Sizes, p.Inline = []int{64}, 64 })), "nline")
+}
+
+func TestAPostListIsOneCall(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	loopback(t, Side{Device: dev.Device}, planOf("write_bw", func(p *Plan) { p.Sizes, p.Iterations, p.PostList = []int{64}, 1600, 16 }))
+	require.Equal(t, 1+100, dev.Calls(sidewaytest.PostSend), "the warm-up, and the round")
+}
+
+func TestLoopsDoNotAllocate(t *testing.T) {
+	s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}
+	for _, test := range []string{"write_bw", "read_lat", "atomic_bw"} {
+		allocations := func(count int64) float64 {
+			return testing.AllocsPerRun(1, func() { loopback(t, s, planOf(test, func(p *Plan) { p.Sizes, p.Iterations = []int{8}, count })) })
+		}
+		require.Less(t, allocations(3000)-allocations(500), 250.0, test)
+	}
+}
+
+func TestLostDatagramsAreCounted(t *testing.T) {
+	client, server := sidewaytest.NewDevice(t, sidewaytest.Shape{}), sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	// One list of 16 meets 4 receives.
+	plan := planOf("send_bw", func(p *Plan) { p.Transport, p.RxDepth, p.PostList, p.Iterations = qpstate.UD, 4, 16, 16 })
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
+	var r Result
+	clientErr, serverErr := pair(t, Side{Device: client.Device, Finished: func(got Result) { r = got }}, Side{Device: server.Device}, plan)
+	require.NoError(t, clientErr)
+	require.NoError(t, serverErr)
+	require.Positive(t, r.Lost)
+	require.InEpsilon(t, float64(16-r.Lost)/r.Seconds, r.MessageRate, 1e-9)
+}
+
+func TestOnlyTheNeededRightIsGranted(t *testing.T) {
+	for test, want := range map[string][2]sideway.Access{
+		"send_bw": {0, 0}, "write_bw": {0, sideway.RemoteWrite}, "write_lat": {sideway.RemoteWrite, sideway.RemoteWrite},
+		"read_lat": {0, sideway.RemoteRead}, "atomic_bw": {0, sideway.RemoteAtomic},
+	} {
+		for i, client := range []bool{true, false} {
+			v := verbs{session: &session{plan: planOf(test, nil), client: client}}
+			v.op = v.plan.Test.Operation
+			require.Equal(t, want[i], v.granted(), test)
+		}
+	}
+}

@@ -1,0 +1,78 @@
+package main
+
+import (
+	"net"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// serve starts a server, and returns it and its address.
+func serve(t *testing.T, args ...string) (*process, string) {
+	server := start(t, append([]string{"sideway", "perf", "--bind", "127.0.0.1", "-p", "0"}, args...)...)
+	address, _, _ := strings.Cut(server.await(t, "waiting for a client on "), ",")
+	return server, address
+}
+
+func TestSizes(t *testing.T) {
+	for text, want := range map[string][]int{
+		"64K": {65536}, " 1 MiB ": {1 << 20}, "64,4kb,1M": {64, 4096, 1 << 20}, "0x1b": {27}, "1.5K": {1536}, "010": {10}, "1g": {1 << 30}, "100B": {100},
+		"": nil, "-1": nil, "0": nil, "1.5": nil, "2G": nil, "4,096": nil, "64,": nil, "1e3": nil, strings.Repeat("9", 400): nil,
+	} {
+		var got []int
+		if err := (sizes{&got}).Set(text); want == nil {
+			require.Error(t, err, text)
+		} else {
+			require.NoError(t, err, text)
+			require.Equal(t, want, got)
+		}
+	}
+}
+
+func TestPerftestsFlags(t *testing.T) {
+	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x 1 -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 14 --report_gbits"
+	require.Regexp(t, `^write_bw on \w+, UC, MTU 512, QPs 2, depth 16, post list 4\n +bytes +messages +Gbit/s +Mmsg/s\n +64 +20 .*\n +2048 +20 .*\n$`,
+		command(t, strings.Fields(line)...).exits(t, 0).stdout)
+	run := decoded[perfReport](t, command(t, strings.Fields(line+" --json")...).exits(t, 0)).Runs[0]
+	require.EqualValues(t, 104, run.TrafficClass)
+	require.True(t, run.Results[0].Inline)
+	require.False(t, run.Results[1].Inline)
+
+	all := decoded[perfReport](t, command(t, "perf", "send", "lat", "--loopback", "-c", "UD", "-a", "-n", "1", "-r", "4", "-e", "--json").exits(t, 0)).Runs[0]
+	require.Equal(t, []int{2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}, all.Sizes)
+	require.Len(t, all.Results, 10)
+
+	for _, flag := range []string{"-x99", "-i9", "-dnope0"} {
+		require.NotEmpty(t, decoded[outcome](t, command(t, "perf", "read_lat", "--loopback", flag, "--json").exits(t, exitFailure)).Error)
+	}
+}
+
+func TestBothSidesReportTheResult(t *testing.T) {
+	server, address := serve(t, "send_lat", "--json", "-s", "100")
+	client := command(t, "perf", "send_lat", address, "-s", "100", "-n", "10", "--json").exits(t, 0)
+	require.JSONEq(t, client.stdout, server.wait().exits(t, 0).stdout)
+	for _, field := range strings.Fields("device runs test connection results bytes messages seconds lost mib_per_sec gbit_per_sec messages_per_sec latency_us min p50 p90 p99 p99_9 max mean stddev") {
+		require.Contains(t, client.stdout, `"`+field+`":`)
+	}
+}
+
+func TestAMismatchFailsBothSides(t *testing.T) {
+	for client, want := range map[string]string{
+		"read_bw -s 4K": "the server runs write_bw, but the client read_bw",
+		"write_bw":      "--size is 4096 on the server, but 65536 on the client",
+	} {
+		server, address := serve(t, "write_bw", "-s", "4K")
+		require.Contains(t, command(t, append(append([]string{"perf"}, strings.Fields(client)...), address)...).exits(t, exitFailure).stderr, want)
+		require.Contains(t, server.wait().exits(t, exitFailure).stderr, want)
+	}
+}
+
+func TestNoServerAndABusyPort(t *testing.T) {
+	listener := must(net.Listen("tcp", "127.0.0.1:0"))
+	defer listener.Close()
+	address := listener.Addr().String()
+	require.Contains(t, command(t, "perf", "server", "--bind", address).exits(t, exitFailure).stderr, "choose another port")
+	require.NoError(t, listener.Close())
+	require.Contains(t, command(t, "perf", "write_bw", address, "--timeout", "1").exits(t, exitFailure).stderr, "start `sideway perf server` there")
+}
