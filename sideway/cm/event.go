@@ -7,6 +7,7 @@ import (
 	"syscall"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/turns"
 )
 
 // EventType says what happened to an id, with its value in librdmacm's ABI.
@@ -181,7 +182,7 @@ func (id *ID) deliver(event *Event) (bool, error) {
 		id.setPhase(responded)
 		if id.queues.Load() != nil {
 			event.Type = Established
-			fail(ConnectError, opConnect, id.finishConnect())
+			fail(ConnectError, opConnect, turns.Do(id.finishConnect))
 		}
 	case MulticastJoin, MulticastError:
 		return id.deliverGroup(event), nil

@@ -13,6 +13,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/turns"
 )
 
 // phase is how far an id has come. It stays as it was when the id ends.
@@ -98,7 +99,7 @@ func (c Config) newID(ch *Channel) (*ID, error) {
 	if hold != nil {
 		id.holds = append(id.holds, hold)
 	}
-	if err := id.open(); err != nil {
+	if err := turns.Do(id.open); err != nil {
 		_ = id.Close() // the first error says more
 		return nil, failure(op, netip.AddrPort{}, err)
 	}
@@ -227,7 +228,7 @@ func (id *ID) call(op string, f func() error, phases ...phase) error {
 	if err := id.check(phases); err != nil {
 		return id.failure(op, err)
 	}
-	return id.failure(op, f())
+	return id.failure(op, turns.Do(f))
 }
 
 func (id *ID) check(phases []phase) error {

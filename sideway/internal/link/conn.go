@@ -14,6 +14,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/turns"
 )
 
 // Handler is the protocol on a connection. Its methods are called with the lock held.
@@ -120,6 +121,9 @@ func (c *Conn) PeerLeft() bool { return c.peerLeft || c.id.Err() != nil }
 // Open makes the CQ and the QP, which then takes receives. It returns what the device granted.
 func (c *Conn) Open(q Queues) (Queues, error) {
 	err := Control(func() error { return c.open(&q) })
+	if err == nil {
+		err = c.id.AttachQP(c.qp)
+	}
 	c.peerLeft = errors.Is(err, syscall.ECONNABORTED)
 	return q, err
 }
@@ -162,7 +166,7 @@ func (c *Conn) open(q *Queues) (err error) {
 		q.Inline /= 2
 	}
 	q.Inline = c.qp.Capacity().MaxInlineData
-	return c.id.AttachQP(c.qp)
+	return nil
 }
 
 // params leave it to the keepalive to give up on a peer, as far as the device allows.
@@ -250,11 +254,11 @@ func (c *Conn) Done() <-chan struct{} { return c.ended }
 // The lock must not be held.
 func (c *Conn) Close() error {
 	var err error
-	c.closing.Do(func() { err = c.release(c.id.Close) })
+	c.closing.Do(func() { err = c.release(func() error { return nil }) })
 	return err
 }
 
-func (c *Conn) release(closeID func() error) error {
+func (c *Conn) release(lastWord func() error) error {
 	c.Lock()
 	c.Fail(net.ErrClosed)
 	started := c.handler != nil
@@ -263,7 +267,7 @@ func (c *Conn) release(closeID func() error) error {
 		close(c.ended)
 	}
 	<-c.ended
-	return Control(func() (err error) {
+	err := Control(func() (err error) {
 		switch {
 		case c.ownsPD:
 			err = c.pd.Close()
@@ -273,19 +277,12 @@ func (c *Conn) release(closeID func() error) error {
 		if c.cq != nil {
 			err = cmp.Or(err, c.cq.Close())
 		}
-		err = cmp.Or(err, closeID())
-		return cmp.Or(err, c.id.Close())
+		return err
 	})
+	return cmp.Or(err, lastWord(), Control(c.id.Close))
 }
-
-// controlTurns bounds the goroutines that are in slow calls to the kernel, each of which holds a thread.
-var controlTurns = make(chan struct{}, 2)
 
 // Control runs f, which makes or frees a device's objects, in turn with others that do, so that a
-// burst of connections does not become a burst of threads. It must not wait for a peer, or call
-// Control, Open, Reject or Close.
-func Control(f func() error) error {
-	controlTurns <- struct{}{}
-	defer func() { <-controlTurns }()
-	return f()
-}
+// burst of connections does not become a burst of threads. It must not wait for a peer, or take
+// a step of a Conn.
+func Control(f func() error) error { return turns.Do(f) }

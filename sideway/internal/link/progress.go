@@ -225,7 +225,7 @@ func (c *Conn) run() {
 
 // finish gets all memory back from the device, and tells the Handler.
 func (c *Conn) finish() {
-	_ = Control(c.id.Disconnect) // fails only if there is no connection to end
+	_ = c.id.Disconnect() // fails only if there is no connection to end
 	if Control(c.drainQP) != nil {
 		_ = c.qp.Close() // the last resort, whose failure Close reports
 	}
