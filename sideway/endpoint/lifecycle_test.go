@@ -258,3 +258,13 @@ func TestWrongConfigIsRefused(t *testing.T) {
 		require.ErrorContains(t, err, field)
 	}
 }
+
+func TestPeersShutdownFailsANoticeThatHasNoRoom(t *testing.T) {
+	var writes endpoint.Counter
+	a, b := pairOf(t, endpoint.Config{Bindings: endpoint.Bindings{Writes: &writes}}, endpoint.Config{})
+	for range 257 {
+		require.NoError(t, a.Post(0, endpoint.WriteBlocks(nil).Notify(1)))
+	}
+	require.NoError(t, b.Shutdown(linktest.Context(t)))
+	require.ErrorIs(t, writes.Wait(linktest.Context(t), 257), endpoint.ErrShutdown)
+}

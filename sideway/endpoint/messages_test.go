@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"flag"
 	"io"
 	"net"
 	"syscall"
@@ -18,6 +19,20 @@ import (
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
 )
+
+var huge = flag.Bool("huge", false, "send a message of the default limit, which takes 2 GiB of memory")
+
+func TestMessageOfTheLimitArrives(t *testing.T) {
+	cfg := endpoint.Config{MaxMessageSize: 1 << 20}
+	if *huge {
+		cfg.MaxMessageSize = 0
+	}
+	a, b := pairOf(t, cfg, cfg)
+	want := pattern(1, a.MaxMessageSize())
+	sent := start(func() error { return a.Send(linktest.Context(t), want) })
+	requireMessage(t, b, want)
+	require.NoError(t, <-sent)
+}
 
 func TestSmallMessagesAllocateNothing(t *testing.T) {
 	ctx := linktest.Context(t)

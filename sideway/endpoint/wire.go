@@ -14,7 +14,7 @@ import (
 // ProtocolVersion is the version of the protocol that this package speaks.
 const ProtocolVersion = 1
 
-// The most data that Connect, Accept and Reject carry.
+// The most data that Connect, Accept and Reject carry: 40, 180 and 143 bytes.
 const (
 	MaxConnectData = cm.MaxConnectData - helloLen
 	MaxAcceptData  = cm.MaxAcceptData - helloLen
