@@ -7,7 +7,8 @@ import (
 	"github.com/rdma/rdma/sideway/internal/link"
 )
 
-var queues = link.Queues{Sends: 64, Recvs: 256, Inline: 64}
+// queues stay just below powers of two, to which devices round them up; the link adds a send.
+var queues = link.Queues{Sends: 62, Recvs: 255, Inline: 64}
 
 // recvID is the id of every receive. That of a send is its message.
 const recvID = 1 << 32

@@ -3,6 +3,7 @@ package link
 import (
 	"cmp"
 	"context"
+	"math/bits"
 	"net"
 	"net/netip"
 	"sync"
@@ -149,7 +150,9 @@ func (c *Conn) open(q *Queues) (err error) {
 		c.ownsPD = true
 	}
 	c.pd = q.PD
-	if c.cq, err = dev.CQBuilder().Entries(q.Sends + q.Recvs + ownCompletions).OnNotify(c.notify).Build(); err != nil {
+	// Devices round queues up to a power of two, and a CQ too small for that is resized, which is slow.
+	entries := min(1<<bits.Len(uint(q.Sends+ownSends))+1<<bits.Len(uint(q.Recvs))+ownCompletions, limits.MaxCQEntries)
+	if c.cq, err = dev.CQBuilder().Entries(entries).OnNotify(c.notify).Build(); err != nil {
 		return err
 	}
 	b := c.pd.QPBuilder().SendCQ(c.cq).RecvCQ(c.cq).MaxSendWR(q.Sends + ownSends).MaxSendSGE(q.SendSGE)
