@@ -184,14 +184,19 @@ func (c *Conn) Close() error {
 	return c.opError("close", err)
 }
 
+// closedPeerLinger bounds the wait for a peer that has closed. It may want our last credit, but
+// may as well be gone, with its disconnect lost.
+const closedPeerLinger = time.Second
+
 // sayFarewell sends all that is left, and returns the reason if some of it should be lost.
 func (c *Conn) sayFarewell() error {
 	if c.linger > 0 {
-		ctx, cancel := context.WithTimeout(context.Background(), c.linger)
-		defer cancel()
+		patience := min(c.linger, closedPeerLinger)
 		if !c.peerClosed {
-			c.out.farewell = msgDisconnect
+			patience, c.out.farewell = c.linger, msgDisconnect
 		}
+		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		defer cancel()
 		c.transmit(true)
 		c.link.Wait((*flushed)(c), ctx.Done())
 	}

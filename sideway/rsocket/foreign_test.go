@@ -153,6 +153,16 @@ func TestSenderKeepsWithinItsCredits(t *testing.T) {
 	require.Equal(t, data, f.mr.Bytes()[:total])
 }
 
+func TestCloseTellsWhatHasArrivedAndThenEnds(t *testing.T) {
+	f, conn := foreignPair(t, listen(t, calm))
+	f.next() // the second half
+	f.write(1, []byte{1}, f.buffer)
+	readN(t, conn, 1)
+	require.NoError(t, conn.Close())
+	require.Equal(t, opCredit|(f.credits+1), f.next())
+	require.EqualValues(t, uint32(opControl), f.next())
+}
+
 func TestWrongGreetingIsRejected(t *testing.T) {
 	l := listen(t, calm)
 	for name, change := range map[string]func([]byte){

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma/rdma/sideway/internal/rxetest"
 	"github.com/rdma/rdma/sideway/rsocket"
@@ -90,6 +91,23 @@ func TestBadLink(t *testing.T) {
 		require.NoError(t, echoed())
 		require.Positive(t, link.Dropped())
 		t.Logf("%d packets were dropped", link.Dropped())
+	})
+	t.Run("a lost last ACK does not fail Close", func(t *testing.T) {
+		var clients, servers [8]*rsocket.Conn
+		for i := range clients {
+			clients[i], servers[i] = pairOver(t, link, rsocket.Config{KeepAlive: calm.KeepAlive, Linger: new(5 * time.Second), AckTimeout: 14})
+			check(errors.Join(errOf(servers[i].Write([]byte{0})), errOf(clients[i].Read(make([]byte, 1)))))
+		}
+		link.SetLoss(20)
+		defer link.SetLoss(0)
+		var ends errgroup.Group
+		for i := range clients {
+			ends.Go(func() error { return errors.Join(errOf(servers[i].Read(make([]byte, 1))), servers[i].Close()) })
+			ends.Go(func() error {
+				return errors.Join(errOf(clients[i].Write([]byte{1})), errOf(io.ReadAll(clients[i])), clients[i].Close())
+			})
+		}
+		require.NoError(t, ends.Wait())
 	})
 	for _, fault := range []struct {
 		name        string
