@@ -8,6 +8,7 @@ import (
 	"net/netip"
 	"regexp"
 	"strconv"
+	"sync"
 	"testing"
 	"time"
 
@@ -18,7 +19,8 @@ import (
 )
 
 // Both sides do what cmtime does: a server in another process, 100 ids at once taken through each
-// step together, one PD, and for each id two CQs and a QP with room for one request each way.
+// step together, and for each a QP with room for one request each way. All share a PD and two CQs:
+// cmtime reuses the attributes into which its first rdma_create_qp wrote them.
 const (
 	benchEnv         = "CM_TEST_BENCH"
 	benchConnections = 100
@@ -73,6 +75,12 @@ func BenchmarkConnectionSetUp(b *testing.B) {
 	})
 }
 
+// sharedQPConfig leaves its CQs to close with the default device.
+func sharedQPConfig(owner *cm.ID) cm.QPConfig {
+	cqs := owner.Device().CQBuilder().Entries(4 * benchConnections)
+	return cm.QPConfig{PD: must(owner.PD()), SendCQ: must(cqs.Build()), RecvCQ: must(cqs.Build()), MaxSendWR: 1, MaxRecvWR: 1}
+}
+
 func connectLikeCmtime(b *testing.B, server netip.AddrPort, times stepTimes) {
 	ctx, ch := patient(b), cm.NewChannel()
 	ids := make([]*cm.ID, benchConnections)
@@ -96,8 +104,9 @@ func connectLikeCmtime(b *testing.B, server netip.AddrPort, times stepTimes) {
 	step("resolve addr", func(i int) error { return ids[i].StartResolveAddr(netip.AddrPort{}, server) }, cm.AddrResolved)
 	step("resolve route", func(i int) error { return ids[i].StartResolveRoute() }, cm.RouteResolved)
 	owner := ids[len(ids)-1] // of the PD, and so the last to close
+	qp := sync.OnceValue(func() cm.QPConfig { return sharedQPConfig(owner) })
 	step("create qp", func(i int) error {
-		_, err := ids[i].CreateQP(cm.QPConfig{PD: must(owner.PD()), MaxSendWR: 1, MaxRecvWR: 1})
+		_, err := ids[i].CreateQP(qp())
 		return err
 	})
 	step("connect", func(i int) error { return ids[i].StartConnect(benchParams) }, cm.Established)
@@ -111,7 +120,7 @@ func serveLikeCmtime(ctx context.Context, address string) {
 	listener := must(ch.NewID(cm.Config{}))
 	check(listener.Bind(netip.MustParseAddrPort(address)))
 	check(listener.Listen(0))
-	qp := cm.QPConfig{PD: must(listener.PD()), MaxSendWR: 1, MaxRecvWR: 1}
+	qp := sharedQPConfig(listener)
 	fmt.Println(listener.LocalAddr())
 	for {
 		event, err := ch.Next(ctx)
