@@ -183,7 +183,6 @@ func (id *ID) Disconnect() error {
 		if id.datagram() {
 			return errors.New("an id in the UDP port space has no connection; close it")
 		}
-		_ = id.notify()                            // only an established id can disconnect; if this fails, the peer has left
 		_ = id.fail(opConnection, ErrDisconnected) // which is no failure of this call
 		return nil
 	}, established, accepting)

@@ -2,6 +2,7 @@ package cm
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
@@ -107,6 +108,10 @@ func (id *ID) onEvent(e driver.CMEvent) {
 			id.peer = peerOf(&e)
 		}
 		id.phase, event.Peer = established, id.peer
+		if errors.Is(id.err, ErrDisconnected) {
+			// Disconnect came too early to tell the peer, which hears none until it is ready.
+			janitor.add(id, id.tellDisconnect)
+		}
 	case MulticastJoin:
 		event.Peer = peerOf(&e)
 	case MulticastError:

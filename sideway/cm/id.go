@@ -285,7 +285,7 @@ func (id *ID) settle() {
 	why := id.ended()
 	id.queues.Load().stop()
 	if errors.Is(why, ErrDisconnected) {
-		_ = id.drv.Disconnect()
+		id.tellDisconnect()
 	} else {
 		_ = id.release()
 	}
@@ -295,6 +295,12 @@ func (id *ID) settle() {
 		}
 	}
 	id.die(why)
+}
+
+func (id *ID) tellDisconnect() {
+	if id.drv != nil {
+		_ = id.drv.Disconnect() // it fails only if the peer or the device is gone
+	}
 }
 
 // release gives up the driver's id, which rejects or disconnects the peer and frees the port.

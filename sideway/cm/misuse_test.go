@@ -20,7 +20,7 @@ import (
 func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	calls := []func(*cm.ID) error{
-		(*cm.ID).StartResolveRoute, (*cm.ID).Establish, (*cm.ID).Notify, (*cm.ID).Disconnect, (*cm.ID).Close,
+		(*cm.ID).StartResolveRoute, (*cm.ID).Establish, (*cm.ID).Disconnect, (*cm.ID).Close,
 		func(id *cm.ID) error { return id.Bind(at(0)) },
 		func(id *cm.ID) error { return id.StartConnect(cm.Params{}) },
 		func(id *cm.ID) error { return id.StartConnect(cm.Params{}.QPNum(99)) },

@@ -216,3 +216,17 @@ func TestShortFormsDoNotAllocate(t *testing.T) {
 		must(client.WaitSend(ctx))
 	}))
 }
+
+func TestDisconnectBeforeThePeerIsReadyStillReachesIt(t *testing.T) {
+	h := connectByHand(t)
+	require.NoError(t, h.server.Disconnect())
+	require.NoError(t, h.client.Establish())
+	require.ErrorIs(t, awaitEnd(t, h.client), cm.ErrDisconnected)
+	require.NoError(t, h.accepted())
+
+	h = connectByHand(t)
+	require.NoError(t, h.server.Disconnect())
+	require.NoError(t, h.server.Close())
+	requireRejected(t, awaitEnd(t, h.client), cm.RejectByPeer)
+	require.ErrorIs(t, h.accepted(), cm.ErrDisconnected)
+}
