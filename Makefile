@@ -10,6 +10,12 @@ KERNELS ?= 6.1 6.12
 TESTFLAGS ?=
 # Machines at once. Each has two processors, but most tests keep only one busy.
 VMS ?= $(shell getconf _NPROCESSORS_ONLN)
+# For make bench: a regular expression for the rows, the repeats of each (0 is the default),
+# the kernel, and extra flags such as -list or -quick.
+FILTER ?=
+COUNT ?= 0
+KERNEL ?= 6.12
+BENCHFLAGS ?=
 
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sideway-tools
 LINT_VERSION := v2.15.0
@@ -56,6 +62,11 @@ proptest-long: deps rxevm ## over 100,000 transitions and 10,000 programs agains
 
 mutants: deps rxevm ## break the transition table and soft0, and require that the property tests notice
 	proptest/testdata/mutants/run "$(RXEVM)" $(KERNELS)
+
+bench: export BENCH_FILTER := $(value FILTER)
+bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUNT and KERNEL
+	@$(MAKE) -s deps rxevm >&2
+	@go run ./internal/bench -rxevm "$(RXEVM)" -kernel "$(KERNEL)" -count "$(COUNT)" -run "$$BENCH_FILTER" $(BENCHFLAGS)
 
 # A snapshot belongs to one build of rxevm, so keep the path and the commit out of it.
 rxevm: ## build bin/rxevm

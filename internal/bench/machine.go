@@ -1,0 +1,50 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"regexp"
+	"runtime"
+	"slices"
+	"strings"
+)
+
+const unknown = "unknown"
+
+// describe prints the machine and the method.
+func (r *runner) describe(ctx context.Context, rows []row, out io.Writer) {
+	ask := func(name string, args ...string) string {
+		answer, err := exec.CommandContext(ctx, name, args...).Output()
+		if err != nil {
+			return unknown
+		}
+		line, _, _ := strings.Cut(string(answer), "\n")
+		return line
+	}
+	fmt.Fprintf(out, "- Machine: %s, %d processors, %s; load average %s at the start.\n",
+		find("/proc/cpuinfo", `model name\s*: (.*)`), runtime.NumCPU(), ask("uname", "-srm"), find("/proc/loadavg", `(\S+)`))
+	fmt.Fprintf(out, "- Build: commit %s, %s, gcc %s.\n", ask("git", "describe", "--always", "--dirty"), runtime.Version(), ask("gcc", "-dumpfullversion"))
+	method := fmt.Sprintf("%d", r.repeats(row{}))
+	if i := slices.IndexFunc(rows, func(r row) bool { return r.suite.guest }); i >= 0 {
+		version := func(name string) string { return ask("dpkg-query", "-W", "-f", "${Version}", name) }
+		fmt.Fprintf(out, "- `rxe0`: Soft-RoCE in `rxevm`, Linux %s, QEMU %s, rdma-core %s, perftest %s.\n",
+			ask(r.rxevm, "-kernel", r.kernel, "uname", "-r"), version("qemu-system-x86"), version("libibverbs1"), version("perftest"))
+		method += fmt.Sprintf(" (on `rxe0`: %d, in one boot)", r.repeats(rows[i]))
+	}
+	fmt.Fprintf(out, "- Method: times are per operation, each the median of %s runs that take turns with the baseline's. "+
+		"The ratio is of the medians, and its range is over single pairs of runs. No figure comes from a real NIC.\n", method)
+	if r.quick {
+		fmt.Fprintln(out, "- **This run only checks that the benchmarks work: its figures mean nothing.**")
+	}
+}
+
+func find(path, pattern string) string {
+	text, _ := os.ReadFile(path) // nothing then matches
+	if match := regexp.MustCompile(pattern).FindSubmatch(text); match != nil {
+		return string(match[1])
+	}
+	return unknown
+}
