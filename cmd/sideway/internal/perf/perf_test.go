@@ -123,7 +123,7 @@ func TestAPostListIsOneCall(t *testing.T) {
 
 func TestLoopsDoNotAllocate(t *testing.T) {
 	s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}
-	for _, test := range []string{"write_bw", "read_lat", "atomic_bw"} {
+	for _, test := range []string{"write_bw", "send_bw", "send_lat", "write_lat", "read_lat", "atomic_bw"} {
 		allocations := func(count int64) float64 {
 			return testing.AllocsPerRun(1, func() { loopback(t, s, planOf(test, func(p *Plan) { p.Sizes, p.Iterations = []int{8}, count })) })
 		}
