@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -112,9 +113,11 @@ func TestBadLink(t *testing.T) {
 	for _, fault := range []struct {
 		name        string
 		begin, undo func()
+		causes      []error
 	}{
-		{"dead host", func() { link.SetLoss(100) }, func() { link.SetLoss(0) }},
-		{"link down", link.Down, func() {}},
+		{"dead host", func() { link.SetLoss(100) }, func() { link.SetLoss(0) }, []error{syscall.ETIMEDOUT}},
+		// Kernel 6.12 stops every QP as its interface begins to go down, with the port still active.
+		{"link down", link.Down, func() {}, []error{syscall.ETIMEDOUT, syscall.ENETDOWN, syscall.ECONNRESET}},
 	} {
 		t.Run(fault.name+" is an error", func(t *testing.T) {
 			idle, busy := pairOver(t, link, calm)
@@ -122,12 +125,12 @@ func TestBadLink(t *testing.T) {
 			defer fault.undo()
 			start := time.Now()
 			require.NoError(t, errors.Join(idle.SetKeepAlive(brisk), busy.SetKeepAlive(brisk)))
-			for _, err := range []error{errOf(busy.Write(make([]byte, 1<<20))), errOf(io.ReadAll(idle))} {
-				// Soft-RoCE stops a QP that cannot send, unless the keepalive is first.
-				require.True(t, errors.Is(err, syscall.ETIMEDOUT) || fault.name == "link down" && errors.Is(err, syscall.ENETDOWN), err)
+			taken, writeErr := busy.Write(make([]byte, 1<<20))
+			for _, err := range []error{writeErr, errOf(io.ReadAll(idle))} {
+				require.True(t, slices.ContainsFunc(fault.causes, func(cause error) bool { return errors.Is(err, cause) }), err)
 			}
 			t.Logf("after %v", time.Since(start))
-			require.ErrorContains(t, busy.Close(), "may not have reached")
+			require.Equal(t, taken > 0, busy.Close() != nil, "Close fails if it has lost bytes")
 		})
 	}
 }

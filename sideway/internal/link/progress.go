@@ -23,7 +23,7 @@ const (
 
 var (
 	errDisconnected = fmt.Errorf("%w: the peer %w or died", syscall.ECONNRESET, cm.ErrDisconnected)
-	errFlushed      = fmt.Errorf("%w: the device stopped the queue pair; the peer may have sent a request that it refused", syscall.ECONNRESET)
+	errFlushed      = fmt.Errorf("%w: the device stopped the queue pair; its interface may be going down, or it refused a request of the peer's", syscall.ECONNRESET)
 )
 
 // Lock takes the connection's lock. A caller that spins with it gives way.
