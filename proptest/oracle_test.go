@@ -5,8 +5,6 @@ package proptest_test
 import (
 	"errors"
 	"fmt"
-	"os"
-	"runtime"
 	"testing"
 	"time"
 
@@ -39,7 +37,7 @@ func TestEveryBitOfEveryEdgeGetsTheKernelsVerdict(t *testing.T) {
 	for _, transport := range walkTransports {
 		for _, from := range kernelStates {
 			for _, to := range qpstate.States() {
-				require.NoError(t, o.tryBits(transport, from, to, attributeBits))
+				require.NoError(t, o.tryEach(transport, from, o.neighbours(transport, from, to, attributeBits...)))
 			}
 		}
 	}
@@ -73,33 +71,33 @@ type oracle struct {
 }
 
 func openOracle(t *testing.T) *oracle {
-	requireGuest(t)
+	oneProcessor(t)
 	o := &oracle{site: openSite(t, kernelDevice), raw: must(probe.Open(kernelDevice))(t)}
 	t.Cleanup(func() { require.NoError(t, o.raw.Close()) })
 	return o
 }
 
-func requireGuest(t *testing.T) {
-	require.NotEmpty(t, os.Getenv("RXEVM"), "this test needs the virtual machine; run it with go test -tags rxe -exec rxevm")
+// bringUp has the masks that C programs use. They do not come from the table, so they show up an edge
+// that it lacks.
+var bringUp = map[qpstate.Transport]map[qpstate.State]qpstate.Mask{
+	qpstate.RC: {qpstate.Init: 0x39, qpstate.RTR: 0x129181, qpstate.RTS: 0x12e01},
+	qpstate.UC: {qpstate.Init: 0x39, qpstate.RTR: 0x101181, qpstate.RTS: 0x10001},
+	qpstate.UD: {qpstate.Init: 0x71, qpstate.RTS: 0x10001},
 }
 
-// tryBits tries the least mask of a transition, and that mask with each of bits flipped.
-func (o *oracle) tryBits(transport qpstate.Transport, from, to qpstate.State, bits []qpstate.Mask) error {
+// neighbours returns moves with the least mask of a transition, and that mask with each of bits flipped.
+func (o *oracle) neighbours(transport qpstate.Transport, from, to qpstate.State, bits ...qpstate.Mask) []move {
 	d := script{}.setupDice()
-	rule, isEdge := qpstate.Lookup(transport, from, to)
+	rule, _ := qpstate.Lookup(transport, from, to)
 	least := rule.Required | qpstate.MaskState
 	moves := []move{o.move(d, from, to, least)}
 	for _, bit := range bits {
 		moves = append(moves, o.move(d, from, to, least^bit))
 	}
-	if !isEdge { // what another way into that state takes
-		for _, edge := range qpstate.Edges(transport) {
-			if edge.To == to {
-				moves = append(moves, o.move(d, from, to, edge.Required|qpstate.MaskState))
-			}
-		}
+	if mask, ok := bringUp[transport][to]; ok {
+		moves = append(moves, o.move(d, from, to, mask))
 	}
-	return o.tryEach(transport, from, moves)
+	return moves
 }
 
 // tryEach tries each move from the same state.
@@ -191,7 +189,7 @@ func (tw *twin) send(m move) error {
 	if err := tw.qp.Modify(rawAttr(m.complete), uint32(m.mask)); err != nil || m.attr.State != qpstate.SQD {
 		return err
 	}
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); runtime.Gosched() {
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); yield() {
 		if attr, err := tw.qp.Query(); err != nil || !attr.SQDraining {
 			return err
 		}

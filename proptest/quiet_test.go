@@ -22,15 +22,27 @@ import (
 // processor, all of it is over as soon as no thread but ours is ready to run.
 type quiet struct{ loadavg *os.File }
 
-// newQuiet takes the guest's other processors away for the length of the test.
-func newQuiet(t *testing.T) quiet {
-	requireGuest(t)
+// oneProcessor takes the guest's others away for the length of the test. On a busy host that is
+// faster too, as none waits for another.
+func oneProcessor(t *testing.T) {
+	require.NotEmpty(t, os.Getenv("RXEVM"), "this test needs the virtual machine; run it with go test -tags rxe -exec rxevm")
 	threads := runtime.GOMAXPROCS(1)
 	t.Cleanup(func() { runtime.GOMAXPROCS(threads) })
 	for _, online := range must(filepath.Glob("/sys/devices/system/cpu/cpu[1-9]*/online"))(t) {
 		require.NoError(t, os.WriteFile(online, []byte("0"), 0))
 		t.Cleanup(func() { require.NoError(t, os.WriteFile(online, []byte("1"), 0)) })
 	}
+	// Go's monitor thread naps for 20 µs, which under emulation is over before we can look.
+	for _, task := range must(os.ReadDir("/proc/self/task"))(t) {
+		slack := filepath.Join("/proc", task.Name(), "timerslack_ns")
+		old := must(os.ReadFile(slack))(t)
+		require.NoError(t, os.WriteFile(slack, []byte("2000000"), 0))
+		t.Cleanup(func() { require.NoError(t, os.WriteFile(slack, old, 0)) })
+	}
+}
+
+func newQuiet(t *testing.T) quiet {
+	oneProcessor(t)
 	q := quiet{must(os.Open("/proc/loadavg"))(t)}
 	t.Cleanup(func() { require.NoError(t, q.loadavg.Close()) })
 	return q
@@ -39,7 +51,7 @@ func newQuiet(t *testing.T) quiet {
 func (q quiet) wait() error {
 	var line [64]byte // "0.10 0.20 0.30 1/70 123", where 1 of 70 threads is ready
 	for limit := newLimit(patience); limit.allows(); {
-		_, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) // never fails
+		yield()
 		n, err := syscall.Pread(int(q.loadavg.Fd()), line[:], 0)
 		if err != nil {
 			return fmt.Errorf("read the load: %w", err)
@@ -48,7 +60,21 @@ func (q quiet) wait() error {
 			return nil
 		}
 	}
-	return fmt.Errorf("the kernel never comes to rest: the load is %s", bytes.TrimRight(line[:], "\n\x00"))
+	return fmt.Errorf("the kernel never comes to rest: these threads are ready to run: %q", readyThreads())
+}
+
+// yield lets the kernel's threads run.
+func yield() { _, _, _ = syscall.RawSyscall(syscall.SYS_SCHED_YIELD, 0, 0, 0) } // it never fails
+
+func readyThreads() (names []string) {
+	files, _ := filepath.Glob("/proc/[0-9]*/task/*/stat") // the pattern is valid
+	for _, file := range files {
+		stat, _ := os.ReadFile(file) // the thread may have ended
+		if name, _, ready := bytes.Cut(stat, []byte(" R ")); ready {
+			names = append(names, string(name))
+		}
+	}
+	return names
 }
 
 // limit bounds a loop by time and by rounds, as the host can stop the whole guest for seconds.

@@ -9,8 +9,6 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/rdma/rdma/qpstate"
 )
 
@@ -20,16 +18,21 @@ func TestTableMutants(t *testing.T) {
 	o, counts := openOracle(t), map[string]int{}
 	try := func(kind string, transport qpstate.Transport, from, to qpstate.State, rule *qpstate.Rule, bit qpstate.Mask) {
 		defer qpstate.Mutate(transport, from, to, rule)()
-		err := o.tryBits(transport, from, to, []qpstate.Mask{bit})
-		// RoCE has no alternate path, so the kernel refuses one wherever the table may allow it.
-		if bit == qpstate.MaskAltPath && !rule.Required.Has(bit) {
-			require.NoError(t, err)
-			counts["not judged: AltPath "+kind]++
-			return
+		moves := o.neighbours(transport, from, to, bit)
+		moves[0], moves[1] = moves[1], moves[0] // the flipped bit first
+		const needsPort = qpstate.MaskPKeyIndex | qpstate.MaskAddressVector | qpstate.MaskPathMTU
+		switch err := o.tryEach(transport, from, moves); {
+		case errors.Is(err, errVerdict):
+			counts["caught: "+kind]++
+			counts["caught in all"]++
+		// In these two, the library goes on refusing for another reason, and so does the kernel.
+		case bit == qpstate.MaskAltPath && err == nil:
+			counts["not judged, as RoCE has no alternate path: "+kind]++
+		case from == qpstate.Reset && (to == qpstate.Reset && bit&needsPort != 0 || to == qpstate.Init && bit == qpstate.MaskPort):
+			counts["not judged, as a QP in RESET has no port: "+kind]++
+		default:
+			t.Errorf("%v %v -> %v, %v %s: survives (%v)", transport, from, to, bit, kind, err)
 		}
-		require.True(t, errors.Is(err, errVerdict), "%v %v -> %v, %v %s: survives (%v)", transport, from, to, bit, kind, err)
-		counts["caught: "+kind]++
-		counts["caught in all"]++
 	}
 	for _, transport := range walkTransports {
 		for _, from := range kernelStates {
