@@ -168,8 +168,8 @@ func TestDisconnectThatOvertakesEstablishedStillAccepts(t *testing.T) {
 	require.NoError(t, connected())
 	f.near.SetSilent(true)
 	require.NoError(t, client.Establish())
-	f.near.SetSilent(false)
 	require.NoError(t, client.Disconnect())
+	f.near.SetSilent(false)
 	require.NoError(t, accepted())
 	require.ErrorIs(t, awaitEnd(t, server), cm.ErrDisconnected)
 }

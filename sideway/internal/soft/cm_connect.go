@@ -22,6 +22,11 @@ func (id *cmID) step(change func() (*cmMessage, error)) error {
 	m, err := change()
 	link := id.link
 	sends := m != nil && id.reachable()
+	if sends {
+		delete(link.held, cmWay{conn: m.Conn, out: true})
+	} else if m != nil {
+		link.hold(m, id)
+	}
 	id.node.mu.Unlock()
 	if sends {
 		link.send(m)
@@ -122,7 +127,7 @@ func (id *cmID) findListener() (*cmLink, error) {
 }
 
 // dispatch gives a request to its listener, or returns its rejection.
-func (l *cmLink) dispatch(m *cmMessage) *cmMessage {
+func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
 	reason := uint8(driver.RejectNoListener)
 	for listener := range l.node.listeners {
 		if !listener.hasPortOf(m) {
@@ -133,7 +138,7 @@ func (l *cmLink) dispatch(m *cmMessage) *cmMessage {
 		}
 		reason = driver.RejectByPeer // the kernel finds the port first, and the address only then
 	}
-	return m.rejection(reason)
+	return m.rejection(reason), nil
 }
 
 func (id *cmID) hasPortOf(m *cmMessage) bool {
@@ -142,7 +147,7 @@ func (id *cmID) hasPortOf(m *cmMessage) bool {
 }
 
 // spawn makes the id of a request, or returns its rejection.
-func (id *cmID) spawn(link *cmLink, m *cmMessage) *cmMessage {
+func (id *cmID) spawn(link *cmLink, m *cmMessage) (*cmMessage, error) {
 	dest := m.Dest.addrPort()
 	suits := []gid.Filter{gid.ForPeer(m.Side.GID), gid.OfType(m.Side.GIDType), cmExactly(dest.Addr())}
 	source, ok := id.dev.cmSource(suits...)
@@ -150,10 +155,10 @@ func (id *cmID) spawn(link *cmLink, m *cmMessage) *cmMessage {
 		source, ok = id.dev.cmSource(suits[:2]...)
 	}
 	if !ok {
-		return m.rejection(cmRejectInvalidGID)
+		return m.rejection(cmRejectInvalidGID), nil
 	}
 	if !id.dev.port(source.Port).up() {
-		return nil
+		return nil, errCMUnheard
 	}
 	id.node.users.Add(1) // the listener holds the node meanwhile
 	r := id.node.newID(id.dev, id.space)
@@ -161,7 +166,7 @@ func (id *cmID) spawn(link *cmLink, m *cmMessage) *cmMessage {
 	r.link, r.conn, r.path, r.peer = link, m.Conn, m.Path, m.Side
 	link.ids[m.Conn] = r
 	id.onEvent(driver.CMEvent{Type: driver.CMConnectRequest, Request: r, Route: r.route(), Params: m.params(), ECE: m.ece()})
-	return nil
+	return nil, nil
 }
 
 func (m *cmMessage) ece() driver.ECE {

@@ -32,8 +32,8 @@ type cmNode struct {
 
 	dialing, claiming sync.Mutex
 
-	// mu guards the fields below, every link's ids and every id's state. Callbacks run
-	// under it; socket writes never do.
+	// mu guards the fields below, every link's ids and held messages, and every id's state.
+	// Callbacks run under it; socket writes never do.
 	mu        sync.Mutex
 	closed    bool
 	serial    uint64
@@ -145,12 +145,17 @@ func (n *cmNode) call(name string) (*cmLink, error) {
 type cmLink struct {
 	node   *cmNode
 	conn   net.Conn
-	callee string           // empty on the side that was called
-	ids    map[uint64]*cmID // nil once the link is lost
+	callee string // empty on the side that was called
+
+	sending sync.Mutex // comes before the node's lock
+
+	ids      map[uint64]*cmID // nil once the link is lost
+	held     map[cmWay]cmHeld
+	repeater *time.Timer // set while messages are held
 }
 
 func (n *cmNode) serve(conn net.Conn, callee string) *cmLink {
-	link := &cmLink{node: n, conn: conn, callee: callee, ids: map[uint64]*cmID{}}
+	link := &cmLink{node: n, conn: conn, callee: callee, ids: map[uint64]*cmID{}, held: map[cmWay]cmHeld{}}
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.closed {
@@ -173,9 +178,13 @@ func (l *cmLink) read() {
 			return
 		}
 		l.node.mu.Lock()
-		answer, ok := l.receive(m)
+		delete(l.held, cmWay{conn: m.Conn})
+		answer, err := l.receive(m)
+		if errors.Is(err, errCMUnheard) {
+			l.hold(m, nil)
+		}
 		l.node.mu.Unlock()
-		if !ok {
+		if errors.Is(err, errCMMalformed) {
 			return
 		}
 		if answer != nil {
@@ -184,24 +193,31 @@ func (l *cmLink) read() {
 	}
 }
 
-// receive reports false for a message that no connection manager would send. Only the side
-// that was called answers from here, so two readers never wait for each other.
-func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, ok bool) {
-	id := l.ids[m.Conn]
-	if m.Kind != cmRequest {
-		if id != nil && id.datagram() == m.Datagram && id.reachable() {
-			id.receive(m)
-		}
-		return nil, true
+// receive fails with errCMUnheard or errCMMalformed. Only the side that was called answers
+// from here, so two readers never wait for each other.
+func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, err error) {
+	switch id := l.ids[m.Conn]; {
+	case m.Kind == cmRequest && (id != nil || l.callee != ""):
+		return nil, errCMMalformed
+	case m.Kind == cmRequest:
+		return l.dispatch(m)
+	case id == nil || id.datagram() != m.Datagram:
+	case !id.reachable():
+		return nil, errCMUnheard
+	default:
+		id.receive(m)
 	}
-	if id != nil || l.callee != "" {
-		return nil, false
-	}
-	return l.dispatch(m), true
+	return nil, nil
 }
 
-// send leaves failure to the reader, which first takes what the peer had already said.
 func (l *cmLink) send(m *cmMessage) {
+	l.sending.Lock()
+	defer l.sending.Unlock()
+	l.write(m)
+}
+
+// write leaves failure to the reader, which first takes what the peer had already said.
+func (l *cmLink) write(m *cmMessage) {
 	_ = l.conn.SetWriteDeadline(time.Now().Add(cmWriteTimeout))
 	if err := m.write(l.conn); errors.Is(err, os.ErrDeadlineExceeded) {
 		_ = l.conn.Close()
@@ -216,7 +232,7 @@ func (l *cmLink) lost() {
 	for _, id := range l.ids {
 		id.peerLeft()
 	}
-	l.ids = nil
+	l.ids, l.held = nil, nil
 	delete(l.node.links, l)
 	delete(l.node.called, l.callee)
 }

@@ -17,6 +17,8 @@ import (
 // cmVersion starts every message, so that programs built from different versions part at once.
 const cmVersion = 0x434d0001
 
+var errCMMalformed = errors.New("malformed connection message")
+
 // cmKind is one of the messages of InfiniBand's connection protocol.
 type cmKind uint8
 
@@ -94,7 +96,7 @@ func readCMMessage(r io.Reader) (*cmMessage, error) {
 		return nil, err
 	}
 	if !m.valid() {
-		return nil, errors.New("malformed connection message")
+		return nil, errCMMalformed
 	}
 	return m, nil
 }
