@@ -3,7 +3,6 @@ package cm
 import (
 	"context"
 	"sync"
-	"syscall"
 
 	"github.com/pkg/errors"
 
@@ -129,8 +128,6 @@ func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sid
 	if err != nil {
 		if ended := id.ended(); ended != nil && ctx.Err() == nil {
 			err = ended
-		} else if errors.Is(err, syscall.EIO) { // the device's event is still on its way
-			err = id.failure("wait on", errRemoved)
 		}
 		return sideway.Completion{}, err
 	}
