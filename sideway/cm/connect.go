@@ -16,6 +16,8 @@ const (
 
 // Connect asks the peer for a connection, and returns with the id's QP in RTS. Peer then has the
 // answer. A refusal is a *RejectError. Wrong Params leave the id as it was; any other failure ends it.
+// A peer that does not answer gives syscall.ETIMEDOUT after about a minute. Like every blocking step,
+// Connect waits two minutes at most unless the context has a deadline.
 //
 // With Params.QPNum it returns at the answer: move that QP to RTS and call Establish. In the UDP
 // port space it only asks where the peer's QP is, for Destination.

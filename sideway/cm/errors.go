@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -33,6 +34,16 @@ var (
 	errRemoved  = fmt.Errorf("%w; close the id", sideway.ErrDeviceFailed)
 	errPeerLeft = fmt.Errorf("the peer gave up before the connection was made: %w", syscall.ECONNABORTED)
 )
+
+// noAnswerError ends a step of which the driver has said nothing for this long.
+type noAnswerError time.Duration
+
+func (e noAnswerError) Error() string {
+	return fmt.Sprintf("no answer in %v: the peer neither accepts nor rejects, or the device has stopped sending; "+
+		"give the context a deadline to wait longer, or restart the device", time.Duration(e))
+}
+
+func (noAnswerError) Unwrap() error { return syscall.ETIMEDOUT }
 
 // Error is the type of this package's errors.
 type Error struct {

@@ -110,3 +110,23 @@ func TestRemovalOfARealDeviceEndsItsListenerAndConnections(t *testing.T) {
 	assert.Contains(t, server.readLine(t), sideway.ErrDeviceFailed.Error()) // printed once its connections have ended too
 	rxetest.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
 }
+
+// Under Linux 6.12 the device sends no connection message after one on a link that was down.
+func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
+	link := rxetest.NewLink(t)
+	near := cm.Config{Source: link.A.Addr.String()}
+	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
+	id := keep(near.Dial(patient(t), server.addr.String(), cm.Params{}))(t)
+	link.Down()
+	require.NoError(t, id.Disconnect())
+	link.Up()
+
+	cm.SetAnswerLimit(t, 2*time.Second)
+	again, err := near.Dial(t.Context(), server.addr.String(), cm.Params{})
+	t.Log("Dial:", err)
+	if err == nil {
+		require.NoError(t, again.Close())
+		return
+	}
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+}

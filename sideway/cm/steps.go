@@ -6,11 +6,17 @@ import (
 	"net/netip"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
+
+// answerLimit bounds a blocking step whose context has no deadline. The kernel gives up on a silent peer
+// within 100 s, but never once its own QP for such messages has failed, as Soft-RoCE's does when it sends
+// on a link that is down.
+var answerLimit = 2 * time.Minute
 
 // start begins a step of the event style.
 func (id *ID) start(op string, step func() error) error {
@@ -36,10 +42,15 @@ func (id *ID) await(ctx context.Context, op string, step func() error, ends func
 	if err := step(); err != nil || ends == nil {
 		return Event{}, err
 	}
+	ctx, cancel := id.backstop(ctx, op)
+	defer cancel()
 	for {
 		event, err := id.channel.next(ctx)
 		switch {
 		case err != nil:
+			if why := context.Cause(ctx); errors.As(why, new(noAnswerError)) {
+				err = why
+			}
 			id.op.Lock()
 			defer id.op.Unlock()
 			return Event{}, id.fail(op, err)
@@ -49,6 +60,17 @@ func (id *ID) await(ctx context.Context, op string, step func() error, ends func
 			return Event{}, event.Err
 		}
 	}
+}
+
+func (id *ID) backstop(ctx context.Context, op string) (context.Context, context.CancelFunc) {
+	if _, bounded := ctx.Deadline(); bounded {
+		return ctx, func() {}
+	}
+	limit := answerLimit
+	if op == opResolve {
+		limit += id.cfg.ResolveTimeout
+	}
+	return context.WithTimeoutCause(ctx, limit, noAnswerError(limit))
 }
 
 func is(types ...EventType) func(Event) bool {
