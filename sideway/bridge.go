@@ -22,6 +22,9 @@ func init() {
 		defer d.obj.leave()
 		return f(d.drv)
 	}
+	bridge.Works = func(dev bridge.Device) bool {
+		return !dev.(*Device).fatal.Load() && bridge.Use(dev, func(driver.Device) error { return nil }) == nil
+	}
 	bridge.Track = func(dev bridge.Device) { dev.(*Device).tree.tracked.Store(true) }
 	bridge.OpenObjects = func(dev bridge.Device) []bridge.Object {
 		var open []bridge.Object

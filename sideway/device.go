@@ -2,6 +2,7 @@ package sideway
 
 import (
 	"sync"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -18,7 +19,8 @@ type Device struct {
 	quirks driver.Quirks
 	ports  portCache
 	events eventQueue
-	cqs    sync.Map // of *CQ, to fail them when the device fails
+	cqs    sync.Map    // of *CQ, to fail them when the device fails
+	fatal  atomic.Bool // it has had its fatal event
 
 	channelMu sync.Mutex
 	channel   *CompletionChannel // of the CQs that were given none; made on first use

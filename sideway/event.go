@@ -100,6 +100,7 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 func (d *Device) onEvent(event driver.EventType, port uint8) {
 	d.ports.forget()
 	if event == driver.EventDeviceFatal {
+		d.fatal.Store(true)
 		d.cqs.Range(func(cq, _ any) bool {
 			cq.(*CQ).fail(fmt.Errorf("sideway: %w: close it and open it again", ErrDeviceFailed))
 			return true

@@ -92,8 +92,9 @@ func holdDevice(key deviceKey) (*sharedDevice, error) {
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
 	s := shared.devices[key]
-	// A caller that has closed the device has ended its own ids' use of it, but not later ones'.
-	if s == nil || bridge.Use(s.dev, func(driver.Device) error { return nil }) != nil {
+	// Ids may go on holding a device that is closed or has failed: a listener on every address
+	// never hears of a removal. Later ids open its successor.
+	if s == nil || !bridge.Works(s.dev) {
 		dev, err := sideway.Open(key.name)
 		if err != nil {
 			return nil, err

@@ -3,6 +3,8 @@ package cm
 import (
 	"testing"
 	"time"
+
+	"github.com/rdma/rdma/sideway"
 )
 
 // SetAnswerLimit shortens the wait of blocking steps for one test.
@@ -10,4 +12,13 @@ func SetAnswerLimit(t testing.TB, limit time.Duration) {
 	before := answerLimit
 	answerLimit = limit
 	t.Cleanup(func() { answerLimit = before })
+}
+
+// ShareAsSoft makes dev the software device of ids that are given none, as if another id held it.
+func ShareAsSoft(t testing.TB, dev *sideway.Device) {
+	s := &sharedDevice{key: deviceKey{name: sideway.SoftDevice}, dev: dev, users: 1}
+	shared.mu.Lock()
+	defer shared.mu.Unlock()
+	shared.devices[s.key] = s
+	t.Cleanup(s.retire)
 }

@@ -204,3 +204,15 @@ func TestRequestThatLosesItsAddressInTheBacklogIsDropped(t *testing.T) {
 	_, err := l.Next(ctx)
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 }
+
+func TestFailedDeviceThatIsStillHeldIsNotGivenToNewIDs(t *testing.T) {
+	t.Setenv(sideway.DeviceEnv, sideway.SoftDevice)
+	old := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	cm.ShareAsSoft(t, old.Device)
+	l := keep(cm.Listen("127.0.0.1:0"))(t)
+	require.Same(t, old.Device, l.Device())
+	require.NoError(t, l.Close()) // so that no id hears of the failure
+	old.Fail()
+
+	require.NotSame(t, old.Device, keep(cm.Listen("127.0.0.1:0"))(t).Device())
+}

@@ -24,6 +24,8 @@ var (
 	// Use calls f with the driver behind a device, whose Close waits until f returns.
 	// It fails if the device is closed already.
 	Use func(dev Device, f func(driver.Device) error) error
+	// Works reports whether a device is neither closed nor has had its fatal event.
+	Works func(Device) bool
 	// Track makes a device record where each later object is made.
 	Track func(Device)
 	// OpenObjects lists what callers have made on a device and not closed.
