@@ -16,7 +16,6 @@ const (
 	defaultBacklog        = 1024
 	defaultResolveTimeout = 2 * time.Second
 	maxResolveTimeout     = math.MaxInt32 * time.Millisecond
-	maxAckTimeout         = 31
 )
 
 // PortSpace says what an id is for. Each space has its own ports, apart from those of sockets.
@@ -108,8 +107,8 @@ func (c Config) complete() (Config, error) {
 }
 
 func checkAckTimeout(timeout qpstate.Timeout) error {
-	if timeout > maxAckTimeout {
-		return fmt.Errorf("the ACK timeout is a code from 0 to %d, not %d", maxAckTimeout, uint8(timeout))
+	if timeout > qpstate.MaxTimeout {
+		return fmt.Errorf("the ACK timeout is a code from 0 to %d, not %d", qpstate.MaxTimeout, uint8(timeout))
 	}
 	return nil
 }

@@ -106,7 +106,7 @@ func TestWrongParamsAreRefusedAndLeaveTheIDGood(t *testing.T) {
 		"ResponderResources is 255": cm.Params{}.ResponderResources(255),
 		"InitiatorDepth is -1":      cm.Params{}.InitiatorDepth(-1),
 		"RetryCount is 8":           cm.Params{}.RetryCount(8),
-		"RNRRetry is 256":           cm.Params{}.RNRRetry(256),
+		"RNRRetry is 255":           cm.Params{}.RNRRetry(255),
 		"24 bits":                   cm.Params{}.QPNum(1 << 24),
 		"another QP":                cm.Params{}.QPNum(id.QP().Num() + 1),
 	} {

@@ -25,8 +25,6 @@ const (
 	defaultReadDepth  = 16
 	maxReadDepth      = 254 // the field is one byte, and librdmacm reserves 255
 	defaultRetryCount = 6   // Soft-RoCE takes 7 as for ever
-	maxRetries        = 7
-	maxQPNum          = 1<<24 - 1
 )
 
 // Params are what one side asks for in Connect or Accept. They are a value: each setter
@@ -36,8 +34,8 @@ type Params struct {
 	data               []byte
 	responderResources optional[int]
 	initiatorDepth     optional[int]
-	retryCount         optional[int]
-	rnrRetry           optional[int]
+	retryCount         optional[qpstate.RetryCount]
+	rnrRetry           optional[qpstate.RNRRetry]
 	qpNum              optional[qpstate.QPNum]
 	noFlowControl      bool
 	srq                bool
@@ -81,14 +79,14 @@ func (p Params) InitiatorDepth(n int) Params {
 
 // RetryCount is how often, from 0 to 7, both QPs send again for want of an acknowledgement.
 // The default is 6. Only the side that connects chooses it.
-func (p Params) RetryCount(n int) Params {
+func (p Params) RetryCount(n qpstate.RetryCount) Params {
 	p.retryCount = some(n)
 	return p
 }
 
 // RNRRetry is how often, from 0 to 7, the peer's QP sends again when this side has posted
 // no receive. The default, 7, means for ever.
-func (p Params) RNRRetry(n int) Params {
+func (p Params) RNRRetry(n qpstate.RNRRetry) Params {
 	p.rnrRetry = some(n)
 	return p
 }
@@ -119,10 +117,10 @@ func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver
 		checkData(p.data, maxData),
 		inRange("ResponderResources", p.responderResources, maxResponder, dev.Name()),
 		inRange("InitiatorDepth", p.initiatorDepth, maxInitiator, dev.Name()),
-		inRange("RetryCount", p.retryCount, maxRetries, "the protocol"),
-		inRange("RNRRetry", p.rnrRetry, maxRetries, "the protocol"),
+		inRange("RetryCount", p.retryCount, qpstate.MaxRetryCount, "the protocol"),
+		inRange("RNRRetry", p.rnrRetry, qpstate.RNRRetryForever, "the protocol"),
 	)
-	if err == nil && p.qpNum.value > maxQPNum {
+	if err == nil && p.qpNum.value > qpstate.MaxQPNum {
 		err = fmt.Errorf("QPNum is %d, but QP numbers have 24 bits", uint32(p.qpNum.value))
 	}
 	depth := defaultReadDepth
@@ -136,7 +134,7 @@ func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver
 		InitiatorDepth:     uint8(min(p.initiatorDepth.or(depth), maxInitiator)),
 		FlowControl:        !p.noFlowControl,
 		RetryCount:         uint8(p.retryCount.or(defaultRetryCount)),
-		RNRRetry:           uint8(p.rnrRetry.or(maxRetries)),
+		RNRRetry:           uint8(p.rnrRetry.or(qpstate.RNRRetryForever)),
 		SRQ:                p.srq,
 		QPNum:              p.qpNum.value,
 	}, err
@@ -147,7 +145,7 @@ func readLimits(dev *sideway.Device) (responder, initiator int) {
 	return min(limits.MaxDestReadAtomic, maxReadDepth), min(limits.MaxReadAtomic, maxReadDepth)
 }
 
-func inRange(setter string, n optional[int], limit int, whose string) error {
+func inRange[T ~int | ~uint8](setter string, n optional[T], limit T, whose string) error {
 	if n.value < 0 || n.value > limit {
 		return fmt.Errorf("%s is %d, but %s allows 0 to %d", setter, n.value, whose, limit)
 	}
@@ -168,10 +166,10 @@ type Peer struct {
 	QPNum       qpstate.QPNum
 
 	// In the TCP port space:
-	ResponderResources int // how many of our reads and atomics it serves at once
-	InitiatorDepth     int // how many of its own it has in flight
-	RetryCount         int // in a request only
-	RNRRetry           int // for our QP
+	ResponderResources int                // how many of our reads and atomics it serves at once
+	InitiatorDepth     int                // how many of its own it has in flight
+	RetryCount         qpstate.RetryCount // in a request only
+	RNRRetry           qpstate.RNRRetry   // for our QP
 	FlowControl        bool
 	SRQ                bool
 	ECE                ECE // zero if it sent none
@@ -187,8 +185,8 @@ func peerOf(e *driver.CMEvent) Peer {
 		QPNum:              e.Params.QPNum,
 		ResponderResources: int(e.Params.InitiatorDepth),
 		InitiatorDepth:     int(e.Params.ResponderResources),
-		RetryCount:         int(e.Params.RetryCount),
-		RNRRetry:           int(e.Params.RNRRetry),
+		RetryCount:         qpstate.RetryCount(e.Params.RetryCount),
+		RNRRetry:           qpstate.RNRRetry(e.Params.RNRRetry),
 		FlowControl:        e.Params.FlowControl,
 		SRQ:                e.Params.SRQ,
 		ECE:                ECE(e.ECE),
