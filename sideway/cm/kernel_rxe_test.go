@@ -121,7 +121,7 @@ func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 	require.NoError(t, id.Disconnect())
 	link.Up()
 
-	cm.SetAnswerLimit(t, 2*time.Second)
+	cm.SetAnswerLimit(t, 500*time.Millisecond)
 	again, err := near.Dial(t.Context(), server.addr.String(), cm.Params{})
 	t.Log("Dial:", err)
 	if err == nil {
