@@ -111,7 +111,7 @@ func TestRemovalOfARealDeviceEndsItsListenerAndConnections(t *testing.T) {
 	rxetest.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
 }
 
-// Under Linux 6.12 the device sends no connection message after one on a link that was down.
+// Soft-RoCE makes no connection after it has sent a message for one on a link that was down.
 func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 	link := rxetest.NewLink(t)
 	near := cm.Config{Source: link.A.Addr.String()}
