@@ -122,6 +122,7 @@ func (p *process) wait() ran {
 
 func TestMistakesExitWithTwoAndStillGiveJSON(t *testing.T) {
 	for line, want := range map[string]string{
+		"":                                   "name a command",
 		"devcies":                            "Did you mean this? devices",
 		"devices --nope":                     "unknown flag",
 		"gids --peer nowhere":                "nowhere",
