@@ -1,7 +1,6 @@
 package perf
 
 import (
-	"bytes"
 	"math/rand/v2"
 
 	"github.com/pkg/errors"
@@ -16,13 +15,12 @@ func fill(p []byte, round int) {
 	}
 }
 
+// compare reads each byte once, since writes on UC may still be landing in got.
 func compare(got, want []byte) error {
-	if bytes.Equal(got, want) {
-		return nil
+	for i, b := range got {
+		if b != want[i] {
+			return errors.Errorf("wrong data arrived: byte %d of %d is %#02x, not %#02x; suspect the device, its driver or the network", i, len(want), b, want[i])
+		}
 	}
-	i := 0
-	for got[i] == want[i] {
-		i++
-	}
-	return errors.Errorf("wrong data arrived: byte %d of %d is %#02x, not %#02x; suspect the device, its driver or the network", i, len(want), got[i], want[i])
+	return nil
 }
