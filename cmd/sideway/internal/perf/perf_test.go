@@ -1,12 +1,16 @@
 package perf
 
 import (
+	"cmp"
 	"fmt"
+	"net"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
@@ -121,13 +125,39 @@ func TestAPostListIsOneCall(t *testing.T) {
 	require.Equal(t, 1+100, dev.Calls(sidewaytest.PostSend), "the warm-up, and the round")
 }
 
+// The software device carries a request out as it is posted, so one goroutine can play both sides.
 func TestLoopsDoNotAllocate(t *testing.T) {
-	s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}
-	for _, test := range []string{"write_bw", "send_bw", "send_lat", "write_lat", "read_lat", "atomic_bw"} {
-		allocations := func(count int64) float64 {
-			return testing.AllocsPerRun(1, func() { loopback(t, s, planOf(test, func(p *Plan) { p.Sizes, p.Iterations = []int{8}, count })) })
+	const count = 40
+	s, ctx := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}, bounded(t)
+	for _, test := range slices.DeleteFunc(Tests(), func(test Test) bool { return !test.Verbs() }) {
+		near, far := net.Pipe()
+		var ends [2]*verbs
+		var joining errgroup.Group
+		for i, r := range []*session{s.session(near, true), s.session(far, false)} {
+			r.plan, r.port = planOf(test.String(), nil), must(r.choosePort())
+			ends[i] = &verbs{session: r, size: 8}
+			joining.Go(func() error { return r.join(ctx, ends[i]) })
 		}
-		require.Less(t, allocations(3000)-allocations(500), 250.0, test)
+		require.NoError(t, joining.Wait())
+		client, server, m := ends[0], ends[1], ends[0].newMeter(8, count, 0)
+		await := func() error {
+			if test.fetches() {
+				return client.await(ctx)
+			}
+			return cmp.Or(server.await(ctx), server.serve(), client.await(ctx))
+		}
+		require.Zero(t, testing.AllocsPerRun(20, func() {
+			if test.Latency {
+				m.elapsed = 0
+				must(m.rally(func(bool) error { return client.serve() }, await))
+				return
+			}
+			client.lanes[0].posted, client.lanes[0].completed = 0, 0
+			if must(client.flood(ctx, m)); test.Operation == Send {
+				var received int64
+				must(0, server.take(ctx, &received, count))
+			}
+		}), test)
 	}
 }
 
