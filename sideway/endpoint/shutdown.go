@@ -16,6 +16,7 @@ import (
 type exit struct {
 	closed    bool   // Close was called
 	leaving   bool   // either side wants the end, so nothing new is sent
+	lastAt    uint64 // the count of requests that must be acknowledged before our end; 0 until it is known
 	endPut    bool   // in the open frame, or sent
 	endAt     uint64 // the count of requests up to the frame with our end; 0 until that is posted
 	peerEnded bool
@@ -140,9 +141,21 @@ func (e *Endpoint) release(closeLink func() error) (err error) {
 	return err
 }
 
-// putEnd sends our end record, once nothing is left to go before it.
+// putEnd sends our end record, once the peer's device has acknowledged all that goes before it.
+// The end's own acknowledgement may never come, so it cannot vouch for the last messages.
 func (e *Endpoint) putEnd() {
-	if x := &e.exit; x.leaving && !x.endPut && e.transmits == 0 {
+	x, q := &e.exit, &e.sq
+	if !x.leaving || x.endPut || e.transmits > 0 {
+		return
+	}
+	if x.lastAt == 0 {
+		if e.tx.open != nil && !e.seal() || q.full() {
+			return
+		}
+		x.lastAt = q.nextID() // an empty write brings a completion, and takes no credit
+		q.track(q.batch.Write(x.lastAt, sideway.Buffer{}, sideway.RemoteBuffer{}), request{}, true)
+	}
+	if q.retired >= x.lastAt {
 		_, x.endPut = e.putRecord(recordEnd, 0)
 	}
 }
