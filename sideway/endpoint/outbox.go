@@ -1,6 +1,7 @@
 package endpoint
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"math/bits"
@@ -145,14 +146,14 @@ func (e *Endpoint) hasRoomForOffer() bool {
 func (e *Endpoint) answered(slot int, taken bool) error {
 	out := &e.out
 	t := out.offers[slot]
-	if t == nil || !taken && t.canceled == nil {
+	if t == nil || !taken && t.canceled == nil && !e.exit.peerEnded {
 		return protocolErrorf("the peer answers for slot %d, which has no such offer", slot)
 	}
 	out.offers[slot] = nil
 	out.used.remove(slot)
 	out.withdraw.remove(slot)
 	if t.offered, t.decided = false, true; !taken {
-		t.err = t.canceled
+		t.err = cmp.Or(t.canceled, ErrShutdown)
 	}
 	if t.bound {
 		out.revokes.push(t)

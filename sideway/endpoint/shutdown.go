@@ -166,11 +166,8 @@ func (e *Endpoint) peerLeft() {
 	for t := e.out.sends.head; t != nil; t = e.out.sends.head {
 		e.cancel(t, ErrShutdown)
 	}
-	for _, t := range e.out.offers {
-		if t != nil {
-			e.cancel(t, ErrShutdown)
-		}
-	}
+	// This is no cancel, which has a deadline: the peer may be reading one, for as long as that takes.
+	e.out.withdraw |= e.out.used
 }
 
 // end fails what is left, once the device has let go of it.
