@@ -103,7 +103,11 @@ func (e *Endpoint) takeRecord(r record) error {
 		if in.offered != 0 {
 			return protocolErrorf("the peer ended with an offer open")
 		}
-		e.peerLeft()
+		e.exit.peerEnded, e.exit.leaving = true, true
+		e.abandonSends()
+	case recordClosed:
+		e.exit.peerClosed = true
+		e.abandonSends()
 	case recordNotice:
 		if in.granted.notices--; in.granted.notices < 0 {
 			return protocolErrorf("the peer sent a notice without a credit")

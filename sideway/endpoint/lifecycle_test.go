@@ -2,6 +2,7 @@ package endpoint_test
 
 import (
 	"context"
+	"errors"
 	"io"
 	"net"
 	"syscall"
@@ -267,4 +268,26 @@ func TestPeersShutdownFailsANoticeThatHasNoRoom(t *testing.T) {
 	}
 	require.NoError(t, b.Shutdown(linktest.Context(t)))
 	require.ErrorIs(t, writes.Wait(linktest.Context(t), 257), endpoint.ErrShutdown)
+}
+
+func TestSidesThatBothCloseDoNotWaitForEachOthersReceives(t *testing.T) {
+	cfg, q := queued(endpoint.Config{Linger: new(20 * time.Second), EagerLimit: 64, RecvBuffer: 1024})
+	for name, op := range map[string]endpoint.Op{
+		"offers":         endpoint.Send(pattern(1, 65)),
+		"a full window":  endpoint.Send(pattern(1, 64)),
+		"unread notices": endpoint.WriteBlocks(nil).Notify(1),
+	} {
+		a, b := pairOf(t, cfg, cfg)
+		count := map[bool]int{true: 257, false: 20}[name == "unread notices"]
+		for id := range uint64(count) {
+			require.NoError(t, errors.Join(a.Post(id, op), b.Post(id, op)))
+		}
+		closed := start(a.Close)
+		require.NoError(t, errors.Join(b.Close(), <-closed), name)
+		for range 2 * count {
+			if done := next(t, q); done.Err != nil || done.ID == uint64(count-1) {
+				require.ErrorIs(t, done.Err, endpoint.ErrShutdown, name)
+			}
+		}
+	}
 }

@@ -58,7 +58,7 @@ func (e *Endpoint) putNotices() bool {
 	for list := &e.out.notices; list.head != nil; {
 		t := list.head
 		if e.tx.credits.notices == 0 {
-			if !e.exit.peerEnded {
+			if !e.exit.forsaken() {
 				break
 			}
 			e.fail(t, ErrShutdown)
@@ -146,7 +146,7 @@ func (e *Endpoint) hasRoomForOffer() bool {
 func (e *Endpoint) answered(slot int, taken bool) error {
 	out := &e.out
 	t := out.offers[slot]
-	if t == nil || !taken && t.canceled == nil && !e.exit.peerEnded {
+	if t == nil || !taken && t.canceled == nil && !e.exit.forsaken() {
 		return protocolErrorf("the peer answers for slot %d, which has no such offer", slot)
 	}
 	out.offers[slot] = nil

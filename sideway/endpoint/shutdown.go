@@ -22,9 +22,15 @@ type exit struct {
 	peerEnded bool
 	err       error // once ended; nil for a clean end
 	announces bool  // the event queue is to hear of the end
+
+	// A side that is closed, and still waits to send, says that it will receive no more.
+	closedPut, peerClosed bool
 }
 
 func (x *exit) agreed(retired uint64) bool { return x.peerEnded && x.endAt != 0 && retired >= x.endAt }
+
+// forsaken reports whether to give up what needs a receive of the peer's.
+func (x *exit) forsaken() bool { return x.peerEnded || x.peerClosed && x.leaving }
 
 // cause is the error of what cannot be sent any more.
 func (x *exit) cause() error { return cmp.Or(x.err, ErrShutdown) }
@@ -94,6 +100,7 @@ func (e *Endpoint) leave(ctx context.Context) error {
 		e.stopConnect()
 	}
 	if ctx.Err() == nil {
+		e.abandonSends()
 		e.advance()
 	}
 	if ctx.Err() != nil || !e.link.Wait(condition(func() bool { return e.phase == ended }), ctx.Done()) {
@@ -145,7 +152,13 @@ func (e *Endpoint) release(closeLink func() error) (err error) {
 // The end's own acknowledgement may never come, so it cannot vouch for the last messages.
 func (e *Endpoint) putEnd() {
 	x, q := &e.exit, &e.sq
-	if !x.leaving || x.endPut || e.transmits > 0 {
+	if !x.leaving || x.endPut {
+		return
+	}
+	if e.transmits > 0 {
+		if x.closed && !x.closedPut {
+			_, x.closedPut = e.putRecord(recordClosed, 0)
+		}
 		return
 	}
 	if x.lastAt == 0 {
@@ -160,9 +173,11 @@ func (e *Endpoint) putEnd() {
 	}
 }
 
-// peerLeft gives up what would need a receive from a peer that may never begin another.
-func (e *Endpoint) peerLeft() {
-	e.exit.peerEnded, e.exit.leaving = true, true
+// abandonSends gives up what would need a receive, if the peer may never begin another.
+func (e *Endpoint) abandonSends() {
+	if !e.exit.forsaken() {
+		return
+	}
 	for t := e.out.sends.head; t != nil; t = e.out.sends.head {
 		e.cancel(t, ErrShutdown)
 	}

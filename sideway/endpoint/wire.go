@@ -139,6 +139,7 @@ const (
 	recordDropped                    // slot: the receiver has not read it, and will not
 	recordNotice                     // the 8 bytes of Op.Notify
 	recordEnd                        // no message, offer or notice follows
+	recordClosed                     // the sender of this will begin no more receives
 )
 
 const (
@@ -146,7 +147,7 @@ const (
 	noticeLen = 8
 )
 
-var bodyLens = [...]int{recordOffer: offerLen, recordTaken: 1, recordWithdraw: 1, recordDropped: 1, recordNotice: noticeLen, recordEnd: 0}
+var bodyLens = [...]int{recordOffer: offerLen, recordTaken: 1, recordWithdraw: 1, recordDropped: 1, recordNotice: noticeLen, recordEnd: 0, recordClosed: 0}
 
 // record is a type, a length of 3 bytes, and a body.
 type record []byte
@@ -169,7 +170,7 @@ func parseRecord(p []byte) (record, error) {
 	r := record(p[:recordLen(p)])
 	switch t := r.typ(); {
 	case t == recordMessage:
-	case t == recordVoid || t > recordEnd:
+	case t == recordVoid || t > recordClosed:
 		return nil, protocolErrorf("a record has the unknown type %d", t)
 	case len(r.body()) != bodyLens[t]:
 		return nil, protocolErrorf("a record of type %d has %d bytes, not %d", t, len(r.body()), bodyLens[t])

@@ -37,6 +37,7 @@ var wrongFrames = map[string][][]byte{
 	"never spent":             {{1, 1, 0, 0, 0, 0, 0, 0}},
 	"past the end":            {frameOf([]byte{1, 0, 0, 2, 0})},
 	"unknown type 0":          {frameOf([]byte{0, 0, 0, 0})},
+	"unknown type 9":          {frameOf([]byte{9, 0, 0, 0})},
 	"has 1 bytes, not 0":      {frameOf([]byte{7, 0, 0, 1, 0})},
 	"slot 64":                 {frameOf([]byte{4, 0, 0, 1, 64})},
 	"no such offer":           {frameOf([]byte{3, 0, 0, 1, 0})},
@@ -71,7 +72,7 @@ func FuzzFrame(f *testing.F) {
 	for _, frames := range wrongFrames {
 		f.Add(frames[0])
 	}
-	f.Add(frameOf([]byte{1, 0, 0, 1, 'x'}, offerOf(3, 0, 5000), notice, []byte{4, 0, 0, 1, 3}, end))
+	f.Add(frameOf([]byte{1, 0, 0, 1, 'x'}, offerOf(3, 0, 5000), notice, []byte{4, 0, 0, 1, 3}, []byte{8, 0, 0, 0}, end))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		e := newEndpoint(nil, Config{})
 		e.peer, e.maxMessage, e.in.granted = helloOf, 1<<20, credits{16, maxNotices, helloOf.window}
