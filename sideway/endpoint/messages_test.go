@@ -364,3 +364,16 @@ func TestNoticesComeBeforeTheEnd(t *testing.T) {
 	_, err = b.RecvNotice(ctx)
 	require.Equal(t, io.EOF, err)
 }
+
+func TestNoticeOfAnEmptyWriteWaitsForTheWritesBeforeIt(t *testing.T) {
+	cfg, _ := queued(endpoint.Config{})
+	a, b := pairOf(t, cfg, endpoint.Config{})
+	target := make([]byte, large)
+	require.NoError(t, a.Post(1, endpoint.Write(pattern(1, large), export(t, b, target)).Notify(1)))
+	require.NoError(t, a.Post(2, endpoint.WriteBlocks(nil).Notify(2)))
+	for _, want := range []uint64{1, 2} {
+		value, err := b.RecvNotice(linktest.Context(t))
+		require.NoError(t, err)
+		require.Equal(t, want, value)
+	}
+}

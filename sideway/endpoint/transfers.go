@@ -23,7 +23,7 @@ type transfers struct {
 }
 
 func (e *Endpoint) beginTransfer(t *task) {
-	if t.left = t.size; t.left > 0 {
+	if t.left = t.size; t.left > 0 || t.notifies {
 		e.rma.queue.push(t)
 	} else {
 		e.settle(t)
@@ -33,6 +33,10 @@ func (e *Endpoint) beginTransfer(t *task) {
 func (e *Endpoint) postTransfers() {
 	for rma := &e.rma; rma.queue.head != nil && e.hasRoomForTransfer(); {
 		t := rma.queue.head
+		if t.left == 0 { // it has only waited for its notice's turn
+			e.settle(rma.queue.pop())
+			continue
+		}
 		if t.blocks == nil && t.buffer.MR() == nil && !e.lendBounce(t) {
 			return
 		}
