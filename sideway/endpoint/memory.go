@@ -27,13 +27,16 @@ func (e *Endpoint) Register(p []byte) (*sideway.MR, error) {
 }
 
 // Export is Register that also opens p to the peer, with sideway.RemoteRead, sideway.RemoteWrite
-// or both. Send the peer the region's Remote. Closing the region revokes it.
+// or both. With RemoteRead alone p may be read-only, such as a mapped file. Send the peer the
+// region's Remote. Closing the region revokes it.
 func (e *Endpoint) Export(p []byte, access sideway.Access) (*sideway.MR, error) {
 	if access == 0 || access&^(sideway.RemoteRead|sideway.RemoteWrite) != 0 {
 		return nil, errors.Errorf("cannot export with access %v; give RemoteRead, RemoteWrite or both", access)
 	}
-	// Memory that is only read need not be writable.
-	access |= e.bufferAccess() & sideway.WindowBind
+	// Memory that is only read need not be writable, as the kernel wants it to be for WindowBind.
+	if access&sideway.RemoteWrite != 0 {
+		access |= e.bufferAccess()
+	}
 	return e.newRegion(func() (*sideway.MR, error) { return e.pd.RegisterMR(p, access) })
 }
 
