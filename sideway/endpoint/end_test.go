@@ -3,11 +3,15 @@
 package endpoint_test
 
 import (
+	"context"
 	"io"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/endpoint"
@@ -15,7 +19,7 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-// These tests hold a software device back while a connection ends.
+// These tests end connections on software devices of their own.
 
 func TestEndIsNotOrderlyWhileAMessageIsUnacknowledged(t *testing.T) {
 	cfg, dev := onDevice(t, sidewaytest.Shape{})
@@ -51,4 +55,54 @@ func TestPeersShutdownSetsNoDeadlineForASend(t *testing.T) {
 	release()
 	require.NoError(t, next(t, q).Err)
 	require.NoError(t, <-left)
+}
+
+func TestCloseShutdownAndCancelMayRaceWithAnything(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{})
+	l := listen(t, tight(cfg))
+	for round := range 40 {
+		ctx := linktest.Context(t)
+		near, q := queued(tight(cfg))
+		a, b, err := dial(ctx, near, l)
+		require.NoError(t, err)
+		remote, inWindow := export(t, b, make([]byte, large)), registered(t, a, pattern(1, large))
+		var calls sync.WaitGroup
+		var count atomic.Uint64
+		busy := make(chan struct{})
+		untilItFails := func(call func() error) {
+			calls.Go(func() {
+				for call() == nil {
+					if count.Add(1) == uint64(1+7*round) {
+						close(busy)
+					}
+				}
+			})
+		}
+		for _, e := range []*endpoint.Endpoint{a, b} {
+			untilItFails(func() error { return e.Send(ctx, pattern(1, 10)) })
+			untilItFails(func() error { return e.Send(ctx, pattern(1, large)) })
+			untilItFails(func() error { _, err := e.RecvMessage(ctx); return err })
+		}
+		untilItFails(func() error { return a.Write(ctx, pattern(1, large), remote) })
+		var id uint64
+		untilItFails(func() error {
+			if err := a.Post(id, endpoint.Send(inWindow)); err != nil {
+				return err
+			}
+			a.Cancel(id)
+			done, err := q.Next(ctx)
+			assert.NoError(t, err)
+			assert.Equal(t, id, done.ID)
+			id++
+			return err
+		})
+		<-busy
+		limit := map[bool]context.Context{true: canceled(), false: ctx}[round%4 == 0]
+		for _, end := range []func() error{a.Close, a.Close, b.Close, func() error { return a.Shutdown(limit) }} {
+			calls.Go(func() { _ = end() }) // which of them has an error depends on the race
+		}
+		calls.Wait()
+		require.NoError(t, ctx.Err())
+		require.Zero(t, q.Poll(make([]endpoint.Completion, 1)))
+	}
 }
