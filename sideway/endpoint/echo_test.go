@@ -40,17 +40,16 @@ var roles = map[string]func(context.Context, *endpoint.Endpoint) error{
 // childQueue gets the completions of a child's posted receives.
 var childQueue endpoint.CompletionQueue
 
-func playRole(role string) int {
+func playRole(role string) error {
+	if role == actorRole {
+		return playActor()
+	}
 	l, err := patient(endpoint.Config{Bindings: endpoint.Bindings{Receive: &childQueue}}).Listen(context.Background(), os.Getenv(addressVariable))
-	if err == nil {
-		fmt.Println(l.Addr())
-		err = errors.Join(serve(context.Background(), l, roles[role]), l.Close())
-	}
 	if err != nil {
-		fmt.Fprintln(os.Stderr, err)
-		return 1
+		return err
 	}
-	return 0
+	fmt.Println(l.Addr())
+	return errors.Join(serve(context.Background(), l, roles[role]), l.Close())
 }
 
 // serve accepts one request, with some exported memory in its answer.
@@ -106,8 +105,15 @@ func stall(ctx context.Context, e *endpoint.Endpoint) error {
 	return errors.Join(e.Send(ctx, []byte("last words")), e.Send(ctx, make([]byte, 32<<20)))
 }
 
+// child is a process, with its output and input.
+type child struct {
+	*exec.Cmd
+	io.Reader
+	io.WriteCloser
+}
+
 // spawn starts a server in another process, and returns its address.
-func spawn(t testing.TB, role string) (*exec.Cmd, string) {
+func spawn(t testing.TB, role string) (child, string) {
 	program, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.Command(program)
@@ -115,11 +121,13 @@ func spawn(t testing.TB, role string) (*exec.Cmd, string) {
 	cmd.Stderr = os.Stderr
 	out, err := cmd.StdoutPipe()
 	require.NoError(t, err)
+	in, err := cmd.StdinPipe()
+	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() }) // it has most often exited
 	address, err := bufio.NewReader(out).ReadString('\n')
 	require.NoError(t, err)
-	return cmd, strings.TrimSpace(address)
+	return child{cmd, out, in}, strings.TrimSpace(address)
 }
 
 // client is connected to serve.

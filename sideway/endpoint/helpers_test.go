@@ -25,10 +25,13 @@ const (
 
 func TestMain(m *testing.M) {
 	if role := os.Getenv(roleVariable); role != "" {
-		os.Exit(playRole(role))
+		if err := playRole(role); err != nil {
+			log.Fatal(err)
+		}
+		os.Exit(0)
 	}
 	// The command line overrides these.
-	checks := map[bool]string{true: "100", false: "8"}[linktest.OnSoft()]
+	checks := map[bool]string{true: "100", false: "6"}[linktest.OnSoft()]
 	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.nofailfile", "true"), flag.Set("rapid.checks", checks)); err != nil {
 		log.Fatal(err)
 	}

@@ -27,12 +27,27 @@ func TestAcrossALink(t *testing.T) {
 	t.Run("that loses packets", func(t *testing.T) {
 		served := start(func() error { return serve(t.Context(), l, echo) })
 		c := dialServer(t, near, l.Addr().String())
+		defer func() {
+			_ = c.Shutdown(canceled()) // for a test that has failed, of which the server may know the cause
+			require.NoError(t, <-served)
+		}()
 		link.SetLoss(2)
 		defer link.SetLoss(0)
 		c.suite(t)
-		require.NoError(t, <-served)
 		require.Positive(t, link.Dropped())
 		t.Log(link.Dropped(), "packets were dropped")
+	})
+
+	t.Run("that loses packets of random scripts", func(t *testing.T) {
+		l, err := patient(tight(endpoint.Config{AckTimeout: resend})).Listen(t.Context(), netip.AddrPortFrom(link.B.Addr, 0).String())
+		require.NoError(t, err)
+		defer l.Close()
+		far, before := direct(t, &Actor{listener: l}), link.Dropped()
+		link.SetLoss(2)
+		defer link.SetLoss(0)
+		for link.Dropped() == before {
+			checkScripts(t, near, far, l.Addr().String())
+		}
 	})
 
 	t.Run("whose far host dies", func(t *testing.T) {
