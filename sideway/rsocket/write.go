@@ -52,7 +52,9 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	defer c.writing.leave()
 	for {
 		space, err := c.awaitSpace(true)
-		if err != nil {
+		if total > 0 && errors.Is(err, errPeerClosed) && exhausted(r) {
+			return total, nil // a peer that knows the length may close before r has told its end
+		} else if err != nil {
 			return total, c.opError("readfrom", err)
 		}
 		n, readErr := r.Read(space)
@@ -62,12 +64,18 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		if err := c.commit(n, n < mergeSize); err != nil {
 			return total, c.opError("readfrom", err)
 		}
-		if total += int64(n); errors.Is(readErr, io.EOF) {
+		if total += int64(n); readErr == io.EOF { //nolint:errorlint // a wrapped one is a failure, as in io.Copy
 			return total, nil
 		} else if readErr != nil {
 			return total, readErr
 		}
 	}
+}
+
+// exhausted reports whether r is at its end, and otherwise takes a byte of it.
+func exhausted(r io.Reader) bool {
+	_, err := io.ReadFull(r, make([]byte, 1))
+	return err == io.EOF //nolint:errorlint // a wrapped one is a failure
 }
 
 // awaitSpace returns some space or an error.
