@@ -5,8 +5,11 @@ import (
 	"io"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/rsocket"
 )
 
 func TestReadFromTakesOnlyEOFItselfForTheEnd(t *testing.T) {
@@ -27,5 +30,26 @@ func TestReadFromFailsOnlyIfThePeerClosedBeforeTheLastByte(t *testing.T) {
 		}
 		f.say(opControl)
 		require.ErrorIs(t, copied(), want)
+	}
+}
+
+func TestEndOfTheStreamEndsAWriteThatWaitsBehindReadFrom(t *testing.T) {
+	for want, end := range map[error]func(client, server *rsocket.Conn){
+		syscall.EPIPE:      func(client, _ *rsocket.Conn) { check(client.CloseWrite()) },
+		syscall.ECONNRESET: func(_, server *rsocket.Conn) { reset(server) },
+	} {
+		client, server := pair(t)
+		require.NoError(t, client.SetWriteDeadline(time.Now().Add(patience)))
+		source, feed := io.Pipe()
+		copied := inBackground(func() error { return errOf(client.ReadFrom(source)) })
+		must(feed.Write([]byte("a")))
+		written := inBackground(func() error { return errOf(client.Write([]byte("b"))) })
+		readN(t, server, 1)
+		end(client, server)
+		require.ErrorIs(t, written(), want)
+		require.NoError(t, feed.Close())
+		if err := copied(); err != nil {
+			require.ErrorIs(t, err, want)
+		}
 	}
 }

@@ -8,7 +8,8 @@ import (
 )
 
 // gate lets one reader, or one writer, in at a time, and holds their deadline. Unlike a mutex, it
-// can be left by those who wait at it when the deadline passes or the connection is closed.
+// can be left by those who wait at it when the deadline passes, the connection is closed, or, for
+// writers, the stream has stopped.
 type gate struct {
 	conn    *Conn
 	taken   atomic.Bool
@@ -30,8 +31,16 @@ func (g *gate) err() error {
 	return nil
 }
 
+// stopped says why a writer's turn is not worth waiting for, if it is not. It needs the lock.
+func (g *gate) stopped() error {
+	if g != &g.conn.writing || g.err() != nil {
+		return nil
+	}
+	return g.conn.out.stopped
+}
+
 // Ready is the condition for which enter waits.
-func (g *gate) Ready() bool { return !g.taken.Load() || g.err() != nil }
+func (g *gate) Ready() bool { return !g.taken.Load() || g.err() != nil || g.stopped() != nil }
 
 // enter must be followed by leave if it succeeds.
 func (g *gate) enter(block bool) error {
@@ -45,8 +54,11 @@ func (g *gate) enter(block bool) error {
 		g.queued.Add(1)
 		g.conn.link.Lock()
 		g.conn.link.Wait(g, nil)
+		err := g.stopped()
 		g.conn.link.Unlock()
-		g.queued.Add(-1)
+		if g.queued.Add(-1); err != nil {
+			return err
+		}
 	}
 }
 
