@@ -23,6 +23,7 @@ const (
 const (
 	defaultLinger  = 10 * time.Second
 	defaultBacklog = 1024
+	maxBacklog     = 1 << 20
 )
 
 // Config describes connections and listeners. The zero value works, and the two ends of a
@@ -53,7 +54,8 @@ type Config struct {
 	// TOS is the type of service that a dialer asks for. On RoCE v2 it is the DSCP times 4.
 	TOS uint8
 
-	// Backlog is how many connections may wait for Accept, 1,024 by default. Further ones are refused.
+	// Backlog is how many connections may wait for Accept, 1,024 by default and 1,048,576 at most.
+	// Further ones are refused.
 	Backlog int
 }
 
@@ -70,8 +72,8 @@ type KeepAlive struct {
 func (c Config) complete() (Config, error) {
 	c.ReadBuffer, c.WriteBuffer = cmp.Or(c.ReadBuffer, DefaultBuffer), cmp.Or(c.WriteBuffer, DefaultBuffer)
 	c.Backlog = cmp.Or(c.Backlog, defaultBacklog)
-	if c.Backlog < 0 {
-		return c, errors.Errorf("the Backlog of %d is negative; 0 takes the default", c.Backlog)
+	if c.Backlog < 0 || c.Backlog > maxBacklog {
+		return c, errors.Errorf("the Backlog of %d is outside 1 to %d; 0 takes the default", c.Backlog, maxBacklog)
 	}
 	linger := defaultLinger
 	if c.Linger != nil {

@@ -3,6 +3,7 @@ package rsocket_test
 import (
 	"context"
 	"errors"
+	"math"
 	"net"
 
 	"syscall"
@@ -54,6 +55,7 @@ func TestWrongSettingsAreRefused(t *testing.T) {
 		"keepalive":               {KeepAlive: rsocket.KeepAlive{Idle: -1}},
 		"ACK timeout":             {AckTimeout: 32},
 		"Backlog":                 {Backlog: -1},
+		"Backlog of 2147483647":   {Backlog: math.MaxInt32},
 	} {
 		require.ErrorContains(t, errOf(cfg.Listen(t.Context(), address)), words)
 		require.ErrorContains(t, errOf(cfg.Dial(t.Context(), address)), words)
