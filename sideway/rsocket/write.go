@@ -64,7 +64,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		if err := c.commit(n, n < mergeSize); err != nil {
 			return total, c.opError("readfrom", err)
 		}
-		if total += int64(n); readErr == io.EOF { //nolint:errorlint // a wrapped one is a failure, as in io.Copy
+		if total += int64(n); readErr == io.EOF { // a wrapped one is a failure, as in io.Copy
 			return total, nil
 		} else if readErr != nil {
 			return total, readErr
@@ -75,7 +75,7 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 // exhausted reports whether r is at its end, and otherwise takes a byte of it.
 func exhausted(r io.Reader) bool {
 	_, err := io.ReadFull(r, make([]byte, 1))
-	return err == io.EOF //nolint:errorlint // a wrapped one is a failure
+	return err == io.EOF
 }
 
 // awaitSpace returns some space or an error.
