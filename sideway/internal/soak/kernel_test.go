@@ -1,0 +1,49 @@
+//go:build linux && rxe
+
+package soak
+
+import (
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/rxetest"
+)
+
+func newNetwork(t *testing.T) *network {
+	link := rxetest.NewLink(t)
+	open := func(name string) *sideway.Device {
+		dev, err := sideway.Open(name)
+		require.NoError(t, err)
+		t.Cleanup(func() { require.NoError(t, dev.Close()) })
+		return dev
+	}
+	lose := func(on bool, percent float64) {
+		if !on {
+			percent = 0
+		}
+		link.SetLoss(percent)
+	}
+	net := &network{
+		near: open(link.A.Device), far: open(link.B.Device),
+		setLoss: func(on bool) { lose(on, 2) },
+		setLink: func(up bool) {
+			if up {
+				link.Up()
+			} else {
+				link.Down()
+			}
+		},
+		dropped: link.Dropped,
+		kernel: func() string {
+			return fmt.Sprint(rxetest.Resources(t, rxetest.Device), rxetest.Resources(t, link.A.Device), rxetest.Resources(t, link.B.Device))
+		},
+	}
+	if rxetest.Kernel(t) == "6.12" {
+		// There, a management packet sent while the link is down leaves QP 1 in ERR for good.
+		net.cut = func(up bool) { lose(!up, 100) }
+	}
+	return net
+}

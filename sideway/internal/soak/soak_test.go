@@ -1,0 +1,232 @@
+//go:build linux
+
+package soak
+
+import (
+	"context"
+	"errors"
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"runtime"
+	"runtime/debug"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
+)
+
+var (
+	duration = flag.Duration("soak", 2*time.Second, "how long to go on")
+	seed     = flag.Uint64("seed", 1, "seeds the sizes, the data and the faults")
+)
+
+const (
+	longestRound = 30 * time.Second
+	// hang is how long one session may take. The slowest honest end is the connection manager's own timeout.
+	hang = 3 * time.Minute
+	// The Go heap and the resident set may end this far above where the second round left them.
+	heapSlack     = 4 << 20
+	residentSlack = 48 << 20
+)
+
+func TestMain(m *testing.M) {
+	if os.Getenv(victimVariable) != "" {
+		runVictim()
+	}
+	linktest.Main(m)
+}
+
+// network is two devices with a link between them that can be made to misbehave.
+type network struct {
+	near, far *sideway.Device
+	setLoss   func(on bool)
+	setLink   func(up bool)
+	// cut stands in for setLink before the end, where the connection manager may not outlive a flap.
+	cut       func(up bool)
+	lastRound bool
+	// dropped counts lost packets, where that can be done.
+	dropped func() int
+	// kernel describes what the kernel holds.
+	kernel func() string
+}
+
+// weather counts up when a fault begins and when it is over. A session may fail only if it met one.
+type weather struct{ changes atomic.Uint64 }
+
+func (w *weather) during(fault func()) {
+	w.changes.Add(1)
+	fault()
+	w.changes.Add(1)
+}
+
+func (w *weather) calmSince(changes uint64) bool {
+	return changes%2 == 0 && w.changes.Load() == changes
+}
+
+// target is a server, and the way to it.
+type target struct {
+	name    string
+	dev     *sideway.Device
+	ports   atomic.Pointer[ports]
+	weather weather
+}
+
+type tally struct{ sessions, broken, bytes, kills, flaps, losses atomic.Int64 }
+
+func TestSoak(t *testing.T) {
+	net, home := newNetwork(t), sidewaytest.Open(t)
+	for _, dev := range []*sideway.Device{net.near, net.far, home} {
+		sidewaytest.CheckLeaks(t, dev)
+	}
+	var (
+		total    tally
+		baseline holdings
+	)
+	length := min(*duration/2, longestRound)
+	for round, start := uint64(1), time.Now(); !net.lastRound && !t.Failed(); round++ {
+		net.lastRound = round >= 2 && time.Since(start)+length >= *duration
+		runRound(t, net, home, rand.New(rand.NewPCG(*seed, round)), length, &total)
+		now := settle(t, net, baseline, round > 1)
+		t.Logf("round %d: %v", round, now)
+		if round == 1 || round == 2 && !net.lastRound {
+			baseline = now
+		}
+		require.Less(t, now.heap, baseline.heap+heapSlack, "the heap grows")
+		require.Less(t, now.resident, baseline.resident+residentSlack, "the resident set grows")
+	}
+	t.Logf("%d sessions were whole and %d met a fault; %d MiB verified; %d kills, %d flaps, %d spells of loss, %d drops counted",
+		total.sessions.Load(), total.broken.Load(), total.bytes.Load()>>20, total.kills.Load(), total.flaps.Load(), total.losses.Load(), net.dropped())
+	require.Positive(t, total.sessions.Load())
+}
+
+// runRound has one server across the bad link, and one in a process that keeps being killed.
+func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Rand, length time.Duration, total *tally) {
+	far, victim := &target{name: "across the link", dev: net.near}, &target{name: "in the victim", dev: home}
+	served, stop, err := serve(net.far)
+	require.NoError(t, err)
+	defer stop()
+	far.ports.Store(&served)
+	kill := startVictim(t, victim)
+	defer func() { kill() }()
+
+	over, end := context.WithCancel(t.Context())
+	var clients sync.WaitGroup
+	defer clients.Wait()
+	defer end()
+	for _, to := range []*target{far, victim} {
+		for name, session := range sessions {
+			own := rand.New(rand.NewPCG(random.Uint64(), 0))
+			clients.Go(func() { repeat(over, t, to, name, session, own, total) })
+		}
+	}
+
+	pause := func(most time.Duration) { time.Sleep(time.Duration(random.Int64N(int64(min(most, length/4))))) }
+	flap := func(setLink func(up bool)) {
+		total.flaps.Add(1)
+		far.weather.during(func() {
+			setLink(false)
+			pause(3 * time.Second)
+			setLink(true)
+		})
+	}
+	if net.lastRound {
+		defer flap(net.setLink) // before the clients end
+	}
+	for start := time.Now(); time.Since(start) < length; {
+		pause(4 * time.Second)
+		switch fault := random.IntN(3); {
+		case fault == 0:
+			total.kills.Add(1)
+			victim.weather.during(func() {
+				kill()
+				kill = startVictim(t, victim)
+			})
+		case fault == 1 && net.cut != nil:
+			flap(net.cut)
+		case fault == 1:
+			flap(net.setLink)
+		default: // which is no excuse: sessions must survive it
+			total.losses.Add(1)
+			net.setLoss(true)
+			pause(3 * time.Second)
+			net.setLoss(false)
+		}
+	}
+}
+
+func repeat(over context.Context, t *testing.T, to *target, name string, run session, random *rand.Rand, total *tally) {
+	for over.Err() == nil {
+		changes := to.weather.changes.Load()
+		watchdog := time.AfterFunc(hang, func() {
+			debug.SetTraceback("all")
+			panic(fmt.Sprintf("%s %s hangs", name, to.name))
+		})
+		start := time.Now()
+		n, err := run(over, to.dev, *to.ports.Load(), random)
+		watchdog.Stop()
+		if took := time.Since(start); took > longestRound/2 {
+			t.Logf("%s %s took %v: %v", name, to.name, took.Round(time.Second), err)
+		}
+		total.bytes.Add(int64(n))
+		switch {
+		case err == nil:
+			total.sessions.Add(1)
+		case errors.Is(err, context.Canceled) && over.Err() != nil && !isCorruption(err):
+		case isCorruption(err) || to.weather.calmSince(changes):
+			t.Errorf("%s %s, after %d good bytes: %v", name, to.name, n, err)
+			return
+		default:
+			total.broken.Add(1)
+			time.Sleep(50 * time.Millisecond) // or refusals would be all that is tested
+		}
+	}
+}
+
+// counts must come back exactly.
+type counts struct {
+	goroutines, descriptors int
+	kernel                  string
+}
+
+type holdings struct {
+	counts
+	heap, resident uint64
+}
+
+func (h holdings) String() string {
+	return fmt.Sprintf("%d goroutines, %d descriptors, heap %d KiB, resident %d KiB, kernel %s",
+		h.goroutines, h.descriptors, h.heap>>10, h.resident>>10, h.kernel)
+}
+
+// settle waits for what a round has left to end, and measures the rest. Without a baseline,
+// that is when the counts stop falling.
+func settle(t *testing.T, net *network, baseline holdings, haveBaseline bool) (h holdings) {
+	for start := time.Now(); ; time.Sleep(200 * time.Millisecond) {
+		before := h.counts
+		descriptors, err := os.ReadDir("/proc/self/fd")
+		require.NoError(t, err)
+		h.counts = counts{runtime.NumGoroutine(), len(descriptors), net.kernel()}
+		if h.counts == before && (!haveBaseline || h.goroutines <= baseline.goroutines && h.descriptors <= baseline.descriptors && h.kernel == baseline.kernel) {
+			break
+		}
+		require.Less(t, time.Since(start), hang/2, "still %v, after %v", h, baseline)
+	}
+	debug.FreeOSMemory()
+	var stats runtime.MemStats
+	runtime.ReadMemStats(&stats)
+	statm, err := os.ReadFile("/proc/self/statm")
+	require.NoError(t, err)
+	var size, pages uint64
+	_, err = fmt.Sscan(string(statm), &size, &pages)
+	require.NoError(t, err)
+	h.heap, h.resident = stats.HeapAlloc, pages*uint64(os.Getpagesize())
+	return h
+}
