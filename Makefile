@@ -31,7 +31,7 @@ CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
 
 .NOTPARALLEL:
-.PHONY: test test-soft test-races test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
+.PHONY: soak check-install test test-soft test-races test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
 	check-format check-tidy check-generated vet lint cross help
 
 test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
@@ -62,6 +62,15 @@ proptest-long: deps rxevm ## over 100,000 transitions and 10,000 programs agains
 
 mutants: deps rxevm ## break the transition table and soft0, and require that the property tests notice
 	proptest/testdata/mutants/run "$(RXEVM)" $(KERNELS)
+
+SOAK ?= 20m
+soak: deps rxevm ## SOAK of mixed traffic, kills, loss and flaps, on soft0 and on rxe0 at once
+	SIDEWAY_DEVICE=soft0 go test -count=1 -timeout 0 -v ./sideway/internal/soak -soak $(SOAK) & soft=$$!; \
+	SIDEWAY_DEVICE=rxe0 go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $(lastword $(KERNELS)) -timeout 0" \
+		./sideway/internal/soak -soak $(SOAK); rxe=$$?; wait $$soft && exit $$rxe
+
+check-install: ## go get and go install the module from outside, by git and by a file proxy
+	.ci/check-install
 
 bench: export BENCH_FILTER := $(value FILTER)
 bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUNT and KERNEL

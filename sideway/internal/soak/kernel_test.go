@@ -26,7 +26,7 @@ func newNetwork(t *testing.T) *network {
 		}
 		link.SetLoss(percent)
 	}
-	net := &network{
+	return &network{
 		near: open(link.A.Device), far: open(link.B.Device),
 		setLoss: func(on bool) { lose(on, 2) },
 		setLink: func(up bool) {
@@ -36,14 +36,11 @@ func newNetwork(t *testing.T) *network {
 				link.Down()
 			}
 		},
+		// After a management packet was sent on a link that is down, Soft-RoCE makes no connection again.
+		cut:     func(up bool) { lose(!up, 100) },
 		dropped: link.Dropped,
 		kernel: func() string {
 			return fmt.Sprint(rxetest.Resources(t, rxetest.Device), rxetest.Resources(t, link.A.Device), rxetest.Resources(t, link.B.Device))
 		},
 	}
-	if rxetest.Kernel(t) == "6.12" {
-		// There, a management packet sent while the link is down leaves QP 1 in ERR for good.
-		net.cut = func(up bool) { lose(!up, 100) }
-	}
-	return net
 }
