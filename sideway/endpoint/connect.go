@@ -139,6 +139,9 @@ func (e *Endpoint) install(p plan) error {
 	e.tx = transmitter{frames: buffers(p.Recvs), inline: p.Inline}
 	e.rma.chunk, e.rma.bounce = p.chunk, buffers(bounceBuffers)
 	e.mem.useWindows = trustsWindows(e.Device())
+	if isSoftRoCE(e.Device()) {
+		e.rma.witness = part(e.rma.bounce[0], p.eagerLimit, 1) // a bounce buffer needs no room for headers
+	}
 	e.in.frames, e.in.reposts = buffers(p.Recvs), e.link.QP().RecvBatch()
 	e.in.granted = credits{p.Recvs, maxNotices, window}
 	for i := range e.in.frames {

@@ -100,7 +100,7 @@ func (e *Endpoint) seal() bool {
 	if e.exit.endPut && e.exit.endAt == 0 {
 		e.exit.endAt, signal = id, true
 	}
-	q.track(send, request{frame: !inline}, signal)
+	q.track(send, request{frame: !inline}, signal || id == e.exit.lastAt)
 	tx.open, tx.hasData, tx.urgent = nil, false, false
 	e.ring() // an inline frame is free once it is posted
 	return true

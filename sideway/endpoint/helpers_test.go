@@ -160,7 +160,17 @@ func pattern(seed, size int) []byte {
 
 func requireBytes(t require.TestingT, want, got []byte) {
 	require.Equal(t, len(want), len(got), "length")
-	require.True(t, bytes.Equal(want, got), "the %d bytes differ", len(want))
+	if bytes.Equal(want, got) {
+		return
+	}
+	first, last := 0, len(want)-1
+	for want[first] == got[first] {
+		first++
+	}
+	for want[last] == got[last] {
+		last--
+	}
+	require.Failf(t, "wrong bytes", "%d to %d of %d differ, and start with %x", first, last, len(want), got[first:min(first+16, last+1)])
 }
 
 func requireMessage(t testing.TB, e *endpoint.Endpoint, want []byte) {

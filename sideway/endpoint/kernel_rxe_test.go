@@ -80,6 +80,12 @@ func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
 	rxetest.AwaitResources(t, rxetest.Device, before)
 }
 
+func TestReadOnSoftRoCEIsConfirmedByALaterRequest(t *testing.T) {
+	a, b := pairOf(t, endpoint.Config{}, endpoint.Config{})
+	require.NoError(t, a.Read(linktest.Context(t), []byte{0}, export(t, b, []byte{1})))
+	require.EqualValues(t, 2, endpoint.StateOf(a).Requests)
+}
+
 func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
 	endpoint.TrustAllWindows(t)
 	dev, err := sideway.Open(rxetest.Device)

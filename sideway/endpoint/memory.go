@@ -81,10 +81,10 @@ type memory struct {
 // Soft-RoCE checks only the bounds of the region behind one, and runs a bind again, to fail,
 // when it resends what was posted before.
 var trustsWindows = func(dev *sideway.Device) bool {
-	const softRoCE = 0xffffff
-	attrs := dev.Attributes()
-	return attrs.Features.MemoryWindows && attrs.VendorID != softRoCE
+	return dev.Attributes().Features.MemoryWindows && !isSoftRoCE(dev)
 }
+
+func isSoftRoCE(dev *sideway.Device) bool { return dev.Attributes().VendorID == 0xffffff }
 
 // keep notes a region for close, and forgets those that the caller has closed.
 func (m *memory) keep(mr *sideway.MR) {

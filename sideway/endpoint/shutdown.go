@@ -162,11 +162,11 @@ func (e *Endpoint) putEnd() {
 		return
 	}
 	if x.lastAt == 0 {
-		if e.tx.open != nil && !e.seal() || q.full() {
+		// A last frame, empty if need be, brings the completion.
+		if x.lastAt = q.nextID(); !e.reserve(0) || !e.seal() {
+			x.lastAt = 0
 			return
 		}
-		x.lastAt = q.nextID() // an empty write brings a completion, and takes no credit
-		q.track(q.batch.Write(x.lastAt, sideway.Buffer{}, sideway.RemoteBuffer{}), request{}, true)
 	}
 	if q.retired >= x.lastAt {
 		_, x.endPut = e.putRecord(recordEnd, 0)

@@ -20,6 +20,11 @@ type transfers struct {
 	inFlight int              // bytes
 	moved    uint64           // bytes, ever
 	bounce   []sideway.Buffer // free ones, through which a small []byte is copied rather than registered
+
+	// Soft-RoCE reports success for a read that it gives up when a resent answer comes out of
+	// sequence, and then stops the QP. There a read counts only once a later one, into this
+	// byte, has succeeded. An empty write would not do: behind one, it refuses to answer a read again.
+	witness sideway.Buffer
 }
 
 func (e *Endpoint) beginTransfer(t *task) {
@@ -89,11 +94,15 @@ func (e *Endpoint) postChunks(t *task) {
 		unsignaled += local.Len()
 		more = t.left > 0 && q.dataRoom() > 1 && rma.inFlight < maxInFlight
 		// The keepalive takes completions for signs of life, so long transfers bring them often.
-		signal := !more || unsignaled >= maxChunk
+		confirm := rma.witness.Len() > 0 && t.kind != KindWrite && t.left == 0
+		signal := !confirm && (!more || unsignaled >= maxChunk)
 		if signal {
 			unsignaled = 0
 		}
 		q.track(added, request{task: t, bytes: local.Len()}, signal)
+		if confirm {
+			q.track(q.batch.Read(q.nextID(), rma.witness, remote.Range(0, 1)), request{task: t}, true)
+		}
 	}
 }
 
