@@ -1,6 +1,7 @@
 package rsocket_test
 
 import (
+	"errors"
 	"io"
 	"net"
 	"syscall"
@@ -26,6 +27,19 @@ func TestDataAndEOFSurviveTheDisconnectThatOvertakesThem(t *testing.T) {
 		require.ErrorIs(t, errOf(server.Write([]byte{1})), syscall.EPIPE)
 		require.NoError(t, server.CloseWrite())
 		require.NoError(t, server.Close())
+	}
+}
+
+func TestWriteAfterACleanCloseIsABrokenPipe(t *testing.T) {
+	for range scaled(30, 2) {
+		client, server := pair(t)
+		// A caller that keeps polling leaves the CQ unarmed, so the disconnect is heard of first.
+		for range scaled(1000, 10) {
+			require.NoError(t, errors.Join(errOf(client.Write([]byte{1})), errOf(server.Read(make([]byte, 1)))))
+		}
+		require.NoError(t, client.Close())
+		require.Eventually(t, func() bool { return errOf(server.Write([]byte{1})) != nil }, patience, tick)
+		require.ErrorIs(t, errOf(server.Write([]byte{1})), syscall.EPIPE)
 	}
 }
 

@@ -216,6 +216,7 @@ func (c *Conn) run() {
 			}
 		case <-c.id.Done():
 			c.Lock()
+			c.drain() // the peer's last word says more than its disconnect
 			c.Fail(c.idError())
 		}
 		alive = c.err == nil
