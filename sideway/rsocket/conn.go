@@ -122,20 +122,18 @@ func (c *Conn) SetKeepAlive(k KeepAlive) error {
 	return c.locked("set", func() error { return c.link.SetKeepAlive(link.KeepAlive(k)) })
 }
 
-// WaitReadable waits until a read would not block, because there are bytes, or the stream has
-// ended or broken. It fails when the context ends, at the read deadline, and on Close.
-func (c *Conn) WaitReadable(ctx context.Context) error {
-	return c.await(ctx, &c.reading, (*readable)(c))
-}
+// WaitReadable waits until a read would not block: no other is in progress, and there are bytes or
+// the stream has ended or broken. It fails when the context ends, at the read deadline, and on Close.
+func (c *Conn) WaitReadable(ctx context.Context) error { return c.await(ctx, &c.reading) }
 
 // WaitWritable is WaitReadable for a write of at least one byte.
-func (c *Conn) WaitWritable(ctx context.Context) error {
-	return c.await(ctx, &c.writing, (*writable)(c))
-}
+func (c *Conn) WaitWritable(ctx context.Context) error { return c.await(ctx, &c.writing) }
 
-func (c *Conn) await(ctx context.Context, g *gate, cond link.Condition) error {
+func (c *Conn) await(ctx context.Context, g *gate) error {
+	g.queued.Add(1)
+	defer g.queued.Add(-1)
 	return c.locked("wait", func() error {
-		if !c.link.Wait(cond, ctx.Done()) {
+		if !c.link.Wait((*passable)(g), ctx.Done()) {
 			return ctx.Err()
 		}
 		return g.err()

@@ -108,6 +108,20 @@ func TestSlowReaderSlowsTheWriter(t *testing.T) {
 	require.Equal(t, rsocket.ErrWouldBlock, err)
 }
 
+func TestWaitWritableWaitsForAnotherWritersTurn(t *testing.T) {
+	client, _ := pair(t)
+	source, feed := io.Pipe()
+	copied := inBackground(func() error { return errOf(client.ReadFrom(source)) })
+	must(feed.Write([]byte{1}))
+	brief, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, client.WaitWritable(brief), context.DeadlineExceeded)
+
+	writable := inBackground(func() error { return client.WaitWritable(linktest.Context(t)) })
+	require.NoError(t, errors.Join(feed.Close(), copied(), writable()))
+	require.NoError(t, errOf(client.TryWrite([]byte{2})))
+}
+
 func TestTryReadNeverBlocks(t *testing.T) {
 	client, server := pair(t)
 	p := make([]byte, 8)

@@ -5,6 +5,8 @@ import (
 	"os"
 	"sync/atomic"
 	"time"
+
+	"github.com/rdma/rdma/sideway/internal/link"
 )
 
 // gate lets one reader, or one writer, in at a time, and holds their deadline. Unlike a mutex, it
@@ -12,6 +14,7 @@ import (
 // writers, the stream has stopped.
 type gate struct {
 	conn    *Conn
+	behind  link.Condition // what a call waits for once it is in
 	taken   atomic.Bool
 	queued  atomic.Int32
 	expired atomic.Bool
@@ -41,6 +44,11 @@ func (g *gate) stopped() error {
 
 // Ready is the condition for which enter waits.
 func (g *gate) Ready() bool { return !g.taken.Load() || g.err() != nil || g.stopped() != nil }
+
+// passable is the condition that a call would wait neither at the gate nor behind it.
+type passable gate
+
+func (g *passable) Ready() bool { return (*gate)(g).Ready() && g.behind.Ready() }
 
 // enter must be followed by leave if it succeeds.
 func (g *gate) enter(block bool) error {

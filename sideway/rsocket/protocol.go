@@ -21,7 +21,8 @@ func newConn(l *link.Conn, cfg Config) (*Conn, error) {
 		return nil, err
 	}
 	c := &Conn{link: l, sends: l.QP().Batch(), depth: granted.Sends, inline: granted.Inline, linger: *cfg.Linger}
-	c.reading.conn, c.writing.conn = c, c
+	c.reading.conn, c.reading.behind = c, (*readable)(c)
+	c.writing.conn, c.writing.behind = c, (*writable)(c)
 	c.out.noDelay = cfg.NoDelay
 	return c, link.Control(func() error {
 		if err := c.out.init(l, cfg.WriteBuffer); err != nil {

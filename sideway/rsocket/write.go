@@ -44,7 +44,8 @@ func (c *Conn) write(p []byte, block bool) (n int, err error) {
 }
 
 // ReadFrom writes what r gives, which it reads straight into the send buffer, until io.EOF. Other
-// writes wait meanwhile. An error of r's is returned as it is.
+// writes wait meanwhile. It asks r for more, or for its end, only while the peer has room, so a
+// deadline loses none of r's bytes. An error of r's is returned as it is.
 func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	if err := c.writing.enter(true); err != nil {
 		return 0, c.opError("readfrom", err)
