@@ -56,7 +56,7 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 			}
 			return failure
 		}, func(name string, err error) {
-			r.Broken = append(r.Broken, deviceEntry{Name: name, outcome: outcome{err.Error()}})
+			r.Broken = append(r.Broken, deviceEntry{Name: name, outcome: outcome{reason(err)}})
 		})
 		return cmp.Or(r.print(a.text()), err)
 	})

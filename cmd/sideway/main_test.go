@@ -123,7 +123,8 @@ func (p *process) wait() ran {
 func TestMistakesExitWithTwoAndStillGiveJSON(t *testing.T) {
 	for line, want := range map[string]string{
 		"":                                   "name a command",
-		"devcies":                            "Did you mean this? devices",
+		"devcies":                            `"sideway" (did you mean devices?); see`,
+		"d":                                  "(did you mean devices or doctor?)",
 		"devices --nope":                     "unknown flag",
 		"gids --peer nowhere":                "nowhere",
 		"explain":                            "nothing to explain",
@@ -134,6 +135,7 @@ func TestMistakesExitWithTwoAndStillGiveJSON(t *testing.T) {
 		"perf write_bw localhost --loopback": "either a host or --loopback",
 		"perf server localhost":              "use --bind",
 		"perf write_bw -s 0":                 "from 1 to 1G",
+		"perf write_bw -s 99999T":            "from 1 to 1G",
 		"perf write_bw -a -s 1":              "either -a or -s",
 		"perf write_bw -n 5 -D 1":            "either a count",
 		"perf write_bw -n 0":                 "at least 1",
@@ -207,6 +209,7 @@ func TestABrokenDeviceHidesNoOther(t *testing.T) {
 		r := command(t, name, "nope0", device(), "--json").exits(t, exitFailure)
 		require.NotEmpty(t, decoded[outcome](t, r).Error)
 		require.Contains(t, r.stdout, "nope0")
+		require.NotContains(t, r.stdout, "sideway: ")
 		require.Contains(t, r.stdout, `"`+device()+`"`)
 	}
 }

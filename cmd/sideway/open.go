@@ -75,7 +75,7 @@ func (a *app) eachDevice(names []string, visit func(*sideway.Device) error, brok
 		}
 		if err != nil {
 			broken(name, err)
-			failures = append(failures, strings.TrimPrefix(err.Error(), "sideway: "))
+			failures = append(failures, reason(err))
 		}
 	}
 	if len(failures) > 0 {

@@ -194,7 +194,7 @@ func (s sizes) Set(text string) error {
 	for part := range strings.SplitSeq(strings.ToLower(text), ",") {
 		match := sizeForm.FindStringSubmatch(part)
 		if match == nil || len(*s.list) > 0 && len(part) == 3 && part[0] == '0' { // as in 4,096
-			return errors.New("give sizes such as 4096, 64K or 1MiB, with commas only between them")
+			return errors.New("give sizes from 1 to 1G, such as 4096, 64K or 1MiB, with commas only between them")
 		}
 		if strings.HasPrefix(match[1], "0x") {
 			match[1] += "p0"

@@ -44,7 +44,8 @@ func TestPerftestsFlags(t *testing.T) {
 	require.Len(t, all.Results, 10)
 
 	for _, flag := range []string{"-x99", "-i9", "-dnope0"} {
-		require.NotEmpty(t, decoded[outcome](t, command(t, "perf", "read_lat", "--loopback", flag, "--json").exits(t, exitFailure)).Error)
+		r := command(t, "perf", "read_lat", "--loopback", flag, "--json").exits(t, exitFailure)
+		require.Equal(t, r.stderr, "sideway: "+decoded[outcome](t, r).Error+"\n")
 	}
 }
 
