@@ -135,6 +135,9 @@ func (ch *Channel) remove(id *ID) {
 
 // Close closes the channel's ids, and wakes those who wait in Next.
 func (ch *Channel) Close() error {
+	if ch == nil {
+		return nil
+	}
 	ch.mu.Lock()
 	ch.closed = true
 	ch.wake()

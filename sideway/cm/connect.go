@@ -178,14 +178,18 @@ func (id *ID) notify() error {
 
 // Disconnect ends the connection: the id's QP goes to ERR, which flushes what is posted, and the peer
 // is told. It does not wait for the peer, and does nothing on an id that has ended. Wait for the
-// completions of sends first, or they may be lost.
+// completions of sends first, or they may be lost. An Accept that waits fails with ErrDisconnected.
 func (id *ID) Disconnect() error {
 	const op = "disconnect from"
 	err := id.call(op, func() error {
 		if id.datagram() {
 			return errors.New("an id in the UDP port space has no connection; close it")
 		}
-		_ = id.fail(opConnection, ErrDisconnected) // which is no failure of this call
+		why := id.fail(opConnection, ErrDisconnected) // which is no failure of this call
+		if id.blocking && id.currentPhase() == accepting {
+			// No event comes until the peer is ready, which it may never be.
+			id.channel.push(Event{Type: Disconnected, ID: id, Err: why})
+		}
 		return nil
 	}, established, accepting)
 	if id.ended() != nil {

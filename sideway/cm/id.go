@@ -321,7 +321,7 @@ func (id *ID) release() error {
 // that PD. It rejects or disconnects the peer, but does not wait for it; sends that have not
 // completed may be lost. Calls that wait on the id return.
 func (id *ID) Close() error {
-	if id.channel == nil {
+	if id == nil || id.channel == nil {
 		return nil
 	}
 	id.mu.Lock()

@@ -75,7 +75,12 @@ func (l *Listener) Device() *sideway.Device { return l.id.Device() }
 func (l *Listener) Err() error { return l.id.ended() }
 
 // Close frees the port, rejects the requests that Next has not given out, and wakes those who wait.
-func (l *Listener) Close() error { return l.id.Close() }
+func (l *Listener) Close() error {
+	if l == nil {
+		return nil
+	}
+	return l.id.Close()
+}
 
 // Listen makes a bound id of the event style give a ConnectRequest for each request. Up to backlog
 // of them may wait in the channel, and further ones are rejected; 0 takes that of the Config.

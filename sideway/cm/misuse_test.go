@@ -2,6 +2,7 @@ package cm_test
 
 import (
 	"context"
+	"io"
 	"net/netip"
 	"sync"
 	"testing"
@@ -67,4 +68,10 @@ func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
 		require.Error(rt, client.Err())
 		require.Empty(rt, bridge.OpenObjects(dev))
 	})
+}
+
+func TestClosingWhatWasNeverMadeDoesNothing(t *testing.T) {
+	for _, unmade := range []io.Closer{(*cm.ID)(nil), (*cm.Listener)(nil), (*cm.Channel)(nil), new(cm.ID), new(cm.Listener)} {
+		require.NoError(t, unmade.Close(), "%T", unmade)
+	}
 }

@@ -217,12 +217,12 @@ func TestShortFormsDoNotAllocate(t *testing.T) {
 	}))
 }
 
-func TestDisconnectBeforeThePeerIsReadyStillReachesIt(t *testing.T) {
+func TestDisconnectBeforeThePeerIsReadyEndsAcceptAndStillReachesThePeer(t *testing.T) {
 	h := connectByHand(t)
 	require.NoError(t, h.server.Disconnect())
+	require.ErrorIs(t, h.accepted(), cm.ErrDisconnected, "Accept must not wait for the peer")
 	require.NoError(t, h.client.Establish())
 	require.ErrorIs(t, awaitEnd(t, h.client), cm.ErrDisconnected)
-	require.NoError(t, h.accepted())
 
 	h = connectByHand(t)
 	require.NoError(t, h.server.Disconnect())
