@@ -42,7 +42,11 @@ func serve(ctx context.Context, dev *sideway.Device, address string, out, log io
 	for {
 		ep, err := listener.Next(ctx)
 		if err != nil {
-			return err
+			if ctx.Err() != nil || listener.Err() != nil {
+				return err
+			}
+			fmt.Fprintln(log, err) // only that request has failed
+			continue
 		}
 		clients.Go(func() {
 			defer ep.Close()

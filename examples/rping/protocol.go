@@ -136,15 +136,33 @@ func (o options) serve(ctx context.Context, cfg cm.Config, address string) error
 	}
 	defer l.Close()
 	fmt.Fprintln(o.out, "listening on", l.Addr())
+	if o.persistent {
+		return o.serveAll(ctx, l)
+	}
+	id, err := l.Next(ctx)
+	if err != nil {
+		return err
+	}
+	return errors.Join(l.Close(), o.answer(ctx, id))
+}
+
+// listener is what serveAll needs of a *cm.Listener.
+type listener interface {
+	Next(context.Context) (*cm.ID, error)
+	Err() error
+}
+
+func (o options) serveAll(ctx context.Context, l listener) error {
 	var clients sync.WaitGroup
 	defer clients.Wait()
 	for {
 		id, err := l.Next(ctx)
 		if err != nil {
-			return err
-		}
-		if !o.persistent {
-			return errors.Join(l.Close(), o.answer(ctx, id))
+			if ctx.Err() != nil || l.Err() != nil {
+				return err
+			}
+			fmt.Fprintln(o.out, err) // only that request has failed
+			continue
 		}
 		clients.Go(func() {
 			if err := o.answer(ctx, id); err != nil && ctx.Err() == nil {

@@ -3,6 +3,8 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
+	"fmt"
 	"io"
 	"net/netip"
 	"os"
@@ -92,6 +94,35 @@ func TestPersistentServerOutlivesAWrongClient(t *testing.T) {
 	served, err := wait()
 	require.ErrorIs(t, err, context.Canceled)
 	assert.Contains(t, served, "is the peer an rping?")
+}
+
+// flaky is a listener whose first request fails.
+type flaky struct {
+	*cm.Listener
+	failed bool
+}
+
+func (l *flaky) Next(ctx context.Context) (*cm.ID, error) {
+	if !l.failed {
+		l.failed = true
+		return nil, errors.New("no device for this request")
+	}
+	return l.Listener.Next(ctx)
+}
+
+func TestPersistentServerOutlivesAFailedRequestButNotItsListener(t *testing.T) {
+	l, err := cm.Listen(host(t) + ":0")
+	require.NoError(t, err)
+	var out strings.Builder
+	served := make(chan error, 1)
+	go func() {
+		defer l.Close()
+		served <- options{out: &out}.serveAll(t.Context(), &flaky{Listener: l})
+	}()
+	require.NoError(t, execute(t.Context(), io.Discard, "-cV", "-a", host(t), "-p", fmt.Sprint(l.Addr().Port()), "-C", "1"))
+	require.NoError(t, l.Close())
+	require.ErrorIs(t, <-served, sideway.ErrClosed)
+	assert.Contains(t, out.String(), "no device for this request")
 }
 
 func TestWrongFlagsSayWhatToGive(t *testing.T) {
