@@ -3,34 +3,23 @@ package main
 import (
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/rdma/rdma/examples/internal/pingpong/pingpongtest"
 )
 
 func TestMain(m *testing.M) { pingpongtest.Main(m, main) }
 
 func TestPlaysAgainstItself(t *testing.T) {
-	for flags, result := range map[string]string{
+	pingpongtest.Plays(t, map[string]string{
 		"-n 20 -c":                          "\n163840 bytes in",
 		"-ecN -n 50 -r 1 -s 0x10001 -m 512": "\n6553700 bytes in",
 		"--events --iters=9 --size 0 --gid-idx=0 --chk": "\n9 iters in",
-	} {
-		t.Run(flags, func(t *testing.T) {
-			server, client := pingpongtest.AgainstItself(t, flags, flags)
-			pingpongtest.RequirePlayed(t, server, client)
-			require.Contains(t, client.Output, result)
-		})
-	}
+	})
 }
 
-func TestWrongDataFailsTheCheck(t *testing.T) {
-	server, _ := pingpongtest.AgainstItself(t, "-e -n 2 -c", "-e -n 2")
-	pingpongtest.RequireFailed(t, server, "invalid data in page 0")
-}
+func TestWrongDataFailsTheCheck(t *testing.T) { pingpongtest.FindsWrongData(t) }
 
 func TestWrongFlagsAreRefused(t *testing.T) {
-	for flags, words := range map[string]string{
+	pingpongtest.Refuses(t, map[string]string{
 		"-m 1500":                "1500",
 		"-n 0":                   "1 or more",
 		"-g 99":                  "filled slots",
@@ -38,7 +27,5 @@ func TestWrongFlagsAreRefused(t *testing.T) {
 		"-t -d soft0":            "timestamps",
 		"-o -d soft0":            "on-demand",
 		"-s 9223372036854775807": "2 GiB",
-	} {
-		pingpongtest.RequireFailed(t, pingpongtest.Run(t, "-p 0 "+flags), words)
-	}
+	})
 }

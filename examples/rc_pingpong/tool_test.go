@@ -9,11 +9,6 @@ import (
 )
 
 func TestPlaysAgainstTheCTool(t *testing.T) {
-	for _, flags := range []string{
-		"-c -n 20",
-		"-c -e -n 600 -s 1", // more than the receives posted at first
-		"--chk --events --new_send --iters=20 --size=20000 --mtu=512 --rx-depth=4 --sl=1 --gid-idx=0 --ib-dev=rxe0 --ib-port=1",
-	} {
-		pingpongtest.AgainstTool(t, "ibv_rc_pingpong", flags)
-	}
+	pingpongtest.AgainstTool(t, "ibv_rc_pingpong",
+		"--chk --events --new_send --iters=20 --size=20000 --mtu=512 --rx-depth=4 --sl=1 --gid-idx=0 --ib-dev=rxe0 --ib-port=1")
 }

@@ -3,38 +3,25 @@ package main
 import (
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
 	"github.com/rdma/rdma/examples/internal/pingpong/pingpongtest"
 )
 
 func TestMain(m *testing.M) { pingpongtest.Main(m, main) }
 
 func TestPlaysAgainstItself(t *testing.T) {
-	for flags, result := range map[string]string{
+	pingpongtest.Plays(t, map[string]string{
 		"-n 20 -c":            "\n40960 bytes in",
 		"-ec -n 50 -r 1 -s 1": "\n100 bytes in",
 		"--events --iters=9 --size 0 --gid-idx=0 --chk": "\n9 iters in",
-	} {
-		t.Run(flags, func(t *testing.T) {
-			server, client := pingpongtest.AgainstItself(t, flags, flags)
-			pingpongtest.RequirePlayed(t, server, client)
-			require.Contains(t, client.Output, result)
-		})
-	}
+	})
 }
 
-func TestWrongDataFailsTheCheck(t *testing.T) {
-	server, _ := pingpongtest.AgainstItself(t, "-e -n 2 -c", "-e -n 2")
-	pingpongtest.RequireFailed(t, server, "invalid data in page 0")
-}
+func TestWrongDataFailsTheCheck(t *testing.T) { pingpongtest.FindsWrongData(t) }
 
 func TestWrongFlagsAreRefused(t *testing.T) {
-	for flags, words := range map[string]string{
+	pingpongtest.Refuses(t, map[string]string{
 		"-s 4097": "must fit the port's MTU",
 		"-m 1024": "unknown shorthand flag",
 		"-i 9":    "port 9",
-	} {
-		pingpongtest.RequireFailed(t, pingpongtest.Run(t, "-p 0 "+flags), words)
-	}
+	})
 }

@@ -29,7 +29,8 @@ type Game struct {
 	opts     *Options
 	cq       *sideway.CQ
 	receives *sideway.RecvBatch
-	posted   int // receives that have not completed
+	posted   int  // receives that have not completed
+	inline   bool // Out fits in a request
 	gaps     gaps
 }
 
@@ -40,7 +41,7 @@ func (o *Options) NewGame(qp *sideway.QP, header int, access sideway.Access) (*G
 	if err != nil {
 		return nil, err
 	}
-	g := &Game{opts: o, cq: qp.RecvCQ(), receives: qp.RecvBatch()}
+	g := &Game{opts: o, cq: qp.RecvCQ(), receives: qp.RecvBatch(), inline: o.Size <= qp.Capacity().MaxInlineData}
 	g.In, g.Out = mr.Range(0, slot), mr.Range(header, o.Size) // the server sends from where it received
 	if o.isClient() {
 		g.Out = mr.Range(slot, o.Size)
@@ -67,8 +68,9 @@ func (g *Game) refill() error {
 	return g.receives.Post()
 }
 
-// Play bounces the message and prints the result. send posts Out under the given id.
-func (g *Game) Play(ctx context.Context, send func(id uint64) error) error {
+// Play bounces the message and prints the result. send adds Out to a batch under the given id,
+// and post posts that batch.
+func (g *Game) Play(ctx context.Context, send func(id uint64) sideway.Request, post func() error) error {
 	var (
 		done           [2]sideway.Completion
 		at             [2]sideway.Ticks
@@ -82,7 +84,10 @@ func (g *Game) Play(ctx context.Context, send func(id uint64) error) error {
 	start, rounds := time.Now(), g.opts.Iterations
 	for sent < rounds || received < rounds {
 		if started == sent && started < min(received+serve, rounds) {
-			if err := send(sendID); err != nil {
+			if request := send(sendID); g.inline {
+				request.Inline()
+			}
+			if err := post(); err != nil {
 				return err
 			}
 			started++

@@ -75,6 +75,19 @@ func Main(cmd *cobra.Command) {
 	}
 }
 
+// QPBuilder makes a PD and a CQ, and describes a queue pair on them with room for one send.
+func (o *Options) QPBuilder(dev *sideway.Device, timestamps bool) (sideway.QPBuilder, error) {
+	pd, err := dev.AllocPD()
+	if err != nil {
+		return sideway.QPBuilder{}, err
+	}
+	cq, err := dev.CQBuilder().Entries(o.RecvDepth + 1).Timestamps(timestamps).Build()
+	if err != nil {
+		return sideway.QPBuilder{}, err
+	}
+	return pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(1).MaxRecvWR(o.RecvDepth), nil
+}
+
 // ConnectOptions gives the flags that concern a queue pair's address.
 func (o *Options) ConnectOptions() sideway.ConnectOptions {
 	opts := sideway.ConnectOptions{Port: o.Port, ServiceLevel: ah.ServiceLevel(o.ServiceLevel)}

@@ -27,8 +27,32 @@ func Main(m *testing.M, main func()) {
 	m.Run()
 }
 
-// Result is how a process ended.
-type Result struct {
+// Plays runs the example against itself with each set of flags, and looks for its words in the client's output.
+func Plays(t *testing.T, wordsByFlags map[string]string) {
+	for flags, words := range wordsByFlags {
+		t.Run(flags, func(t *testing.T) {
+			server, client := againstItself(t, flags, flags)
+			requirePlayed(t, server, client)
+			require.Contains(t, client.Output, words)
+		})
+	}
+}
+
+// FindsWrongData has a server check the data of a client that does not send the pattern.
+func FindsWrongData(t *testing.T) {
+	server, _ := againstItself(t, "-e -n 2 -c", "-e -n 2")
+	requireFailed(t, server, "invalid data in page 0")
+}
+
+// Refuses checks that the example fails with each set of flags, and says its words.
+func Refuses(t *testing.T, wordsByFlags map[string]string) {
+	for flags, words := range wordsByFlags {
+		requireFailed(t, run(t, "-p 0 "+flags), words)
+	}
+}
+
+// result is how a process ended.
+type result struct {
 	Output string // stdout and stderr
 	Err    error
 }
@@ -47,16 +71,16 @@ func example(t *testing.T, flags string) *exec.Cmd {
 	return cmd
 }
 
-func finish(cmd *exec.Cmd) Result {
+func finish(cmd *exec.Cmd) result {
 	out, err := cmd.CombinedOutput()
-	return Result{string(out), err}
+	return result{string(out), err}
 }
 
-// Run runs the example to its end.
-func Run(t *testing.T, flags string) Result { return finish(example(t, flags)) }
+// run runs the example to its end.
+func run(t *testing.T, flags string) result { return finish(example(t, flags)) }
 
 // serve starts the example as a server, and returns the flags that lead a client to it.
-func serve(t *testing.T, flags string) (target string, wait func() Result) {
+func serve(t *testing.T, flags string) (target string, wait func() result) {
 	cmd := example(t, flags+" -p 0")
 	var stdout strings.Builder
 	cmd.Stdout = &stdout
@@ -67,17 +91,17 @@ func serve(t *testing.T, flags string) (target string, wait func() Result) {
 	line, _ := stderr.ReadString('\n')
 	port, ok := strings.CutPrefix(line, "listening on port ")
 	require.True(t, ok, line)
-	return " -p " + port + " 127.0.0.1", func() Result {
+	return " -p " + port + " 127.0.0.1", func() result {
 		rest, _ := io.ReadAll(stderr)
 		err := cmd.Wait()
-		return Result{stdout.String() + string(rest), err}
+		return result{stdout.String() + string(rest), err}
 	}
 }
 
-// AgainstItself runs the example as server and as client.
-func AgainstItself(t *testing.T, serverFlags, clientFlags string) (server, client Result) {
+// againstItself runs the example as server and as client.
+func againstItself(t *testing.T, serverFlags, clientFlags string) (server, client result) {
 	target, wait := serve(t, serverFlags)
-	client = Run(t, clientFlags+target)
+	client = run(t, clientFlags+target)
 	return wait(), client
 }
 
@@ -87,9 +111,9 @@ var output = regexp.MustCompile(`^(?:No RDMA device here.*\n)?` +
 	`(\d+) bytes in \d+\.\d\d seconds = \d+\.\d\d Mbit/sec\n` +
 	`(\d+) iters in \d+\.\d\d seconds = \d+\.\d\d usec/iter\n$`)
 
-// RequirePlayed checks that both sides succeeded, printed a result and nothing else, and
+// requirePlayed checks that both sides succeeded, printed a result and nothing else, and
 // saw each other's address.
-func RequirePlayed(t *testing.T, server, client Result) {
+func requirePlayed(t *testing.T, server, client result) {
 	t.Helper()
 	require.NoError(t, errors.Join(server.Err, client.Err), "server:\n%sclient:\n%s", server.Output, client.Output)
 	s, c := output.FindStringSubmatch(server.Output), output.FindStringSubmatch(client.Output)
@@ -98,8 +122,8 @@ func RequirePlayed(t *testing.T, server, client Result) {
 	require.Equal(t, s[1:], []string{c[3], c[4], c[1], c[2], c[5], c[6]})
 }
 
-// RequireFailed checks that a process exited with status 1, and what it said.
-func RequireFailed(t *testing.T, r Result, words string) {
+// requireFailed checks that a process exited with status 1, and what it said.
+func requireFailed(t *testing.T, r result, words string) {
 	t.Helper()
 	require.EqualError(t, r.Err, "exit status 1", r.Output)
 	require.Contains(t, r.Output, words)
