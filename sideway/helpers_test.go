@@ -178,7 +178,7 @@ func (e *side) ended(cq *sideway.CQ, id uint64, status sideway.Status) sideway.C
 	require.Equal(e.t, status, c.Status(), "%v", c)
 	require.Equal(e.t, id, c.ID)
 	require.Equal(e.t, e.qp.Num(), c.QPNum())
-	return c
+	return *c
 }
 
 // fill writes random bytes to a range of the side's memory.

@@ -193,8 +193,7 @@ func (e *end) post(t testing.TB, add func(*sideway.Batch)) {
 	batch := e.qp.Batch()
 	add(batch)
 	require.NoError(t, batch.Post())
-	done := sidewaytest.Next(t, e.sendCQ)
-	require.NoError(t, done.Err())
+	require.NoError(t, sidewaytest.Next(t, e.sendCQ).Err())
 }
 
 func (e *end) say(t testing.TB, text string) {

@@ -89,14 +89,14 @@ func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {
 }
 
 // Next waits for the end's next completion; see the function Next.
-func (e *End) Next(t testing.TB) sideway.Completion {
+func (e *End) Next(t testing.TB) *sideway.Completion {
 	t.Helper()
 	return Next(t, e.CQ)
 }
 
 // Next waits for a CQ's next completion, and returns it whether its request succeeded or
 // not. It fails the test if none comes within a minute.
-func Next(t testing.TB, cq *sideway.CQ) sideway.Completion {
+func Next(t testing.TB, cq *sideway.CQ) *sideway.Completion {
 	t.Helper()
 	ctx, cancel := context.WithTimeout(context.Background(), patience)
 	defer cancel()
@@ -104,7 +104,7 @@ func Next(t testing.TB, cq *sideway.CQ) sideway.Completion {
 	if _, err := cq.Wait(ctx, done[:]); err != nil {
 		t.Fatalf("sidewaytest: no completion: %v", err)
 	}
-	return done[0]
+	return &done[0]
 }
 
 func check(t testing.TB, err error) {

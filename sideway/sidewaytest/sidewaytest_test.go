@@ -31,8 +31,7 @@ func TestPairIsConnected(t *testing.T) {
 	batch.Write(1, a.MR.Range(0, copy(a.MR.Bytes(), "hello")), b.MR.Remote())
 	require.NoError(t, batch.Post())
 
-	done := a.Next(t)
-	require.NoError(t, done.Err())
+	require.NoError(t, a.Next(t).Err())
 	require.Equal(t, "hello", string(b.MR.Bytes()[:5]))
 }
 
