@@ -74,6 +74,27 @@ func TestDrainWorksOnEveryTransportAndState(t *testing.T) {
 	}
 }
 
+func TestDrainWaitsForSendsPostedInErrBeforeRTS(t *testing.T) {
+	drain := func(dev *sideway.Device) {
+		const sends = 32
+		a := (&setup{dev: dev}).prepared(t)
+		require.NoError(t, a.qp.Modify(to(qpstate.Err)))
+		a.mustPost(func(s *sideway.Batch) {
+			for i := range uint64(sends) {
+				s.Send(i, a.mr.Range(0, 100))
+			}
+		})
+		require.NoError(t, a.qp.Drain(patient(t)))
+		requireFlushed(t, pollAll(t, a.sendCQ), sends)
+	}
+	drain(sidewaytest.Open(t))
+
+	// A software device flushes within the post, so there only the marker shows the wait.
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	drain(dev.Device)
+	require.Equal(t, 2, dev.Calls(sidewaytest.PostSend))
+}
+
 func TestDrainLeavesAWaiterEveryCompletionAndNoOther(t *testing.T) {
 	s := setup{dev: sidewaytest.Open(t)}
 	for range 10 {

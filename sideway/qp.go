@@ -41,7 +41,6 @@ type life struct {
 	epoch   uint64 // counts the returns to RESET
 	port    uint8
 	qkey    qpstate.QKey
-	wasRTS  bool
 	prepped *preparation
 }
 
@@ -174,7 +173,6 @@ func (qp *QP) setState(state qpstate.State) {
 		qp.forgetMarkers()
 	}
 	qp.state = state
-	qp.life.wasRTS = qp.life.wasRTS || state == qpstate.RTS
 	qp.send.ready = takesSends(state)
 	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
 }

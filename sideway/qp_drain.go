@@ -35,10 +35,9 @@ func (qp *QP) Drain(ctx context.Context) error {
 		return err // in RESET, nothing is posted
 	}
 	// Queues complete in order, so a marker that has come out of one proves it empty.
-	if life.wasRTS {
-		if err := h.drainSends(ctx, life.port); err != nil {
-			return err
-		}
+	// ERR takes sends, so even a QP that never reached RTS may have some.
+	if err := h.drainSends(ctx, life.port); err != nil {
+		return err
 	}
 	if qp.srq != nil {
 		return nil
