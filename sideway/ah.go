@@ -34,16 +34,16 @@ const MulticastQPNum qpstate.QPNum = 1<<24 - 1
 // CreateAH makes an address handle. An address without a port takes that of the first
 // active one. On RoCE this may block for a second while the peer's MAC address is found.
 func (pd *PD) CreateAH(addr ah.Address) (*AH, error) {
-	return pd.createAH(addr, pd.dev.resolveAddress)
+	return pd.createAH(addr, (*Device).resolveAddress)
 }
 
-func (pd *PD) createAH(addr ah.Address, resolve func(ah.Address) (ah.Address, error)) (*AH, error) {
+func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Address, error)) (*AH, error) {
 	const op = "create AH"
-	if err := pd.obj.enter(op); err != nil {
+	if err := pd.object().enter(op); err != nil {
 		return nil, err
 	}
 	defer pd.obj.leave()
-	addr, err := resolve(addr)
+	addr, err := resolve(pd.dev, addr)
 	if err != nil {
 		return nil, refuse(op, err)
 	}
@@ -106,8 +106,8 @@ func (d *Device) addressHints(addr ah.Address) hints {
 func (a *AH) Address() ah.Address { return a.addr }
 
 // Raw returns the struct ibv_ah*, on the terms of Device.Raw.
-func (a *AH) Raw() (unsafe.Pointer, error) { return a.obj.raw() }
+func (a *AH) Raw() (unsafe.Pointer, error) { return a.object().raw() }
 
 // Close waits out posts in progress and frees the handle. Sends that are posted but
 // not complete may then fail on some devices, so wait for them first.
-func (a *AH) Close() error { return a.obj.close() }
+func (a *AH) Close() error { return a.object().close() }

@@ -241,6 +241,34 @@ func TestWrongPeerAddressLeavesTheQPReadyToConnect(t *testing.T) {
 	requireRefused(t, errOf(a.qp.Prepare(sideway.ConnectOptions{})), "RESET first")
 }
 
+func TestAnAddressHoldsUntilReset(t *testing.T) {
+	s := setup{}
+	a, b := s.prepared(t), s.prepared(t)
+	require.Equal(t, a.addr, must(a.qp.Prepare(s.options())), "the peer may have the first one")
+	require.NoError(t, a.qp.Connect(must(b.qp.Address())))
+	require.NoError(t, b.qp.Connect(a.addr))
+	exchange(t, a, b)
+
+	rts := must(sideway.As[sideway.RCRTS](a.qp))
+	require.Equal(t, a.addr, must(rts.Address()))
+	require.Equal(t, a.qp.Capacity(), rts.Capacity())
+	requireRefused(t, errOf(must(rts.ToReset()).Address()), "call Prepare first")
+
+	s.transport = qpstate.UD
+	ud := s.prepared(t)
+	require.NoError(t, ud.qp.Modify(to(qpstate.RTS).QKey(7)))
+	require.EqualValues(t, 7, must(ud.qp.Address()).QKey)
+}
+
+func TestMTUOptionIsAnUpperBound(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{MTU: mtu.MTU2048}}})
+	for bound, want := range map[mtu.MTU]mtu.MTU{0: mtu.MTU2048, mtu.MTU512: mtu.MTU512, mtu.MTU4096: mtu.MTU2048} {
+		a, _ := setup{dev: dev.Device, opts: sideway.ConnectOptions{MTU: bound}}.pair(t)
+		require.Equal(t, want, a.addr.MTU)
+		require.Equal(t, want, must(a.qp.Query()).PathMTU)
+	}
+}
+
 func TestWrongOptionForRTSDoesNotStrandTheQPInRTR(t *testing.T) {
 	a := (&setup{opts: sideway.ConnectOptions{Timeout: new(qpstate.Timeout(32))}}).prepared(t)
 	requireRefused(t, a.qp.Connect(a.addr), "Timeout")

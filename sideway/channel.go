@@ -45,7 +45,7 @@ func (d *Device) defaultChannel() (*CompletionChannel, error) {
 
 func (d *Device) createChannel(k kind) (*CompletionChannel, error) {
 	const op = "create completion channel"
-	if err := d.obj.enter(op); err != nil {
+	if err := d.object().enter(op); err != nil {
 		return nil, err
 	}
 	defer d.obj.leave()
@@ -129,10 +129,10 @@ func (ch *CompletionChannel) remove(cq *CQ) {
 
 // Raw returns the struct ibv_comp_channel*, on the terms of Device.Raw. This package
 // reads all its events.
-func (ch *CompletionChannel) Raw() (unsafe.Pointer, error) { return ch.obj.raw() }
+func (ch *CompletionChannel) Raw() (unsafe.Pointer, error) { return ch.object().raw() }
 
 // Close frees the channel and wakes its waiters. It is refused while a CQ uses the channel.
-func (ch *CompletionChannel) Close() error { return ch.obj.close() }
+func (ch *CompletionChannel) Close() error { return ch.object().close() }
 
 func (ch *CompletionChannel) destroy() error {
 	if err := ch.dev.closeDriver(kindChannel, ch.drv, nil); err != nil {

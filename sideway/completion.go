@@ -12,6 +12,8 @@ import (
 // Completion reports the end of one request, whose buffers are the caller's again.
 // ID, QPNum and Status are always valid. A device leaves the rest undefined when the
 // request failed, and the methods then return zero values.
+//
+// The methods take a pointer, so that a loop over polled completions copies none.
 type Completion struct {
 	// ID is the one that the request was given.
 	ID  uint64

@@ -2,7 +2,6 @@ package sideway
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math"
 
@@ -17,6 +16,8 @@ const (
 	opConnect = "connect QP"
 )
 
+const errUnprepared = cause("the QP has no address of its own yet; call Prepare first")
+
 // preparation is what Prepare chose, and Connect must keep to.
 type preparation struct {
 	QPAddress
@@ -28,13 +29,29 @@ type preparation struct {
 // give to the peer. An RC or UC queue pair is then in INIT, where receives can be posted,
 // and waits for Connect. A UD one needs no peer, and is in RTS.
 //
-// It takes a QP in RESET or INIT, so it can be repeated with other options.
+// It takes a QP in RESET or INIT, so it can be repeated with other options. The PSN then stays
+// unless they set one, so a peer that has the first address is not left out of step.
 func (qp *QP) Prepare(opts ConnectOptions) (QPAddress, error) {
 	if err := qp.lock(opPrepare); err != nil {
 		return QPAddress{}, err
 	}
 	defer qp.unlock()
 	return qp.prepare(opts)
+}
+
+// Address returns again what Prepare did, until the next RESET. A Q_Key is the present one.
+func (qp *QP) Address() (QPAddress, error) {
+	const op = "give the QP's address"
+	if err := qp.lock(op); err != nil {
+		return QPAddress{}, err
+	}
+	defer qp.unlock()
+	if qp.life.prepped == nil {
+		return QPAddress{}, refuse(op, errUnprepared)
+	}
+	addr := qp.life.prepped.QPAddress
+	addr.QKey = qp.life.qkey
+	return addr, nil
 }
 
 func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
@@ -77,7 +94,11 @@ func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 		return nil, err
 	}
 	prep.opts, prep.Transport, prep.QPNum = opts, qp.transport, qp.num
-	prep.PSN = valueOr(opts.PSN, qpstate.RandomPSN())
+	psn := qpstate.RandomPSN()
+	if former := qp.life.prepped; former != nil {
+		psn = former.PSN
+	}
+	prep.PSN = valueOr(opts.PSN, psn)
 	if opts.MTU != 0 {
 		if !opts.MTU.Valid() {
 			return nil, fmt.Errorf("MTU is %d, which is no MTU code; use a constant such as mtu.MTU1024", uint8(opts.MTU))
@@ -172,7 +193,7 @@ func (qp *QP) pathTo(peer QPAddress) (addr ah.Address, err error) {
 	prep := qp.life.prepped
 	switch {
 	case prep == nil:
-		return addr, errors.New("the QP has no address of its own yet; call Prepare first")
+		return addr, errUnprepared
 	case peer.Transport != qp.transport:
 		return addr, fmt.Errorf("the peer's QP is %v, but ours is %v; both sides need the same transport", peer.Transport, qp.transport)
 	case peer.QPNum == 0 || peer.QPNum > MulticastQPNum:
@@ -207,7 +228,8 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 }
 
 // ConnectPair connects two RC or UC queue pairs of this process to each other, from
-// RESET or INIT to RTS. They may be of different devices, or one and the same.
+// RESET or INIT to RTS. They may be of different devices, or one and the same. For typed
+// handles, pass their QP, and take the handles in RTS from As.
 func ConnectPair(a, b *QP, opts ConnectOptions) error {
 	switch {
 	case a == nil || b == nil:

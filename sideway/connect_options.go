@@ -28,7 +28,9 @@ type ConnectOptions struct {
 	GIDFilters []gid.Filter
 	// PKeyIndex chooses the partition.
 	PKeyIndex uint16
-	// MTU caps the path MTU, which is otherwise the smaller of the two ports' active MTUs.
+	// MTU is an upper bound: the path MTU is the smallest of both sides' bounds and their ports'
+	// active MTUs. One above the port's is no error, so one setting serves every machine.
+	// QPAddress.MTU tells what this side offers, and QP.Query what was agreed.
 	MTU mtu.MTU
 	// ReadDepth caps the reads and atomics in flight each way: by default 16, or the
 	// device's limit if lower. The peers agree on the smaller.

@@ -113,11 +113,11 @@ func (d *Device) Attributes() DeviceAttributes { return d.attrs }
 // Raw returns the struct ibv_context*, for code that mixes in vendor libraries. It is
 // valid until Close, and what is done through it escapes every check of this package.
 // On the software device the error matches errors.ErrUnsupported.
-func (d *Device) Raw() (unsafe.Pointer, error) { return d.obj.raw() }
+func (d *Device) Raw() (unsafe.Pointer, error) { return d.object().raw() }
 
 // Close closes everything made on the device, in order, wakes its waiters, and closes
 // the device. Like every Close here, it does nothing the second time.
-func (d *Device) Close() error { return d.obj.close() }
+func (d *Device) Close() error { return d.object().close() }
 
 func (d *Device) destroy() error {
 	if err := d.closeDriver(kindDevice, d.drv, nil); err != nil {

@@ -3,6 +3,8 @@ package sideway_test
 import (
 	"errors"
 	"fmt"
+	"reflect"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -136,9 +138,11 @@ func TestZeroValuesGetAnErrorAndNoPanic(t *testing.T) {
 	recvs.Recv(1, sideway.Buffer{}).Add(sideway.Buffer{})
 	sideway.Request{}.Imm(1).Add(sideway.Buffer{}).Unsignaled()
 	require.Zero(t, reset.Num())
+	require.Zero(t, reset.Capacity())
+	require.NoError(t, reset.Close())
 	for i, err := range []error{
 		errOf(reset.ToInit(rcToInit)), errOf(reset.ToErr()), errOf(reset.ToReset()), errOf(reset.Query()), errOf(reset.QueryState()),
-		reset.Close(), reset.Drain(t.Context()), reset.QP().Modify(to(qpstate.Init)), errOf(sideway.As[sideway.RCRTS](nil)),
+		errOf(reset.Address()), reset.Drain(t.Context()), reset.QP().Modify(to(qpstate.Init)), errOf(sideway.As[sideway.RCRTS](nil)),
 		errOf(rts.ReplyTo(sideway.Datagram{})), sideway.ConnectPair(nil, nil, sideway.ConnectOptions{}),
 		sends.Post(), fromZero.Post(), recvs.Post(), errOf(sends.PostAndPoll(make([]sideway.Completion, 1))),
 		errOf(sideway.QPBuilder{}.BuildRC()), errOf(sideway.CQBuilder{}.Build()), errOf(sideway.SRQBuilder{}.Build()),
@@ -146,6 +150,33 @@ func TestZeroValuesGetAnErrorAndNoPanic(t *testing.T) {
 	} {
 		var refused *sideway.RefusedError
 		require.ErrorAs(t, err, &refused, "call %d", i)
+	}
+}
+
+func TestControlCallsRefuseWhatWasNeverMade(t *testing.T) {
+	dataPath := regexp.MustCompile(`^(Poll|Wait)(Timestamps)?$`)
+	for _, pointer := range []any{
+		new(sideway.Device), new(sideway.PD), new(sideway.MR), new(sideway.MW), new(sideway.AH),
+		new(sideway.CompletionChannel), new(sideway.SRQ), new(sideway.QP),
+	} {
+		for _, unmade := range []reflect.Value{reflect.ValueOf(pointer), reflect.Zero(reflect.TypeOf(pointer))} {
+			for method, call := range unmade.Methods() {
+				results := call.Type().NumOut()
+				if results == 0 || call.Type().Out(results-1) != reflect.TypeFor[error]() || dataPath.MatchString(method.Name) {
+					continue
+				}
+				var args []reflect.Value
+				for in := range call.Type().Ins() {
+					args = append(args, reflect.Zero(in))
+				}
+				err, _ := call.Call(args)[results-1].Interface().(error)
+				if method.Name == "Close" {
+					require.NoError(t, err, "%T", pointer)
+				} else {
+					require.ErrorAs(t, err, new(*sideway.RefusedError), "%T.%s", pointer, method.Name)
+				}
+			}
+		}
 	}
 }
 

@@ -29,6 +29,9 @@
 // a closed object answers its callers and waiters with [ErrClosed]; a second Close does nothing.
 // Nothing is released by the garbage collector.
 //
+// Close on a nil pointer does nothing, and control calls refuse one. Accessors and the data
+// path, such as [MR.Bytes] and [CQ.Poll], do not check for it.
+//
 // # Errors
 //
 // A [*RefusedError] never reached the device. A [*DriverError] did, and unwraps to its errno.

@@ -85,6 +85,9 @@ const maxEvents = 4096
 // NextEvent waits for the device's next asynchronous event. Each event goes to one
 // caller. Reading them is optional: the latest 4,096 are kept.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
+	if d == nil || d.drv == nil {
+		return Event{}, refuse("wait for event", errUnmade)
+	}
 	d.events.bell.join()
 	defer d.events.bell.leave()
 	for {

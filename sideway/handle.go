@@ -20,6 +20,12 @@ func (h handle) QP() *QP { return h.qp }
 // Num returns the number by which peers address the QP.
 func (h handle) Num() qpstate.QPNum { return h.qp.Num() }
 
+// Capacity returns the sizes that the device granted; see QP.Capacity.
+func (h handle) Capacity() qpstate.Capacity { return h.qp.Capacity() }
+
+// Address returns the address to give to a peer; see QP.Address.
+func (h handle) Address() (QPAddress, error) { return h.qp.Address() }
+
 // Query asks the device for the QP's state and attributes.
 func (h handle) Query() (qpstate.Attributes, error) { return h.qp.Query() }
 

@@ -143,7 +143,7 @@ func (pd *PD) registerMR(cfg driver.MRConfig, from origin) (*MR, error) {
 
 // enterMR enters the PD if it can have such an MR.
 func (pd *PD) enterMR(op string, size int, access Access) error {
-	if err := pd.obj.enter(op); err != nil {
+	if err := pd.object().enter(op); err != nil {
 		return err
 	}
 	dev := pd.dev
@@ -255,11 +255,11 @@ func (mr *MR) Remote() RemoteBuffer {
 }
 
 // Raw returns the struct ibv_mr*, on the terms of Device.Raw.
-func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.obj.raw() }
+func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.object().raw() }
 
 // Close deregisters the region. Once it returns the device no longer touches the memory,
 // and a request that is still posted on it fails. It is refused while a window is bound.
 //
 // Take receives back first, with QP.Drain or QP.Close: a NIC that carries small messages
 // in their completions may not notice that a posted buffer's region is gone.
-func (mr *MR) Close() error { return mr.obj.close() }
+func (mr *MR) Close() error { return mr.object().close() }

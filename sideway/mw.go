@@ -27,7 +27,7 @@ type MW struct {
 // matches errors.ErrUnsupported.
 func (pd *PD) AllocMW() (*MW, error) {
 	const op = "allocate MW"
-	if err := pd.obj.enter(op); err != nil {
+	if err := pd.object().enter(op); err != nil {
 		return nil, err
 	}
 	defer pd.obj.leave()
@@ -86,7 +86,7 @@ func (b binding) undo() {
 }
 
 // Raw returns the struct ibv_mw*, on the terms of Device.Raw.
-func (mw *MW) Raw() (unsafe.Pointer, error) { return mw.obj.raw() }
+func (mw *MW) Raw() (unsafe.Pointer, error) { return mw.object().raw() }
 
 // Close revokes the window's key, and frees the window.
-func (mw *MW) Close() error { return mw.obj.close() }
+func (mw *MW) Close() error { return mw.object().close() }

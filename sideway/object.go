@@ -69,10 +69,12 @@ type object struct {
 	children map[*object]struct{}
 }
 
+const errUnmade = cause("the object is a nil pointer or a zero value; check the error of the call that made it")
+
 // enter starts a control call, unless the object or a parent is closed or closing.
 func (o *object) enter(op string) error {
-	if o.tree == nil {
-		return refusef(op, "the object is a zero value; make it from an open Device")
+	if o == nil || o.tree == nil {
+		return refuse(op, errUnmade)
 	}
 	o.tree.mu.Lock()
 	defer o.tree.mu.Unlock()
@@ -135,7 +137,7 @@ func (o *object) adopt(child *object, k kind, drv driver.Object, destroy func() 
 
 // close closes what o holds, and then o. If that fails, o stays open.
 func (o *object) close() error {
-	if o.tree == nil {
+	if o == nil || o.tree == nil {
 		return nil
 	}
 	if mine, err := o.beginClose(); !mine {

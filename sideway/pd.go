@@ -52,7 +52,7 @@ func (r *receivers) collect() {
 // AllocPD makes a protection domain.
 func (d *Device) AllocPD() (*PD, error) {
 	const op = "allocate PD"
-	if err := d.obj.enter(op); err != nil {
+	if err := d.object().enter(op); err != nil {
 		return nil, err
 	}
 	defer d.obj.leave()
@@ -69,8 +69,8 @@ func (d *Device) AllocPD() (*PD, error) {
 func (pd *PD) Device() *Device { return pd.dev }
 
 // Raw returns the struct ibv_pd*, on the terms of Device.Raw.
-func (pd *PD) Raw() (unsafe.Pointer, error) { return pd.obj.raw() }
+func (pd *PD) Raw() (unsafe.Pointer, error) { return pd.object().raw() }
 
 // Close closes the PD's windows, queue pairs, SRQs, address handles and memory regions,
 // and then the PD.
-func (pd *PD) Close() error { return pd.obj.close() }
+func (pd *PD) Close() error { return pd.object().close() }

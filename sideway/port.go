@@ -142,6 +142,10 @@ func (d *Device) QueryGIDs(port uint8) (gid.Table, error) {
 
 // QueryAllGIDs returns the filled GID slots of every port.
 func (d *Device) QueryAllGIDs() (gid.Table, error) {
+	if err := d.object().enter("query GIDs"); err != nil {
+		return nil, err
+	}
+	defer d.obj.leave()
 	var all gid.Table
 	for i := range d.attrs.Ports {
 		table, err := d.QueryGIDs(i + 1)
@@ -209,10 +213,14 @@ func (d *Device) QueryCounters(port uint8) (map[string]uint64, error) {
 func sentPort(port uint8) string { return fmt.Sprintf("port %d", port) }
 
 func (d *Device) enterPort(op string, port uint8) error {
+	if err := d.object().enter(op); err != nil {
+		return err
+	}
 	if err := d.checkPortNum(port); err != nil {
+		d.obj.leave()
 		return refuse(op, err)
 	}
-	return d.obj.enter(op)
+	return nil
 }
 
 func (d *Device) checkPortNum(port uint8) error {

@@ -88,7 +88,12 @@ func (qp *QP) Num() qpstate.QPNum {
 func (qp *QP) Transport() qpstate.Transport { return qp.transport }
 
 // Capacity returns the sizes that the device granted, which are at least those asked for.
-func (qp *QP) Capacity() qpstate.Capacity { return qp.capacity }
+func (qp *QP) Capacity() qpstate.Capacity {
+	if qp == nil {
+		return qpstate.Capacity{}
+	}
+	return qp.capacity
+}
 
 // PD returns the QP's protection domain.
 func (qp *QP) PD() *PD { return qp.pd }
@@ -194,23 +199,13 @@ func (qp *QP) unlockQueues() {
 
 // Raw returns the struct ibv_qp*, on the terms of Device.Raw. After changing its state
 // that way, call QueryState.
-func (qp *QP) Raw() (unsafe.Pointer, error) {
-	if qp == nil {
-		return nil, refuse("get the libibverbs pointer", errNoQP)
-	}
-	return qp.obj.raw()
-}
+func (qp *QP) Raw() (unsafe.Pointer, error) { return qp.object().raw() }
 
 // Close leaves the QP's multicast groups and frees it. Once it returns, the device
 // touches none of its buffers. Requests still posted give no completion, and a NIC also
 // drops the QP's completions that have not been polled; Drain first to get them all.
 // A device may refuse while a memory window is bound through the QP.
-func (qp *QP) Close() error {
-	if qp == nil {
-		return refuse("close QP", errNoQP)
-	}
-	return qp.obj.close()
-}
+func (qp *QP) Close() error { return qp.object().close() }
 
 func (qp *QP) destroy() error {
 	for group := range qp.groups {

@@ -142,10 +142,10 @@ func (b QPBuilder) Build() (*QP, error) {
 	if bad := b.check(); len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
-	needed := []*object{&b.pd.obj, &b.sendCQ.obj, &b.recvCQ.obj}
+	needed := []*object{b.pd.object(), b.sendCQ.object(), b.recvCQ.object()}
 	cfg := driver.QPConfig{Transport: b.transport, SendCQ: b.sendCQ.drv, RecvCQ: b.recvCQ.drv, Capacity: b.capacity, Extended: b.extended}
 	if b.srq != nil {
-		needed, cfg.SRQ = append(needed, &b.srq.obj), b.srq.drv
+		needed, cfg.SRQ = append(needed, b.srq.object()), b.srq.drv
 	}
 	if err := enterAll(op, needed); err != nil {
 		return nil, err

@@ -127,5 +127,5 @@ func (pd *PD) selfAH(port uint8) (*AH, error) {
 	if err != nil {
 		return nil, err
 	}
-	return pd.createAH(addr, func(addr ah.Address) (ah.Address, error) { return addr, nil })
+	return pd.createAH(addr, func(_ *Device, addr ah.Address) (ah.Address, error) { return addr, nil })
 }

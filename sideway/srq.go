@@ -39,7 +39,7 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 	if pd == nil {
 		return nil, refusef(op, "the builder has no PD; start from PD.SRQBuilder")
 	}
-	if err := pd.obj.enter(op); err != nil {
+	if err := pd.object().enter(op); err != nil {
 		return nil, err
 	}
 	defer pd.obj.leave()
@@ -92,7 +92,7 @@ func (s *SRQ) RecvBatch() *RecvBatch { return s.queue.batch(0) }
 // SetLimit asks for one EventSRQLimitReached, when fewer than n receives are left. 0 cancels it.
 func (s *SRQ) SetLimit(n int) error {
 	const op = "set SRQ limit"
-	if err := s.obj.enter(op); err != nil {
+	if err := s.object().enter(op); err != nil {
 		return err
 	}
 	defer s.obj.leave()
@@ -108,7 +108,7 @@ func (s *SRQ) SetLimit(n int) error {
 // Query returns the SRQ's sizes and limit.
 func (s *SRQ) Query() (SRQAttributes, error) {
 	const op = "query SRQ"
-	if err := s.obj.enter(op); err != nil {
+	if err := s.object().enter(op); err != nil {
 		return SRQAttributes{}, err
 	}
 	defer s.obj.leave()
@@ -123,11 +123,11 @@ func (s *SRQ) Query() (SRQAttributes, error) {
 func (s *SRQ) PD() *PD { return s.queue.pd }
 
 // Raw returns the struct ibv_srq*, on the terms of Device.Raw.
-func (s *SRQ) Raw() (unsafe.Pointer, error) { return s.obj.raw() }
+func (s *SRQ) Raw() (unsafe.Pointer, error) { return s.object().raw() }
 
 // Close frees the SRQ; receives still posted give no completion. It is refused while a
 // QP uses the SRQ.
-func (s *SRQ) Close() error { return s.obj.close() }
+func (s *SRQ) Close() error { return s.object().close() }
 
 func (s *SRQ) destroy() error {
 	s.queue.mu.Lock()

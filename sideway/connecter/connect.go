@@ -73,10 +73,10 @@ func (c *Conn) ConnectUD(ctx context.Context, qp sideway.UDReset, opts Options) 
 }
 
 // Introduce is Connect for a UD queue pair that is up already, and so serves many peers.
-// local is the address from its Prepare, or Link.Local of its Connect. The QP is never
-// changed: it keeps its source GID, which the peer must match.
-func (c *Conn) Introduce(ctx context.Context, qp *sideway.QP, local sideway.QPAddress) (Link, error) {
-	return c.connect(ctx, &handshake{qp: qp, shared: true, Link: Link{Local: local}})
+// It must have come up through Prepare or Connect. The QP is never changed: it keeps its
+// source GID, which the peer must match.
+func (c *Conn) Introduce(ctx context.Context, qp *sideway.QP) (Link, error) {
+	return c.connect(ctx, &handshake{qp: qp, shared: true})
 }
 
 func (c *Conn) connect(ctx context.Context, h *handshake) (Link, error) {

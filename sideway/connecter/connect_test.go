@@ -152,7 +152,7 @@ func TestTrafficClassFlowLabelAndServiceLevelApply(t *testing.T) {
 func TestOneUDQueuePairServesManyPeers(t *testing.T) {
 	dev, ctx := sidewaytest.Open(t), patient(t)
 	hub := newEnd(dev, qpstate.UD)
-	addr := must(hub.qp.Prepare(sideway.ConnectOptions{QKey: 42}))
+	must(hub.qp.Prepare(sideway.ConnectOptions{QKey: 42}))
 	for i := range 4 {
 		ours, theirs := connPair(t)
 		if i%2 == 1 {
@@ -161,12 +161,12 @@ func TestOneUDQueuePairServesManyPeers(t *testing.T) {
 		peer := newEnd(dev, qpstate.UD)
 		require.NoError(t, hub.postReceive(hub.qp))
 		wait := beside(func() error { return peer.connect(ctx, theirs) })
-		hub.link = must(ours.Introduce(ctx, hub.qp, addr))
+		hub.link = must(ours.Introduce(ctx, hub.qp))
 		require.NoError(t, wait())
 		requireTalk(t, hub, peer)
 
 		theirs.Abort(errors.New("no more"))
-		requireTold(t, errOf(ours.Introduce(ctx, hub.qp, addr)), "no more")
+		requireTold(t, errOf(ours.Introduce(ctx, hub.qp)), "no more")
 		requireState(t, qpstate.RTS, hub)
 	}
 }
@@ -227,17 +227,20 @@ func TestAQueuePairInUseIsRefusedAndLeftAlone(t *testing.T) {
 func TestMisuseGetsAnErrorAndNoPanic(t *testing.T) {
 	ctx := patient(t)
 	rc, _ := newEnds(t, qpstate.RC)
-	ud, other := newEnds(t, qpstate.UD)
-	must(ud.qp.Prepare(sideway.ConnectOptions{}))
-	foreign := must(other.qp.Prepare(sideway.ConnectOptions{}))
+	ud, _ := newEnds(t, qpstate.UD)
+	next := qpstate.NewQueuePairAttribute()
+	require.NoError(t, ud.qp.Modify(next.State(qpstate.Init).Port(1).PKeyIndex(0).QKey(1)))
+	require.NoError(t, ud.qp.Modify(next.State(qpstate.RTR)))
+	require.NoError(t, ud.qp.Modify(next.State(qpstate.RTS).SQPSN(0)))
 	fresh := func() *connecter.Conn {
 		server, _ := connPair(t)
 		return server
 	}
 	require.Error(t, errOf(fresh().Connect(ctx, nil, connecter.Options{})))
 	require.Error(t, errOf(fresh().ConnectRC(ctx, sideway.RCReset{}, connecter.Options{})))
-	requireWords(t, errOf(fresh().Introduce(ctx, rc.qp, foreign)), "takes UD in RTS")
-	requireWords(t, errOf(fresh().Introduce(ctx, ud.qp, foreign)), "the address is not that of QP")
+	requireWords(t, errOf(fresh().Introduce(ctx, rc.qp)), "takes UD in RTS")
+	requireWords(t, errOf(fresh().Introduce(ctx, ud.qp)), "call Prepare first")
+	require.NoError(t, (*connecter.Listener)(nil).Close())
 	requireWords(t, fresh().SendBuffer(ctx, rc.mr.Remote().Range(1, memorySize)), "outside the buffer")
 	for _, c := range []*connecter.Conn{nil, {}, connecter.Client(nil, calm)} {
 		requireWords(t, errOf(c.ReceiveBuffer(ctx)), "no connection")

@@ -30,11 +30,10 @@ func (h *handshake) begin() error {
 	switch {
 	case h.shared && (transport != qpstate.UD || attrs.State != qpstate.RTS):
 		return errors.Errorf("QP %d is %v in %v, but Introduce takes UD in RTS; use Connect", h.qp.Num(), transport, attrs.State)
-	case h.shared && (h.Local.QPNum != h.qp.Num() || h.Local.QKey != attrs.QKey):
-		return errors.Errorf("the address is not that of QP %d; pass what its Prepare returned", h.qp.Num())
 	case h.shared:
+		h.Local, err = h.qp.Address()
 		h.port, h.sources = attrs.Port, gid.Table{{Port: attrs.Port, GID: h.Local.GID, Type: h.Local.GIDType}}
-		return nil
+		return err
 	case transport == qpstate.UD && attrs.State != qpstate.Reset:
 		return errors.Errorf("UD queue pair %d is in %v, not in RESET; for one that is up already, use Introduce", h.qp.Num(), attrs.State)
 	}

@@ -112,6 +112,9 @@ func (l *Listener) Serve(ctx context.Context, handle func(context.Context, *Conn
 
 // Close stops listening. Conns from Accept stay open. A second Close does nothing.
 func (l *Listener) Close() (err error) {
+	if l == nil {
+		return nil
+	}
 	l.closeOnce.Do(func() {
 		close(l.closing)
 		err = errors.WithStack(l.inner.Close())
