@@ -138,15 +138,6 @@ type context struct {
 	unwatch  func()
 }
 
-// DeviceOf returns the software device that was opened to give opened, if one was.
-func DeviceOf(opened driver.Device) (*Device, bool) {
-	c, ok := opened.(*context)
-	if !ok {
-		return nil, false
-	}
-	return c.dev, true
-}
-
 // Open is a [driver.Opener].
 func (d *Device) Open(onEvent func(event driver.EventType, port uint8)) (driver.Device, error) {
 	if err := d.enter(CallOpen); err != nil {

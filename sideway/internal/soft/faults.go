@@ -115,9 +115,6 @@ func (d *Device) SetSilent(silent bool) {
 	}
 }
 
-// Silent reports what [Device.SetSilent] last set.
-func (d *Device) Silent() bool { return d.silent.Load() }
-
 // Hold keeps posted sends from being executed, and their buffers from being read, until
 // every hold is released. Peers' requests are still served, and a QP in error still flushes.
 func (d *Device) Hold() (release func()) {
@@ -170,7 +167,7 @@ type watcher struct {
 	onChange func()
 }
 
-// Watch calls changed after each change to what [Device.Ports], [Device.Silent] and
+// Watch calls changed after [Device.SetSilent], and each change to what [Device.Ports] and
 // [Device.Failed] report, on the goroutine that made it and with no lock of the device
 // held. A call may still be under way when stop returns.
 func (d *Device) Watch(changed func()) (stop func()) { return d.watch(&watcher{onChange: changed}) }
