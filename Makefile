@@ -103,10 +103,10 @@ lint: deps ## golangci-lint, under every build tag
 		$(call each,"$(LINT_DIR)/golangci-lint" run --allow-serial-runners --build-tags $$tags ./...); \
 	done
 
-cross: ## build and vet without cgo, for each of CROSS_TARGETS
+cross: ## build without cgo for each of CROSS_TARGETS, and vet the tests for the other systems
 	for target in $(CROSS_TARGETS); do \
 		export CGO_ENABLED=0 GOOS=$${target%/*} GOARCH=$${target#*/} && echo "== $$target"; \
-		$(call each,go build -o /dev/null ./... && go vet ./...); \
+		go build -o /dev/null ./... && { [ $$GOOS = linux ] || go vet ./...; } || exit; \
 	done
 
 help: ## list the targets
