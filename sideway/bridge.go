@@ -14,6 +14,7 @@ func init() {
 		return dev, nil
 	}
 	bridge.DriverOf = func(dev bridge.Device) driver.Device { return dev.(*Device).drv }
+	bridge.QuirksOf = func(dev bridge.Device) driver.Quirks { return dev.(*Device).quirks }
 	bridge.Use = func(dev bridge.Device, f func(driver.Device) error) error {
 		d := dev.(*Device)
 		if err := d.obj.enter("use device"); err != nil {

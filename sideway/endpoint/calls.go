@@ -141,6 +141,8 @@ func (e *Endpoint) admit(op *Op) (int, error) {
 		return 0, err
 	case op.kind == KindRecv && e.bindings.Shared != nil:
 		return 0, errShared
+	case op.kind == KindSend && e.exit.peerClosed:
+		return 0, ErrShutdown
 	case op.kind == KindSend && size > e.maxMessage:
 		return 0, fmt.Errorf("%w: a message of %d bytes, where both ends take %d; split it, or raise MaxMessageSize", ErrTooLarge, size, e.maxMessage)
 	}

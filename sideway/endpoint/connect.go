@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/link"
 )
 
@@ -139,7 +140,7 @@ func (e *Endpoint) install(p plan) error {
 	e.tx = transmitter{frames: buffers(p.Recvs), inline: p.Inline}
 	e.rma.chunk, e.rma.bounce = p.chunk, buffers(bounceBuffers)
 	e.mem.useWindows = trustsWindows(e.Device())
-	if isSoftRoCE(e.Device()) {
+	if bridge.QuirksOf(e.Device()).CutsReads {
 		e.rma.witness = part(e.rma.bounce[0], p.eagerLimit, 1) // a bounce buffer needs no room for headers
 	}
 	e.in.frames, e.in.reposts = buffers(p.Recvs), e.link.QP().RecvBatch()
@@ -231,7 +232,9 @@ func (e *Endpoint) start(err error) error {
 	if err != nil {
 		err = explainRejection(err)
 	} else if !e.requested {
-		peer, data, err = parseHello(e.link.Peer().PrivateData)
+		if peer, data, err = parseHello(e.link.Peer().PrivateData); err != nil {
+			e.link.Disconnect()
+		}
 	}
 	started := false
 	if err == nil {

@@ -106,3 +106,14 @@ func TestCloseShutdownAndCancelMayRaceWithAnything(t *testing.T) {
 		require.Zero(t, q.Poll(make([]endpoint.Completion, 1)))
 	}
 }
+
+func TestSendToAPeerThatIsClosingFailsAndItsMessageArrives(t *testing.T) {
+	cfg, _ := queued(endpoint.Config{})
+	a, b := pairOf(t, cfg, endpoint.Config{})
+	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
+	await(t, b, hasOffer)
+	closed := start(a.Close)
+	require.ErrorIs(t, b.Send(linktest.Context(t), pattern(2, large)), endpoint.ErrShutdown)
+	requireMessage(t, b, pattern(1, large))
+	require.NoError(t, <-closed)
+}

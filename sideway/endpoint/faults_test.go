@@ -6,6 +6,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 	"time"
@@ -199,4 +200,88 @@ func TestSharedPDKeepsItsMemoryAndNothingOfTheEndpoints(t *testing.T) {
 		require.ErrorIs(t, own.Err(), net.ErrClosed)
 	}
 	require.NoError(t, pool.Close(), "no window may be left on it")
+}
+
+func TestNothingIsPostedBehindARefusedBatch(t *testing.T) {
+	for name, refuse := range map[string]func(*sidewaytest.Device, *sideway.MR){
+		"by the device":   func(dev *sidewaytest.Device, _ *sideway.MR) { dev.FailNext(sidewaytest.PostSend, syscall.EIO) },
+		"for a closed MR": func(_ *sidewaytest.Device, mr *sideway.MR) { require.NoError(t, mr.Close()) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			near, dev := onDevice(t, sidewaytest.Shape{})
+			far, _ := onDevice(t, sidewaytest.Shape{})
+			near.Frames, near.EagerLimit, far.Frames = 255, 64, 255
+			near, q := queued(near)
+			a, b := pairOf(t, near, far)
+			const fillers, sends, read = 192, 100, 1000 // the fillers take all the queue's room for data
+			filler := endpoint.Block{Local: registered(t, a, []byte{1}), Remote: export(t, b, []byte{0})}
+			remote, other := export(t, b, pattern(1, 100)), registered(t, a, []byte{0})
+			release := dev.Hold()
+			require.NoError(t, a.Post(read+1, endpoint.WriteBlocks(slices.Repeat([]endpoint.Block{filler}, fillers))))
+			require.NoError(t, a.Post(read, endpoint.Read(registered(t, a, make([]byte, 100)), remote)))
+			require.NoError(t, a.Post(read+2, endpoint.Read(other, remote)))
+			for i := range sends {
+				require.NoError(t, a.Post(uint64(i), endpoint.Send(pattern(i, 64))))
+			}
+			refuse(dev, other.MR())
+			release()
+			for range sends + 3 {
+				if c := next(t, q); c.ID == read {
+					require.Error(t, c.Err, "the read was never posted")
+				}
+			}
+			for i := 0; ; i++ {
+				p, err := b.RecvMessage(linktest.Context(t))
+				if err != nil {
+					require.ErrorIs(t, err, syscall.ECONNRESET)
+					return
+				}
+				requireBytes(t, pattern(i, 64), p)
+			}
+		})
+	}
+}
+
+func TestMessageThatCannotBeRegisteredFailsOneSharedReceive(t *testing.T) {
+	near, _ := onDevice(t, sidewaytest.Shape{})
+	far, dev := onDevice(t, sidewaytest.Shape{})
+	q := new(endpoint.CompletionQueue)
+	shared := endpoint.NewSharedReceiver(q)
+	far.Bindings.Shared = shared
+	a, _ := pairOf(t, near, far)
+	dev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
+	for id := range uint64(2) {
+		require.NoError(t, shared.Post(id, endpoint.Recv(make([]byte, large))))
+	}
+	require.ErrorIs(t, a.Send(linktest.Context(t), pattern(1, large)), syscall.ECONNRESET)
+	require.ErrorIs(t, next(t, q).Err, syscall.ENOMEM)
+	require.True(t, shared.Cancel(1), "the second is still there for other peers")
+}
+
+func TestReadInFlightStandsInForTheKeepAlivesProbe(t *testing.T) {
+	near, dev := onDevice(t, sidewaytest.Shape{})
+	far, _ := onDevice(t, sidewaytest.Shape{})
+	near.KeepAlive = endpoint.KeepAlive{Idle: 300 * time.Millisecond, Interval: 100 * time.Millisecond}
+	near, q := queued(near)
+	a, b := pairOf(t, near, far)
+	remote := export(t, b, []byte{1})
+	defer dev.Hold()()
+	require.NoError(t, a.Post(1, endpoint.Read([]byte{0}, remote)))
+	posts := dev.Calls(sidewaytest.PostSend)
+	require.ErrorIs(t, next(t, q).Err, syscall.ETIMEDOUT)
+	require.Equal(t, posts+1, dev.Calls(sidewaytest.PostSend), "only the marker of the drain")
+}
+
+func TestWritesWhoseNoticesWaitHoldUpNoOtherTransfer(t *testing.T) {
+	const credits, bounceBuffers = 256, 4
+	cfg, q := queued(endpoint.Config{})
+	a, b := pairOf(t, cfg, endpoint.Config{})
+	remote := export(t, b, []byte{0})
+	for id := range uint64(credits + bounceBuffers + 1) {
+		require.NoError(t, a.Post(id, endpoint.Write([]byte{1}, remote).Notify(id)))
+	}
+	for range credits {
+		require.NoError(t, next(t, q).Err)
+	}
+	requireAlive(t, b, a)
 }

@@ -61,6 +61,7 @@ func (e *Endpoint) flush() {
 		e.seal()
 	}
 	e.ring()
+	e.link.Expect(e.rma.inFlight > 0)
 	e.link.Attend(tx.open != nil || e.posts > 0 || due && e.creditsDue() || e.controlWaits() || e.exit.leaving || e.bindings.Shared != nil)
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
 )
@@ -290,4 +291,35 @@ func TestSidesThatBothCloseDoNotWaitForEachOthersReceives(t *testing.T) {
 			}
 		}
 	}
+}
+
+func TestPeerThatAnswersInAnotherProtocolIsShutOut(t *testing.T) {
+	ctx := linktest.Context(t)
+	l, err := cm.Listen(linktest.Address(t))
+	require.NoError(t, err)
+	defer l.Close()
+	e, err := endpoint.Config{}.Resolve(ctx, l.Addr().String())
+	require.NoError(t, err)
+	defer e.Close()
+	connected := start(func() error { return e.Connect(ctx, nil) })
+	id, err := l.Next(ctx)
+	require.NoError(t, err)
+	defer id.Close()
+	require.NoError(t, id.Accept(ctx, cm.Params{}))
+	require.ErrorIs(t, <-connected, endpoint.ErrProtocol)
+	require.Eventually(t, func() bool { return id.Err() != nil }, linktest.Patience, time.Millisecond)
+}
+
+func TestListenersCloseEndsAnAcceptInMidHandshake(t *testing.T) {
+	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	accepted := start(func() error { _, err := l.Accept(ctx); return err })
+	id, err := cm.Config{}.Resolve(ctx, l.Addr().String())
+	require.NoError(t, err)
+	defer id.Close()
+	// With a QP number of its own, the id leaves the last word to a call of Establish.
+	hello := []byte{'S', 'E', 'P', 1, 0, 4, 0, 0, 64, 0, 1, 0, 0, 0, 1, 0}
+	require.NoError(t, id.Connect(ctx, cm.Params{}.PrivateData(hello).QPNum(77)))
+	require.NoError(t, l.Close())
+	require.ErrorIs(t, <-accepted, net.ErrClosed)
+	require.NoError(t, ctx.Err())
 }

@@ -18,7 +18,8 @@ type Listener struct {
 
 	mu      sync.Mutex
 	bound   bool
-	closed  chan struct{}
+	life    context.Context // ends with Close
+	end     context.CancelFunc
 	forward sync.WaitGroup
 }
 
@@ -38,7 +39,8 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Listener{link: l, cfg: c, closed: make(chan struct{})}, nil
+	life, end := context.WithCancel(context.Background())
+	return &Listener{link: l, cfg: c, life: life, end: end}, nil
 }
 
 // Addr returns the address that the listener is bound to.
@@ -60,11 +62,19 @@ func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 			_ = e.Close() // the first error says more
 			return nil, err
 		}
-		if e.Accept(ctx, nil) == nil {
+		if l.accept(ctx, e) == nil {
 			return e, nil
 		}
 		_ = e.Close() // there is nobody to tell
 	}
+}
+
+// accept gives the handshake up when the listener is closed.
+func (l *Listener) accept(ctx context.Context, e *Endpoint) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(l.life, cancel)()
+	return e.Accept(ctx, nil)
 }
 
 // Next waits for a request, and returns its endpoint to Accept, Reject or Close. That has its
@@ -107,7 +117,7 @@ func (l *Listener) Bind(events *EventQueue) error {
 	switch {
 	case events == nil:
 		return errors.New("cannot bind a nil event queue; make one with new(EventQueue)")
-	case isClosed(l.closed):
+	case l.life.Err() != nil:
 		return sideway.ErrClosed
 	case l.bound:
 		return errors.Wrap(ErrWrongPhase, "the listener has an event queue already")
@@ -123,14 +133,14 @@ func (l *Listener) forwardTo(events *EventQueue) {
 		alive = err == nil || l.Err() == nil
 		event := Event{Type: EventRequest, Listener: l, Endpoint: e, Err: err, taken: make(chan struct{})}
 		if err != nil {
-			if event.Type = EventError; isClosed(l.closed) {
+			if event.Type = EventError; l.life.Err() != nil {
 				return
 			}
 		}
 		events.put(event)
 		select {
 		case <-event.taken:
-		case <-l.closed:
+		case <-l.life.Done():
 			if events.retract(event) && e != nil {
 				_ = e.Close() // there is nobody to tell
 			}
@@ -142,19 +152,8 @@ func (l *Listener) forwardTo(events *EventQueue) {
 // Close frees the port, rejects the requests that were not given out, and wakes those who wait.
 func (l *Listener) Close() error {
 	l.mu.Lock()
-	if !isClosed(l.closed) {
-		close(l.closed)
-	}
+	l.end()
 	l.mu.Unlock()
 	defer l.forward.Wait()
 	return l.link.Close()
-}
-
-func isClosed(ch <-chan struct{}) bool {
-	select {
-	case <-ch:
-		return true
-	default:
-		return false
-	}
 }

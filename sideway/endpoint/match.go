@@ -122,12 +122,16 @@ func (e *Endpoint) fetch(t *task) {
 	e.beginTransfer(t)
 }
 
-// claimed goes on with the receive that the registrar had. If that failed, the offer stays for the next.
+// claimed goes on with the receive that the registrar had. If that failed, the offer stays for the
+// next, unless it would go on to fail the receives of other endpoints.
 func (e *Endpoint) claimed(t *task, err error) {
 	e.in.claimer = nil
 	if err == nil {
 		e.fetch(t)
 		return
+	}
+	if t.shared != nil {
+		e.link.Fail(err)
 	}
 	e.in.offers[t.slot].claimed = false
 	e.dropIfWithdrawn(t.slot)

@@ -9,6 +9,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
 // BufferAccess is the access with which to register memory for operations in a shared PD.
@@ -78,13 +79,9 @@ type memory struct {
 }
 
 // trustsWindows reports whether a window confines a peer to its range, and survives packet loss.
-// Soft-RoCE checks only the bounds of the region behind one, and runs a bind again, to fail,
-// when it resends what was posted before.
 var trustsWindows = func(dev *sideway.Device) bool {
-	return dev.Attributes().Features.MemoryWindows && !isSoftRoCE(dev)
+	return dev.Attributes().Features.MemoryWindows && !bridge.QuirksOf(dev).LooseWindows
 }
-
-func isSoftRoCE(dev *sideway.Device) bool { return dev.Attributes().VendorID == 0xffffff }
 
 // keep notes a region for close, and forgets those that the caller has closed.
 func (m *memory) keep(mr *sideway.MR) {
@@ -130,11 +127,15 @@ func (e *Endpoint) returnLoans(t *task) {
 	if t.window != nil {
 		e.mem.windows = append(e.mem.windows, t.window)
 	}
+	e.returnBounce(t)
+}
+
+func (e *Endpoint) returnBounce(t *task) {
 	if t.bounce.MR() != nil {
 		if t.kind == KindRead && t.err == nil {
 			copy(t.bytes, t.bounce.Bytes())
 		}
-		e.rma.bounce = append(e.rma.bounce, t.bounce)
+		e.rma.bounce, t.bounce = append(e.rma.bounce, t.bounce), sideway.Buffer{}
 	}
 }
 

@@ -46,7 +46,9 @@ func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
 
 // ring posts the batch.
 func (e *Endpoint) ring() {
-	if e.sq.batch.Len() > 0 {
+	if e.link.Err() != nil {
+		e.sq.batch.Discard() // a later completion would stand for the requests that were refused
+	} else if e.sq.batch.Len() > 0 {
 		if err := e.sq.batch.Post(); err != nil {
 			e.link.Fail(err)
 		}
@@ -67,6 +69,9 @@ func (e *Endpoint) retire(id uint64) {
 		e.rma.moved += uint64(r.bytes)
 		if r.task.inflight--; r.revokes {
 			r.task.bound = false
+		}
+		if r.task.inflight == 0 && r.task.left == 0 {
+			e.returnBounce(r.task) // its notice may have long to wait
 		}
 		e.settle(r.task)
 	}

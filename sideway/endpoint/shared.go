@@ -12,7 +12,8 @@ import (
 
 // SharedReceiver is one queue of receives for the messages of many endpoints, which take turns.
 // Each keeps its own credits and its own PD, so one peer can neither starve nor reach the others.
-// A large message goes into a Buffer with no registration if that is of its endpoint's PD.
+// A large message goes into a Buffer with no registration if that is of its endpoint's PD. If a
+// registration fails, so do that receive and the message's connection.
 //
 // An endpoint's end concerns only a receive that its message had begun to fill; an EventQueue
 // tells of the others. All methods may be called concurrently.

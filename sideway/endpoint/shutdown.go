@@ -30,7 +30,7 @@ type exit struct {
 func (x *exit) agreed(retired uint64) bool { return x.peerEnded && x.endAt != 0 && retired >= x.endAt }
 
 // forsaken reports whether to give up what needs a receive of the peer's.
-func (x *exit) forsaken() bool { return x.peerEnded || x.peerClosed && x.leaving }
+func (x *exit) forsaken() bool { return x.peerEnded || x.peerClosed }
 
 // cause is the error of what cannot be sent any more.
 func (x *exit) cause() error { return cmp.Or(x.err, ErrShutdown) }
@@ -65,7 +65,8 @@ func (e *Endpoint) Err() error {
 // Shutdown ends the connection in both directions, in order. The sends, reads and writes that have
 // begun are finished first, which may take the peer's receives; later ones fail with ErrShutdown.
 // If it returns nil, each side has every message whose send succeeded, and can still receive them.
-// If the context ends first, the connection is broken.
+// A large send of the peer's that no receive has taken fails, though small ones behind it may
+// have succeeded. If the context ends first, the connection is broken.
 //
 // Before there is a connection, Shutdown succeeds: it ends the endpoint and frees its memory.
 func (e *Endpoint) Shutdown(ctx context.Context) error {

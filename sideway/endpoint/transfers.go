@@ -21,9 +21,8 @@ type transfers struct {
 	moved    uint64           // bytes, ever
 	bounce   []sideway.Buffer // free ones, through which a small []byte is copied rather than registered
 
-	// Soft-RoCE reports success for a read that it gives up when a resent answer comes out of
-	// sequence, and then stops the QP. There a read counts only once a later one, into this
-	// byte, has succeeded. An empty write would not do: behind one, it refuses to answer a read again.
+	// On a device that cuts reads short, one counts only once a later one, into this byte, has
+	// succeeded. An empty write would not do: behind one, Soft-RoCE refuses to answer a read again.
 	witness sideway.Buffer
 }
 

@@ -1,4 +1,4 @@
-// Package bridge lets cm and sidewaytest reach the driver behind a sideway.Device
+// Package bridge lets cm, endpoint and sidewaytest reach the driver behind a sideway.Device
 // without sideway exporting it. Package sideway sets the functions when it loads.
 package bridge
 
@@ -21,6 +21,8 @@ var (
 	Open func(name string, open driver.Opener) (Device, error)
 	// DriverOf returns the driver behind a device.
 	DriverOf func(Device) driver.Device
+	// QuirksOf returns the habits of a device.
+	QuirksOf func(Device) driver.Quirks
 	// Use calls f with the driver behind a device, whose Close waits until f returns.
 	// It fails if the device is closed already.
 	Use func(dev Device, f func(driver.Device) error) error

@@ -186,7 +186,8 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 			Timestamps:     extended.completion_timestamp_mask != 0,
 		},
 	}
-	attrs.Quirks = driver.Quirks{FreesSlotsEarly: isRXE(attrs), CopiesOnPoll: !isRXE(attrs)}
+	rxe := isRXE(attrs)
+	attrs.Quirks = driver.Quirks{FreesSlotsEarly: rxe, CopiesOnPoll: !rxe, LooseWindows: rxe, CutsReads: rxe}
 	d.known.Store(&attrs)
 	return attrs, nil
 }

@@ -30,15 +30,11 @@ type Handler interface {
 
 // Queues describes the QP of a connection.
 type Queues struct {
-	// PD is by default the SRQ's, or else one of the connection's own.
+	// PD is by default one of the connection's own.
 	PD *sideway.PD
-	// SRQ takes the place of the receive queue. Its receives complete on the connection's CQ.
-	SRQ *sideway.SRQ
 	// Sends and Recvs are how many requests the handler may have posted and not yet seen
 	// complete. The device may allow fewer.
 	Sends, Recvs int
-	// SendSGE and RecvSGE are 1 by default.
-	SendSGE, RecvSGE int
 	// Inline is a wish: a device that refuses it gives less.
 	Inline int
 }
@@ -103,7 +99,7 @@ func (c *Conn) Port() uint8 { return c.id.Port() }
 // PD returns the protection domain, after Open.
 func (c *Conn) PD() *sideway.PD { return c.pd }
 
-// QP returns the queue pair, after Open. Requests may have any id but ProbeID.
+// QP returns the queue pair, after Open. Requests may have any id but math.MaxUint64.
 func (c *Conn) QP() *sideway.QP { return c.qp }
 
 // LocalAddr returns this end's address.
@@ -135,14 +131,6 @@ func (c *Conn) open(q *Queues) (err error) {
 	room := limits.MaxCQEntries - ownCompletions
 	q.Sends = min(q.Sends, limits.MaxWR-ownSends, room/2)
 	q.Recvs = min(q.Recvs, limits.MaxWR, room-q.Sends)
-	q.SendSGE, q.RecvSGE = min(cmp.Or(q.SendSGE, 1), limits.MaxSGE), min(cmp.Or(q.RecvSGE, 1), limits.MaxSGE)
-	if q.SRQ != nil {
-		attrs, err := q.SRQ.Query()
-		if err != nil {
-			return err
-		}
-		q.PD, q.Recvs = cmp.Or(q.PD, q.SRQ.PD()), attrs.MaxWR
-	}
 	if q.PD == nil {
 		if q.PD, err = dev.AllocPD(); err != nil {
 			return err
@@ -155,12 +143,7 @@ func (c *Conn) open(q *Queues) (err error) {
 	if c.cq, err = dev.CQBuilder().Entries(entries).OnNotify(c.notify).Build(); err != nil {
 		return err
 	}
-	b := c.pd.QPBuilder().SendCQ(c.cq).RecvCQ(c.cq).MaxSendWR(q.Sends + ownSends).MaxSendSGE(q.SendSGE)
-	if q.SRQ != nil {
-		b = b.SRQ(q.SRQ)
-	} else {
-		b = b.MaxRecvWR(q.Recvs).MaxRecvSGE(q.RecvSGE)
-	}
+	b := c.pd.QPBuilder().SendCQ(c.cq).RecvCQ(c.cq).MaxSendWR(q.Sends + ownSends).MaxRecvWR(q.Recvs).MaxSendSGE(1).MaxRecvSGE(1)
 	// No device tells its inline limit.
 	for c.qp, err = b.MaxInlineData(q.Inline).Build(); err != nil; c.qp, err = b.MaxInlineData(q.Inline).Build() {
 		if q.Inline == 0 {
@@ -199,6 +182,9 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 	defer close(accepted)
 	return c.id.Accept(ctx, params(data))
 }
+
+// Disconnect shuts the peer out of a connection that will not be started.
+func (c *Conn) Disconnect() { _ = c.id.Disconnect() } // fails only if there is no connection to end
 
 // Reject refuses a request with data, and closes the connection. Data that is too long leaves
 // the request as it was.
@@ -248,13 +234,9 @@ func (c *Conn) Fail(err error) {
 	}
 }
 
-// Done is closed once Handler.Ended has returned, or by Close if there was no Start.
-func (c *Conn) Done() <-chan struct{} { return c.ended }
-
-// Close ends the connection, waits for Done, and frees the QP, the CQ and a PD of the
+// Close ends the connection, waits for Handler.Ended, and frees the QP, the CQ and a PD of the
 // connection's own, with all that was made on it. In the caller's PD, windows that are bound
-// through the QP must be closed first: Fail, wait for Done, close them, then Close.
-// The lock must not be held.
+// through the QP must be closed first. The lock must not be held.
 func (c *Conn) Close() error {
 	var err error
 	c.closing.Do(func() { err = c.release(func() error { return nil }) })

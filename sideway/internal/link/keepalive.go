@@ -12,8 +12,8 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// ProbeID is the request id that the keepalive uses.
-const ProbeID = math.MaxUint64
+// probeID is the request id that the keepalive uses.
+const probeID = math.MaxUint64
 
 // KeepAlive says when a silent peer is dead: after Idle + Interval × Count with no completion.
 // After Idle it is sent an empty write, which its device acknowledges whatever its program is
@@ -46,6 +46,10 @@ func (c *Conn) SetKeepAlive(k KeepAlive) error {
 	return nil
 }
 
+// Expect says whether the completion of a read or write is to come. It stands in for a probe,
+// behind which Soft-RoCE would refuse to answer a lost read again. It needs the lock.
+func (c *Conn) Expect(on bool) { c.watch.expecting = on }
+
 // watchdog runs the keepalive, under the connection's lock.
 type watchdog struct {
 	KeepAlive
@@ -56,7 +60,8 @@ type watchdog struct {
 	heard     bool // since the last stamp; the data path reads no clock
 	lastHeard time.Time
 	probing   bool // a probe is posted; the device repeats it by itself
-	intervals int  // begun in this silence
+	expecting bool
+	intervals int // begun in this silence
 }
 
 func (w *watchdog) start(qp *sideway.QP) {
@@ -108,10 +113,10 @@ func (w *watchdog) check() error {
 		w.intervals++
 	}
 	w.sleep(now, w.Interval)
-	if w.probing {
+	if w.probing || w.expecting {
 		return nil
 	}
 	w.probing = true
-	w.probes.Write(ProbeID, sideway.Buffer{}, sideway.RemoteBuffer{})
+	w.probes.Write(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
 	return w.probes.Post()
 }

@@ -80,11 +80,11 @@ func (c *counter) Ended(err error) { c.end = err }
 func (c *counter) Ready() bool { return c.received >= c.goal || c.end != nil }
 
 func (c *counter) awaitEnd(t *testing.T) error {
-	select {
-	case <-c.Done():
-	case <-linktest.Context(t).Done():
-		require.FailNow(t, "the connection has not ended")
-	}
+	require.Eventually(t, func() bool {
+		c.Lock()
+		defer c.Unlock()
+		return c.end != nil
+	}, linktest.Patience, time.Millisecond, "the connection has not ended")
 	return c.end
 }
 

@@ -128,7 +128,7 @@ func (c *Conn) dispatch(done []sideway.Completion) {
 		if d.Status() != sideway.StatusSuccess && c.err == nil {
 			c.Fail(c.explain(d))
 		}
-		if d.ID == ProbeID {
+		if d.ID == probeID {
 			c.watch.probing = false
 			continue
 		}
@@ -226,7 +226,7 @@ func (c *Conn) run() {
 
 // finish gets all memory back from the device, and tells the Handler.
 func (c *Conn) finish() {
-	_ = c.id.Disconnect() // fails only if there is no connection to end
+	c.Disconnect()
 	if Control(c.drainQP) != nil {
 		_ = c.qp.Close() // the last resort, whose failure Close reports
 	}
