@@ -124,6 +124,9 @@ func (cq *CQ) pollOrArm(done []Completion, at []Ticks) (int, error) {
 // Arm asks for one call of the function given to CQBuilder.OnNotify, at the next completion.
 // Those that are in the CQ already bring none, so poll after arming. Wait needs no Arm.
 func (cq *CQ) Arm() error {
+	if cq == nil || cq.dev == nil {
+		return refuse("arm CQ", errUnmade)
+	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
 	if cq.closed {
@@ -212,7 +215,7 @@ func (cq *CQ) Entries() int {
 // It is refused below what the CQ's QPs can produce.
 func (cq *CQ) Resize(entries int) error {
 	const op = "resize CQ"
-	if err := cq.obj.enter(op); err != nil {
+	if err := cq.object().enter(op); err != nil {
 		return err
 	}
 	defer cq.obj.leave()
@@ -242,10 +245,10 @@ func (cq *CQ) resizeLocked(entries int) error {
 func (cq *CQ) Device() *Device { return cq.dev }
 
 // Raw returns the struct ibv_cq*, on the terms of Device.Raw.
-func (cq *CQ) Raw() (unsafe.Pointer, error) { return cq.obj.raw() }
+func (cq *CQ) Raw() (unsafe.Pointer, error) { return cq.object().raw() }
 
 // Close frees the CQ and wakes its waiters. It is refused while a QP uses the CQ.
-func (cq *CQ) Close() error { return cq.obj.close() }
+func (cq *CQ) Close() error { return cq.object().close() }
 
 func (cq *CQ) destroy() error {
 	cq.mu.Lock()

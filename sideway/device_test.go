@@ -157,7 +157,7 @@ func TestControlCallsRefuseWhatWasNeverMade(t *testing.T) {
 	dataPath := regexp.MustCompile(`^(Poll|Wait)(Timestamps)?$`)
 	for _, pointer := range []any{
 		new(sideway.Device), new(sideway.PD), new(sideway.MR), new(sideway.MW), new(sideway.AH),
-		new(sideway.CompletionChannel), new(sideway.SRQ), new(sideway.QP),
+		new(sideway.CompletionChannel), new(sideway.CQ), new(sideway.SRQ), new(sideway.QP),
 	} {
 		for _, unmade := range []reflect.Value{reflect.ValueOf(pointer), reflect.Zero(reflect.TypeOf(pointer))} {
 			for method, call := range unmade.Methods() {
