@@ -2,6 +2,10 @@ package sideway
 
 import (
 	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"unsafe"
 
@@ -15,7 +19,7 @@ import (
 type AH struct {
 	pd     *PD
 	handle driver.Handle
-	guard  guard
+	closed atomic.Bool // read by a post under its queue's lock
 	addr   ah.Address
 	obj    object
 }
@@ -51,12 +55,48 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 	if err != nil {
 		return nil, pd.dev.failed(op, err, fmt.Sprint(addr), pd.dev.addressHints(addr))
 	}
-	handle := &AH{pd: pd, handle: drv.Handle(), guard: guard{kind: kindAH}, addr: addr}
+	handle := &AH{pd: pd, handle: drv.Handle(), addr: addr}
 	pd.obj.adopt(&handle.obj, kindAH, drv, func() error {
-		return handle.guard.shut(func() error { return pd.dev.closeDriver(kindAH, drv, nil) })
+		handle.closed.Store(true)
+		pd.datagrams.waitOut()
+		err := pd.dev.closeDriver(kindAH, drv, nil)
+		handle.closed.Store(err == nil)
+		return err
 	})
 	return handle, nil
 }
+
+// datagramQueues are the send queues of a PD's UD queue pairs. Those are few, so closing an
+// AH visits them all, and spares each post a guard.
+type datagramQueues struct {
+	mu  sync.Mutex
+	all map[*sendQueue]struct{}
+}
+
+func (d *datagramQueues) add(q *sendQueue) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.all == nil {
+		d.all = map[*sendQueue]struct{}{}
+	}
+	d.all[q] = struct{}{}
+}
+
+func (d *datagramQueues) remove(q *sendQueue) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	delete(d.all, q)
+}
+
+func (d *datagramQueues) waitOut() {
+	d.mu.Lock()
+	queues := slices.Collect(maps.Keys(d.all))
+	d.mu.Unlock()
+	waitOutPosts(queues)
+}
+
+// usableOn reports whether a locked queue may post to the AH.
+func (a *AH) usableOn(q *sendQueue) bool { return a.addr.Port == q.path.port && !a.closed.Load() }
 
 func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error) {
 	if err := addr.Validate(); err != nil {

@@ -154,13 +154,12 @@ func (b *sendBatch) sendToAny(id uint64, buf Buffer, to Destination) Request {
 		b.failf("the destination's AH is of another PD than the queue")
 	case to.QPNum == 0 || to.QPNum > MulticastQPNum:
 		b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", to.QPNum)
-	case b.ah != nil && b.ah.addr.Port != to.AH.addr.Port:
-		b.failf("the destination's AH is for port %d and an earlier one for port %d, but a QP has one port", to.AH.addr.Port, b.ah.addr.Port)
 	default:
-		if to.AH != b.ah {
-			b.ah = to.AH
-			b.guard(&to.AH.guard)
+		if to.AH != b.ah && b.ah != nil && b.Len() > 1 {
+			b.earlierAHs = append(b.earlierAHs, b.ah)
+			b.notes |= noteDestinations
 		}
+		b.ah = to.AH
 		b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
 		b.addBuffer(buf)
 	}

@@ -26,11 +26,7 @@ func (cq *CQ) expectMarker(qp *QP) uint64 {
 	cq.detour.Store(true)
 	sharers := slices.Collect(maps.Keys(cq.sharers))
 	cq.mu.Unlock()
-	// Wait out each PostAndPoll that has not seen the detour.
-	for _, q := range sharers {
-		q.mu.Lock()
-		q.mu.Unlock() //nolint:staticcheck // only the waiting is wanted
-	}
+	waitOutPosts(sharers) // each PostAndPoll that has not seen the detour
 	return id
 }
 

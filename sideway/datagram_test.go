@@ -130,7 +130,26 @@ func TestWrongDatagramsAreRefused(t *testing.T) {
 	requireRefused(t, recvs.Post(), "39 bytes", "first 40")
 	requireRefused(t, a.qp.Connect(b.addr), "DestinationOf")
 	datagram(t, a, b, to, 1)
-	require.NoError(t, to.AH.Close(), "no refused batch still holds the AH")
+}
+
+func TestBatchNoticesThatAnAHOfItsOwnWasClosed(t *testing.T) {
+	a, b := setup{transport: qpstate.UD}.pair(t)
+	first, second, third := must(a.qp.DestinationOf(b.addr)), must(a.qp.DestinationOf(b.addr)), must(a.qp.DestinationOf(b.addr))
+	batch := a.qp.Batch()
+	post := func(destinations ...sideway.Destination) error {
+		for _, to := range destinations {
+			batch.SendTo(1, a.mr.Range(0, 1), to)
+		}
+		return batch.Post()
+	}
+	require.NoError(t, post(first))
+	require.NoError(t, first.AH.Close())
+	require.NoError(t, post(), "an empty batch names none")
+	requireRefused(t, post(first), "the AH is closed")
+	requireRefused(t, post(first, second), "the AH is closed")
+	require.NoError(t, post(second, third))
+	require.NoError(t, third.AH.Close())
+	require.NoError(t, post(second), "one of an earlier batch does not count")
 }
 
 // Soft-RoCE never enters SQE.

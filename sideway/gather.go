@@ -19,7 +19,8 @@ const (
 	noteRegions                      // more than one MR, or one that is not ours to keep
 	noteUnsignaled
 	noteGuards
-	noteShort // a receive with no room for a UD header
+	noteDestinations // more than one AH
+	noteShort        // a receive with no room for a UD header
 )
 
 // gather is the part of a batch that checks local buffers and turns them into SGEs.

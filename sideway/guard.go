@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 )
 
-// guard keeps an AH, MW or MR from being destroyed while a post makes the provider
+// guard keeps an MW or MR from being destroyed while a post makes the provider
 // read it. Posts are short, so the closer spins.
 type guard struct {
 	kind  kind

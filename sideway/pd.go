@@ -18,6 +18,7 @@ type PD struct {
 	drv driver.PD
 
 	receivers receivers
+	datagrams datagramQueues
 }
 
 // receivers are the CQs that get the receives into a PD's memory, each with its count of QPs.

@@ -24,8 +24,10 @@ type sendBatch struct {
 
 	queue  *sendQueue
 	epoch  uint64
-	ah     *AH      // the latest one
-	guards []*guard // of the objects that the provider reads while it posts
+	guards []*guard // of the windows and regions that the provider reads while it posts
+
+	ah         *AH // the latest one, from batch to batch
+	earlierAHs []*AH
 
 	maxSGE, maxReadSGE, maxInline int
 
@@ -66,11 +68,15 @@ func (b *sendBatch) Discard() { b.end(0) }
 func (b *sendBatch) end(posted int) {
 	b.empty()
 	b.forget()
+	if len(b.earlierAHs) > 0 {
+		clear(b.earlierAHs)
+		b.earlierAHs = b.earlierAHs[:0]
+	}
 	if len(b.guards) == 0 {
 		return
 	}
 	clear(b.guards)
-	b.ah, b.guards = nil, b.guards[:0]
+	b.guards = b.guards[:0]
 	for i, bound := range slices.Backward(b.bindings) {
 		if bound.position >= posted {
 			bound.undo()
@@ -156,7 +162,8 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 
 // suits is the routine check against the locked queue.
 func (b *sendBatch) suits(q *sendQueue) bool {
-	return q.ready && q.epoch == b.epoch && int64(b.longest) <= q.path.maxLen && !q.path.noReads && len(b.list.WRs) > 0
+	return q.ready && q.epoch == b.epoch && int64(b.longest) <= q.path.maxLen && !q.path.noReads && len(b.list.WRs) > 0 &&
+		(b.ah == nil || b.ah.usableOn(q))
 }
 
 // checkAll is the full check against the locked queue. If it passes, the batch's guards are entered.
@@ -171,6 +178,9 @@ func (b *sendBatch) checkAll() error {
 	}
 	if err == nil && b.notes&noteUnsignaled != 0 {
 		err = b.checkSignaling()
+	}
+	if err == nil && b.ah != nil && b.Len() > 0 {
+		err = b.checkDestinations()
 	}
 	if err == nil && b.notes&noteGuards != 0 {
 		err = b.enterGuards()
@@ -257,10 +267,21 @@ func unsignaledAfter(run int, wrs []driver.SendWR) int {
 	return run + len(wrs)
 }
 
-func (b *sendBatch) enterGuards() error {
-	if port := b.queue.path.port; b.ah != nil && b.ah.addr.Port != port {
-		return fmt.Errorf("the destination's AH is for port %d, but the QP is on port %d", b.ah.addr.Port, port)
+func (b *sendBatch) checkDestinations() error {
+	b.earlierAHs = append(b.earlierAHs, b.ah)
+	for _, a := range b.earlierAHs {
+		switch port := b.queue.path.port; {
+		case a.usableOn(b.queue):
+		case a.addr.Port != port:
+			return fmt.Errorf("the destination's AH is for port %d, but the QP is on port %d", a.addr.Port, port)
+		default:
+			return fmt.Errorf("a request of the batch cannot be used: %w", kindAH.closed())
+		}
 	}
+	return nil
+}
+
+func (b *sendBatch) enterGuards() error {
 	for i, g := range b.guards {
 		if !g.enter() {
 			for _, entered := range b.guards[:i] {

@@ -219,6 +219,7 @@ func (qp *QP) destroy() error {
 	qp.send.shut(kindQP)
 	qp.recv.shut(kindQP)
 	qp.sendCQ.share(&qp.send, false)
+	qp.pd.datagrams.remove(&qp.send)
 	qp.forgetMarkers()
 	qp.countAsReceiver(-1)
 	release(qp.claims)

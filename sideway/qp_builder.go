@@ -166,6 +166,9 @@ func (b QPBuilder) Build() (*QP, error) {
 		return nil, refuse(op, err)
 	}
 	qp.countAsReceiver(1)
+	if qp.transport == qpstate.UD {
+		b.pd.datagrams.add(&qp.send)
+	}
 	b.pd.obj.adopt(&qp.obj, kindQP, drv, qp.destroy, needed[1:]...)
 	return qp, nil
 }

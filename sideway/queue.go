@@ -47,6 +47,14 @@ type recvQueue struct {
 	minLen int
 }
 
+// waitOutPosts returns once the posts that are in progress on the queues have ended.
+func waitOutPosts(queues []*sendQueue) {
+	for _, q := range queues {
+		q.mu.Lock()
+		q.mu.Unlock() //nolint:staticcheck // only to wait
+	}
+}
+
 func (q *workQueue) shut(k kind) { q.ready, q.closed = false, k.closed() }
 
 // checkAlive refuses a batch whose queue is gone, or has begun another life.
