@@ -55,15 +55,15 @@ func reportOf(t *testing.T, rows ...row) (out, order string, err error) {
 	return text.String(), string(ran), err
 }
 
-func TestPairsTakeTurnsAndMediansAreCompared(t *testing.T) {
+func TestPairsTakeTurnsAndTheirMedianRatioCounts(t *testing.T) {
 	out, order, err := reportOf(t, posed("c", noTarget), posed("c", rateAtLeast(200)), posed("c", timeAtMost(0.01)))
 	require.NoError(t, err, "a missed target is no failure")
 	require.Equal(t, strings.Repeat("ours c ", 9), order)
 	require.Contains(t, out, heading(true)+
-		"| path | c | 11 ns | 2 µs | 181.82x rate | 33.33 to 400.00 | at least 200x | **no** |\n"+
-		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.03 | at most 0.01x | yes |\n"+
+		"| path | c | 11 ns | 2 µs | 181.82x rate | 107.58 to 290.91 | at least 200x | **no** |\n"+
+		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 | at most 0.01x | yes |\n"+
 		heading(false)+
-		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.03 |\n\n1 of 2 targets met.")
+		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 |\n\n1 of 2 targets met.")
 }
 
 func TestAMissingOrBrokenBenchmarkFailsTheRunAndHidesNoOther(t *testing.T) {

@@ -35,7 +35,7 @@ func (r *runner) describe(ctx context.Context, rows []row, out io.Writer) {
 		method += fmt.Sprintf(" (on `rxe0`: %d, in one boot)", r.repeats(rows[i]))
 	}
 	fmt.Fprintf(out, "- Method: times are per operation, each the median of %s runs that take turns with the baseline's. "+
-		"The ratio is of the medians, and its range is over single pairs of runs. No figure comes from a real NIC.\n", method)
+		"The ratio and its quartiles are over the pairs of runs. No figure comes from a real NIC.\n", method)
 	if r.quick {
 		fmt.Fprintln(out, "- **This run only checks that the benchmarks work: its figures mean nothing.**")
 	}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 )
@@ -60,7 +61,9 @@ type result struct {
 	row
 	broken             bool
 	oursNs, baselineNs float64
-	least, most        float64 // of the ratios of single repeats
+	// The quartiles of the ratios of single repeats. A slow spell of the machine hits both
+	// halves of a repeat, so their ratio is steadier than either.
+	low, ratio, high float64
 }
 
 func compare(r row, got samples, repeats int) result {
@@ -72,12 +75,15 @@ func compare(r row, got samples, repeats int) result {
 	for i := range ratios {
 		ratios[i] = r.goal.ratio(ours[i], baseline[i])
 	}
-	return result{row: r, oursNs: median(ours), baselineNs: median(baseline), least: slices.Min(ratios), most: slices.Max(ratios)}
+	return result{
+		row: r, oursNs: quantile(ours, 0.5), baselineNs: quantile(baseline, 0.5),
+		low: quantile(ratios, 0.25), ratio: quantile(ratios, 0.5), high: quantile(ratios, 0.75),
+	}
 }
 
-func median(values []float64) float64 {
-	sorted := slices.Sorted(slices.Values(values))
-	return (sorted[(len(sorted)-1)/2] + sorted[len(sorted)/2]) / 2
+func quantile(values []float64, q float64) float64 {
+	sorted, at := slices.Sorted(slices.Values(values)), q*float64(len(values)-1)
+	return (sorted[int(math.Floor(at))] + sorted[int(math.Ceil(at))]) / 2
 }
 
 func (g goal) ratio(ours, baseline float64) float64 {
@@ -88,15 +94,14 @@ func (g goal) ratio(ours, baseline float64) float64 {
 }
 
 func (r result) met() bool {
-	ratio := r.goal.ratio(r.oursNs, r.baselineNs)
-	return !r.broken && r.goal.limit != 0 && (r.goal.rate && ratio >= r.goal.limit || !r.goal.rate && ratio <= r.goal.limit)
+	return !r.broken && r.goal.limit != 0 && (r.goal.rate && r.ratio >= r.goal.limit || !r.goal.rate && r.ratio <= r.goal.limit)
 }
 
 func heading(targeted bool) string {
 	if targeted {
-		return "\n### Targets\n\n| Path | Baseline | Ours | Theirs | Ratio | Range | Target | Met |\n|---|---|--:|--:|--:|--:|---|---|\n"
+		return "\n### Targets\n\n| Path | Baseline | Ours | Theirs | Ratio | Quartiles | Target | Met |\n|---|---|--:|--:|--:|--:|---|---|\n"
 	}
-	return "\n### Without a target\n\n| Path | Baseline | Ours | Theirs | Ratio | Range |\n|---|---|--:|--:|--:|--:|\n"
+	return "\n### Without a target\n\n| Path | Baseline | Ours | Theirs | Ratio | Quartiles |\n|---|---|--:|--:|--:|--:|\n"
 }
 
 // String gives a line of the table.
@@ -111,7 +116,7 @@ func (r result) String() string {
 	cells := []string{r.path, r.against, "", "", "**BROKEN**", ""}
 	if !r.broken {
 		cells = append(cells[:2], duration(r.oursNs), duration(r.baselineNs),
-			fmt.Sprintf("%.2fx %s", r.goal.ratio(r.oursNs, r.baselineNs), kind), fmt.Sprintf("%.2f to %.2f", r.least, r.most))
+			fmt.Sprintf("%.2fx %s", r.ratio, kind), fmt.Sprintf("%.2f to %.2f", r.low, r.high))
 	}
 	if r.goal.limit != 0 {
 		cells = append(cells, fmt.Sprintf("%s %gx", bound, r.goal.limit), verdict)

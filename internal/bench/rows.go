@@ -122,9 +122,9 @@ func untargeted() (rows []row) {
 }
 
 func hostRow(s suite, path, against, ours, baseline string, g goal) row {
-	time := "200ms"
+	time := "100ms"
 	if s == null {
-		time = "100ms"
+		time = "10ms"
 	}
 	return row{path, against, g, s, benchmark{Name: ours, Time: time}, benchmark{Name: baseline, Time: time}}
 }
