@@ -134,6 +134,7 @@ func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
 		return b.sendToAny(id, buf, to)
 	}
 	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
+	b.length, b.room = buf.length, math.MaxInt
 	wr := &b.list.WRs[n]
 	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, driver.OpSend, driver.Signaled
 	wr.SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))

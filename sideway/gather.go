@@ -10,6 +10,12 @@ import (
 // maxRequestLen is the longest message that verbs can describe.
 const maxRequestLen = 1 << 31
 
+// cacheLine and leastEntries keep what a batch writes away from its neighbours on the heap,
+// which may be the batches of other goroutines.
+type cacheLine [64]byte
+
+const leastEntries = 8
+
 // notes are what makes a batch need more at Post than the routine check.
 type notes uint8
 

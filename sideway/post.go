@@ -20,7 +20,8 @@ type sendBatch struct {
 	// longest is at least the length of every request here. It lasts from batch to batch,
 	// so that a usual request need not store it.
 	longest int
-	room    int // bytes in the remote buffer of the latest request
+	// The bytes in the local buffers and in the remote buffer of the latest request.
+	length, room int
 
 	queue  *sendQueue
 	epoch  uint64
@@ -32,6 +33,7 @@ type sendBatch struct {
 	maxSGE, maxReadSGE, maxInline int
 
 	bindings []binding
+	_        cacheLine
 }
 
 func (h handle) initBatch(b *sendBatch) {
@@ -41,6 +43,7 @@ func (h handle) initBatch(b *sendBatch) {
 	}
 	attrs := &qp.pd.dev.attrs
 	b.pd, b.queue, b.epoch = qp.pd, &qp.send, h.epoch
+	b.list.SGEs = make([]driver.SGE, 0, leastEntries)
 	b.maxSGE, b.maxInline = qp.capacity.MaxSendSGE, qp.capacity.MaxInlineData
 	b.maxReadSGE = attrs.Limits.MaxReadSGE
 	switch qp.transport {

@@ -18,10 +18,12 @@ type RecvBatch struct {
 	queue  *recvQueue
 	epoch  uint64
 	minLen int
+	_      cacheLine
 }
 
 func (q *recvQueue) batch(epoch uint64) *RecvBatch {
-	return &RecvBatch{gather: gather{pd: q.pd}, queue: q, epoch: epoch, minLen: q.minLen}
+	list := driver.RecvList{WRs: make([]driver.RecvWR, 0, leastEntries), SGEs: make([]driver.SGE, 0, leastEntries)}
+	return &RecvBatch{list: list, gather: gather{pd: q.pd}, queue: q, epoch: epoch, minLen: q.minLen}
 }
 
 // Recv adds a receive into buf, whose MR needs LocalWrite. On UD the first ah.GRHLen

@@ -41,7 +41,8 @@ func (b *sendBatch) add(id uint64, op driver.SendOp, buf Buffer, remote RemoteBu
 		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
 		return b.addAny(id, op, buf, remote)
 	}
-	b.list.WRs, b.list.SGEs, b.room = b.list.WRs[:n+1], b.list.SGEs[:s+1], remote.length
+	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
+	b.length, b.room = buf.length, remote.length
 	wr := &b.list.WRs[n]
 	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, op, driver.Signaled
 	wr.SetRemote(remote.addr, uint32(remote.key))
@@ -69,7 +70,8 @@ func (b *sendBatch) begin(id uint64, op driver.SendOp, room int) Request {
 		b.list.WRs = append(b.list.WRs, driver.SendWR{})
 	}
 	wr := &b.list.WRs[n]
-	wr.ID, wr.NumSGE, wr.Op, wr.Flags, b.room = id, 0, op, driver.Signaled, room
+	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 0, op, driver.Signaled
+	b.length, b.room = 0, room
 	return Request{b, b.first + uint64(n)}
 }
 
@@ -90,7 +92,7 @@ func (b *sendBatch) cannot(op driver.SendOp) error {
 
 // addBuffer gives the latest request any buffer.
 func (b *sendBatch) addBuffer(buf Buffer) {
-	wr, before := b.latest(), b.latestLen()
+	wr := b.latest()
 	added, err := b.take(&b.list.SGEs, buf, incoming.has(wr.Op))
 	if b.usualOps = b.ops; b.mr != nil && b.mr.access&LocalWrite == 0 {
 		b.usualOps &^= incoming
@@ -102,7 +104,7 @@ func (b *sendBatch) addBuffer(buf Buffer) {
 	if added {
 		wr.NumSGE++
 	}
-	b.grownTo(before + int64(buf.length))
+	b.grownTo(int64(b.length) + int64(buf.length))
 }
 
 // grownTo holds the new length of the latest request against its limits.
@@ -115,16 +117,11 @@ func (b *sendBatch) grownTo(total int64) {
 	case total > maxRequestLen:
 		b.failf("a request of %d bytes exceeds the 2 GiB that verbs allow; split it", total)
 	default:
-		b.longest = max(b.longest, int(total))
+		b.length, b.longest = int(total), max(b.longest, int(total))
 	}
 }
 
 func (b *sendBatch) latest() *driver.SendWR { return &b.list.WRs[len(b.list.WRs)-1] }
-
-// latestLen returns the bytes in the local buffers of the latest request.
-func (b *sendBatch) latestLen() int64 {
-	return totalLen(b.list.SGEs[len(b.list.SGEs)-int(b.latest().NumSGE):])
-}
 
 func (b *sendBatch) fail(err error)                   { b.failAt(len(b.list.WRs), err) }
 func (b *sendBatch) failf(format string, args ...any) { b.fail(fmt.Errorf(format, args...)) }
@@ -163,26 +160,32 @@ func (r Request) unsuited(wr *driver.SendWR, method string) Request {
 // Add gives a send, write or read one more local buffer, after those that it has.
 func (r Request) Add(buf Buffer) Request {
 	wr, b := r.descriptor(), r.batch
+	if wr == nil || !outgoing.has(wr.Op) || wr.Flags&driver.Inline != 0 || int(wr.NumSGE) >= b.maxSGE ||
+		!b.usual(buf) || buf.length > min(b.longest, b.room)-b.length || len(b.list.SGEs) >= cap(b.list.SGEs) {
+		return r.addAny(wr, buf)
+	}
+	s := len(b.list.SGEs)
+	b.list.SGEs = b.list.SGEs[:s+1]
+	b.list.SGEs[s] = b.sge(buf)
+	wr.NumSGE++
+	b.length += buf.length
+	return r
+}
+
+// addAny is Add without its assumptions.
+func (r Request) addAny(wr *driver.SendWR, buf Buffer) Request {
 	if wr == nil || !(outgoing | reads).has(wr.Op) {
 		return r.unsuited(wr, "Add")
 	}
-	switch have := int(wr.NumSGE); {
-	case buf.length == 0:
-	case have >= b.maxSGE:
+	switch b, have := r.batch, int(wr.NumSGE); {
+	case buf.length != 0 && have >= b.maxSGE:
 		b.fail(tooManySGEs("MaxSendSGE", b.maxSGE))
-		return r
-	case wr.Op == driver.OpRead && have >= b.maxReadSGE:
+	case buf.length != 0 && wr.Op == driver.OpRead && have >= b.maxReadSGE:
 		b.failf("%w: the device allows %d in a read; split the request", ErrTooManySGEs, b.maxReadSGE)
-		return r
-	}
-	if total := b.latestLen() + int64(buf.length); b.usual(buf) && (wr.Op != driver.OpRead || b.usualOps.has(wr.Op)) && total <= int64(min(b.longest, b.room)) {
-		b.list.SGEs = append(b.list.SGEs, b.sge(buf))
-		wr.NumSGE++
-	} else {
-		b.addBuffer(buf)
-	}
-	if wr.Flags&driver.Inline != 0 {
-		return r.Inline()
+	default:
+		if b.addBuffer(buf); wr.Flags&driver.Inline != 0 {
+			return r.Inline()
+		}
 	}
 	return r
 }
@@ -235,8 +238,8 @@ func (r Request) Inline() Request {
 	if b.notes&noteRegions != 0 {
 		b.guardInline(wr)
 	}
-	if total := b.latestLen(); total > int64(b.maxInline) {
-		b.failInline(total)
+	if b.length > b.maxInline {
+		b.failInline()
 	}
 	return r
 }
@@ -258,8 +261,8 @@ func (b *sendBatch) guardInline(wr *driver.SendWR) {
 	}
 }
 
-func (b *sendBatch) failInline(total int64) {
-	b.failf("%w: %d bytes, where the QP was granted %d; raise MaxInlineData, or drop Inline", ErrInlineTooLong, total, b.maxInline)
+func (b *sendBatch) failInline() {
+	b.failf("%w: %d bytes, where the QP was granted %d; raise MaxInlineData, or drop Inline", ErrInlineTooLong, b.length, b.maxInline)
 }
 
 // Solicited marks a send, or a write with Imm, as one that wakes a CQ built with SolicitedOnly.
