@@ -8,9 +8,11 @@ import (
 )
 
 const (
-	// spinPolls bounds a spin, at some 50 to 100 µs. A count scales with the machine, as the
-	// cost of parking does, and needs no clock.
-	spinPolls = 2048
+	// spinPolls bounds a spin, at some 200 µs, which outlasts the wake-up of a peer that has parked.
+	// A count scales with the machine, as the cost of parking does.
+	spinPolls = 4096
+	// threadPolls go by between two offers of the processor to other threads.
+	threadPolls = 64
 	// maxYields is how often a spin lets other goroutines run before it leaves the processor to them.
 	maxYields = 3
 	// maxSkips is how many waits at most go without a spin, after spins in vain.
@@ -39,7 +41,21 @@ func (c *Conn) spin(cond Condition) bool {
 	}
 	s.active = true
 	c.wakeReady()
-	ready, polls := false, 0
+	ready, inVain := c.pollUntil(cond)
+	s.active = false
+	processors.spinning.Add(-1)
+	switch {
+	case ready:
+		s.missed /= 2
+	case inVain:
+		s.skip, s.missed = s.missed, min(2*s.missed+1, maxSkips)
+	}
+	return ready
+}
+
+// pollUntil is the spin itself. One that others have cut short was not in vain.
+func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
+	polls, yielded, slow := 0, false, false
 	for yields, look := 0, 0; !ready && polls < spinPolls && yields <= maxYields; polls++ {
 		changed := c.giveWay()
 		if polls == look {
@@ -50,17 +66,18 @@ func (c *Conn) spin(cond Condition) bool {
 				yields, changed = yields+1, true
 			}
 		}
+		if polls%threadPolls == threadPolls-1 && !slow && !threads.busy.Load() {
+			c.mu.Unlock()
+			slow = threads.yield()
+			c.Lock()
+			yielded, changed = true, true
+		}
 		ready = (c.poll() > 0 || changed) && cond.Ready()
 	}
-	s.active = false
-	processors.spinning.Add(-1)
-	switch {
-	case ready:
-		s.missed /= 2
-	case polls == spinPolls:
-		s.skip, s.missed = s.missed, min(2*s.missed+1, maxSkips)
+	if yielded {
+		threads.record(slow)
 	}
-	return ready
+	return ready, polls == spinPolls
 }
 
 // giveWay lets those who want the lock have it, and reports whether there were any.

@@ -1,0 +1,6 @@
+package link
+
+import "golang.org/x/sys/unix"
+
+// yieldThread lets another thread run, if one waits for this processor.
+func yieldThread() { unix.RawSyscallNoError(unix.SYS_SCHED_YIELD, 0, 0, 0) }

@@ -1,0 +1,6 @@
+//go:build !linux
+
+package link
+
+// yieldThread leaves it to the system's scheduler.
+func yieldThread() {}
