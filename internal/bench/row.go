@@ -20,6 +20,7 @@ type benchmark struct {
 	Name string // without "Benchmark"
 	Time string // for -benchtime
 	Env  string // variables, separated by spaces
+	Side string // what precedes "ns/op" in the unit, where one benchmark gives both sides
 }
 
 // goal bounds a ratio. With no limit, it only says which ratio to show.

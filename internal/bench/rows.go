@@ -58,7 +58,8 @@ func targets() (rows []row) {
 		streamOnSoft("RoundTrip", 64, rateAtLeast(1)),
 		streamOnSoft("RoundTrip", 64*kib, rateAtLeast(1)),
 
-		guestRow(commandRXE, "three validated transitions", "the same, raw", "Transitions", "c", 1000, timeAtMost(1.05)),
+		row{"rxe0: three validated transitions", "the same, raw", timeAtMost(1.05), commandRXE,
+			benchmark{Name: "Transitions", Time: "500x"}, benchmark{Name: "Transitions", Time: "500x", Side: "raw-"}},
 		guestRow(cmRXE, "cm: connection set-up", "`cmtime`", "ConnectionSetUp", "cmtime", 1, rateAtLeast(1)),
 
 		streamOnRXE("Streaming", 64, 2000, rateAtLeast(4)).withCount(20000),

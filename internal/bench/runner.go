@@ -175,7 +175,7 @@ func (j job) run(ctx context.Context) (found []sample, err error) {
 		return nil, errors.Wrapf(cmp.Or(ctx.Err(), err), "%sthe benchmarks of %s failed", out, j.Dir)
 	}
 	for _, b := range j.Benchmarks {
-		ns, ok := nsPerOp(out, b.Name)
+		ns, ok := nsPerOp(out, b)
 		if !ok {
 			return nil, errors.Errorf("%s%s gave no ns/op for Benchmark%s", out, j.Dir, b.Name)
 		}
@@ -185,8 +185,8 @@ func (j job) run(ctx context.Context) (found []sample, err error) {
 }
 
 // nsPerOp reads a benchmark's line, whose name ends in GOMAXPROCS unless that is 1.
-func nsPerOp(out []byte, name string) (float64, bool) {
-	match := regexp.MustCompile(`(?m)^Benchmark` + regexp.QuoteMeta(name) + `(?:-\d+)?[ \t].*?(\S+) ns/op`).FindSubmatch(out)
+func nsPerOp(out []byte, b benchmark) (float64, bool) {
+	match := regexp.MustCompile(`(?m)^Benchmark` + regexp.QuoteMeta(b.Name) + `(?:-\d+)?[ \t].*?(\S+) ` + b.Side + `ns/op`).FindSubmatch(out)
 	if match == nil {
 		return 0, false
 	}

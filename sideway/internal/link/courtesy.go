@@ -6,7 +6,9 @@ import (
 )
 
 const (
-	// A yield that takes this long has handed a whole time slice to somebody else.
+	// threadPolls go by between two offers of the processor to other threads.
+	threadPolls = 64
+	// A yield is slow if it takes this long, which is a time slice, and longer than a whole spin.
 	slowYield = time.Millisecond
 	// A spin with a slow yield adds slowCost to the score, and one without takes 1 off.
 	slowCost, maxScore = 4, 16
@@ -23,11 +25,34 @@ type courtesy struct {
 
 var threads courtesy
 
-// yield reports whether it was slow.
-func (c *courtesy) yield() bool {
+// offers are the yields of one spin.
+type offers struct {
+	halfway  time.Time // to the first
+	patience time.Duration
+	slow     bool
+}
+
+// due reports whether to yield after so many polls. The first ones read no clock.
+func (o *offers) due(polls int) bool {
+	if polls == threadPolls/2 {
+		o.halfway = time.Now()
+	}
+	return polls%threadPolls == threadPolls-1 && !o.slow && !threads.busy.Load()
+}
+
+func (o *offers) yield() {
 	began := time.Now()
+	if o.patience == 0 {
+		o.patience = max(slowYield, began.Sub(o.halfway)*(2*spinPolls/threadPolls))
+	}
 	yieldThread()
-	return time.Since(began) >= slowYield
+	o.slow = time.Since(began) >= o.patience
+}
+
+func (o *offers) end() {
+	if o.patience != 0 {
+		threads.record(o.slow)
+	}
 }
 
 // record takes the outcome of a spin that has yielded.

@@ -11,8 +11,6 @@ const (
 	// spinPolls bounds a spin, at some 200 µs, which outlasts the wake-up of a peer that has parked.
 	// A count scales with the machine, as the cost of parking does.
 	spinPolls = 4096
-	// threadPolls go by between two offers of the processor to other threads.
-	threadPolls = 64
 	// maxYields is how often a spin lets other goroutines run before it leaves the processor to them.
 	maxYields = 3
 	// maxSkips is how many waits at most go without a spin, after spins in vain.
@@ -55,7 +53,8 @@ func (c *Conn) spin(cond Condition) bool {
 
 // pollUntil is the spin itself. One that others have cut short was not in vain.
 func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
-	polls, yielded, slow := 0, false, false
+	var offers offers
+	polls := 0
 	for yields, look := 0, 0; !ready && polls < spinPolls && yields <= maxYields; polls++ {
 		changed := c.giveWay()
 		if polls == look {
@@ -66,17 +65,15 @@ func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 				yields, changed = yields+1, true
 			}
 		}
-		if polls%threadPolls == threadPolls-1 && !slow && !threads.busy.Load() {
+		if offers.due(polls) {
 			c.mu.Unlock()
-			slow = threads.yield()
+			offers.yield()
 			c.Lock()
-			yielded, changed = true, true
+			changed = true
 		}
 		ready = (c.poll() > 0 || changed) && cond.Ready()
 	}
-	if yielded {
-		threads.record(slow)
-	}
+	offers.end()
 	return ready, polls == spinPolls
 }
 

@@ -101,10 +101,22 @@ func ours(b *testing.B, test string, flags []string) (nanoseconds float64) {
 func perftest(b *testing.B, test string, size int, flags []string) (nanoseconds float64) {
 	if isLatency(test) {
 		const typical = `t_typical.*\n\s*(?:\S+\s+){4}([0-9.]+)`
-		return number(b, typical, pair(b, "ib_"+test, flags...)) * 1e3
+		return number(b, typical, calibrated(b, "ib_"+test, flags...)) * 1e3
 	}
-	mebibytes := number(b, `(?m)^\s*([0-9.]+)\s*$`, pair(b, "ib_"+test, append(flags, "--noPeak", "--output=bandwidth")...))
+	mebibytes := number(b, `(?m)^\s*([0-9.]+)\s*$`, calibrated(b, "ib_"+test, append(flags, "--noPeak", "--output=bandwidth")...))
 	return float64(size) / (mebibytes * (1 << 20)) * 1e9
+}
+
+// calibrated is pair for perftest, which has no result if a stall of the machine has spoiled the
+// calibration of its clock.
+func calibrated(b *testing.B, program string, args ...string) (out string) {
+	const tries = 4
+	for range tries {
+		if out = pair(b, program, args...); !strings.Contains(out, "Correlation coefficient") {
+			break
+		}
+	}
+	return out
 }
 
 func number(b *testing.B, pattern, out string) float64 {

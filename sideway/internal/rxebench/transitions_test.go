@@ -3,6 +3,7 @@
 package rxebench
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -66,27 +67,22 @@ func TestBothBringUpsDoTheSame(t *testing.T) {
 	require.Equal(t, ours, must(qp.Query()))
 }
 
-// BenchmarkTransitions has as its op the three transitions. The way back to RESET is not timed.
+// BenchmarkTransitions has as its op the three transitions, and gives the median. Ours and the raw
+// ones take turns on one QP. The way back to RESET is not timed.
 func BenchmarkTransitions(b *testing.B) {
-	measure := func(up bringUp) func(*testing.B) {
-		return func(b *testing.B) {
-			qp, source := openQP(b)
-			once := func() time.Duration {
-				began := time.Now()
-				err := up(qp, source)
-				took := time.Since(began)
-				require.NoError(b, err)
-				qp = must(qp.ToReset())
-				return took
-			}
-			once() // the emulator translates code at its first run
-			var total time.Duration
-			for b.Loop() {
-				total += once()
-			}
-			b.ReportMetric(float64(total)/float64(b.N), "ns/op")
+	qp, source := openQP(b)
+	times := map[string][]time.Duration{}
+	for b.Loop() {
+		for unit, up := range map[string]bringUp{"ns/op": validated, "raw-ns/op": raw} {
+			began := time.Now()
+			err := up(qp, source)
+			times[unit] = append(times[unit], time.Since(began))
+			require.NoError(b, err)
+			qp = must(qp.ToReset())
 		}
 	}
-	b.Run("impl=ours", measure(validated))
-	b.Run("impl=c", measure(raw))
+	for unit, all := range times {
+		slices.Sort(all)
+		b.ReportMetric(float64(all[len(all)/2]), unit)
+	}
 }
