@@ -5,6 +5,7 @@ import (
 	"runtime/metrics"
 	"sync"
 	"sync/atomic"
+	"time"
 )
 
 const (
@@ -15,6 +16,8 @@ const (
 	maxYields = 3
 	// maxSkips is how many waits at most go without a spin, after spins in vain.
 	maxSkips = 127
+	// restAfter is within the 10 ms for which the runtime lets a goroutine run.
+	restAfter = 6 * time.Millisecond
 )
 
 // spinner decides when a connection's caller spins. A spin that is in vain may have kept the
@@ -22,6 +25,7 @@ const (
 type spinner struct {
 	active       bool
 	skip, missed int
+	rested       time.Time
 }
 
 // spin polls for a moment, and reports whether cond came true.
@@ -59,11 +63,12 @@ func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 		changed := c.giveWay()
 		if polls == look {
 			if look = 2*polls + 32; processors.contended() {
-				c.mu.Unlock()
-				runtime.Gosched()
-				c.Lock()
+				c.yieldGoroutine()
 				yields, changed = yields+1, true
 			}
+		}
+		if polls == threadPolls/4 && c.napping && c.napTime == maxNap && c.rest() {
+			changed = true
 		}
 		if offers.due(polls) {
 			c.mu.Unlock()
@@ -75,6 +80,25 @@ func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 	}
 	offers.end()
 	return ready, polls == spinPolls
+}
+
+// rest spares a caller that never parks the thread wake-ups that would interrupt it: it puts the
+// nap's end off, and yields before the runtime preempts it. It reports whether it was time to.
+func (c *Conn) rest() bool {
+	if time.Since(c.spinner.rested) < restAfter {
+		return false
+	}
+	c.nap.Reset(maxNap)
+	c.watch.stamp()
+	c.yieldGoroutine()
+	c.spinner.rested = time.Now()
+	return true
+}
+
+func (c *Conn) yieldGoroutine() {
+	c.mu.Unlock()
+	runtime.Gosched()
+	c.Lock()
 }
 
 // giveWay lets those who want the lock have it, and reports whether there were any.

@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"runtime"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 )
@@ -13,6 +14,10 @@ const (
 	// on a NIC. It then does so every yieldEvery polls.
 	patientPolls = 256
 	yieldEvery   = 8
+	// The runtime preempts a goroutine after 10 ms, and then watches it closely for a while, which
+	// takes a processor from a software device. A poller that yields after restAfter is left alone.
+	restAfter  = 6 * time.Millisecond
+	clockPolls = 64
 )
 
 // poller takes completions from a CQ. While there are none it lets others run, since
@@ -22,7 +27,9 @@ type poller struct {
 	events  bool
 	crowded bool // the pollers of this process take all of GOMAXPROCS
 	patient uint
-	empty   uint
+	empty   uint // in a row
+	idled   uint // ever
+	rested  time.Time
 	done    [pollBatch]sideway.Completion
 }
 
@@ -67,6 +74,10 @@ func (p *poller) poll(ctx context.Context) ([]sideway.Completion, error) {
 }
 
 func (p *poller) idle() {
+	if p.idled++; p.idled%clockPolls == 0 && time.Since(p.rested) > restAfter {
+		runtime.Gosched()
+		p.rested = time.Now()
+	}
 	if p.empty++; p.empty > p.patient && p.empty%yieldEvery == 0 {
 		if p.crowded {
 			runtime.Gosched()
