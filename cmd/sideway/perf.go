@@ -123,7 +123,7 @@ func (p *perfCommand) withPort(host string) string {
 func (p *perfCommand) dial(ctx context.Context) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, p.side.Timeout)
 	defer cancel()
-	conn, err := connecter.Dial(ctx, p.withPort(p.host), connecter.Config{})
+	conn, err := connecter.Dial(ctx, p.withPort(p.host))
 	if err != nil {
 		return nil, errors.Errorf("%v; start `sideway perf server` there", err)
 	}
@@ -131,7 +131,7 @@ func (p *perfCommand) dial(ctx context.Context) (net.Conn, error) {
 }
 
 func (p *perfCommand) serve(ctx context.Context, side perf.Side, r *perfReport) error {
-	listener, err := connecter.Listen(ctx, p.withPort(p.bind), connecter.Config{})
+	listener, err := connecter.Config{}.Listen(ctx, p.withPort(p.bind))
 	if err != nil {
 		return errors.Errorf("%v; choose another port with -p, or address with --bind", err)
 	}

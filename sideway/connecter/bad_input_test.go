@@ -54,7 +54,7 @@ func TestBadFramesGetAClearError(t *testing.T) {
 			if c.cause != connecter.ErrProtocol { //nolint:errorlint // the sentinel itself
 				require.NoError(t, raw.(*net.TCPConn).CloseWrite())
 			}
-			_, err := connecter.Server(conn, calm).ReceiveBuffer(patient(t))
+			_, err := connecter.Server(conn, calm).RecvBuffer(patient(t))
 			require.ErrorIs(t, err, c.cause)
 			requireWords(t, err, c.words, raw.LocalAddr().String())
 		})
@@ -67,7 +67,7 @@ func TestTheLongestFrameIsTakenAndNothingIsReadAhead(t *testing.T) {
 	wait := beside(func() error {
 		return errOf(raw.Write(append(framed(aBuffer+strings.Repeat(" ", 64<<10-len(aBuffer))), "mine"...)))
 	})
-	require.Equal(t, 64, must(c.ReceiveBuffer(patient(t))).Len())
+	require.Equal(t, 64, must(c.RecvBuffer(patient(t))).Len())
 	rest := make([]byte, 4)
 	must(io.ReadFull(c.NetConn(), rest))
 	require.Equal(t, "mine", string(rest))
@@ -164,14 +164,14 @@ func TestAPeersReasonIsBoundedAndSafeToPrint(t *testing.T) {
 	conn, raw := tcpPair(t)
 	writeRaw(raw, `{"error":"a\n\u001b[2Jb\u202ec`+"\xff"+strings.Repeat("é", 9000)+`"}`)
 	var told *connecter.PeerError
-	require.ErrorAs(t, errOf(connecter.Server(conn, calm).ReceiveBuffer(patient(t))), &told)
+	require.ErrorAs(t, errOf(connecter.Server(conn, calm).RecvBuffer(patient(t))), &told)
 	require.True(t, strings.HasPrefix(told.Reason, "a  [2Jb c\ufffdéé"), told.Reason)
 	require.LessOrEqual(t, len(told.Reason), 1024)
 	require.True(t, utf8.ValidString(told.Reason))
 
 	server, client := connPair(t)
 	server.Abort(errors.New(strings.Repeat("<", 100_000)))
-	requireTold(t, errOf(client.ReceiveBuffer(patient(t))), "<<<...")
+	requireTold(t, errOf(client.RecvBuffer(patient(t))), "<<<...")
 }
 
 func TestTheReasonOutranksABrokenPipe(t *testing.T) {
@@ -233,5 +233,5 @@ func TestCloseEndsAWait(t *testing.T) {
 	readRaw(raw)
 	require.NoError(t, c.Close())
 	require.ErrorIs(t, wait(), net.ErrClosed)
-	require.ErrorIs(t, errOf(c.ReceiveBuffer(ctx)), net.ErrClosed)
+	require.ErrorIs(t, errOf(c.RecvBuffer(ctx)), net.ErrClosed)
 }

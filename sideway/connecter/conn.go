@@ -70,14 +70,14 @@ func (c *Conn) Abort(reason error) {
 	_ = c.Close()
 }
 
-// SendBuffer gives the peer, which calls ReceiveBuffer, the key to a range of memory. It
+// SendBuffer gives the peer, which calls RecvBuffer, the key to a range of memory. It
 // does not wait for an answer.
 func (c *Conn) SendBuffer(ctx context.Context, buf sideway.RemoteBuffer) error {
 	return c.call("send a buffer to", func() error { return c.sendBuffer(ctx, buf) })
 }
 
-// ReceiveBuffer takes the buffer of the peer's SendBuffer.
-func (c *Conn) ReceiveBuffer(ctx context.Context) (buf sideway.RemoteBuffer, err error) {
+// RecvBuffer takes the buffer of the peer's SendBuffer.
+func (c *Conn) RecvBuffer(ctx context.Context) (buf sideway.RemoteBuffer, err error) {
 	err = c.call("receive a buffer from", func() (err error) {
 		buf, err = receive[sideway.RemoteBuffer](ctx, c, kindBuffer)
 		return err

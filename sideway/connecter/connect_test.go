@@ -243,15 +243,15 @@ func TestMisuseGetsAnErrorAndNoPanic(t *testing.T) {
 	require.NoError(t, (*connecter.Listener)(nil).Close())
 	requireWords(t, fresh().SendBuffer(ctx, rc.mr.Remote().Range(1, memorySize)), "outside the buffer")
 	for _, c := range []*connecter.Conn{nil, {}, connecter.Client(nil, calm)} {
-		requireWords(t, errOf(c.ReceiveBuffer(ctx)), "no connection")
+		requireWords(t, errOf(c.RecvBuffer(ctx)), "no connection")
 		c.Abort(nil)
 	}
 
 	server, client := connPair(t)
-	rc.opts.BeforeReady = func(*sideway.QP) error { return errOf(server.ReceiveBuffer(ctx)) }
+	rc.opts.BeforeReady = func(*sideway.QP) error { return errOf(server.RecvBuffer(ctx)) }
 	join(t, server, client, rc, newEnd(rc.pd.Device(), qpstate.RC))
 	requireWords(t, rc.err, "one at a time")
-	requireWords(t, errOf(server.ReceiveBuffer(ctx)), "an earlier failure closed the connection", "one at a time")
+	requireWords(t, errOf(server.RecvBuffer(ctx)), "an earlier failure closed the connection", "one at a time")
 
 	x, y := tcpPair(t)
 	a, b := newEnds(t, qpstate.RC)
@@ -273,7 +273,7 @@ func TestBuffersCrossAndTheirKeysWork(t *testing.T) {
 		return server.SendBuffer(ctx, a.mr.Remote().Range(board, 5))
 	})
 	require.Equal(t, a.mr.Remote(), must(client.SwapBuffers(ctx, b.mr.Remote())))
-	part := must(client.ReceiveBuffer(ctx))
+	part := must(client.RecvBuffer(ctx))
 	require.NoError(t, wait())
 	require.Equal(t, b.mr.Remote(), ofB)
 	b.post(t, func(batch *sideway.Batch) { batch.Write(1, b.stage("hello"), part) })
@@ -287,7 +287,7 @@ func TestTwoProcesses(t *testing.T) {
 	ctx := patient(t)
 	var c *connecter.Conn
 	if address := os.Getenv(childVariable); address != "" {
-		c = must(connecter.Dial(ctx, address, calm))
+		c = must(calm.Dial(ctx, address))
 	} else {
 		l := listen(t, calm)
 		child := exec.CommandContext(ctx, must(os.Executable()), "-test.run=^TestTwoProcesses$")

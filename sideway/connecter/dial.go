@@ -13,10 +13,13 @@ import (
 	"github.com/rdma/rdma/internal/spell"
 )
 
+// Dial is Config.Dial with the zero Config.
+func Dial(ctx context.Context, address string) (*Conn, error) { return Config{}.Dial(ctx, address) }
+
 // Dial connects to a listener at "host:port", or at "host" and DefaultPort. It tries again
 // until the context ends, so the two sides may start in any order. A wrong address or a
 // failed TLS handshake is not tried again.
-func Dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
+func (cfg Config) Dial(ctx context.Context, address string) (*Conn, error) {
 	c, err := dial(ctx, address, cfg)
 	return c, errors.Wrapf(err, "connecter: cannot dial %s", spell.Quote(address))
 }

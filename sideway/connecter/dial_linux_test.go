@@ -9,8 +9,6 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/rdma/rdma/sideway/connecter"
 )
 
 func TestDialTriesAgainUntilTheListenerIsThereOrTheContextEnds(t *testing.T) {
@@ -22,7 +20,7 @@ func TestDialTriesAgainUntilTheListenerIsThereOrTheContextEnds(t *testing.T) {
 
 	ctx := patient(t)
 	wait := beside(func() error {
-		c, err := connecter.Dial(ctx, address, calm)
+		c, err := calm.Dial(ctx, address)
 		if err != nil {
 			return err
 		}
@@ -31,7 +29,7 @@ func TestDialTriesAgainUntilTheListenerIsThereOrTheContextEnds(t *testing.T) {
 	// On a busy machine, a brief context can end before its first attempt.
 	for limit := 50 * time.Millisecond; ; limit *= 2 {
 		brief, cancel := context.WithTimeout(ctx, limit)
-		_, err := connecter.Dial(brief, address, calm)
+		_, err := calm.Dial(brief, address)
 		cancel()
 		require.NoError(t, ctx.Err())
 		require.ErrorIs(t, err, context.DeadlineExceeded)

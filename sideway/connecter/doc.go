@@ -9,7 +9,7 @@
 //     [Conn.Connect] does for a dynamic one. The sides agree on RoCE version, IP family,
 //     MTU and read depth, and the call returns when the peer is ready too.
 //   - [Conn.Introduce] makes a UD queue pair that is already up known to one more peer.
-//   - [Conn.SendBuffer], [Conn.ReceiveBuffer] and [Conn.SwapBuffers] pass the keys to memory.
+//   - [Conn.SendBuffer], [Conn.RecvBuffer] and [Conn.SwapBuffers] pass the keys to memory.
 //
 // A Conn serves any number of queue pairs, and they outlive it. Whoever connects gets the
 // keys that you send, so set [Config.TLS] on a network that you do not trust.

@@ -18,7 +18,7 @@ func Example() {
 	qps := pd.QPBuilder().SendCQ(cq).RecvCQ(cq)
 
 	news := must(pd.RegisterMR([]byte("read from afar"), sideway.RemoteRead))
-	listener := must(connecter.Listen(ctx, "127.0.0.1:0", connecter.Config{}))
+	listener := must(connecter.Listen("127.0.0.1:0"))
 	defer listener.Close()
 	go func() {
 		_ = listener.Serve(ctx, func(ctx context.Context, c *connecter.Conn) {
@@ -34,10 +34,10 @@ func Example() {
 		})
 	}()
 
-	c := must(connecter.Dial(ctx, listener.Addr().String(), connecter.Config{}))
+	c := must(connecter.Dial(ctx, listener.Addr().String()))
 	defer c.Close()
 	qp := must(c.ConnectRC(ctx, must(qps.BuildRC()), connecter.Options{}))
-	remote := must(c.ReceiveBuffer(ctx))
+	remote := must(c.RecvBuffer(ctx))
 
 	local := must(pd.AllocMR(remote.Len(), sideway.LocalWrite))
 	batch := qp.Batch()

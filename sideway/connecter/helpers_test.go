@@ -90,7 +90,7 @@ func connPair(t testing.TB) (server, client *connecter.Conn) {
 }
 
 func listen(t testing.TB, cfg connecter.Config) *connecter.Listener {
-	l := must(connecter.Listen(t.Context(), loopback, cfg))
+	l := must(cfg.Listen(t.Context(), loopback))
 	t.Cleanup(func() { require.NoError(t, l.Close()) })
 	return l
 }

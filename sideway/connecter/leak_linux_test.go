@@ -26,7 +26,7 @@ func cycle(t *testing.T, dev *sideway.Device, transport qpstate.Transport, cfg c
 	a, b := newEnd(dev, transport), newEnd(dev, transport)
 	defer a.close(t)
 	defer b.close(t)
-	l := must(connecter.Listen(t.Context(), loopback, cfg))
+	l := must(cfg.Listen(t.Context(), loopback))
 	defer l.Close()
 
 	// A side that fails with no Conn cannot tell the other.
@@ -49,7 +49,7 @@ func cycle(t *testing.T, dev *sideway.Device, transport qpstate.Transport, cfg c
 	}
 	wait := beside(func() error { return side(a, limits[0], l.Accept) })
 	clientErr := side(b, limits[1], func(ctx context.Context) (*connecter.Conn, error) {
-		return connecter.Dial(ctx, l.Addr().String(), cfg)
+		return cfg.Dial(ctx, l.Addr().String())
 	})
 	serverErr := wait()
 	for _, e := range []*end{a, b} {

@@ -24,9 +24,12 @@ type Listener struct {
 	err       error         // why it did
 }
 
+// Listen is Config.Listen with the zero Config.
+func Listen(address string) (*Listener, error) { return Config{}.Listen(context.Background(), address) }
+
 // Listen listens on TCP at "host:port". With no host it listens on every address, and with
 // no port on DefaultPort; port 0 picks a free one. The context covers only this call.
-func Listen(ctx context.Context, address string, cfg Config) (*Listener, error) {
+func (cfg Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	var inner net.Listener
 	host, port, err := splitAddress(ctx, address)
 	if err == nil {

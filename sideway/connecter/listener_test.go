@@ -46,7 +46,7 @@ func TestBadClientsNeitherDelayGoodOnesNorStopTheListener(t *testing.T) {
 		e := newEnd(dev, qpstate.RC)
 		clients[e.qp.Num()] = e
 		group.Go(func() error {
-			c := must(connecter.Dial(ctx, l.Addr().String(), calm))
+			c := must(calm.Dial(ctx, l.Addr().String()))
 			defer c.Close()
 			return e.connect(ctx, c)
 		})
@@ -83,7 +83,7 @@ func TestTheListenerOutlastsALackOfDescriptorsAndReportsWorse(t *testing.T) {
 	full := &net.OpError{Op: "accept", Err: os.NewSyscallError("accept", syscall.EMFILE)}
 	l := connecter.NewListener(&failing{must(net.Listen("tcp", loopback)), []error{full, full}}, calm)
 	defer l.Close()
-	defer must(connecter.Dial(ctx, l.Addr().String(), calm)).Close()
+	defer must(calm.Dial(ctx, l.Addr().String())).Close()
 	require.NoError(t, must(l.Accept(ctx)).Close())
 
 	worse := errors.New("broken for good")
@@ -97,7 +97,7 @@ func TestACancelledAcceptLosesNoClient(t *testing.T) {
 	brief, cancel := context.WithTimeout(t.Context(), time.Millisecond)
 	defer cancel()
 	require.ErrorIs(t, errOf(l.Accept(brief)), context.DeadlineExceeded)
-	defer must(connecter.Dial(patient(t), l.Addr().String(), calm)).Close()
+	defer must(calm.Dial(patient(t), l.Addr().String())).Close()
 	require.ErrorIs(t, errOf(l.Accept(brief)), context.DeadlineExceeded)
 	require.NoError(t, must(l.Accept(patient(t))).Close())
 }
@@ -106,7 +106,7 @@ func TestAddressesAreReadAsPeopleTypeThem(t *testing.T) {
 	l := listen(t, calm)
 	port := strconv.Itoa(l.Addr().(*net.TCPAddr).Port)
 	for _, address := range []string{" 127.0.0.1:" + port + "\n", "[::ffff:127.0.0.1]:" + port} {
-		require.NoError(t, must(connecter.Dial(patient(t), address, calm)).Close())
+		require.NoError(t, must(calm.Dial(patient(t), address)).Close())
 	}
 	for address, words := range map[string]string{
 		"127.0.0.1:99999":         "invalid port",
@@ -115,8 +115,8 @@ func TestAddressesAreReadAsPeopleTypeThem(t *testing.T) {
 		strings.Repeat("a", 5000): "4096",
 	} {
 		ctx := patient(t)
-		requireWords(t, errOf(connecter.Dial(ctx, address, calm)), "cannot dial", words)
+		requireWords(t, errOf(calm.Dial(ctx, address)), "cannot dial", words)
 		require.NoError(t, ctx.Err(), "a wrong address is not tried again")
 	}
-	requireWords(t, errOf(connecter.Listen(t.Context(), l.Addr().String(), calm)), "cannot listen on", port)
+	requireWords(t, errOf(calm.Listen(t.Context(), l.Addr().String())), "cannot listen on", port)
 }

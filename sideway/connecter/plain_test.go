@@ -95,7 +95,7 @@ func TestAPlainPeerGetsItsFixedValuesAndNoReadyFrame(t *testing.T) {
 			requireTalk(t, ours, theirs)
 		}
 		writeRaw(raw, `{"addr":18446744073709551000,"len":64,"rkey":4294967295}`)
-		require.Equal(t, sideway.NewRemoteBuffer(18446744073709551000, 64, 4294967295), must(c.ReceiveBuffer(patient(t))))
+		require.Equal(t, sideway.NewRemoteBuffer(18446744073709551000, 64, 4294967295), must(c.RecvBuffer(patient(t))))
 		require.NoError(t, c.SendBuffer(patient(t), sideway.NewRemoteBuffer(4096, 64, 7)))
 		require.NoError(t, c.Close())
 		require.Equal(t, framed(`{"addr":4096,"len":64,"rkey":7}`), must(io.ReadAll(raw)))

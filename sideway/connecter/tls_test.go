@@ -40,7 +40,7 @@ func TestTLSKeepsStrangersOutAndLetsFriendsIn(t *testing.T) {
 			defer server.Close()
 			return a.connect(ctx, server)
 		})
-		c, err := connecter.Dial(ctx, l.Addr().String(), cfg)
+		c, err := cfg.Dial(ctx, l.Addr().String())
 		if err == nil {
 			defer c.Close()
 			err = b.connect(ctx, c)
@@ -68,7 +68,7 @@ func TestTLSKeepsStrangersOutAndLetsFriendsIn(t *testing.T) {
 
 func TestAListenerWithoutTLSRecognisesIt(t *testing.T) {
 	l, cfg, ctx := listen(t, calm), mutualTLS(t), patient(t)
-	wait := beside(func() error { return errOf(connecter.Dial(ctx, l.Addr().String(), cfg)) })
-	requireWords(t, errOf(must(l.Accept(ctx)).ReceiveBuffer(ctx)), "the peer speaks TLS")
+	wait := beside(func() error { return errOf(cfg.Dial(ctx, l.Addr().String())) })
+	requireWords(t, errOf(must(l.Accept(ctx)).RecvBuffer(ctx)), "the peer speaks TLS")
 	requireWords(t, wait(), "TLS handshake")
 }

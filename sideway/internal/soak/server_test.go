@@ -70,7 +70,7 @@ func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
 		}
 	})
 
-	verbs, err := connecter.Listen(ctx, "127.0.0.1:0", connecter.Config{})
+	verbs, err := connecter.Config{}.Listen(ctx, "127.0.0.1:0")
 	if err != nil {
 		return ports{}, stop, err
 	}
