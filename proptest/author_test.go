@@ -293,6 +293,8 @@ func (a *author) recovers(o postSends, r request) bool {
 	switch {
 	case a.transport == qpstate.UC:
 		return !brokenMessage.covers(len(failing) > 0 && a.isLongWriteImm(r))
+	case o.giveUp && len(o.requests) == 0 && (r.verb == verbBind || r.verb == verbInvalidate):
+		return false // it needs no peer, so the short timeout could outlast the batch, and resend later ones
 	case o.giveUp:
 		failing = append(slices.Clone(o.requests), r)
 	}
