@@ -191,10 +191,10 @@ func (s *session) newMeter(size int, count int64, duration time.Duration) *meter
 }
 
 func (m *meter) start() {
+	m.began = time.Now()
 	if m.duration > 0 {
 		m.timer = time.AfterFunc(m.duration, func() { m.timeUp.Store(true) })
 	}
-	m.began = time.Now()
 }
 
 func (m *meter) stop() { m.elapsed = time.Since(m.began) }

@@ -84,7 +84,7 @@ func TestDurationEndsARound(t *testing.T) {
 			}
 		})
 		r := loopback(t, side(t), plan)[0]
-		require.GreaterOrEqual(t, r.Seconds, 0.019, test)
+		require.GreaterOrEqual(t, r.Seconds, 0.02, test)
 		require.Positive(t, r.Messages, test)
 	}
 }
