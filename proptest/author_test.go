@@ -226,7 +226,9 @@ func (a *author) postReceives(s side) op {
 	if own.state == qpstate.Reset || len(own.receives) == depth {
 		return nil
 	}
-	o := postReceives{side: s, flush: noFlushInErr.covers(own.state == qpstate.Err && !a.shared)}
+	// A send of the peer's that is being retried can fail the QP in the middle of the post.
+	mayFail := own.state == qpstate.Err || len(a.sides[s.peer()].sends) > 0
+	o := postReceives{side: s, flush: noFlushInErr.covers(mayFail && !a.shared)}
 	for range 1 + a.IntN(depth-len(own.receives)) {
 		room := piece{sinkAt, areaLen}
 		if a.transport == qpstate.UD { // no datagram may land on another's header

@@ -223,6 +223,9 @@ func (o postReceives) run(m *machine) error {
 	if err := batch.Post(); err != nil || !o.flush {
 		return err
 	}
+	if state, err := e.qp.QueryState(); err != nil || state != qpstate.Err {
+		return err
+	}
 	return m.moveTo(o.side, qpstate.Err)
 }
 
