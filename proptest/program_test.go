@@ -81,7 +81,7 @@ type (
 	postReceives struct {
 		side
 		receives []receive
-		flush    bool // repeat the move to ERR afterwards
+		flush    bool // repeat the move to ERR afterwards, if the QP is there
 	}
 	closeQP struct{ side }
 	// replaceSpare closes the spare MR and registers another.
