@@ -33,7 +33,7 @@ const (
 	// hang is how long one session may take. The slowest honest end is the connection manager's own timeout.
 	hang = 3 * time.Minute
 	// The Go heap and the resident set may end this far above where the second round left them.
-	heapSlack     = 4 << 20
+	heapSlack     = 1 << 20
 	residentSlack = 48 << 20
 )
 

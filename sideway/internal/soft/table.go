@@ -28,6 +28,8 @@ type span struct {
 type table[T any] struct {
 	mu     sync.Mutex
 	blocks [blocks]atomic.Pointer[[blockSize]atomic.Pointer[T]]
+	used   [blocks]uint16
+	idle   block // the last to become empty, which is kept lest one object that comes and goes free it each time
 }
 
 func (t *table[T]) get(index uint32) *T {
@@ -56,6 +58,7 @@ func (t *table[T]) add(s *span, v *T, named func(index uint32)) bool {
 		if b.Load() == nil {
 			b.Store(new([blockSize]atomic.Pointer[T]))
 		}
+		t.used[blockOf(index)]++
 		named(index)
 		b.Load()[index%blockSize].Store(v)
 		return true
@@ -64,5 +67,15 @@ func (t *table[T]) add(s *span, v *T, named func(index uint32)) bool {
 }
 
 func (t *table[T]) remove(index uint32) {
-	t.blocks[blockOf(index)].Load()[index%blockSize].Store(nil)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	b := blockOf(index)
+	t.blocks[b].Load()[index%blockSize].Store(nil)
+	if t.used[b]--; t.used[b] > 0 || b == t.idle {
+		return
+	}
+	if t.used[t.idle] == 0 {
+		t.blocks[t.idle].Store(nil)
+	}
+	t.idle = b
 }
