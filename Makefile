@@ -1,7 +1,7 @@
 # make test runs every test; .ci/run adds the static checks. make help lists the targets.
 #
 # Build tags:
-#   rxe   tests that need the virtual machine; !rxe marks those that need the host's toolchain
+#   rxe   tests that need the virtual machine; !rxe marks those that need the host, or never touch rxe0
 #   abi   tests that need the RDMA headers
 #   qemu  rxevm's own tests, which boot machines
 

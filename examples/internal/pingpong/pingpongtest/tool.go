@@ -17,7 +17,7 @@ import (
 func AgainstTool(t *testing.T, tool, everyFlag string) {
 	require.NotEmpty(t, os.Getenv("RXEVM"), "run this test with go test -exec rxevm")
 	inBothRoles(t, tool, "-c -n 20")
-	inBothRoles(t, tool, "-c -e -n 600 -s 1") // more than the receives posted at first
+	inBothRoles(t, tool, "-c -e -r 10 -n 60 -s 1") // more than the receives posted at first
 	inBothRoles(t, tool, everyFlag)
 }
 
