@@ -11,6 +11,7 @@ import (
 	"sync"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 )
@@ -54,13 +55,15 @@ func StartCommand(t testing.TB, cmd *exec.Cmd) *Peer {
 		_ = cmd.Wait() // ProcessState has the result
 		close(p.exited)
 	}()
+	started := weak.Make(p) // a soak runs many, and its heap must stay flat
 	t.Cleanup(func() {
-		if p.hasExited() {
+		p := started.Value()
+		if p == nil || p.hasExited() {
 			return
 		}
 		p.Kill()
 		if t.Failed() {
-			t.Logf("%s was still running, and had printed:\n%s", cmd, p.Output())
+			t.Logf("%s was still running, and had printed:\n%s", p.cmd, p.Output())
 		}
 	})
 	return p
