@@ -63,11 +63,11 @@ func targets() (rows []row) {
 		guestRow(cmRXE, "cm: connection set-up", "`cmtime`", "ConnectionSetUp", "cmtime", 1, rateAtLeast(1)),
 
 		streamOnRXE("Streaming", 64, 2000, rateAtLeast(4)).withCount(20000),
-		streamOnRXE("RoundTrip", 64, 500, timeAtMost(1.25)),
+		streamOnRXE("RoundTrip", 64, 2000, timeAtMost(1.25)),
 		streamOnRXE("Streaming", 64*kib, 100, rateAtLeast(1)),
 		streamOnRXE("Streaming", mib, 10, rateAtLeast(1)),
 
-		guestRow(endpointRXE, "endpoint: round trip, 64 B", "`fi_pingpong`", "RoundTrip/size=64", "fi_pingpong", 500, timeAtMost(1.1)),
+		guestRow(endpointRXE, "endpoint: round trip, 64 B", "`fi_pingpong`", "RoundTrip/size=64", "fi_pingpong", 2000, timeAtMost(1.1)),
 		guestRow(endpointRXE, "endpoint: 64 B from 16 goroutines", "`ib_send_bw`", "MessageRate/size=64/senders=16", "ib_send_bw", 5000, rateAtLeast(2)).withCount(20000),
 		guestRow(endpointRXE, "endpoint: 1 MiB, registered", "`ib_read_bw`", "Bandwidth/size=1048576", "ib_read_bw", 20, rateAtLeast(0.9)),
 	)
@@ -75,10 +75,10 @@ func targets() (rows []row) {
 	for _, op := range []string{"send", "write", "read"} {
 		add(
 			perf(op+"_bw", 64, 5000, level), perf(op+"_bw", 4*kib, 2000, level), perf(op+"_bw", mib, 20, level),
-			perf(op+"_lat", 64, 200, level), perf(op+"_lat", 4*kib, 100, level), perf(op+"_lat", mib, 10, level),
+			perf(op+"_lat", 64, 1000, level), perf(op+"_lat", 4*kib, 500, level), perf(op+"_lat", mib, 10, level),
 		)
 	}
-	add(perf("atomic_bw", 8, 5000, level), perf("atomic_lat", 8, 200, level))
+	add(perf("atomic_bw", 8, 5000, level), perf("atomic_lat", 8, 1000, level))
 	return rows
 }
 
@@ -88,6 +88,7 @@ func untargeted() (rows []row) {
 	for _, op := range operations {
 		add(
 			core(op.name, op.text, "classic", 3, "ours", "c", noTarget),
+			core(op.name, op.text, "classic", 16, "fused", "plain", rateAtLeast(0)),
 			core(op.name, op.text, "classic", 100, "ours", "c", noTarget),
 			core(op.name, op.text, "classic", 16, "dynamic", "ours", noTarget),
 		)
