@@ -29,7 +29,12 @@ var sessions = map[string]session{"stream": streamSession, "endpoint": endpointS
 // largest is the most that one transfer moves.
 const largest = 256 << 10
 
-var errCorrupt = errors.New("WRONG DATA")
+const witnessID = 3
+
+var (
+	errCorrupt = errors.New("WRONG DATA")
+	errCutRead = errors.New("the device gave up a read")
+)
 
 func isCorruption(err error) bool { return errors.Is(err, errCorrupt) }
 
@@ -153,7 +158,9 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 		out, in := side.mr.Range(0, n), side.mr.Range(largest, n)
 		fill(random, out.Bytes())
 		batch.Write(1, out, side.remote).Unsignaled()
-		batch.Read(2, in, side.remote)
+		// Soft-RoCE can report success for a read that it has cut short, but then fails the next.
+		batch.Read(2, in, side.remote).Unsignaled()
+		batch.Read(witnessID, side.mr.Range(2*largest, 1), side.remote)
 		if err := batch.Post(); err != nil {
 			return verified, err
 		}
@@ -161,6 +168,9 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 			return verified, err
 		}
 		if err := done[0].Err(); err != nil {
+			if done[0].ID == witnessID && done[0].Status() == sideway.StatusFlushed {
+				err = fmt.Errorf("%w: %w", errCutRead, err)
+			}
 			return verified, errors.Join(err, side.qp.Drain(ctx))
 		}
 		if err := compare(out.Bytes(), in.Bytes()); err != nil {
@@ -193,7 +203,7 @@ func connectVerbs(ctx context.Context, dev *sideway.Device, conn *connecter.Conn
 	if s.cq, err = dev.CQBuilder().Build(); err != nil {
 		return nil, err
 	}
-	if s.mr, err = s.pd.AllocMR(2*largest, rights); err != nil {
+	if s.mr, err = s.pd.AllocMR(2*largest+1, rights); err != nil {
 		return nil, err
 	}
 	reset, err := s.pd.QPBuilder().SendCQ(s.cq).RecvCQ(s.cq).BuildRC()

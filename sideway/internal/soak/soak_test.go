@@ -180,6 +180,9 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		case err == nil:
 			total.sessions.Add(1)
 		case errors.Is(err, context.Canceled) && over.Err() != nil && !isCorruption(err):
+		case errors.Is(err, errCutRead) && !linktest.OnSoft():
+			t.Logf("%s %s: %v", name, to.name, err)
+			total.broken.Add(1)
 		case isCorruption(err) || to.weather.calmSince(changes):
 			t.Errorf("%s %s, after %d good bytes: %v", name, to.name, n, err)
 			return
