@@ -213,7 +213,7 @@ func TestIntervalInWhichWeStoodStillDoesNotCount(t *testing.T) {
 }
 
 // pollsPerWait counts the polls of both ends, on a device of the test's own.
-func pollsPerWait(t *testing.T, begin func(client *counter)) int {
+func pollsPerWait(t *testing.T, wait func(client *counter)) int {
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	cfg := link.Config{CM: cm.Config{Device: dev.Device}}
 	client, _ := pair(t, cfg, cfg, linktest.AddressOf(t, dev.Device))
@@ -222,26 +222,22 @@ func pollsPerWait(t *testing.T, begin func(client *counter)) int {
 	defer client.Unlock()
 	for range waits {
 		client.goal++
-		begin(client)
-		require.True(t, client.Wait(client, nil))
+		wait(client)
 	}
 	return dev.Calls(sidewaytest.Poll) / waits
 }
 
-// A full spin is some 2,000 polls.
+// A full spin is some 4,000 polls.
 func TestSpinYieldsToTheGoroutineThatItWaitsFor(t *testing.T) {
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	require.Less(t, pollsPerWait(t, (*counter).send), 30)
+	require.Less(t, pollsPerWait(t, func(client *counter) {
+		client.send()
+		require.True(t, client.Wait(client, nil))
+	}), 30)
 }
 
 func TestSpinsInVainBecomeRare(t *testing.T) {
-	// With one processor, the timer cannot fire during a spin.
-	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1))
-	require.Less(t, pollsPerWait(t, func(client *counter) {
-		time.AfterFunc(10*time.Microsecond, func() {
-			client.Lock()
-			defer client.Unlock()
-			client.received++
-		})
-	}), 400)
+	canceled := make(chan struct{})
+	close(canceled)
+	require.Less(t, pollsPerWait(t, func(client *counter) { require.False(t, client.Wait(client, canceled)) }), 400)
 }
