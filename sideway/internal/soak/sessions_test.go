@@ -33,7 +33,8 @@ const witnessID = 3
 
 var (
 	errCorrupt = errors.New("WRONG DATA")
-	errCutRead = errors.New("the device gave up a read")
+	// Plain verbs have few retries, and under loss Soft-RoCE now and then runs out of them, or cuts a read short.
+	errGivenUp = errors.New("the device gave a request up")
 )
 
 func isCorruption(err error) bool { return errors.Is(err, errCorrupt) }
@@ -168,8 +169,8 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 			return verified, err
 		}
 		if err := done[0].Err(); err != nil {
-			if done[0].ID == witnessID && done[0].Status() == sideway.StatusFlushed {
-				err = fmt.Errorf("%w: %w", errCutRead, err)
+			if status := done[0].Status(); status == sideway.StatusRetryExceeded || status == sideway.StatusFlushed && done[0].ID == witnessID {
+				err = fmt.Errorf("%w: %w", errGivenUp, err)
 			}
 			return verified, errors.Join(err, side.qp.Drain(ctx))
 		}

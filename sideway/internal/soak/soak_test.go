@@ -77,6 +77,7 @@ type target struct {
 	dev     *sideway.Device
 	ports   atomic.Pointer[ports]
 	weather weather
+	loss    weather
 }
 
 type tally struct{ sessions, broken, bytes, kills, flaps, losses atomic.Int64 }
@@ -153,18 +154,20 @@ func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Ran
 			flap(net.cut)
 		case fault == 1:
 			flap(net.setLink)
-		default: // which is no excuse: sessions must survive it
+		default: // which streams and endpoints must survive
 			total.losses.Add(1)
-			net.setLoss(true)
-			pause(3 * time.Second)
-			net.setLoss(false)
+			far.loss.during(func() {
+				net.setLoss(true)
+				pause(3 * time.Second)
+				net.setLoss(false)
+			})
 		}
 	}
 }
 
 func repeat(over context.Context, t *testing.T, to *target, name string, run session, random *rand.Rand, total *tally) {
 	for over.Err() == nil {
-		changes := to.weather.changes.Load()
+		changes, losses := to.weather.changes.Load(), to.loss.changes.Load()
 		watchdog := time.AfterFunc(hang, func() {
 			debug.SetTraceback("all")
 			panic(fmt.Sprintf("%s %s hangs", name, to.name))
@@ -180,7 +183,7 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		case err == nil:
 			total.sessions.Add(1)
 		case errors.Is(err, context.Canceled) && over.Err() != nil && !isCorruption(err):
-		case errors.Is(err, errCutRead) && !linktest.OnSoft():
+		case errors.Is(err, errGivenUp) && !linktest.OnSoft() && to.weather.calmSince(changes) && !to.loss.calmSince(losses):
 			t.Logf("%s %s: %v", name, to.name, err)
 			total.broken.Add(1)
 		case isCorruption(err) || to.weather.calmSince(changes):
