@@ -38,10 +38,11 @@ func TestMain(m *testing.M) {
 	linktest.Main(m)
 }
 
-// patient keeps a loaded machine from passing for a dead peer.
+// patient keeps a loaded machine from passing for a dead peer. The keepalive still ends well within
+// a test's patience, since nothing else tells of a peer whose disconnect was lost.
 func patient(cfg endpoint.Config) endpoint.Config {
 	if cfg.KeepAlive == (endpoint.KeepAlive{}) {
-		cfg.KeepAlive.Count = 60
+		cfg.KeepAlive.Count = 20
 	}
 	if cfg.CancelTimeout == 0 {
 		cfg.CancelTimeout = linktest.Patience
