@@ -94,8 +94,8 @@ type reliableBatch struct{ connectedBatch }
 // Read adds a read that fills buf from the start of a remote buffer, which must be at
 // least as long. The MR of buf needs LocalWrite.
 //
-// Under packet loss, Soft-RoCE can report success for a read that it has cut short, and then
-// stop the QP. There, trust a read once a later one has succeeded, as package endpoint does.
+// When packets are lost or reordered, Soft-RoCE can report success for a read that it has cut short,
+// and then stop the QP. There, trust a read once a later one has succeeded, as package endpoint does.
 func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
 	return b.add(id, driver.OpRead, buf, from)
 }

@@ -11,7 +11,6 @@ import (
 	"sync"
 	"testing"
 	"time"
-	"weak"
 
 	"github.com/stretchr/testify/require"
 )
@@ -27,7 +26,9 @@ type Peer struct {
 // Run runs a program, requires that it succeeds, and returns its output.
 func Run(t testing.TB, name string, args ...string) string {
 	t.Helper()
-	return Start(t, name, args...).Wait()
+	p := launch(t, command(name, args...))
+	defer p.abandon()
+	return p.Wait()
 }
 
 // Start starts a program. It is killed when the test ends, and if it was still
@@ -40,6 +41,14 @@ func Start(t testing.TB, name string, args ...string) *Peer {
 // StartCommand is Start for a command with its own environment, folder or streams.
 // Output has whichever of stdout and stderr cmd leaves nil.
 func StartCommand(t testing.TB, cmd *exec.Cmd) *Peer {
+	t.Helper()
+	p := launch(t, cmd)
+	t.Cleanup(p.abandon)
+	return p
+}
+
+// launch leaves it to the caller to abandon the peer. A soak runs too many to keep a clean-up for each.
+func launch(t testing.TB, cmd *exec.Cmd) *Peer {
 	t.Helper()
 	Require(t)
 	p := &Peer{t: t, cmd: cmd, exited: make(chan struct{})}
@@ -55,18 +64,17 @@ func StartCommand(t testing.TB, cmd *exec.Cmd) *Peer {
 		_ = cmd.Wait() // ProcessState has the result
 		close(p.exited)
 	}()
-	started := weak.Make(p) // a soak runs many, and its heap must stay flat
-	t.Cleanup(func() {
-		p := started.Value()
-		if p == nil || p.hasExited() {
-			return
-		}
-		p.Kill()
-		if t.Failed() {
-			t.Logf("%s was still running, and had printed:\n%s", p.cmd, p.Output())
-		}
-	})
 	return p
+}
+
+func (p *Peer) abandon() {
+	if p.hasExited() {
+		return
+	}
+	p.Kill()
+	if p.t.Failed() {
+		p.t.Logf("%s was still running, and had printed:\n%s", p.cmd, p.Output())
+	}
 }
 
 // Output returns stdout and stderr so far. C programs hold back their stdout

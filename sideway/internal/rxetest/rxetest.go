@@ -92,7 +92,8 @@ func batch(t testing.TB, tool, script string) {
 	t.Helper()
 	cmd := command(tool, "-b", "-")
 	cmd.Stdin = strings.NewReader(script)
-	peer := StartCommand(t, cmd)
+	peer := launch(t, cmd)
+	defer peer.abandon()
 	require.Zero(t, peer.ExitCode(), "%s refused a line of:\n%s\n%s", tool, script, peer.Output())
 }
 

@@ -33,8 +33,10 @@ const witnessID = 3
 
 var (
 	errCorrupt = errors.New("WRONG DATA")
-	// Plain verbs have few retries, and under loss Soft-RoCE now and then runs out of them, or cuts a read short.
+	// Plain verbs have few retries, and under loss Soft-RoCE now and then runs out of them.
 	errGivenUp = errors.New("the device gave a request up")
+	// Any resend can cause this, and a veth pair reorders packets even when it drops none.
+	errCutShort = errors.New("the device stopped the QP after a read")
 )
 
 func isCorruption(err error) bool { return errors.Is(err, errCorrupt) }
@@ -169,8 +171,11 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 			return verified, err
 		}
 		if err := done[0].Err(); err != nil {
-			if status := done[0].Status(); status == sideway.StatusRetryExceeded || status == sideway.StatusFlushed && done[0].ID == witnessID {
+			switch status := done[0].Status(); {
+			case status == sideway.StatusRetryExceeded:
 				err = fmt.Errorf("%w: %w", errGivenUp, err)
+			case status == sideway.StatusFlushed && done[0].ID == witnessID:
+				err = fmt.Errorf("%w: %w", errCutShort, err)
 			}
 			return verified, errors.Join(err, side.qp.Drain(ctx))
 		}

@@ -78,6 +78,13 @@ type target struct {
 	ports   atomic.Pointer[ports]
 	weather weather
 	loss    weather
+	// resends says that the way leads over a link between two Soft-RoCE devices.
+	resends bool
+}
+
+// kernelFault reports whether a session of plain verbs has met one of Soft-RoCE's known faults.
+func (to *target) kernelFault(err error, losses uint64) bool {
+	return to.resends && (errors.Is(err, errCutShort) || errors.Is(err, errGivenUp) && !to.loss.calmSince(losses))
 }
 
 type tally struct{ sessions, broken, bytes, kills, flaps, losses atomic.Int64 }
@@ -110,7 +117,8 @@ func TestSoak(t *testing.T) {
 
 // runRound has one server across the bad link, and one in a process that keeps being killed.
 func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Rand, length time.Duration, total *tally) {
-	far, victim := &target{name: "across the link", dev: net.near}, &target{name: "in the victim", dev: home}
+	far := &target{name: "across the link", dev: net.near, resends: !linktest.OnSoft()}
+	victim := &target{name: "in the victim", dev: home}
 	served, stop, err := serve(net.far)
 	require.NoError(t, err)
 	defer stop()
@@ -183,7 +191,7 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		case err == nil:
 			total.sessions.Add(1)
 		case errors.Is(err, context.Canceled) && over.Err() != nil && !isCorruption(err):
-		case errors.Is(err, errGivenUp) && !linktest.OnSoft() && to.weather.calmSince(changes) && !to.loss.calmSince(losses):
+		case to.weather.calmSince(changes) && to.kernelFault(err, losses):
 			t.Logf("%s %s: %v", name, to.name, err)
 			total.broken.Add(1)
 		case isCorruption(err) || to.weather.calmSince(changes):
