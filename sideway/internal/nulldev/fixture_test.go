@@ -175,9 +175,7 @@ func (f *fixture) writes() nulldev.Runner {
 					}
 				}
 			default:
-				for id := 1; id <= count; id++ {
-					batch.Write(uint64(id), mr.Range(id*message, message), remote.Range(id*message, message))
-				}
+				addWrites(batch, count, mr, remote)
 			}
 			if f.fused {
 				sum += f.tally(batch.PostAndPoll(f.done))
@@ -186,6 +184,16 @@ func (f *fixture) writes() nulldev.Runner {
 			}
 		}
 		return sum
+	}
+}
+
+// addWrites stands alone, as its twin in C does: inside a runner, each request would reload all
+// the runner's variables.
+//
+//go:noinline
+func addWrites(batch *sideway.RCBatch, count int, mr *sideway.MR, remote sideway.RemoteBuffer) {
+	for id := 1; id <= count; id++ {
+		batch.Write(uint64(id), mr.Range(id*message, message), remote.Range(id*message, message))
 	}
 }
 

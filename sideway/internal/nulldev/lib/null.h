@@ -25,18 +25,22 @@ struct wqe {
 struct cqe {
 	uint32_t qp_num, index, length, imm, src_qp;
 	uint8_t opcode, status, flags, receive;
-	uint64_t ticks;
 } __attribute__((aligned(64)));
+
+struct layout {
+	char *entries;
+	uint64_t *ids;
+	uint32_t mask, stride;
+};
 
 struct ring {
 	pthread_spinlock_t lock;
 	uint32_t head;  /* posted */
 	uint32_t taken; /* receives: consumed by a message */
 	uint32_t tail;  /* polled */
-	uint32_t size, stride, max_sge;
+	uint32_t max_sge;
 	volatile uint32_t doorbell;
-	char *entries;
-	uint64_t *ids;
+	struct layout layout;
 };
 
 struct channel {
@@ -50,7 +54,8 @@ struct cq {
 	uint32_t produced, consumed, size;
 	volatile uint32_t doorbell;
 	int armed;
-	struct cqe *entries, *current;
+	struct cqe *entries;
+	const struct cqe *current;
 	uint32_t number; /* names it in its channel's pipe */
 	int unacknowledged;
 	struct cq *next;
@@ -67,6 +72,7 @@ struct qp {
 	struct ring send, own_receives, *receives;
 	struct cq *send_cq, *recv_cq;
 	uint32_t state, dest_qp;
+	uint32_t number; /* big-endian */
 	/* An extended post in progress. */
 	struct wqe *building;
 	uint32_t cursor;

@@ -1,5 +1,6 @@
 /* The objects on the device. Calls record their arguments, and check next to nothing. */
 #define _GNU_SOURCE
+#include <endian.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
@@ -270,17 +271,17 @@ int ibv_destroy_cq(struct sw_ibv_cq *verbs)
 static void make_ring(struct ring *ring, uint32_t *size, uint32_t max_sge, uint32_t bytes)
 {
 	pthread_spin_init(&ring->lock, PTHREAD_PROCESS_PRIVATE);
-	ring->size = *size = power_of_two(*size);
+	*size = power_of_two(*size);
 	ring->max_sge = max_sge;
-	ring->stride = power_of_two(bytes);
-	ring->entries = allocate((size_t)ring->size * ring->stride);
-	ring->ids = allocate(ring->size * sizeof(*ring->ids));
+	ring->layout = (struct layout){ .mask = *size - 1, .stride = power_of_two(bytes) };
+	ring->layout.entries = allocate((size_t)*size * ring->layout.stride);
+	ring->layout.ids = allocate(*size * sizeof(uint64_t));
 }
 
 static void free_ring(struct ring *ring)
 {
-	free(ring->entries);
-	free(ring->ids);
+	free(ring->layout.entries);
+	free(ring->layout.ids);
 }
 
 struct sw_ibv_srq *ibv_create_srq(struct sw_ibv_pd *pd, struct sw_ibv_srq_init_attr *attr)
@@ -302,7 +303,7 @@ int ibv_query_srq(struct sw_ibv_srq *verbs, struct sw_ibv_srq_attr *attr)
 {
 	struct srq *srq = (void *)verbs;
 
-	*attr = (struct sw_ibv_srq_attr){ srq->ring.size + null_get("has.spare_srq_places"), srq->ring.max_sge, srq->limit };
+	*attr = (struct sw_ibv_srq_attr){ srq->ring.layout.mask + 1 + null_get("has.spare_srq_places"), srq->ring.max_sge, srq->limit };
 	return 0;
 }
 
@@ -341,6 +342,7 @@ struct sw_ibv_qp *ibv_create_qp(struct sw_ibv_pd *pd, struct sw_ibv_qp_init_attr
 	do
 		number = (number + 1) % MAX_QP;
 	while (number < 2 || qps[number]);
+	qp->number = htobe32(number);
 	qp->verbs.qp_base = (struct sw_ibv_qp){
 		.context = pd->context, .qp_context = attr->qp_context, .qp_num = number, .qp_type = attr->qp_type,
 	};

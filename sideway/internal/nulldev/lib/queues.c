@@ -9,24 +9,25 @@
 
 #include "null.h"
 
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
 #define INLINE static inline __attribute__((always_inline))
 
 enum { FLUSHED = 5, RNR_RETRY_EXCEEDED = 13, RECV_WRITE_IMM = 129, WITH_GRH = 1 };
 
 struct qp *qps[MAX_QP];
 
-INLINE void *slot(struct ring *ring, uint32_t index)
+INLINE void *slot(struct layout layout, uint32_t index)
 {
-	return ring->entries + (size_t)(index & (ring->size - 1)) * ring->stride;
+	return layout.entries + (size_t)(index & layout.mask) * layout.stride;
 }
 
 /* claim gives the entry at index to a request, unless the ring is full. */
-INLINE void *claim(struct ring *ring, uint32_t index, uint64_t id)
+INLINE void *claim(struct layout layout, uint32_t tail, uint32_t index, uint64_t id)
 {
-	if (index - ring->tail >= ring->size)
+	if (unlikely(index - tail > layout.mask))
 		return NULL;
-	ring->ids[index & (ring->size - 1)] = id;
-	return slot(ring, index);
+	layout.ids[index & layout.mask] = id;
+	return slot(layout, index);
 }
 
 INLINE uint32_t copy_segments(struct segment *to, const struct sw_ibv_sge *from, int count)
@@ -40,37 +41,35 @@ INLINE uint32_t copy_segments(struct segment *to, const struct sw_ibv_sge *from,
 	return length;
 }
 
-INLINE struct cqe *next_cqe(struct cq *cq, struct qp *qp, uint32_t index)
+INLINE struct cqe *cqe_at(const struct cq *cq, uint32_t index)
 {
-	struct cqe *cqe = &cq->entries[cq->produced & (cq->size - 1)];
-
-	cqe->qp_num = htobe32(qp->verbs.qp_base.qp_num);
-	cqe->index = htobe32(index);
-	cqe->ticks = cq->produced + 1;
-	return cqe;
+	return &cq->entries[index & (cq->size - 1)];
 }
 
-INLINE void publish(struct cq *cq)
+INLINE void publish(struct cq *cq, uint32_t produced)
 {
-	__atomic_store_n(&cq->produced, cq->produced + 1, __ATOMIC_RELEASE);
-	if (__builtin_expect(cq->armed, 0)) {
+	if (produced == cq->produced)
+		return;
+	__atomic_store_n(&cq->produced, produced, __ATOMIC_RELEASE);
+	if (unlikely(cq->armed)) {
 		cq->armed = 0;
 		if (write(((struct channel *)cq->verbs._cq.channel)->writer, &cq->number, sizeof(cq->number)) < 0)
 			null_set("lost_notification", 1);
 	}
 }
 
+INLINE void complete(struct cq *cq, struct cqe cqe)
+{
+	*cqe_at(cq, cq->produced) = cqe;
+	publish(cq, cq->produced + 1);
+}
+
 void flush_receives(struct qp *qp)
 {
 	struct ring *ring = &qp->own_receives;
 
-	while (ring->taken != ring->head) {
-		struct cqe *cqe = next_cqe(qp->recv_cq, qp, ring->taken++);
-
-		cqe->receive = 1;
-		cqe->status = FLUSHED;
-		publish(qp->recv_cq);
-	}
+	while (ring->taken != ring->head)
+		complete(qp->recv_cq, (struct cqe){ .qp_num = qp->number, .index = htobe32(ring->taken++), .receive = 1, .status = FLUSHED });
 }
 
 /* deliver completes a receive at the peer, and returns the status of the send. */
@@ -82,39 +81,55 @@ INLINE int deliver(struct qp *qp, const struct wqe *wqe, uint32_t opcode, uint32
 	if (!peer || peer->receives->taken == peer->receives->head)
 		return qp->verbs.qp_base.qp_type == TYPE_RC ? RNR_RETRY_EXCEEDED : 0;
 
-	struct cqe *cqe = next_cqe(peer->recv_cq, peer, peer->receives->taken++);
-
-	cqe->receive = 1;
-	cqe->status = 0;
-	cqe->opcode = opcode == SW_IBV_WR_RDMA_WRITE_WITH_IMM ? RECV_WRITE_IMM : SW_IBV_WC_RECV;
-	cqe->flags = (datagram ? WITH_GRH : 0) | (opcode == SW_IBV_WR_SEND_WITH_INV ? SW_IBV_WC_WITH_INV :
-						  opcode == SW_IBV_WR_SEND ? 0 : SW_IBV_WC_WITH_IMM);
-	cqe->length = htobe32(length + (datagram ? GRH_SIZE : 0));
-	cqe->imm = wqe->imm;
-	cqe->src_qp = wqe->qp_num;
-	publish(peer->recv_cq);
+	complete(peer->recv_cq, (struct cqe){
+		.qp_num = peer->number,
+		.index = htobe32(peer->receives->taken++),
+		.receive = 1,
+		.opcode = opcode == SW_IBV_WR_RDMA_WRITE_WITH_IMM ? RECV_WRITE_IMM : SW_IBV_WC_RECV,
+		.flags = (datagram ? WITH_GRH : 0) | (opcode == SW_IBV_WR_SEND_WITH_INV ? SW_IBV_WC_WITH_INV :
+						      opcode == SW_IBV_WR_SEND ? 0 : SW_IBV_WC_WITH_IMM),
+		.length = htobe32(length + (datagram ? GRH_SIZE : 0)),
+		.imm = wqe->imm,
+		.src_qp = wqe->qp_num,
+	});
 	return 0;
 }
 
-/* execute stands in for the hardware. The top of a WQE's flags holds its length. */
-INLINE void execute(struct qp *qp, const struct wqe *wqe, uint32_t index)
+/* execute stands in for the hardware, which costs a CPU nothing. The top of a WQE's flags holds its length. */
+INLINE void execute(struct qp *qp, uint32_t index, uint32_t head)
 {
 	static const uint8_t completes_as[] = { 1, 1, 0, 0, 2, 3, 4, 6, 5, 0 };
 	const unsigned received = 1 << SW_IBV_WR_SEND | 1 << SW_IBV_WR_SEND_WITH_IMM | 1 << SW_IBV_WR_SEND_WITH_INV |
 				  1 << SW_IBV_WR_RDMA_WRITE_WITH_IMM;
-	uint32_t opcode = be32toh(wqe->opcode), length = wqe->flags >> 8;
-	int status = qp->state == STATE_ERR ? FLUSHED : received >> opcode & 1 ? deliver(qp, wqe, opcode, length) : 0;
+	const struct layout layout = qp->send.layout;
+	const int flushed = qp->state == STATE_ERR ? FLUSHED : 0;
+	struct cq *cq = qp->send_cq;
+	struct cqe *entries = cq->entries;
+	uint32_t produced = cq->produced, mask = cq->size - 1;
 
-	if (!status && !(wqe->flags & SW_IBV_SEND_SIGNALED))
-		return;
+	for (; index != head; index++) {
+		const struct wqe *wqe = slot(layout, index);
+		uint32_t opcode = be32toh(wqe->opcode), flags = wqe->flags;
+		int status = flushed;
 
-	struct cqe *cqe = next_cqe(qp->send_cq, qp, index);
+		if (received >> opcode & 1 && !flushed) {
+			publish(cq, produced);
+			status = deliver(qp, wqe, opcode, flags >> 8);
+			produced = cq->produced;
+		}
+		if (!(flags & SW_IBV_SEND_SIGNALED) && !status)
+			continue;
 
-	cqe->receive = cqe->flags = 0;
-	cqe->status = status;
-	cqe->opcode = completes_as[opcode];
-	cqe->length = htobe32(length);
-	publish(qp->send_cq);
+		struct cqe *cqe = &entries[produced++ & mask];
+
+		cqe->qp_num = wqe->qp_num;
+		cqe->index = htobe32(index);
+		cqe->length = htobe32(flags >> 8);
+		cqe->opcode = completes_as[opcode];
+		cqe->status = status;
+		cqe->receive = cqe->flags = 0;
+	}
+	publish(cq, produced);
 }
 
 INLINE void ring_doorbell(struct qp *qp, uint32_t head)
@@ -124,14 +139,13 @@ INLINE void ring_doorbell(struct qp *qp, uint32_t head)
 	qp->send.head = head;
 	__atomic_thread_fence(__ATOMIC_RELEASE);
 	qp->send.doorbell = htobe32(head);
-	for (; index != head; index++)
-		execute(qp, slot(&qp->send, index), index);
+	execute(qp, index, head);
 }
 
 INLINE void set_header(struct qp *qp, struct wqe *wqe, uint32_t opcode, uint32_t flags, uint32_t imm)
 {
 	wqe->opcode = htobe32(opcode);
-	wqe->qp_num = htobe32(qp->verbs.qp_base.qp_num);
+	wqe->qp_num = qp->number;
 	wqe->flags = flags;
 	wqe->imm = imm;
 }
@@ -174,11 +188,12 @@ static int post_send(struct sw_ibv_qp *verbs, struct sw_ibv_send_wr *wr, struct 
 
 	pthread_spin_lock(&qp->send.lock);
 
-	uint32_t head = qp->send.head;
+	const struct layout layout = qp->send.layout;
+	uint32_t head = qp->send.head, tail = qp->send.tail;
 
 	for (; wr; wr = (void *)wr->next, head++) {
 		const struct sw_ibv_sge *sge = (void *)wr->sg_list;
-		struct wqe *wqe = claim(&qp->send, head, wr->wr_id);
+		struct wqe *wqe = claim(layout, tail, head, wr->wr_id);
 
 		if (!wqe) {
 			failure = ENOMEM;
@@ -232,7 +247,7 @@ static int wr_complete(struct sw_ibv_qp_ex *verbs)
 INLINE void begin(struct sw_ibv_qp_ex *verbs, uint32_t opcode, uint32_t imm, uint32_t rkey, uint64_t addr)
 {
 	struct qp *qp = (void *)verbs;
-	struct wqe *wqe = claim(&qp->send, qp->cursor, verbs->wr_id);
+	struct wqe *wqe = claim(qp->send.layout, qp->send.tail, qp->cursor, verbs->wr_id);
 
 	if (!wqe) {
 		qp->failure = ENOMEM;
@@ -357,7 +372,7 @@ INLINE int post_receives(struct ring *ring, struct sw_ibv_recv_wr *wr, struct sw
 	uint32_t head = ring->head;
 
 	for (; wr; wr = (void *)wr->next, head++) {
-		struct segment *entry = claim(ring, head, wr->wr_id);
+		struct segment *entry = claim(ring->layout, ring->tail, head, wr->wr_id);
 
 		if (!entry || (uint32_t)wr->num_sge > ring->max_sge) {
 			*bad = wr;
@@ -387,24 +402,35 @@ static int post_srq_recv(struct sw_ibv_srq *verbs, struct sw_ibv_recv_wr *wr, st
 	return post_receives(&((struct srq *)verbs)->ring, wr, bad);
 }
 
+/* A poll's place in a CQ. */
+struct cursor {
+	const struct cqe *entries;
+	uint32_t mask, consumed, produced;
+};
+
 /* take consumes the next CQE of a live QP, and frees its request's place in the queue. */
-INLINE struct cqe *take(struct cq *cq, uint64_t *id)
+INLINE const struct cqe *take(struct cursor *at, uint64_t *id)
 {
-	while (cq->consumed != __atomic_load_n(&cq->produced, __ATOMIC_ACQUIRE)) {
-		struct cqe *cqe = &cq->entries[cq->consumed++ & (cq->size - 1)];
+	while (at->consumed != at->produced) {
+		const struct cqe *cqe = &at->entries[at->consumed++ & at->mask];
 		struct qp *qp = qps[be32toh(cqe->qp_num) % MAX_QP];
 
-		if (!qp)
+		if (unlikely(!qp))
 			continue;
 
 		struct ring *ring = cqe->receive ? qp->receives : &qp->send;
 		uint32_t index = be32toh(cqe->index);
 
-		*id = ring->ids[index & (ring->size - 1)];
+		*id = ring->layout.ids[index & ring->layout.mask];
 		ring->tail = index + 1;
 		return cqe;
 	}
 	return NULL;
+}
+
+INLINE struct cursor cursor_of(struct cq *cq)
+{
+	return (struct cursor){ cq->entries, cq->size - 1, cq->consumed, __atomic_load_n(&cq->produced, __ATOMIC_ACQUIRE) };
 }
 
 static void end_poll(struct sw_ibv_cq_ex *verbs)
@@ -418,11 +444,14 @@ static void end_poll(struct sw_ibv_cq_ex *verbs)
 static int poll_cq(struct sw_ibv_cq *verbs, int room, struct sw_ibv_wc *wc)
 {
 	struct cq *cq = (void *)verbs;
-	struct cqe *cqe;
+	const struct cqe *cqe;
 	int count = 0;
 
 	pthread_spin_lock(&cq->lock);
-	for (; count < room && (cqe = take(cq, &wc->wr_id)); count++, wc++) {
+
+	struct cursor at = cursor_of(cq);
+
+	for (; count < room && (cqe = take(&at, &wc->wr_id)); count++, wc++) {
 		wc->status = cqe->status;
 		wc->opcode = cqe->opcode;
 		wc->vendor_err = 0;
@@ -435,6 +464,7 @@ static int poll_cq(struct sw_ibv_cq *verbs, int room, struct sw_ibv_wc *wc)
 			wc->pkey_index = wc->slid = wc->sl = wc->dlid_path_bits = 0;
 		}
 	}
+	cq->consumed = at.consumed;
 	end_poll(&cq->verbs);
 	return count;
 }
@@ -442,8 +472,11 @@ static int poll_cq(struct sw_ibv_cq *verbs, int room, struct sw_ibv_wc *wc)
 static int next_poll(struct sw_ibv_cq_ex *verbs)
 {
 	struct cq *cq = (void *)verbs;
+	struct cursor at = cursor_of(cq);
 
-	if (!(cq->current = take(cq, &verbs->wr_id)))
+	cq->current = take(&at, &verbs->wr_id);
+	cq->consumed = at.consumed;
+	if (!cq->current)
 		return ENOENT;
 	verbs->status = cq->current->status;
 	return 0;
@@ -475,7 +508,7 @@ READER(uint32_t, read_imm_data, cqe->imm)
 READER(uint32_t, read_qp_num, be32toh(cqe->qp_num))
 READER(uint32_t, read_src_qp, be32toh(cqe->src_qp))
 READER(uint32_t, read_wc_flags, cqe->flags)
-READER(uint64_t, read_completion_ts, cqe->ticks)
+READER(uint64_t, read_completion_ts, ((struct cq *)verbs)->consumed)
 READER(uint32_t, read_zero, 0)
 READER(uint8_t, read_zero_byte, 0)
 
