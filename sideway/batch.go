@@ -128,17 +128,18 @@ func (b *sendBatch) atomic(id uint64, op driver.SendOp, old Buffer, target Remot
 
 // sendTo is to a UD queue pair what add is to a connected one.
 func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
-	n, s := len(b.list.WRs), len(b.list.SGEs)
+	l := &b.list
 	if to.AH != b.ah || to.AH == nil || to.QPNum-1 >= MulticastQPNum || !b.usual(buf) || buf.length > b.longest ||
-		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.sendToAny(id, buf, to)
 	}
-	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
+	n, s := len(l.WRs), len(l.SGEs)
+	wr, sge := &l.WRs[:cap(l.WRs)][n], &l.SGEs[:cap(l.SGEs)][s]
+	l.WRs, l.SGEs = l.WRs[:n+1], l.SGEs[:s+1]
 	b.length, b.room = buf.length, math.MaxInt
-	wr := &b.list.WRs[n]
+	*sge = b.sge(buf)
 	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, driver.OpSend, driver.Signaled
 	wr.SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
-	b.list.SGEs[s] = b.sge(buf)
 	return Request{b, b.first + uint64(n)}
 }
 

@@ -3,6 +3,7 @@ package sideway
 import (
 	"fmt"
 	"math"
+	"math/bits"
 	"unsafe"
 )
 
@@ -72,6 +73,10 @@ func (b Buffer) Err() error {
 func (b Buffer) fits() bool { return within(b.offset, b.length, b.mr.length) }
 
 // within reports whether a range lies in size bytes. Negative values do not.
-func within(offset, length, size int) bool {
-	return uint(offset) <= uint(size) && uint(length) <= uint(size-offset)
+func within(offset, length, size int) bool { return outside(offset, length, size) == 0 }
+
+// outside is -1 for a range that does not lie in size bytes, and else 0. It takes no branch.
+func outside(offset, length, size int) int {
+	rest := size - offset
+	return (offset | length | rest | (rest - length)) >> (bits.UintSize - 1)
 }

@@ -29,15 +29,16 @@ func (q *recvQueue) batch(epoch uint64) *RecvBatch {
 // Recv adds a receive into buf, whose MR needs LocalWrite. On UD the first ah.GRHLen
 // bytes of buf take the header. A mistake is reported by Post.
 func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
-	n, s := len(b.list.WRs), len(b.list.SGEs)
+	l := &b.list
 	if !b.usual(buf) || buf.mr.access&LocalWrite == 0 || uint(buf.length-b.minLen) >= maxRequestLen-ah.GRHLen ||
-		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.recvAny(id, buf)
 	}
-	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
-	wr := &b.list.WRs[n]
+	n, s := len(l.WRs), len(l.SGEs)
+	wr, sge := &l.WRs[:cap(l.WRs)][n], &l.SGEs[:cap(l.SGEs)][s]
+	l.WRs, l.SGEs = l.WRs[:n+1], l.SGEs[:s+1]
+	*sge = b.sge(buf)
 	wr.ID, wr.NumSGE = id, 1
-	b.list.SGEs[s] = b.sge(buf)
 	return RecvRequest{b, b.first + uint64(n)}
 }
 
@@ -45,6 +46,7 @@ func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
 func (b *RecvBatch) recvAny(id uint64, buf Buffer) RecvRequest {
 	r := RecvRequest{b, b.first + uint64(len(b.list.WRs))}
 	b.list.WRs = append(b.list.WRs, driver.RecvWR{ID: id})
+	b.list.Linked = 0
 	if buf.length < b.minLen {
 		b.notes |= noteShort
 	}
@@ -69,6 +71,7 @@ func (r RecvRequest) Add(buf Buffer) RecvRequest {
 		return r
 	}
 	wr := &b.list.WRs[n-1]
+	b.list.Linked = 0
 	added, err := b.take(&b.list.SGEs, buf, true)
 	if added && !buf.mr.received.Load() {
 		buf.mr.received.Store(true)

@@ -13,7 +13,7 @@ import (
 // refused when its batch is posted. The zero RemoteBuffer serves writes without data.
 type RemoteBuffer struct {
 	addr   uint64
-	length int // negative for a wrong range, so that no request fits
+	length int // -1 for a wrong range, so that no request fits
 	key    RKey
 }
 
@@ -33,10 +33,7 @@ func NewRemoteBuffer(addr uint64, length int, key RKey) RemoteBuffer {
 
 // Range returns length bytes of the buffer, from offset on.
 func (r RemoteBuffer) Range(offset, length int) RemoteBuffer {
-	if r.length < 0 || !within(offset, length, r.length) {
-		length = -1
-	}
-	return RemoteBuffer{r.addr + uint64(offset), length, r.key}
+	return RemoteBuffer{r.addr + uint64(offset), length | outside(offset, length, r.length), r.key}
 }
 
 // Addr returns the buffer's address in its owner's process.

@@ -36,17 +36,19 @@ func anyLength() RemoteBuffer { return RemoteBuffer{length: math.MaxInt} }
 // add is the way into a batch for a connected QP, and most of the cost of a request. It
 // does the usual request itself, and makes no call that returns to it.
 func (b *sendBatch) add(id uint64, op driver.SendOp, buf Buffer, remote RemoteBuffer) Request {
-	n, s := len(b.list.WRs), len(b.list.SGEs)
+	l := &b.list
+	b.length, b.room = buf.length, remote.length // begin sets them again; here they free a register
 	if !b.usual(buf) || !b.usualOps.has(op) || buf.length > b.longest || buf.length > remote.length ||
-		n >= cap(b.list.WRs) || s >= cap(b.list.SGEs) {
+		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.addAny(id, op, buf, remote)
 	}
-	b.list.WRs, b.list.SGEs = b.list.WRs[:n+1], b.list.SGEs[:s+1]
-	b.length, b.room = buf.length, remote.length
-	wr := &b.list.WRs[n]
+	// In this order the compiler needs no bounds check.
+	n, s := len(l.WRs), len(l.SGEs)
+	wr, sge := &l.WRs[:cap(l.WRs)][n], &l.SGEs[:cap(l.SGEs)][s]
+	l.WRs, l.SGEs = l.WRs[:n+1], l.SGEs[:s+1]
+	*sge = b.sge(buf)
 	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, op, driver.Signaled
 	wr.SetRemote(remote.addr, uint32(remote.key))
-	b.list.SGEs[s] = b.sge(buf)
 	return Request{b, b.first + uint64(n)}
 }
 
@@ -64,6 +66,7 @@ func (b *sendBatch) addAny(id uint64, op driver.SendOp, buf Buffer, remote Remot
 // begin adds a request that has no buffer yet, and room for so many bytes.
 func (b *sendBatch) begin(id uint64, op driver.SendOp, room int) Request {
 	n := len(b.list.WRs)
+	b.list.Linked = 0
 	if n < cap(b.list.WRs) {
 		b.list.WRs = b.list.WRs[:n+1]
 	} else {
@@ -93,6 +96,7 @@ func (b *sendBatch) cannot(op driver.SendOp) error {
 // addBuffer gives the latest request any buffer.
 func (b *sendBatch) addBuffer(buf Buffer) {
 	wr := b.latest()
+	b.list.Linked = 0
 	added, err := b.take(&b.list.SGEs, buf, incoming.has(wr.Op))
 	if b.usualOps = b.ops; b.mr != nil && b.mr.access&LocalWrite == 0 {
 		b.usualOps &^= incoming
@@ -165,7 +169,7 @@ func (r Request) Add(buf Buffer) Request {
 		return r.addAny(wr, buf)
 	}
 	s := len(b.list.SGEs)
-	b.list.SGEs = b.list.SGEs[:s+1]
+	b.list.SGEs, b.list.Linked = b.list.SGEs[:s+1], 0
 	b.list.SGEs[s] = b.sge(buf)
 	wr.NumSGE++
 	b.length += buf.length

@@ -112,12 +112,16 @@ type RecvWR struct {
 type SendList struct {
 	WRs  []SendWR
 	SGEs []SGE
+	// Linked is the cgo core's note that so many descriptors have one SGE each, and the right
+	// links. Whoever moves a slice, or gives a request any other count of SGEs, sets it to 0.
+	Linked int32
 }
 
 // RecvList is a batch of receive requests, laid out like a SendList.
 type RecvList struct {
-	WRs  []RecvWR
-	SGEs []SGE
+	WRs    []RecvWR
+	SGEs   []SGE
+	Linked int32
 }
 
 // NetworkOrder converts immediate data to or from the form that descriptors hold.

@@ -38,6 +38,7 @@ INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 
 	int rc = qp->context->ops.post_send(qp, wr, &bad);
 
+	wr[count - 1].next = (uintptr_t)(wr + count);
 	return POSTED(rc, wr, bad, count);
 }
 
@@ -68,15 +69,20 @@ COLD sw_result post_with_binds(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, 
 	return result(count, 0);
 }
 
-INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count, const struct sw_ibv_sge *sge)
+/* Descriptors that have one SGE each keep their links from post to post. A bind has none. */
+INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count, const struct sw_ibv_sge *sge,
+			      int *linked)
 {
-	int binds = 0;
+	int binds = 0, irregular = 0;
 
-	for (struct sw_ibv_send_wr *w = wr; w < wr + count; w++) {
-		w->next = (uintptr_t)(w + 1);
-		w->sg_list = (uintptr_t)sge;
-		sge += w->num_sge;
-		binds |= w->opcode == SW_IBV_WR_BIND_MW;
+	if (count > *linked) {
+		for (struct sw_ibv_send_wr *w = wr; w < wr + count; sge += w++->num_sge) {
+			w->next = (uintptr_t)(w + 1);
+			w->sg_list = (uintptr_t)sge;
+			irregular |= w->num_sge ^ 1;
+			binds |= w->opcode == SW_IBV_WR_BIND_MW;
+		}
+		*linked = irregular ? 0 : count;
 	}
 	return unlikely(binds) ? post_with_binds(qp, wr, count) : post_linked(qp, wr, count);
 }
@@ -183,7 +189,7 @@ INLINE int build_all(const struct sw_sender *sender, const struct sw_ibv_send_wr
  * and gets the lists that they cannot take: for a request's kind, or for want of room.
  */
 static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-			       const struct sw_ibv_sge *sge)
+			       const struct sw_ibv_sge *sge, int *linked)
 {
 	struct sw_ibv_qp_ex *qp = (void *)sender->qp;
 
@@ -198,56 +204,56 @@ static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_sen
 	} else {
 		qp->wr_abort(qp);
 	}
-	return post_classic(&qp->qp_base, wr, count, sge);
+	return post_classic(&qp->qp_base, wr, count, sge, linked);
 }
 
 INLINE sw_result post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-			   const struct sw_ibv_sge *sge)
+			   const struct sw_ibv_sge *sge, int *linked)
 {
 	if (sender->extended_ops)
-		return post_extended(sender, wr, count, sge);
-	return post_classic((void *)sender->qp, wr, count, sge);
+		return post_extended(sender, wr, count, sge, linked);
+	return post_classic((void *)sender->qp, wr, count, sge, linked);
 }
 
 sw_result sw_post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-		       const struct sw_ibv_sge *sge)
+		       const struct sw_ibv_sge *sge, int *linked)
 {
-	return post_send(sender, wr, count, sge);
+	return post_send(sender, wr, count, sge, linked);
 }
 
-INLINE void link_receives(struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
+/* post_receives posts to the QP, or else to the SRQ. */
+INLINE sw_result post_receives(struct sw_ibv_qp *qp, struct sw_ibv_srq *srq, struct sw_ibv_recv_wr *wr, int count,
+			       const struct sw_ibv_sge *sge, int *linked)
 {
-	for (struct sw_ibv_recv_wr *w = wr; w < wr + count; w++) {
-		w->next = (uintptr_t)(w + 1);
-		w->sg_list = (uintptr_t)sge;
-		sge += w->num_sge;
-	}
-	wr[count - 1].next = 0;
-}
-
-sw_result sw_post_recv(uintptr_t handle, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
-{
-	struct sw_ibv_qp *qp = (void *)handle;
 	struct sw_ibv_recv_wr *bad = wr;
 
-	link_receives(wr, count, sge);
+	if (count > *linked) {
+		int irregular = 0;
 
-	int rc = qp->context->ops.post_recv(qp, wr, &bad);
+		for (struct sw_ibv_recv_wr *w = wr; w < wr + count; sge += w++->num_sge) {
+			w->next = (uintptr_t)(w + 1);
+			w->sg_list = (uintptr_t)sge;
+			irregular |= w->num_sge ^ 1;
+		}
+		*linked = irregular ? 0 : count;
+	}
+	wr[count - 1].next = 0;
 
+	int rc = qp ? qp->context->ops.post_recv(qp, wr, &bad) : srq->context->ops.post_srq_recv(srq, wr, &bad);
+
+	wr[count - 1].next = (uintptr_t)(wr + count);
 	/* rxe refuses a receive in RESET without naming it, and receives have no doorbell to fail. */
 	return POSTED(rc, wr, bad ? bad : wr, count);
 }
 
-sw_result sw_post_srq_recv(uintptr_t handle, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge)
+sw_result sw_post_recv(uintptr_t qp, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge, int *linked)
 {
-	struct sw_ibv_srq *srq = (void *)handle;
-	struct sw_ibv_recv_wr *bad = wr;
+	return post_receives((void *)qp, NULL, wr, count, sge, linked);
+}
 
-	link_receives(wr, count, sge);
-
-	int rc = srq->context->ops.post_srq_recv(srq, wr, &bad);
-
-	return POSTED(rc, wr, bad ? bad : wr, count);
+sw_result sw_post_srq_recv(uintptr_t srq, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge, int *linked)
+{
+	return post_receives(NULL, (void *)srq, wr, count, sge, linked);
 }
 
 /* Some providers accept a request for a field, and then supply no reader for it. */
@@ -353,10 +359,10 @@ sw_result sw_poll_timestamps(const struct sw_poller *poller, struct sw_ibv_wc *w
 }
 
 struct sw_post_and_poll_result sw_post_and_poll(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-						const struct sw_ibv_sge *sge, const struct sw_poller *poller,
+						const struct sw_ibv_sge *sge, int *linked, const struct sw_poller *poller,
 						struct sw_ibv_wc *wc, int room)
 {
-	struct sw_post_and_poll_result r = { .posted = post_send(sender, wr, count, sge) };
+	struct sw_post_and_poll_result r = { .posted = post_send(sender, wr, count, sge, linked) };
 
 	if (likely(!status_of(r.posted)))
 		r.polled = poll(poller, wc, room);

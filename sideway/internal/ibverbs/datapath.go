@@ -45,11 +45,11 @@ func outcome(r C.sw_result) (int, error) {
 }
 
 func (q *qp) PostSend(list *driver.SendList) (int, error) {
-	return outcome(C.sw_post_send(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs)))
+	return outcome(C.sw_post_send(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
-	r := C.sw_post_and_poll(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs),
+	r := C.sw_post_and_poll(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked),
 		&q.sendCQ.poller, completions(done), room(done))
 	if posted, err = outcome(r.posted); err == nil {
 		polled, err = outcome(r.polled)
@@ -58,9 +58,9 @@ func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (p
 }
 
 func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
-	return outcome(C.sw_post_recv(q.sender.qp, receives(list), C.int(len(list.WRs)), elements(list.SGEs)))
+	return outcome(C.sw_post_recv(q.sender.qp, receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }
 
 func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
-	return outcome(C.sw_post_srq_recv(addressOf(s.raw), receives(list), C.int(len(list.WRs)), elements(list.SGEs)))
+	return outcome(C.sw_post_srq_recv(addressOf(s.raw), receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }

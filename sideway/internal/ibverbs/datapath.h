@@ -39,13 +39,13 @@ struct sw_poller {
 };
 
 sw_result sw_post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-		       const struct sw_ibv_sge *sge);
-sw_result sw_post_recv(uintptr_t qp, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge);
-sw_result sw_post_srq_recv(uintptr_t srq, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge);
+		       const struct sw_ibv_sge *sge, int *linked);
+sw_result sw_post_recv(uintptr_t qp, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge, int *linked);
+sw_result sw_post_srq_recv(uintptr_t srq, struct sw_ibv_recv_wr *wr, int count, const struct sw_ibv_sge *sge, int *linked);
 sw_result sw_poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room);
 sw_result sw_poll_timestamps(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room, uint64_t *ticks);
 struct sw_post_and_poll_result sw_post_and_poll(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
-						const struct sw_ibv_sge *sge, const struct sw_poller *poller,
+						const struct sw_ibv_sge *sge, int *linked, const struct sw_poller *poller,
 						struct sw_ibv_wc *wc, int room);
 int sw_arm(uintptr_t cq, int solicited_only);
 int sw_can_poll_extended(struct sw_ibv_cq *cq, uint64_t fields);
