@@ -27,5 +27,5 @@ func TestCallsThatBlockAreLetInSlowly(t *testing.T) {
 	require.GreaterOrEqual(t, time.Since(start), 2*longest)
 	close(release)
 	all.Wait()
-	require.Eventually(t, func() bool { return len(taken) == 0 }, time.Minute, time.Millisecond)
+	require.Empty(t, *current.Load())
 }
