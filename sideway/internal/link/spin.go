@@ -16,8 +16,8 @@ const (
 	maxYields = 3
 	// maxSkips is how many waits at most go without a spin, after spins in vain.
 	maxSkips = 127
-	// restAfter is within the 10 ms for which the runtime lets a goroutine run.
-	restAfter = 6 * time.Millisecond
+	// restAfter is just within the 10 ms for which the runtime lets a goroutine run: each rest wakes a thread.
+	restAfter = 8 * time.Millisecond
 )
 
 // spinner decides when a connection's caller spins. A spin that is in vain may have kept the

@@ -16,7 +16,7 @@ const (
 	yieldEvery   = 8
 	// The runtime preempts a goroutine after 10 ms, and then watches it closely for a while, which
 	// takes a processor from a software device. A poller that yields after restAfter is left alone.
-	restAfter  = 6 * time.Millisecond
+	restAfter  = 8 * time.Millisecond
 	clockPolls = 64
 )
 
