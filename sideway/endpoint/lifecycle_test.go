@@ -323,3 +323,10 @@ func TestListenersCloseEndsAnAcceptInMidHandshake(t *testing.T) {
 	require.ErrorIs(t, <-accepted, net.ErrClosed)
 	require.NoError(t, ctx.Err())
 }
+
+// A deferred Close may run after the call that should have made the value has failed.
+func TestClosingNilDoesNothing(t *testing.T) {
+	require.NoError(t, (*endpoint.Endpoint)(nil).Close())
+	require.NoError(t, (*endpoint.Listener)(nil).Close())
+	require.NoError(t, (*endpoint.SharedReceiver)(nil).Close())
+}

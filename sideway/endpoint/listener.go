@@ -49,9 +49,9 @@ func (l *Listener) Addr() netip.AddrPort { return l.link.Addr() }
 // Err returns why the listener has ended, or nil. While it is nil, a call that failed can be repeated.
 func (l *Listener) Err() error { return l.link.Err() }
 
-// Accept waits for a request, and accepts it with no data. It passes over peers that give up
-// meanwhile. To keep a slow one from holding up the others, call Next, and Endpoint.Accept on a
-// goroutine of its own.
+// Accept waits for a request, and accepts it with no data. It passes over a handshake that
+// fails, which any peer can cause. To see why one fails, or to keep a slow peer from holding up
+// the others, call Next, and Endpoint.Accept on a goroutine of its own.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
 	for {
 		e, err := l.Next(ctx)
@@ -151,6 +151,9 @@ func (l *Listener) forwardTo(events *EventQueue) {
 
 // Close frees the port, rejects the requests that were not given out, and wakes those who wait.
 func (l *Listener) Close() error {
+	if l == nil {
+		return nil
+	}
 	l.mu.Lock()
 	l.end()
 	l.mu.Unlock()

@@ -105,12 +105,20 @@ var (
 )
 
 // check returns the size of the operation's memory. With a nil pd, buffers may be of any.
-func (op *Op) check(pd *sideway.PD) (size int, err error) {
-	oneSided := op.kind == KindRead || op.kind == KindWrite
-	switch {
-	case op.kind == 0:
+func (op *Op) check(pd *sideway.PD) (int, error) {
+	if op.kind == 0 {
 		return 0, errZeroOp
-	case op.notifies && !oneSided:
+	}
+	size, err := op.measure(pd)
+	if err != nil {
+		return 0, fmt.Errorf("cannot %v: %w", op.kind, err)
+	}
+	return size, nil
+}
+
+func (op *Op) measure(pd *sideway.PD) (size int, err error) {
+	oneSided := op.kind == KindRead || op.kind == KindWrite
+	if op.notifies && !oneSided {
 		return 0, errNotify
 	}
 	if size = len(op.bytes); op.buffer != (sideway.Buffer{}) {

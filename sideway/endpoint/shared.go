@@ -129,6 +129,9 @@ func (s *SharedReceiver) cancel(t *task, cause error) {
 // Close ends the receives that have no message yet, with net.ErrClosed, and refuses further ones.
 // It leaves the endpoints open.
 func (s *SharedReceiver) Close() error {
+	if s == nil {
+		return nil
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	for s.closed = true; s.recvs.head != nil; {

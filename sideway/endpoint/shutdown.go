@@ -120,6 +120,9 @@ func (e *Endpoint) leave(ctx context.Context) error {
 //
 // Its error tells of a connection that was up and did not end in order. A second Close does nothing.
 func (e *Endpoint) Close() error {
+	if e == nil {
+		return nil
+	}
 	ctx, cancel := context.WithTimeout(context.Background(), *e.cfg.Linger)
 	defer cancel()
 	e.link.Lock()

@@ -175,3 +175,9 @@ func TestIdleConnectionLeavesTheDeviceAlone(t *testing.T) {
 	require.NoError(t, p.server.Close())
 	require.NoError(t, read())
 }
+
+// A deferred Close may run after the call that should have made the value has failed.
+func TestClosingNilDoesNothing(t *testing.T) {
+	require.NoError(t, (*rsocket.Conn)(nil).Close())
+	require.NoError(t, (*rsocket.Listener)(nil).Close())
+}

@@ -162,6 +162,9 @@ func (c *Conn) CloseWrite() error {
 // It fails if some bytes may not have arrived; the peer then never sees io.EOF in their place.
 // That bytes have arrived does not mean that the peer has read them.
 func (c *Conn) Close() error {
+	if c == nil {
+		return nil
+	}
 	var cause error
 	if err := c.locked("close", func() error {
 		c.closed.Store(true)

@@ -100,6 +100,9 @@ func (l *Listener) opError(op string, err error) error {
 
 // Close frees the port, ends calls of Accept, and resets the connections that it has not given out.
 func (l *Listener) Close() error {
+	if l == nil {
+		return nil
+	}
 	err := net.ErrClosed
 	l.closing.Do(func() {
 		l.end(net.ErrClosed)

@@ -33,7 +33,7 @@ const (
 )
 
 // calm is for tests that are not about the keepalive, on a machine that may stall for seconds.
-var calm = rsocket.Config{KeepAlive: rsocket.KeepAlive{Count: 60}, Linger: new(patience)}
+var calm = rsocket.Config{KeepAlive: rsocket.KeepAlive{Count: 20}, Linger: new(patience)}
 
 func TestMain(m *testing.M) {
 	if text := os.Getenv(childEnv); text != "" {

@@ -183,7 +183,7 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 	return c.id.Accept(ctx, params(data))
 }
 
-// Disconnect shuts the peer out of a connection that will not be started.
+// Disconnect stops the QP, and tells the peer. Once the connection is started, Fail does it.
 func (c *Conn) Disconnect() { _ = c.id.Disconnect() } // fails only if there is no connection to end
 
 // Reject refuses a request with data, and closes the connection. Data that is too long leaves
