@@ -31,9 +31,9 @@ func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
 			continue
 		}
 		if _, known := names[e.ndev_ifindex]; !known {
-			names[e.ndev_ifindex] = d.visibleNetdev(entry, e.ndev_ifindex)
+			names[e.ndev_ifindex] = interfaceName(e.ndev_ifindex)
 		}
-		entry.Netdev = names[e.ndev_ifindex]
+		entry.Netdev = d.visibleNetdev(entry, names[e.ndev_ifindex])
 		table = append(table, entry)
 	}
 	return table, nil
@@ -61,18 +61,25 @@ func (d *device) gidEntries() ([]C.struct_sw_ibv_gid_entry, bool) {
 	return nil, false
 }
 
-// visibleNetdev names an entry's interface, if that is in our network namespace. The kernel
-// gives the index that it has in its own, which may be another interface's here.
-func (d *device) visibleNetdev(entry gid.Entry, ifindex C.uint32_t) string {
-	var name [C.IF_NAMESIZE]C.char
-	if ifindex == 0 || C.if_indextoname(ifindex, &name[0]) == nil {
+// visibleNetdev returns ours, the interface that has an entry's index in our network namespace,
+// if it is the entry's. The kernel gives each index as it is in that interface's own namespace,
+// so two entries with one index may have different interfaces.
+func (d *device) visibleNetdev(entry gid.Entry, ours string) string {
+	if ours == "" {
 		return ""
 	}
-	ours := textOf(name[:])
 	if theirs := d.sysfs().netdev(entry.Port, entry.Index); theirs != "" && theirs != ours {
 		return ""
 	}
 	return ours
+}
+
+func interfaceName(ifindex C.uint32_t) string {
+	var name [C.IF_NAMESIZE]C.char
+	if ifindex == 0 || C.if_indextoname(ifindex, &name[0]) == nil {
+		return ""
+	}
+	return textOf(name[:])
 }
 
 func hasInterface(name string) bool {

@@ -300,6 +300,17 @@ func TestInterfaceOfAnotherNamespaceIsNotMistakenForOurs(t *testing.T) {
 	require.Empty(t, must(openCore(t).device.QueryGIDs(1))[0].Netdev)
 }
 
+func TestInterfacesOfTwoNamespacesMayShareAnIndex(t *testing.T) {
+	pose(t, "has.more_gids", 1)
+	device := openCore(t).device
+	for _, names := range [][2]string{{"net1", "lo"}, {"lo", "net1"}} {
+		writeSysfs(t, map[string]string{"ports/1/gid_attrs/ndevs/0": names[0], "ports/1/gid_attrs/ndevs/1": names[1]})
+		for i, entry := range must(device.QueryGIDs(1)) {
+			require.Equal(t, names[i] == "lo", entry.Netdev == "lo", "slot %d of %v", i, names)
+		}
+	}
+}
+
 func TestOldLibraryLosesOnlyItsNewerFeatures(t *testing.T) {
 	if os.Getenv(oldLibrary) == "" { // a process loads one library
 		child := exec.CommandContext(t.Context(), os.Args[0], "-test.v", "-test.run=^"+t.Name()+"$")
