@@ -22,7 +22,7 @@ type CM struct{}
 // CM returns the kernel's connection manager.
 func (*device) CM() driver.CM { return CM{} }
 
-var loadCM = sync.OnceValue(func() error {
+var loadCM = untilLoaded(func() error {
 	if err := loadVerbs(); err != nil {
 		return err
 	}

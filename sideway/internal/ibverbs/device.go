@@ -63,7 +63,9 @@ func Opener(name string) driver.Opener {
 
 // withDevices lends the library's device list to use.
 func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
-	if err := loadVerbs(); err != nil {
+	if err := loadVerbs(); exhausted(err) {
+		return err
+	} else if err != nil {
 		return thisHost.whyNone(err)
 	}
 	var count C.int

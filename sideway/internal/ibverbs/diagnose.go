@@ -94,9 +94,12 @@ func (h host) whyNotOpened(name string, errno error) error {
 	return errno
 }
 
-// exhausted reports whether the process ran out of something, which says nothing of the machine.
+// shortages mean that the process ran out of something, which says nothing of the machine.
+var shortages = []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM}
+
 func exhausted(err error) bool {
-	return errors.Is(err, syscall.EMFILE) || errors.Is(err, syscall.ENFILE) || errors.Is(err, syscall.ENOMEM)
+	errno, _ := errors.AsType[syscall.Errno](err)
+	return slices.Contains(shortages, errno)
 }
 
 // checkNode returns what keeps this process from the device's node, if anything does.

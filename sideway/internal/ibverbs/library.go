@@ -63,6 +63,11 @@ func openLibrary(soname string) (library, error) {
 	stem, _, _ := strings.Cut(soname, ".")
 	remedy := "install " + stem + "1 (Debian, Ubuntu) or " + stem + " (RHEL, Fedora)"
 	reason := C.GoString(&text[0])
+	for _, errno := range shortages {
+		if strings.HasSuffix(strings.ToLower(reason), errno.Error()) { // dlopen sets no errno
+			return library{}, &problem{"cannot load " + soname + ": " + errno.Error(), errno}
+		}
+	}
 	if strings.HasPrefix(reason, soname+": cannot open") {
 		return library{}, missing("%s is not installed: %s", soname, remedy)
 	}
@@ -82,7 +87,22 @@ func (l library) resolve(symbols []symbol) error {
 	return nil
 }
 
-var loadVerbs = sync.OnceValue(func() error {
+// untilLoaded is like sync.OnceValue, but tries again after a failure, whose cause may pass.
+func untilLoaded(load func() error) func() error {
+	var mu sync.Mutex
+	var loaded bool
+	return func() (err error) {
+		mu.Lock()
+		defer mu.Unlock()
+		if !loaded {
+			err = load()
+			loaded = err == nil
+		}
+		return err
+	}
+}
+
+var loadVerbs = untilLoaded(func() error {
 	lib, err := openLibrary("libibverbs.so.1")
 	if err != nil {
 		return err
