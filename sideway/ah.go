@@ -2,9 +2,6 @@ package sideway
 
 import (
 	"fmt"
-	"maps"
-	"slices"
-	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -64,35 +61,6 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 		return err
 	})
 	return handle, nil
-}
-
-// datagramQueues are the send queues of a PD's UD queue pairs. Those are few, so closing an
-// AH visits them all, and spares each post a guard.
-type datagramQueues struct {
-	mu  sync.Mutex
-	all map[*sendQueue]struct{}
-}
-
-func (d *datagramQueues) add(q *sendQueue) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	if d.all == nil {
-		d.all = map[*sendQueue]struct{}{}
-	}
-	d.all[q] = struct{}{}
-}
-
-func (d *datagramQueues) remove(q *sendQueue) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	delete(d.all, q)
-}
-
-func (d *datagramQueues) waitOut() {
-	d.mu.Lock()
-	queues := slices.Collect(maps.Keys(d.all))
-	d.mu.Unlock()
-	waitOutPosts(queues)
 }
 
 // usableOn reports whether a locked queue may post to the AH.

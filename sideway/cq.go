@@ -25,7 +25,7 @@ type CQ struct {
 	entries int
 	claims  claims
 	// sharers are the queues whose PostAndPoll polls this CQ under their own lock, not mu.
-	sharers map[*sendQueue]struct{}
+	sharers queueSet
 
 	bell          bell
 	onNotify      func()

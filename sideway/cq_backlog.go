@@ -1,10 +1,6 @@
 package sideway
 
-import (
-	"maps"
-	"math/rand/v2"
-	"slices"
-)
+import "math/rand/v2"
 
 // backlog serves QP.Drain, which must see its marker requests come out of a CQ that it
 // shares with the caller, and MR.Close. The completions that they take from the device
@@ -24,24 +20,9 @@ func (cq *CQ) expectMarker(qp *QP) uint64 {
 	}
 	cq.backlog.markers[id] = qp
 	cq.detour.Store(true)
-	sharers := slices.Collect(maps.Keys(cq.sharers))
 	cq.mu.Unlock()
-	waitOutPosts(sharers) // each PostAndPoll that has not seen the detour
+	cq.sharers.waitOut() // each PostAndPoll that has not seen the detour
 	return id
-}
-
-// share adds or removes a sharer. The caller holds the queue's lock.
-func (cq *CQ) share(q *sendQueue, polls bool) {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if q.polls = polls; !polls {
-		delete(cq.sharers, q)
-		return
-	}
-	if cq.sharers == nil {
-		cq.sharers = map[*sendQueue]struct{}{}
-	}
-	cq.sharers[q] = struct{}{}
 }
 
 // forgetMarker is for a marker that was not posted after all.

@@ -18,7 +18,9 @@ type PD struct {
 	drv driver.PD
 
 	receivers receivers
-	datagrams datagramQueues
+	// datagrams are the queues of the UD queue pairs. Those are few, so closing an AH visits
+	// them all, and spares each post a guard.
+	datagrams queueSet
 }
 
 // receivers are the CQs that get the receives into a PD's memory, each with its count of QPs.

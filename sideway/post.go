@@ -131,7 +131,8 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 	// The queue's lock is the only guard: a CQ cannot close before its QP.
 	q.mu.Lock()
 	if !q.polls && q.closed == nil {
-		q.cq.share(q, true)
+		q.cq.sharers.add(q)
+		q.polls = true
 	}
 	if b.Len() == 0 || q.cq.detour.Load() {
 		q.mu.Unlock()

@@ -218,7 +218,7 @@ func (qp *QP) destroy() error {
 	}
 	qp.send.shut(kindQP)
 	qp.recv.shut(kindQP)
-	qp.sendCQ.share(&qp.send, false)
+	qp.sendCQ.sharers.remove(&qp.send)
 	qp.pd.datagrams.remove(&qp.send)
 	qp.forgetMarkers()
 	qp.countAsReceiver(-1)

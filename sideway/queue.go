@@ -3,6 +3,8 @@ package sideway
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"syscall"
 
@@ -47,8 +49,32 @@ type recvQueue struct {
 	minLen int
 }
 
-// waitOutPosts returns once the posts that are in progress on the queues have ended.
-func waitOutPosts(queues []*sendQueue) {
+// queueSet holds send queues whose posts use something under no lock but their queue's.
+type queueSet struct {
+	mu  sync.Mutex // taken after a queue's
+	all map[*sendQueue]struct{}
+}
+
+func (s *queueSet) add(q *sendQueue) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.all == nil {
+		s.all = map[*sendQueue]struct{}{}
+	}
+	s.all[q] = struct{}{}
+}
+
+func (s *queueSet) remove(q *sendQueue) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.all, q)
+}
+
+// waitOut returns once the posts that are in progress on the queues have ended.
+func (s *queueSet) waitOut() {
+	s.mu.Lock()
+	queues := slices.Collect(maps.Keys(s.all))
+	s.mu.Unlock()
 	for _, q := range queues {
 		q.mu.Lock()
 		q.mu.Unlock() //nolint:staticcheck // only to wait
