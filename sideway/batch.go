@@ -11,7 +11,7 @@ import (
 // device. Each is signaled unless told otherwise, and its mistakes are reported by Post.
 //
 // A batch is reusable, allocates nothing once it has grown, and belongs to one goroutine
-// at a time; several batches may post to one QP at once.
+// at a time; several batches may post to one QP at once. It must not be copied.
 type RCBatch struct{ reliableBatch }
 
 // UCBatch is like RCBatch, for a UC queue pair, which has no reads or atomics.

@@ -66,6 +66,18 @@ func missingSetters() (cases []misuse) {
 	return cases
 }
 
+// A copy shares its descriptors, but not the note of how they are linked.
+func TestVetReportsACopiedBatch(t *testing.T) {
+	source, kinds := "package misuse\nimport \"github.com/rdma/rdma/sideway\"\n", []string{"RCBatch", "UCBatch", "UDBatch", "Batch", "RecvBatch"}
+	for _, kind := range kinds {
+		source += fmt.Sprintf("func _(to, from *sideway.%s) { *to = *from }\n", kind)
+	}
+	file := filepath.Join(t.TempDir(), "misuse.go")
+	require.NoError(t, os.WriteFile(file, []byte(source), 0o600))
+	out, _ := exec.CommandContext(t.Context(), "go", "vet", "-copylocks", file).CombinedOutput()
+	require.Equal(t, len(kinds), strings.Count(string(out), "assignment copies lock"), "%s", out)
+}
+
 func TestMisuseDoesNotCompile(t *testing.T) {
 	cases := append(missingSetters(), []misuse{
 		{"qpstate.RCToInit().QKey(1)", "has no field or method QKey"},

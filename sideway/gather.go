@@ -29,8 +29,17 @@ const (
 	noteShort        // a receive with no room for a UD header
 )
 
+// noCopy makes go vet report a copy. That of a batch would share the descriptors, but not
+// their count or the note of their links, so either might post the other's buffers.
+type noCopy struct{}
+
+func (*noCopy) Lock()   {}
+func (*noCopy) Unlock() {}
+
 // gather is the part of a batch that checks local buffers and turns them into SGEs.
 type gather struct {
+	_ noCopy
+
 	// The region of the latest buffer. Buffers mostly share one, from batch to batch,
 	// so what depends only on the region is checked when it changes.
 	mr    *MR

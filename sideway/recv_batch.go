@@ -11,7 +11,7 @@ const opPostRecv = "post receives"
 
 // RecvBatch collects receives, and posts them in one call to the device. It is reusable,
 // allocates nothing once it has grown, and belongs to one goroutine at a time; several
-// batches may post to one queue at once.
+// batches may post to one queue at once. It must not be copied.
 type RecvBatch struct {
 	list driver.RecvList
 	gather
