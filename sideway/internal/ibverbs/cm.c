@@ -6,9 +6,6 @@
 
 struct sw_cm_table sw_cm;
 
-/* librdmacm fails with -1 and errno. */
-#define RESULT(call) (errno = 0, sw_status(call))
-
 struct sw_rdma_event_channel *sw_cm_create_channel(void)
 {
 	return sw_cm.rdma_create_event_channel();
@@ -53,7 +50,7 @@ static void copy_params(struct sw_rdma_cm_event *event, struct sw_cm_copy *copy)
 int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_copy *copy)
 {
 	struct sw_rdma_cm_event *event;
-	int status = RESULT(sw_cm.rdma_get_cm_event(channel, &event));
+	int status = STATUS(sw_cm.rdma_get_cm_event(channel, &event));
 
 	if (status)
 		return status;
@@ -91,7 +88,7 @@ struct sw_rdma_cm_id *sw_cm_create_id(struct sw_rdma_event_channel *channel, uin
 
 int sw_cm_destroy_id(struct sw_rdma_cm_id *id)
 {
-	return RESULT(sw_cm.rdma_destroy_id(id));
+	return STATUS(sw_cm.rdma_destroy_id(id));
 }
 
 int sw_cm_set_option(struct sw_rdma_cm_id *id, int option, int value)
@@ -99,20 +96,20 @@ int sw_cm_set_option(struct sw_rdma_cm_id *id, int option, int value)
 	uint8_t byte = value;
 
 	if (option == SW_RDMA_OPTION_ID_TOS || option == SW_RDMA_OPTION_ID_ACK_TIMEOUT)
-		return RESULT(sw_cm.rdma_set_option(id, SW_RDMA_OPTION_ID, option, &byte, sizeof(byte)));
-	return RESULT(sw_cm.rdma_set_option(id, SW_RDMA_OPTION_ID, option, &value, sizeof(value)));
+		return STATUS(sw_cm.rdma_set_option(id, SW_RDMA_OPTION_ID, option, &byte, sizeof(byte)));
+	return STATUS(sw_cm.rdma_set_option(id, SW_RDMA_OPTION_ID, option, &value, sizeof(value)));
 }
 
 int sw_cm_set_ece(struct sw_rdma_cm_id *id, uint32_t vendor, uint32_t options)
 {
 	struct sw_ibv_ece ece = {.vendor_id = vendor, .options = options};
 
-	return sw_cm.rdma_set_local_ece ? RESULT(sw_cm.rdma_set_local_ece(id, &ece)) : EOPNOTSUPP;
+	return sw_cm.rdma_set_local_ece ? STATUS(sw_cm.rdma_set_local_ece(id, &ece)) : EOPNOTSUPP;
 }
 
 int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_place *place)
 {
-	int status = RESULT(sw_cm.rdma_bind_addr(id, (struct sockaddr *)&address));
+	int status = STATUS(sw_cm.rdma_bind_addr(id, (struct sockaddr *)&address));
 
 	if (!status)
 		copy_place(id, place);
@@ -122,56 +119,56 @@ int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_pla
 /* The kernel's backlog counts only unread events, and 0 takes its largest. */
 int sw_cm_listen(struct sw_rdma_cm_id *id)
 {
-	return RESULT(sw_cm.rdma_listen(id, 0));
+	return STATUS(sw_cm.rdma_listen(id, 0));
 }
 
 int sw_cm_resolve_addr(struct sw_rdma_cm_id *id, sw_cm_address dest, int timeout_ms)
 {
-	return RESULT(sw_cm.rdma_resolve_addr(id, NULL, (struct sockaddr *)&dest, timeout_ms));
+	return STATUS(sw_cm.rdma_resolve_addr(id, NULL, (struct sockaddr *)&dest, timeout_ms));
 }
 
 int sw_cm_resolve_route(struct sw_rdma_cm_id *id, int timeout_ms)
 {
-	return RESULT(sw_cm.rdma_resolve_route(id, timeout_ms));
+	return STATUS(sw_cm.rdma_resolve_route(id, timeout_ms));
 }
 
 int sw_cm_qp_attr(struct sw_rdma_cm_id *id, struct sw_ibv_qp_attr *attr)
 {
 	int mask;
 
-	return RESULT(sw_cm.rdma_init_qp_attr(id, attr, &mask));
+	return STATUS(sw_cm.rdma_init_qp_attr(id, attr, &mask));
 }
 
-int sw_cm_connect(struct sw_rdma_cm_id *id, struct sw_rdma_conn_param param, const void *data)
+int sw_cm_connect(struct sw_rdma_cm_id *id, struct sw_rdma_conn_param param, const uint8_t *data)
 {
 	param.private_data = (uintptr_t)data;
-	return RESULT(sw_cm.rdma_connect(id, &param));
+	return STATUS(sw_cm.rdma_connect(id, &param));
 }
 
 int sw_cm_establish(struct sw_rdma_cm_id *id)
 {
-	return RESULT(sw_cm.rdma_establish(id));
+	return STATUS(sw_cm.rdma_establish(id));
 }
 
-int sw_cm_accept(struct sw_rdma_cm_id *id, struct sw_rdma_conn_param param, const void *data)
+int sw_cm_accept(struct sw_rdma_cm_id *id, struct sw_rdma_conn_param param, const uint8_t *data)
 {
 	param.private_data = (uintptr_t)data;
-	return RESULT(sw_cm.rdma_accept(id, &param));
+	return STATUS(sw_cm.rdma_accept(id, &param));
 }
 
-int sw_cm_reject(struct sw_rdma_cm_id *id, const void *data, uint8_t length)
+int sw_cm_reject(struct sw_rdma_cm_id *id, const uint8_t *data, uint8_t length)
 {
-	return RESULT(sw_cm.rdma_reject(id, data, length));
+	return STATUS(sw_cm.rdma_reject(id, data, length));
 }
 
 int sw_cm_notify(struct sw_rdma_cm_id *id)
 {
-	return RESULT(sw_cm.rdma_notify(id, SW_IBV_EVENT_COMM_EST));
+	return STATUS(sw_cm.rdma_notify(id, SW_IBV_EVENT_COMM_EST));
 }
 
 int sw_cm_disconnect(struct sw_rdma_cm_id *id)
 {
-	return RESULT(sw_cm.rdma_disconnect(id));
+	return STATUS(sw_cm.rdma_disconnect(id));
 }
 
 int sw_cm_join(struct sw_rdma_cm_id *id, sw_cm_address group, int send_only, uintptr_t token)
@@ -182,10 +179,10 @@ int sw_cm_join(struct sw_rdma_cm_id *id, sw_cm_address group, int send_only, uin
 		.addr = (struct sockaddr *)&group,
 	};
 
-	return RESULT(sw_cm.rdma_join_multicast_ex(id, &attr, (void *)token));
+	return STATUS(sw_cm.rdma_join_multicast_ex(id, &attr, (void *)token));
 }
 
 int sw_cm_leave(struct sw_rdma_cm_id *id, sw_cm_address group)
 {
-	return RESULT(sw_cm.rdma_leave_multicast(id, (struct sockaddr *)&group));
+	return STATUS(sw_cm.rdma_leave_multicast(id, (struct sockaddr *)&group));
 }

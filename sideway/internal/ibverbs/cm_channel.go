@@ -170,7 +170,7 @@ func (ch *cmChannel) drain() error {
 }
 
 // broken ends every id, as none will get another event.
-func (ch *cmChannel) broken(error) {
+func (ch *cmChannel) broken() {
 	cmState.mu.Lock()
 	defer cmState.mu.Unlock()
 	for _, id := range ch.ids {

@@ -80,7 +80,8 @@ func paramsToC(p driver.CMParams) C.struct_sw_rdma_conn_param {
 	}
 }
 
-func privateData(data []byte) unsafe.Pointer { return unsafe.Pointer(unsafe.SliceData(data)) }
+// privateData has a type: of an unsafe.Pointer, cgo would check all the object that it lies in.
+func privateData(data []byte) *C.uint8_t { return (*C.uint8_t)(unsafe.SliceData(data)) }
 
 func (id *cmID) Connect(p driver.CMParams) error {
 	return errnoOf(C.sw_cm_connect(id.c, paramsToC(p), privateData(p.PrivateData)))
@@ -93,7 +94,6 @@ func (id *cmID) Accept(p driver.CMParams) error {
 }
 
 func (id *cmID) Reject(data []byte) error {
-	data = append([]byte(nil), data...) // cgo would check all of the object that the caller's lies in
 	return errnoOf(C.sw_cm_reject(id.c, privateData(data), C.uint8_t(len(data))))
 }
 

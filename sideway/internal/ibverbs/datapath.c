@@ -373,6 +373,5 @@ int sw_arm(uintptr_t handle, int solicited_only)
 {
 	struct sw_ibv_cq *cq = (void *)handle;
 
-	errno = 0;
-	return sw_status(cq->context->ops.req_notify_cq(cq, solicited_only));
+	return STATUS(cq->context->ops.req_notify_cq(cq, solicited_only));
 }

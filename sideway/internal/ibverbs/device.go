@@ -80,10 +80,8 @@ func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
 	return use(unsafe.Slice(list, count))
 }
 
-func guidOf(raw *C.struct_sw_ibv_device) uint64 { return uint64(C.sw_get_device_guid(raw)) }
-
 func describe(raw *C.struct_sw_ibv_device) driver.DeviceInfo {
-	info := driver.DeviceInfo{Name: textOf(raw.name[:]), GUID: guidOf(raw)}
+	info := driver.DeviceInfo{Name: textOf(raw.name[:]), GUID: uint64(C.sw_get_device_guid(raw))}
 	info.PCIAddress, info.NUMANode = sysfs(textOf(raw.ibdev_path[:])).place()
 	return info
 }

@@ -82,7 +82,7 @@ func (d *device) watchEvents(onEvent func(driver.EventType, uint8)) (err error) 
 			}
 		}
 	}
-	d.watcher, err = watch(&d.context.async_fd, drain, func(error) { toDevice(driver.EventDeviceFatal, 0) })
+	d.watcher, err = watch(&d.context.async_fd, drain, func() { toDevice(driver.EventDeviceFatal, 0) })
 	return err
 }
 

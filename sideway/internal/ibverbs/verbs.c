@@ -7,9 +7,6 @@
 
 struct sw_verbs_table sw_verbs;
 
-/* STATUS makes a call, and keeps an errno from before it out of the answer. */
-#define STATUS(call) (errno = 0, sw_status(call))
-
 static void *unsupported(void)
 {
 	errno = EOPNOTSUPP;

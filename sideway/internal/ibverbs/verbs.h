@@ -20,6 +20,9 @@ static inline int sw_status(long rc)
 	return rc < 0 ? -rc : rc;
 }
 
+/* STATUS makes a call, and keeps an errno from before it out of the answer. */
+#define STATUS(call) (errno = 0, sw_status(call))
+
 struct sw_ibv_device **sw_get_device_list(int *count);
 void sw_free_device_list(struct sw_ibv_device **list);
 uint64_t sw_get_device_guid(struct sw_ibv_device *device);

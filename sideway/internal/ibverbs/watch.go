@@ -24,8 +24,8 @@ type watcher struct {
 
 // watch takes over the descriptor at fd, and calls drain whenever it may be readable.
 // drain reads until EAGAIN and returns nil. Any other failure, as when the device is
-// removed, ends the watch and goes to ended, which may be nil.
-func watch(fd *C.int, drain func() error, ended func(error)) (*watcher, error) {
+// removed, ends the watch and calls ended, which may be nil.
+func watch(fd *C.int, drain func() error, ended func()) (*watcher, error) {
 	if _, err := unix.FcntlInt(uintptr(*fd), unix.F_SETFL, unix.O_NONBLOCK); err != nil {
 		return nil, err
 	}
@@ -37,15 +37,9 @@ func watch(fd *C.int, drain func() error, ended func(error)) (*watcher, error) {
 		return nil, syscall.ENOMEM
 	}
 	w.running.Go(func() {
-		var failure error
-		if err := conn.Read(func(uintptr) bool {
-			failure = drain()
-			return failure != nil
-		}); err != nil {
-			failure = err
-		}
+		_ = conn.Read(func(uintptr) bool { return drain() != nil }) // it returns only at a failure, or at stop
 		if ended != nil && !w.stopping.Load() {
-			ended(failure)
+			ended()
 		}
 	})
 	return w, nil
