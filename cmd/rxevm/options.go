@@ -31,7 +31,7 @@ func (o *options) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("rxevm", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.StringVar(&o.kernel, "kernel", "6.12", "kernel `series`: 6.1 or 6.12")
-	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "time limit for the command; 0 is none")
+	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "time limit for the command, such as 90s or 1h; 0 is none")
 	flags.IntVar(&o.cpus, "cpus", 2, "`number` of processors")
 	flags.IntVar(&o.memoryMiB, "memory", 2048, "memory in `MiB`")
 	flags.BoolVar(&o.console, "console", false, "copy the kernel's warnings and errors to stderr")

@@ -30,6 +30,7 @@ func cached(dir string, build func(dir string) error) error {
 		return errors.WithStack(err)
 	}
 	defer lock.Close()
+	touch(lock.Name()) // or prune could remove it while it is held
 	if err := unix.Flock(int(lock.Fd()), unix.LOCK_EX); err != nil {
 		return errors.Wrapf(err, "lock %s", lock.Name())
 	}
@@ -67,11 +68,11 @@ func flush(path string, _ fs.DirEntry, err error) error {
 	return f.Sync()
 }
 
-// touch reports whether dir exists, and marks it as used.
-func touch(dir string) bool {
+// touch reports whether path exists, and marks it as used.
+func touch(path string) bool {
 	now := time.Now()
-	_ = os.Chtimes(dir, now, now)
-	_, err := os.Stat(dir)
+	_ = os.Chtimes(path, now, now)
+	_, err := os.Stat(path)
 	return err == nil
 }
 

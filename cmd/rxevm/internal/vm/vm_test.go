@@ -123,3 +123,14 @@ func TestConsoleKeepsTheFaultAmidAFlood(t *testing.T) {
 	assert.Contains(t, c.tail(), "line 999\nBUG: first\nBUG: second\nline 1000\n")
 	assert.Len(t, c.lines, 2*logLines)
 }
+
+func TestPruneSparesTheLockOfABuild(t *testing.T) {
+	dir, old := filepath.Join(t.TempDir(), "entry"), time.Now().Add(-2*time.Hour)
+	require.NoError(t, os.WriteFile(dir+".lock", nil, 0o600))
+	require.NoError(t, os.Chtimes(dir+".lock", old, old))
+	require.NoError(t, cached(dir, func(string) error {
+		prune(filepath.Dir(dir), time.Hour)
+		assert.FileExists(t, dir+".lock", "a second caller would lock a new file, and build too")
+		return nil
+	}))
+}
