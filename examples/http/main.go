@@ -18,7 +18,6 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/examples/internal/device"
-	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/rsocket"
 )
 
@@ -36,7 +35,7 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 		return errors.New("give either serve HOST:PORT or get URL")
 	}
 	var cfg rsocket.Config
-	if _, none := sideway.Devices(); none != nil && os.Getenv(sideway.DeviceEnv) == "" {
+	if device.None() {
 		if cfg.Device, err = device.Fallback(os.Stderr); err != nil {
 			return err
 		}

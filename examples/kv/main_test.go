@@ -65,5 +65,7 @@ func TestGetsFindWhatWasPut(t *testing.T) {
 	require.ErrorIs(t, err, errUsage)
 
 	stop()
-	require.ErrorIs(t, <-served, context.Canceled)
+	require.NoError(t, <-served, "an interrupt is the way to stop the server")
+	_, err = kv("put", "a", "lost")
+	require.ErrorIs(t, err, context.Canceled, "but it fails a put")
 }

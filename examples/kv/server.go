@@ -41,10 +41,13 @@ func serve(ctx context.Context, dev *sideway.Device, address string, out, log io
 	s := &server{table: table, used: indexSize}
 	for {
 		ep, err := listener.Next(ctx)
-		if err != nil {
-			if ctx.Err() != nil || listener.Err() != nil {
-				return err
-			}
+		switch {
+		case err == nil:
+		case ctx.Err() != nil:
+			return nil // the way to stop it
+		case listener.Err() != nil:
+			return err
+		default:
 			fmt.Fprintln(log, err) // only that request has failed
 			continue
 		}

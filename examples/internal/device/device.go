@@ -15,10 +15,16 @@ import (
 // the software device, and says so in one line.
 func Open(name string, out io.Writer) (*sideway.Device, error) {
 	dev, err := sideway.Open(name)
-	if errors.Is(err, sideway.ErrNoDevice) && strings.TrimSpace(name+os.Getenv(sideway.DeviceEnv)) == "" {
+	if errors.Is(err, sideway.ErrNoDevice) {
 		return Fallback(out)
 	}
 	return dev, err
+}
+
+// None reports whether the machine has no real device, and the environment names none.
+func None() bool {
+	_, err := sideway.Devices()
+	return err != nil && strings.TrimSpace(os.Getenv(sideway.DeviceEnv)) == ""
 }
 
 // Fallback opens the software device for want of a real one, and says so in one line.

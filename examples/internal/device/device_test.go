@@ -10,6 +10,14 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
+func TestABlankNameIsNoName(t *testing.T) {
+	_, unlisted := sideway.Devices()
+	t.Setenv(sideway.DeviceEnv, " ")
+	require.Equal(t, unlisted != nil, device.None())
+	t.Setenv(sideway.DeviceEnv, "none9")
+	require.False(t, device.None())
+}
+
 func TestFallsBackOnlyWhenNoDeviceIsThereOrNamed(t *testing.T) {
 	var out strings.Builder
 	t.Setenv(sideway.DeviceEnv, "none9")
