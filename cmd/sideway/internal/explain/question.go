@@ -34,10 +34,13 @@ var (
 	cConstant    = regexp.MustCompile(`(?i)^IBV?_QP[ST]?_`)
 	cMaskName    = regexp.MustCompile(`(?i)\bIBV?_QP_[A-Z]`)
 	cNumber      = regexp.MustCompile(`(?i)^(0x[0-9a-f]+|\d+)[ul]*$`)
-	arithmetic   = regexp.MustCompile(`~|<<|(^|[\s|])-\d`)
+	arithmetic   = regexp.MustCompile(`~|<<|(^|[\s|])-\d|(_QP_\w+|\b\d\w*)\)?\s*[-&^]\s*\(?(IBV?_QP_|\d)`)
+	// The tools of rdma-core and perftest name only the state, as in "Failed to modify QP 9 to RTR".
+	loggedMove = regexp.MustCompile(`(?i)\bfailed to modify QP\b[^\n]*? to (init|rtr|rts)\b[^\n]*`)
 
-	cStatus      = regexp.MustCompile(`(?i)\bIBV?_WC_\w+(_ERR|SUCCESS)\b`)
-	loggedStatus = regexp.MustCompile(`(?i)(?:\bstatus|_status|\bwith error)\W{0,4}(0x[0-9a-f]+|\d+)\b`)
+	cStatus = regexp.MustCompile(`(?i)\bIBV?_WC_\w+_ERR\b`)
+	// A negative status, or the error of anything but a completion, is an errno.
+	loggedStatus = regexp.MustCompile(`(?i)(?:\bstatus|_status|\bcompletion\b.*\bwith error)(?:\W{0,3}[^\w-])?(0x[0-9a-f]+|\d+)\b`)
 
 	fillers = []string{"to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
 )
@@ -80,8 +83,9 @@ func findStatus(text string) (status sideway.Status, found bool, err error) {
 	if found {
 		return status, true, nil
 	}
+	// The status of a connection manager's event is an errno, or a reason for a rejection.
 	rest, found := strings.CutPrefix(strings.TrimSpace(lower), "status")
-	if match := loggedStatus.FindStringSubmatch(text); match != nil {
+	if match := loggedStatus.FindStringSubmatch(text); match != nil && !strings.Contains(lower, "cm_event") {
 		rest, found = match[1], true
 	}
 	if found {
@@ -96,12 +100,18 @@ type reading struct {
 	// pasted says that the text ends in C code. That starts at the first word that is
 	// assigned to or not understood, and from there on only constants count.
 	pasted, code bool
+	// assignee is the latest word that was assigned to, and coded the states that the code names.
+	assignee string
+	coded    []qpstate.State
 }
 
 func parseTransition(text string) (Question, error) {
 	text = joinedStates.ReplaceAllString(comment.ReplaceAllString(text, " "), "IBV_QPS_$1 IBV_QPS_$2")
+	if !cMaskName.MatchString(text) {
+		text = loggedMove.ReplaceAllString(text, "$1")
+	}
 	if arithmetic.MatchString(text) {
-		return Question{}, errors.New("~, << and - are not worked out; give the mask's value or its names")
+		return Question{}, errors.New("~, <<, &, ^ and - are not worked out; give the mask's value or its names")
 	}
 	r := reading{pasted: cMaskName.MatchString(text) && strings.ContainsAny(text, "=;(")}
 	for _, match := range token.FindAllStringSubmatch(text, -1) {
@@ -109,7 +119,7 @@ func parseTransition(text string) (Question, error) {
 			return Question{}, err
 		}
 	}
-	switch len(r.States) {
+	switch r.States = joinStates(r.States, r.coded); len(r.States) {
 	case 0:
 		if r.Transport == 0 && r.Mask == nil {
 			return Question{}, errors.New("nothing to explain; give a transition, a mask or a completion status")
@@ -123,7 +133,19 @@ func parseTransition(text string) (Question, error) {
 	return r.Question, nil
 }
 
+// joinStates puts the states that were typed before those of the code, unless both end alike.
+func joinStates(typed, coded []qpstate.State) []qpstate.State {
+	n := min(len(typed), len(coded))
+	if slices.Equal(typed[len(typed)-n:], coded[len(coded)-n:]) {
+		typed = typed[:len(typed)-n]
+	}
+	return append(typed, coded...)
+}
+
 func (r *reading) word(word string, assigned bool) error {
+	if assigned {
+		r.assignee = word
+	}
 	// The names of types, such as ibv_qp_attr, look like constants but for their case.
 	constant := cConstant.MatchString(word) && (word == strings.ToUpper(word) || strings.HasPrefix(word, "IBV_QPS_") || r.knows(word))
 	switch lower := strings.ToLower(word); {
@@ -145,7 +167,14 @@ func (r *reading) word(word string, assigned bool) error {
 		r.Transport = transport
 		return nil
 	} else if state, err := qpstate.ParseState(word); err == nil {
-		r.States = append(r.States, state)
+		switch {
+		case !r.code:
+			r.States = append(r.States, state)
+		case strings.HasSuffix(r.assignee, "cur_qp_state"):
+			r.coded = slices.Insert(r.coded, 0, state)
+		default:
+			r.coded = append(r.coded, state)
+		}
 		return nil
 	}
 	bits, err := qpstate.ParseMask(word)

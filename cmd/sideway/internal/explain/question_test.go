@@ -51,6 +51,15 @@ var spellings = map[string]string{
 	"struct ibv_qp_attr a = {.qp_state = IBV_QPS_INIT, .port_num = 2};\nerr = ibv_modify_qp(q, &a, IBV_QP_STATE);":     "RESET INIT 0x1",
 	"attr.qp_state = IBV_QPS_RTS; attr.timeout = 14; if (ibv_modify_qp(ctx->qp, &attr, IBV_QP_STATE|IBV_QP_SQ_PSN)) {": "RTR RTS 0x10001",
 
+	"rtr a.qp_state = IBV_QPS_RTR; f(IBV_QP_STATE)":                           "INIT RTR 0x1",
+	"sqd rts a.qp_state = IBV_QPS_RTS; f(IBV_QP_STATE)":                       "SQD RTS 0x1",
+	"sqd a.qp_state = IBV_QPS_RTS; f(IBV_QP_STATE)":                           "SQD RTS 0x1",
+	"a.qp_state = IBV_QPS_RTS; a.cur_qp_state = IBV_QPS_SQD; f(IBV_QP_STATE)": "SQD RTS 0x1",
+	"a.sq_psn = lrand48() & 0xffffff; f(&a, IBV_QP_SQ_PSN) && g()":            "0x10000",
+	"Failed to modify QP to RTR":                                              "INIT RTR",
+	"ud failed to modify QP 289 to RTS, ret=22":                               "UD RTR RTS",
+	"Failed to modify QP state to INIT":                                       "RESET INIT",
+
 	"12":                                "status 12",
 	"status 0xc":                        "status 12",
 	"status wr_flush_err":               "status 5",
@@ -87,17 +96,23 @@ func TestEveryStatusIsFoundInALine(t *testing.T) {
 
 func TestMistakes(t *testing.T) {
 	for text, want := range map[string]string{
-		" ":                               "nothing to explain",
-		"rc ud":                           "one transport",
-		"reset init rtr":                  "3 states",
-		"rtr IBV_QP_STATE|IBV_QP_PATHMUT": `"IBV_QP_PATHMUT" is no`,
-		"rc int2 rtr IBV_QP_STATE":        `"int2" is no`,
-		"rtr 0x100000000":                 "32-bit mask",
-		"rtr -1":                          "give the mask's value",
-		"rtr 1<<7":                        "give the mask's value",
-		"IBV_QP_STATE & ~IBV_QP_AV":       "give the mask's value",
-		"status 99":                       "not a completion status",
-		strings.Repeat("1|", MaxLen):      "over the limit",
+		" ":                                 "nothing to explain",
+		"rc ud":                             "one transport",
+		"reset init rtr":                    "3 states",
+		"rtr IBV_QP_STATE|IBV_QP_PATHMUT":   `"IBV_QP_PATHMUT" is no`,
+		"rc int2 rtr IBV_QP_STATE":          `"int2" is no`,
+		"rtr 0x100000000":                   "32-bit mask",
+		"rtr -1":                            "give the mask's value",
+		"rtr 1<<7":                          "give the mask's value",
+		"IBV_QP_STATE & ~IBV_QP_AV":         "give the mask's value",
+		"rtr IBV_QP_STATE & IBV_QP_AV":      "give the mask's value",
+		"rtr 0x129181 - 0x80":               "give the mask's value",
+		"rts 0x12e01^1":                     "give the mask's value",
+		"ibv_reg_mr failed with error 12":   `"ibv_reg_mr" is no`,
+		"create failed, status=-12":         `"create" is no`,
+		"RDMA_CM_EVENT_REJECTED (status 8)": `"RDMA_CM_EVENT_REJECTED" is no`,
+		"status 99":                         "not a completion status",
+		strings.Repeat("1|", MaxLen):        "over the limit",
 	} {
 		_, err := Parse(text)
 		require.ErrorContains(t, err, want, "%.40s", text)
