@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"net"
+	"net/netip"
 	"runtime"
 	"slices"
 	"testing"
@@ -185,4 +186,12 @@ func TestOnlyTheNeededRightIsGranted(t *testing.T) {
 			require.Equal(t, want[i], v.granted(), test)
 		}
 	}
+}
+
+func TestAnAddressOffTheRDMANetworkYieldsToTheGID(t *testing.T) {
+	server := side(t)
+	server.Address = netip.MustParseAddr("127.0.0.9")
+	source := must(must(server.Device.QueryGIDs(1)).Select()).GID.Addr()
+	p := piped{session: &session{Side: server, port: must(server.Device.QueryPort(1))}}
+	require.Equal(t, source, must(p.localAddr(netip.Addr{})))
 }

@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"net/netip"
+	"slices"
 	"sync"
 
 	"github.com/pkg/errors"
@@ -36,18 +37,18 @@ type piped struct {
 	closing  sync.Once
 }
 
-// localAddr returns this side's address on the RDMA network, if the GID tells it.
+// localAddr returns this side's address on the RDMA network, if the GID or Address tells it.
 func (p *piped) localAddr(peer netip.Addr) (netip.Addr, error) {
-	if p.Address.IsValid() {
-		return p.Address, nil
-	}
 	table, err := p.Device.QueryGIDs(p.port.Num)
 	if err != nil {
 		return netip.Addr{}, err
 	}
+	if slices.ContainsFunc(table, func(e gid.Entry) bool { return e.GID.Addr() == p.Address }) {
+		return p.Address, nil
+	}
 	source, err := table.Select(append([]gid.Filter{gid.ForPeer(gid.FromAddr(peer))}, p.Options.GIDFilters...)...)
 	if err != nil || source.Type == gid.IB || source.GID.IsLinkLocal() {
-		return netip.Addr{}, err
+		return p.Address, err
 	}
 	return source.GID.Addr(), nil
 }

@@ -30,7 +30,8 @@ type Side struct {
 	Options sideway.ConnectOptions
 	// Events sleeps until each completion, instead of polling.
 	Events bool
-	// Address is where the server of a stream or endpoint test listens: by default, at its GID.
+	// Address is this side's in a stream or endpoint test, if it is one of the port's GIDs or the
+	// GID gives none. Otherwise the GID's is taken.
 	Address netip.Addr
 	// Timeout is how long the peer may stay silent, and a test stand still.
 	Timeout time.Duration
