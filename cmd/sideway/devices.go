@@ -74,7 +74,8 @@ func (a *app) devices() *cobra.Command {
 			}
 			r.Devices[len(r.Devices)-1].fail(err)
 		})
-		return cmp.Or(r.print(a.text(), *verbose), err)
+		r.print(a.text(), *verbose)
+		return err
 	})
 }
 
@@ -120,7 +121,7 @@ func describeDevice(dev *sideway.Device) (entry deviceEntry, failure error) {
 	return entry, failure
 }
 
-func (r *devicesReport) print(w io.Writer, verbose bool) error {
+func (r *devicesReport) print(w io.Writer, verbose bool) {
 	t := newTable(w, "DEVICE", "PORT", "STATE", "LINK", "GBIT/S", "MTU", "LID", "INTERFACE", "GID INDEX", "ADDRESS", "GUID")
 	for _, d := range r.Devices {
 		if d.deviceFacts == nil || len(d.Ports) == 0 {
@@ -136,17 +137,16 @@ func (r *devicesReport) print(w io.Writer, verbose bool) error {
 				strconv.Itoa(p.ActiveMTU), unlessZero(p.LID), netdev, index, address, d.GUID)
 		}
 	}
-	err := t.flush()
+	t.flush()
 	for _, d := range r.Devices {
 		if verbose && d.deviceFacts != nil {
 			fmt.Fprintf(w, "\n%s\n", d.Name)
-			err = cmp.Or(err, d.printDetails(w))
+			d.printDetails(w)
 		}
 	}
-	return err
 }
 
-func (d *deviceFacts) printDetails(w io.Writer) error {
+func (d *deviceFacts) printDetails(w io.Writer) {
 	t := newTable(w)
 	t.row("  firmware", d.Firmware)
 	t.row("  vendor, part", fmt.Sprintf("%#04x, %d", d.VendorID, d.PartID))
@@ -159,7 +159,7 @@ func (d *deviceFacts) printDetails(w io.Writer) error {
 	for _, p := range d.Ports {
 		t.row(fmt.Sprintf("  port %d", p.Port), fmt.Sprintf("max_mtu %d, max_msg_sz %d, sm_lid %d", p.MaxMTU, p.MaxMessageSize, p.SMLID))
 	}
-	return t.flush()
+	t.flush()
 }
 
 func unlessZero[T uint16 | float64](v T) string {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"fmt"
 
 	"github.com/pkg/errors"
@@ -44,7 +43,8 @@ exits with 1 if a check fails; a warning does not count.`,
 				failed++
 			}
 		}
-		err := cmp.Or(t.flush(), command.Context().Err())
+		t.flush()
+		err := command.Context().Err()
 		if err == nil && failed > 0 {
 			err = errors.Errorf("%d of %d checks failed", failed, len(r.Findings))
 		}

@@ -2,6 +2,7 @@ package main
 
 import (
 	"cmp"
+	"context"
 	"fmt"
 	"io"
 	"math/bits"
@@ -69,12 +70,12 @@ It exits with 1 if the transition or the mask is wrong.`,
   sideway explain mask 0x39                 its names, and where it fits
   sideway explain IBV_WC_RETRY_EXC_ERR
   sideway explain 'Got completion with status=12 opcode=0 vendor err 129'`,
-		RunE: func(_ *cobra.Command, args []string) error {
+		RunE: func(command *cobra.Command, args []string) error {
 			text := strings.Join(args, " ")
 			if last := len(args) - 1; last >= 0 && args[last] == "-" {
-				input, err := io.ReadAll(io.LimitReader(a.stdin, explain.MaxLen+1))
+				input, err := readAll(command.Context(), io.LimitReader(a.stdin, explain.MaxLen+1))
 				if err != nil {
-					return errors.WithStack(err)
+					return err
 				}
 				text = strings.Join(append(args[:last], string(input)), " ")
 			}
@@ -84,8 +85,26 @@ It exits with 1 if the transition or the mask is wrong.`,
 			}
 			r, err := answer(q)
 			a.report = r
-			return cmp.Or(r.print(a.text()), err)
+			r.print(a.text())
+			return err
 		},
+	}
+}
+
+// readAll is io.ReadAll, but gives up when the context ends: a read of stdin cannot be interrupted.
+func readAll(ctx context.Context, r io.Reader) ([]byte, error) {
+	var input []byte
+	done := make(chan error, 1)
+	go func() {
+		var err error
+		input, err = io.ReadAll(r)
+		done <- err
+	}()
+	select {
+	case err := <-done:
+		return input, errors.WithStack(err)
+	case <-ctx.Done():
+		return nil, context.Cause(ctx)
 	}
 }
 
@@ -177,31 +196,32 @@ func (t transitionEntry) problem() error {
 	return errors.Errorf("%v: %s, which gives %#x", t, strings.Join(steps, " and "), t.Fixed.Number)
 }
 
-func (r *explainReport) print(w io.Writer) error {
+func (r *explainReport) print(w io.Writer) {
 	if s := r.Status; s != nil {
-		_, err := fmt.Fprintf(w, "%s (%d): %s\n%s.\n", s.Name, s.Number, s.Text, strings.ToUpper(s.Cause[:1])+s.Cause[1:])
+		fmt.Fprintf(w, "%s (%d): %s\n%s.\n", s.Name, s.Number, s.Text, strings.ToUpper(s.Cause[:1])+s.Cause[1:])
 		if s.Number != uint32(sideway.StatusSuccess) && s.Number != uint32(sideway.StatusFlushed) {
 			fmt.Fprintln(w, "An RC queue pair is now in ERR, and its other requests end as IBV_WC_WR_FLUSH_ERR (5).")
 		}
-		return err
+		return
 	}
 	if r.Mask != nil {
 		fmt.Fprintf(w, "%#x is %s\n\n", r.Mask.Number, r.Mask.Value.CString())
 	}
 	if len(r.Transitions) == 1 {
-		return r.Transitions[0].print(w)
+		r.Transitions[0].print(w)
+		return
 	}
 	t := newTable(w, "TRANSITION", "REQUIRED", "OPTIONAL")
 	short := func(m *maskEntry) string { return strings.ReplaceAll(strings.Join(m.Names, " "), "IBV_QP_", "") }
 	for _, e := range r.Transitions {
 		t.row(e.String(), short(e.Required), short(e.Optional))
 	}
-	return t.flush()
+	t.flush()
 }
 
-func (t transitionEntry) print(w io.Writer) error {
+func (t transitionEntry) print(w io.Writer) {
 	if !t.Legal {
-		return nil // the error says it all
+		return // the error says it all
 	}
 	fmt.Fprintf(w, "%v requires %#x\n\n", t, t.Required.Number)
 	headings, given, shown := []string{"IN C", "IN GO", "RULE"}, qpstate.Mask(0), t.Required.Value|t.Optional.Value
@@ -225,9 +245,8 @@ func (t transitionEntry) print(w io.Writer) error {
 			table.row([]string{bit.CString(), bit.String(), group.rule, verdict}[:len(headings)]...)
 		}
 	}
-	err := table.flush()
+	table.flush()
 	if t.Fixed != nil && t.mistakes() == 0 {
 		fmt.Fprintln(w, "\nThe mask is right. If the call fails, look at the values: most often the GID index, the MTU or the port.")
 	}
-	return err
 }

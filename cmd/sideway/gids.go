@@ -58,11 +58,12 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 		}, func(name string, err error) {
 			r.Broken = append(r.Broken, deviceEntry{Name: name, outcome: outcome{reason(err)}})
 		})
-		return cmp.Or(r.print(a.text()), err)
+		r.print(a.text())
+		return err
 	})
 }
 
-func (r *gidsReport) print(w io.Writer) error {
+func (r *gidsReport) print(w io.Writer) {
 	t := newTable(w, "DEVICE", "PORT", "INDEX", "GID", "ADDRESS", "TYPE", "INTERFACE", "CHOSEN")
 	for _, e := range r.GIDs {
 		mark := ""
@@ -71,5 +72,5 @@ func (r *gidsReport) print(w io.Writer) error {
 		}
 		t.row(e.Device, fmt.Sprint(e.Port), strconv.Itoa(e.Index), e.GID.String(), e.Address, e.Type.String(), e.Netdev, mark)
 	}
-	return t.flush()
+	t.flush()
 }

@@ -9,6 +9,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -143,13 +144,17 @@ func TestMistakesExitWithTwoAndStillGiveJSON(t *testing.T) {
 		"perf write_bw -c UD":                "does not run on UD",
 		"perf write_bw -l 200":               "lower -l or raise -t",
 		"perf write_bw -m 1500":              "1500",
-		"perf write_bw -u 32":                "out of range",
+		"perf write_bw -u 32":                "from 0 to 31",
 		"perf write_bw -A cas":               "does not apply",
 		"perf write_bw --flow_label 1048576": "flow label",
 		"perf write_lat -q 2":                "drop -q",
 		"perf read_bw -I 64":                 "drop -I",
 		"perf atomic_bw -s 64":               "always 8 bytes",
 		"perf stream_bw -l 2":                "does not apply to stream_bw",
+		"perf write_bw -n 1e3":               `"-n, --iters" flag: give a whole number;`,
+		"perf write_bw -i 300":               `"-i, --ib-port" flag: the number is out of range;`,
+		"perf write_bw -x -1":                "give an index from 0",
+		"perf write_bw -c XRC":               "use RC, UC or UD",
 		"perf server --timeout 1ms":          "at least 1s",
 	} {
 		r := command(t, append(strings.Fields(line), "--json")...).exits(t, exitUsage)
@@ -157,6 +162,46 @@ func TestMistakesExitWithTwoAndStillGiveJSON(t *testing.T) {
 		require.Contains(t, r.stderr, want, line)
 		require.Equal(t, 1, strings.Count(r.stderr, "\n"), line)
 	}
+}
+
+func TestJSONInAnySpellingAfterAMistake(t *testing.T) {
+	for _, flag := range []string{"--JSON", "--json=1", "--json=True"} {
+		require.NotEmpty(t, decoded[outcome](t, command(t, "devices", "--nope", flag).exits(t, exitUsage)).Error)
+	}
+	require.Empty(t, command(t, "devices", "--nope", "--json=false").exits(t, exitUsage).stdout)
+}
+
+type fullDisk struct{}
+
+func (fullDisk) Write([]byte) (int, error) { return 0, syscall.ENOSPC }
+
+func TestLostOutputIsAFailure(t *testing.T) {
+	for _, line := range []string{"--help", "devices", "gids --json", "explain 12", "perf write_lat --loopback -n 1"} {
+		var stderr strings.Builder
+		require.Equal(t, exitFailure, run(bounded(t), strings.Fields(line), nil, fullDisk{}, &stderr), line)
+		require.Equal(t, 1, strings.Count(stderr.String(), syscall.ENOSPC.Error()), line)
+	}
+}
+
+func TestAnArgumentCannotSteerTheTerminal(t *testing.T) {
+	const hostile = "a\tb\x1b[31m\xff\a"
+	for _, args := range [][]string{{"devices", hostile}, {"doctor", hostile}, {"gids", "--" + hostile}} {
+		r := command(t, args...)
+		require.Regexp(t, `^[ -~\n]+$`, r.stdout+r.stderr)
+		require.Contains(t, r.stdout+r.stderr, `b\x1b[31m`)
+	}
+}
+
+func TestInterruptEndsTheWaitForStdin(t *testing.T) {
+	stdin, keyboard := io.Pipe()
+	defer keyboard.Close()
+	defer time.AfterFunc(10*time.Second, func() { _ = keyboard.Close() }).Stop()
+	ctx, interrupt := context.WithCancel(t.Context())
+	go func() {
+		_, _ = io.WriteString(keyboard, "rc")
+		interrupt()
+	}()
+	require.Equal(t, exitInterrupted, run(ctx, []string{"explain", "-"}, stdin, io.Discard, io.Discard))
 }
 
 func TestEveryCommandHasHelpWithExamples(t *testing.T) {

@@ -93,6 +93,9 @@ func (p *perfCommand) run(ctx context.Context) (err error) {
 		return err
 	}
 	defer side.Device.Close()
+	if bound, err := netip.ParseAddrPort(p.withPort(p.bind)); err == nil && !bound.Addr().IsUnspecified() {
+		side.Address = bound.Addr()
+	}
 	r := &perfReport{Device: side.Device.Name(), Runs: []*perfRun{}}
 	p.report = r
 	p.watch(&side, r)
@@ -137,9 +140,6 @@ func (p *perfCommand) serve(ctx context.Context, side perf.Side, r *perfReport) 
 	}
 	defer listener.Close()
 	p.notef("waiting for a client on %v, with %s", listener.Addr(), side.Device.Name())
-	if addr, err := netip.ParseAddr(p.bind); err == nil && !addr.IsLoopback() && !addr.IsUnspecified() {
-		side.Address = addr
-	}
 	side.Accept = func(theirs perf.Plan) error {
 		if !p.forever && theirs.Test != p.plan.Test {
 			return errors.Errorf("the server runs %v, but the client %v; name the same test, or use `sideway perf server`", p.plan.Test, theirs.Test)

@@ -4,6 +4,7 @@ import (
 	"encoding"
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -38,15 +39,21 @@ func newPerfFlags(set *pflag.FlagSet) *perfFlags {
 	set.StringVarP(&f.device, "device", "d", "", "`name` of the device (default $SIDEWAY_DEVICE, or the first active one)")
 	set.Uint8VarP(&opts.Port, "ib-port", "i", 0, "the device's port `number` (default the first active one)")
 	set.FuncP("gid-index", "x", "source GID `index` (default the best; see sideway gids)", func(text string) error {
-		index, err := strconv.ParseUint(text, 10, 16)
+		index, err := strconv.ParseUint(text, 0, 16)
+		if err != nil {
+			return errors.New("give an index from 0, as `sideway gids` lists them")
+		}
 		opts.GIDFilters = []gid.Filter{gid.AtIndex(int(index))}
-		return err
+		return nil
 	})
 	set.FuncP("mtu", "m", "largest path MTU in `bytes` (default the port's)", fromText(&opts.MTU))
 	set.FuncP("qp-timeout", "u", "ACK timeout `code`, 4.096 us times 2^code (default 16)", func(text string) error {
-		code, err := strconv.ParseUint(text, 10, 5)
+		code, err := strconv.ParseUint(text, 0, 5)
+		if err != nil {
+			return errors.New("give a code from 0 to 31")
+		}
 		opts.Timeout = new(qpstate.Timeout(code))
-		return err
+		return nil
 	})
 	set.Uint8VarP(&opts.ReadDepth, "outs", "o", 0, "`number` of reads and atomics in flight (default the device's limit)")
 	set.Uint8VarP(&opts.HopLimit, "hop-limit", "L", 0, "most `hops` (default 64)")
@@ -119,6 +126,9 @@ func (f *perfFlags) checkSide() error {
 
 // agreesWith refuses a client's plan that differs from a flag given to the server.
 func (f *perfFlags) agreesWith(plan perf.Plan) (err error) {
+	if f.all && !slices.Equal(plan.Sizes, perf.AllSizes()) {
+		return errors.New("the server has -a, but the client does not; the server needs no such flag")
+	}
 	theirs := pflag.NewFlagSet("", pflag.ContinueOnError)
 	bindPlan(theirs, &plan)
 	theirs.VisitAll(func(their *pflag.Flag) {
@@ -135,13 +145,19 @@ func fromText(v encoding.TextUnmarshaler) func(string) error {
 
 type transport struct{ *qpstate.Transport }
 
-func (t transport) Set(text string) error { return t.UnmarshalText([]byte(text)) }
-func (transport) Type() string            { return "transport" }
+func (t transport) Set(text string) error {
+	if t.UnmarshalText([]byte(text)) != nil {
+		return errors.New("use RC, UC or UD")
+	}
+	return nil
+}
+
+func (transport) Type() string { return "transport" }
 
 type atomicKind struct{ compareSwap *bool }
 
 func (k atomicKind) Set(text string) error {
-	switch strings.NewReplacer("_", "", "-", "", " ", "", "and", "").Replace(strings.ToLower(text)) {
+	switch strings.NewReplacer("ibv_wr_atomic_", "", "_", "", "-", "", " ", "", "and", "").Replace(strings.ToLower(text)) {
 	case "fetchadd", "faa":
 		*k.compareSwap = false
 	case "cmpswap", "cmpswp", "compareswap", "cas":
@@ -187,13 +203,17 @@ func (seconds) Type() string { return "time" }
 // sizes is a list of sizes. As in perftest, K is 1,024.
 type sizes struct{ list *[]int }
 
-var sizeForm = regexp.MustCompile(`^\s*(0x[0-9a-f]+|\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?\s*$`)
+var (
+	sizeForm = regexp.MustCompile(`^\s*(0x[0-9a-f]+|\d+(?:\.\d+)?)\s*(?:([kmg])i?)?b?\s*$`)
+	// grouped finds a comma that more likely groups the digits of one size, as in 4,096 or 65,536.
+	grouped = regexp.MustCompile(`,0\d\d\b|\b(8,192|16,384|32,768|65,536|262,144|524,288|4,194,304|8,388,608)\b`)
+)
 
 func (s sizes) Set(text string) error {
 	*s.list = nil
 	for part := range strings.SplitSeq(strings.ToLower(text), ",") {
 		match := sizeForm.FindStringSubmatch(part)
-		if match == nil || len(*s.list) > 0 && len(part) == 3 && part[0] == '0' { // as in 4,096
+		if match == nil || grouped.MatchString(text) {
 			return errors.New("give sizes from 1 to 1G, such as 4096, 64K or 1MiB, with commas only between them")
 		}
 		if strings.HasPrefix(match[1], "0x") {

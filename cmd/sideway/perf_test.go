@@ -17,8 +17,8 @@ func serve(t *testing.T, args ...string) (*process, string) {
 
 func TestSizes(t *testing.T) {
 	for text, want := range map[string][]int{
-		"64K": {65536}, " 1 MiB ": {1 << 20}, "64,4kb,1M": {64, 4096, 1 << 20}, "0x1b": {27}, "1.5K": {1536}, "010": {10}, "1g": {1 << 30}, "100B": {100},
-		"": nil, "-1": nil, "0": nil, "1.5": nil, "2G": nil, "4,096": nil, "64,": nil, "1e3": nil, strings.Repeat("9", 400): nil,
+		"64K": {65536}, " 1 MiB ": {1 << 20}, "64,4kb,1M": {64, 4096, 1 << 20}, "0x1b": {27}, "1.5K": {1536}, "010": {10}, "1g": {1 << 30}, "100B": {100}, "64,512": {64, 512},
+		"": nil, "-1": nil, "0": nil, "1.5": nil, "2G": nil, "4,096": nil, "65,536": nil, "64,": nil, "1e3": nil, strings.Repeat("9", 400): nil,
 	} {
 		var got []int
 		if err := (sizes{&got}).Set(text); want == nil {
@@ -31,7 +31,7 @@ func TestSizes(t *testing.T) {
 }
 
 func TestPerftestsFlags(t *testing.T) {
-	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x 1 -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 14 --report_gbits"
+	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x 0x1 -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 0xe --report_gbits"
 	require.Regexp(t, `^write_bw on \w+, UC, MTU 512, QPs 2, depth 16, post list 4\n +bytes +messages +Gbit/s +Mmsg/s\n +64 +20 .*\n +2048 +20 .*\n$`,
 		command(t, strings.Fields(line)...).exits(t, 0).stdout)
 	run := decoded[perfReport](t, command(t, strings.Fields(line+" --json")...).exits(t, 0)).Runs[0]
@@ -49,6 +49,20 @@ func TestPerftestsFlags(t *testing.T) {
 	}
 }
 
+func TestAnAtomicByItsOpcode(t *testing.T) {
+	for opcode, want := range map[string]bool{"IBV_WR_ATOMIC_CMP_AND_SWP": true, "IBV_WR_ATOMIC_FETCH_AND_ADD": false} {
+		got := !want
+		require.NoError(t, atomicKind{&got}.Set(opcode))
+		require.Equal(t, want, got)
+	}
+}
+
+func TestBindServesALoopbackTestWhoseGIDHasNoAddress(t *testing.T) {
+	line := strings.Fields("perf stream_lat --loopback -d soft0 -x 0 -n 1")
+	require.Contains(t, command(t, line...).exits(t, exitFailure).stderr, "name one with --bind")
+	command(t, append(line, "--bind", "127.0.0.1")...).exits(t, 0)
+}
+
 func TestBothSidesReportTheResult(t *testing.T) {
 	server, address := serve(t, "send_lat", "--json", "-s", "100")
 	client := command(t, "perf", "send_lat", address, "-s", "100", "-n", "10", "--json").exits(t, 0)
@@ -59,11 +73,13 @@ func TestBothSidesReportTheResult(t *testing.T) {
 }
 
 func TestAMismatchFailsBothSides(t *testing.T) {
-	for client, want := range map[string]string{
-		"read_bw -s 4K": "the server runs write_bw, but the client read_bw",
-		"write_bw":      "--size is 4096 on the server, but 65536 on the client",
+	for sides, want := range map[string]string{
+		"write_bw -s 4K, read_bw -s 4K": "the server runs write_bw, but the client read_bw",
+		"write_bw -s 4K, write_bw":      "--size is 4096 on the server, but 65536 on the client",
+		"write_bw -a, write_bw -n 1":    "the server has -a, but the client does not",
 	} {
-		server, address := serve(t, "write_bw", "-s", "4K")
+		own, client, _ := strings.Cut(sides, ",")
+		server, address := serve(t, strings.Fields(own)...)
 		require.Contains(t, command(t, append(append([]string{"perf"}, strings.Fields(client)...), address)...).exits(t, exitFailure).stderr, want)
 		require.Contains(t, server.wait().exits(t, exitFailure).stderr, want)
 	}
