@@ -224,3 +224,19 @@ func TestQPsThatFailEachOtherAtOnceDoNotDeadlock(t *testing.T) {
 		both.Wait()
 	}
 }
+
+func TestAQPLeavesItsGroupWhicheverPortItIsOnByThen(t *testing.T) {
+	group := gid.MustParse("ff0e::1")
+	for _, infiniBand := range []bool{false, true} {
+		p, _ := shaped(t, Shape{Ports: []PortShape{{InfiniBand: !infiniBand}, {InfiniBand: infiniBand}}})
+		q := must(p.pd.CreateQP(driver.QPConfig{Transport: qpstate.UD, SendCQ: p.cq, RecvCQ: p.cq}))
+		require.NoError(t, step(q, qpstate.Reset, qpstate.Attributes{State: qpstate.Init, Port: 2}))
+		require.NoError(t, q.AttachMulticast(group, firstGroupLID))
+		require.NoError(t, step(q, qpstate.Init, qpstate.Attributes{State: qpstate.Reset}))
+		if infiniBand {
+			require.Equal(t, syscall.EINVAL, q.DetachMulticast(group, firstGroupLID+1))
+		}
+		require.NoError(t, q.DetachMulticast(group, firstGroupLID))
+		require.NoError(t, q.Close())
+	}
+}

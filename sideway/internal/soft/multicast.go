@@ -34,7 +34,10 @@ type registry struct {
 
 var groups = registry{attached: map[gid.GID][]attachment{}, perQP: map[*qp]int{}, perDev: map[*Device]int{}}
 
-func (q *qp) attachment(group gid.GID, lid ah.LID) (attachment, error) {
+func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
+	if err := q.dev.enter(CallAttachMulticast); err != nil {
+		return err
+	}
 	q.rq.mu.Lock()
 	port := cmp.Or(q.port, q.dev.ports[0])
 	q.rq.mu.Unlock()
@@ -42,19 +45,9 @@ func (q *qp) attachment(group gid.GID, lid ah.LID) (attachment, error) {
 		lid = 0
 	}
 	if q.transport != qpstate.UD || !group.IsMulticast() || port.shape.InfiniBand && (lid < firstGroupLID || lid == 0xffff) {
-		return attachment{}, syscall.EINVAL
+		return syscall.EINVAL
 	}
-	return attachment{q, lid}, nil
-}
-
-func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
-	if err := q.dev.enter(CallAttachMulticast); err != nil {
-		return err
-	}
-	a, err := q.attachment(group, lid)
-	if err != nil {
-		return err
-	}
+	a := attachment{q, lid}
 	groups.mu.Lock()
 	defer groups.mu.Unlock()
 	list := groups.attached[group]
@@ -81,17 +74,15 @@ func (q *qp) DetachMulticast(group gid.GID, lid ah.LID) error {
 	if err := q.dev.enter(CallDetachMulticast); err != nil {
 		return err
 	}
-	a, err := q.attachment(group, lid)
-	if err != nil {
-		return err
-	}
 	groups.mu.Lock()
 	defer groups.mu.Unlock()
 	list := groups.attached[group]
-	i := slices.Index(list, a)
+	// The attachment says whether the LID counts: the QP may have left the port that it was on.
+	i := slices.IndexFunc(list, func(a attachment) bool { return a.qp == q && (a.lid == 0 || a.lid == lid) })
 	if i < 0 {
 		return syscall.EINVAL
 	}
+	a := list[i]
 	list = slices.Concat(list[:i], list[i+1:])
 	if groups.attached[group] = list; len(list) == 0 {
 		delete(groups.attached, group)
