@@ -67,6 +67,22 @@ func frame(parts ...[]byte) []byte {
 	return append(binary.LittleEndian.AppendUint16(nil, uint16(len(body))), body...)
 }
 
+func TestAnEmptyPacketCannotClaimMoreThanAReceiveHolds(t *testing.T) {
+	p, _ := shaped(t, Shape{})
+	v := newVictim(t, p, false)
+	q := v.ends[0].qp().(*qp)
+	write := request{
+		op: driver.OpWrite, transport: uint8(qpstate.RC), mtu: usual.PathMTU, dest: q.num, src: blockSize,
+		psn: uint32(usual.RQPSN), addr: p.addr(4096), key: p.mr.RKey(), total: 4096, size: 3000,
+	}
+	send := write
+	send.op, send.total, send.offset, send.size = driver.OpSend, write.size, write.size, 0
+	back := bytesOf(&q.route) // both ends have one address
+	v.feed(slices.Concat(frame(bytesOf(&write), back, make([]byte, write.size)), frame(bytesOf(&send), back)), func([]byte) {})
+	v.expectNone()
+	require.Equal(t, write.size, q.rq.offset)
+}
+
 func FuzzRequests(f *testing.F) {
 	for _, transport := range []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD} {
 		for op := range driver.OpSendInvalidate + 1 {

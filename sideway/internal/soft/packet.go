@@ -114,6 +114,8 @@ func (p *packet) wellFormed() bool {
 		return false
 	case p.total > maxMessage, p.offset > p.total, p.size > min(p.total-p.offset, maxPayload):
 		return false
+	case p.size == 0 && p.total > 0 && !isAtomic(p.op): // it could end a message that no check has seen
+		return false
 	case transport == qpstate.UD:
 		return p.size == p.total && carried == p.size
 	case p.dest == multicastQP:
