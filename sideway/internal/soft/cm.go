@@ -74,6 +74,7 @@ func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (
 	defer node.mu.Unlock()
 	id := node.newID(m.dev, space)
 	id.onEvent = onEvent
+	id.noticeLoss()
 	return id, nil
 }
 
@@ -88,7 +89,6 @@ func (n *cmNode) newID(dev *Device, space driver.PortSpace) *cmID {
 	return id
 }
 
-// deviceChanged tells the ids that have lost their device, or their address on it.
 func (n *cmNode) deviceChanged(dev *Device) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -96,15 +96,21 @@ func (n *cmNode) deviceChanged(dev *Device) {
 		return
 	}
 	for id := range n.devices[dev].ids {
-		switch {
-		case id.lost:
-		case dev.Failed():
-			id.lost = true
-			id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
-		case id.source.Port != 0 && !dev.port(id.source.Port).has(&id.source.GID, id.source.Type):
-			id.lost = true
-			id.onEvent(driver.CMEvent{Type: driver.CMAddrChange})
-		}
+		id.noticeLoss()
+	}
+}
+
+// noticeLoss tells the id, once, if its device or its address on it has gone. A call that chose
+// either without the lock ends with this, as deviceChanged may have run in between.
+func (id *cmID) noticeLoss() {
+	switch {
+	case id.lost:
+	case id.dev.Failed():
+		id.lost = true
+		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
+	case id.source.Port != 0 && !id.dev.port(id.source.Port).has(&id.source.GID, id.source.Type):
+		id.lost = true
+		id.onEvent(driver.CMEvent{Type: driver.CMAddrChange})
 	}
 }
 

@@ -73,6 +73,7 @@ func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
 	id.state, id.source, id.local = cmBound, source, netip.AddrPortFrom(ip, port)
+	id.noticeLoss()
 	return id.route(), nil
 }
 
@@ -137,6 +138,7 @@ func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
 	}
 	id.state, id.source, id.local, id.remote = cmAddrResolved, source, local, netip.AddrPortFrom(ip, dest.Port())
 	id.onEvent(driver.CMEvent{Type: driver.CMAddrResolved, Route: id.route()})
+	id.noticeLoss()
 	return nil
 }
 

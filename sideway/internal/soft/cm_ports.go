@@ -180,6 +180,9 @@ func nobodyListens(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, wsaeConnRefused)
 }
 
+// cmNewbornAge is far longer than a node takes between making its socket and listening.
+const cmNewbornAge = time.Minute
+
 // sweep removes what killed processes left behind.
 func (n *cmNode) sweep() {
 	alive := map[string]bool{}
@@ -194,6 +197,15 @@ func (n *cmNode) sweep() {
 				// A node that has claimed a port was listening by then, so this is no newborn.
 				_ = os.Remove(filepath.Join(n.dir, b.node))
 				p.remove(b)
+			}
+		}
+	}
+	// Others held no port, or lost it to a rival. Only their age tells them from a node that is about to listen.
+	entries, _ = os.ReadDir(n.dir)
+	for _, entry := range entries {
+		if name := entry.Name(); strings.HasPrefix(name, cmSocketPrefix) && !alive[name] {
+			if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > cmNewbornAge && !n.alive(name) {
+				_ = os.Remove(filepath.Join(n.dir, name))
 			}
 		}
 	}

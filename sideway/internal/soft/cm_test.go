@@ -8,6 +8,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"sync"
 	"syscall"
@@ -196,4 +197,65 @@ func TestCMPortGoesToOneOfThoseThatRace(t *testing.T) {
 	}
 	racers.Wait()
 	assert.Len(t, slices.DeleteFunc(errs, func(err error) bool { return err != nil }), 1)
+}
+
+func TestCMSweepsTheSocketOfADeadProcessThatHeldNoPort(t *testing.T) {
+	n := cmTestID(t, driver.PortSpaceTCP, func(driver.CMEvent) {}).node
+	// Until it listens, a socket that is being made looks like one that was left.
+	deaf := func(name string) string {
+		socket := must(net.ListenUnix("unix", n.socket(cmSocketPrefix+name)))
+		socket.SetUnlinkOnClose(false)
+		require.NoError(t, socket.Close())
+		return socket.Addr().String()
+	}
+	dead, newborn, live := deaf("left"), deaf("newborn"), n.socket(n.name).Name
+	defer os.Remove(newborn)
+	for _, old := range []string{dead, live} {
+		require.NoError(t, os.Chtimes(old, time.Time{}, time.Now().Add(-time.Hour)))
+	}
+	n.sweep()
+	assert.NoFileExists(t, dead)
+	assert.FileExists(t, newborn)
+	assert.FileExists(t, live)
+}
+
+func TestCMTellsAnIDOfAFailureWhileItWasBeingMade(t *testing.T) {
+	n := cmTestID(t, driver.PortSpaceTCP, func(driver.CMEvent) {}).node
+	d := must(New(Shape{}))
+	var events []driver.CMEventType
+	var id driver.CMID
+	var maker sync.WaitGroup
+	n.mu.Lock()
+	maker.Go(func() {
+		id = must(cmManager{d}.NewID(driver.PortSpaceTCP, func(e driver.CMEvent) { events = append(events, e.Type) }))
+	})
+	eventually(t, func() bool { return n.users.Load() == 2 })
+	d.Fail()
+	n.mu.Unlock()
+	maker.Wait()
+	require.NoError(t, id.Close())
+	require.Equal(t, []driver.CMEventType{driver.CMDeviceRemoval}, events)
+}
+
+func TestCMTellsAnIDOfAnAddressThatWentWhileItClaimedAPort(t *testing.T) {
+	for name, call := range map[string]func(driver.CMID){
+		"Bind":        func(id driver.CMID) { must(id.Bind(cmTestAddr)) },
+		"ResolveAddr": func(id driver.CMID) { assert.NoError(t, id.ResolveAddr(cmTestAddr, time.Second)) },
+	} {
+		d := must(New(Shape{}))
+		var events []driver.CMEventType
+		id := must(cmManager{d}.NewID(driver.PortSpaceTCP, func(e driver.CMEvent) { events = append(events, e.Type) })).(*cmID)
+		var caller sync.WaitGroup
+		id.node.claiming.Lock()
+		caller.Go(func() { call(id) })
+		eventually(t, func() bool {
+			stacks := make([]byte, 1<<20)
+			return bytes.Contains(stacks[:runtime.Stack(stacks, true)], []byte("(*cmNode).claim("))
+		})
+		require.NoError(t, d.SetGIDs(1, nil))
+		id.node.claiming.Unlock()
+		caller.Wait()
+		require.NoError(t, id.Close())
+		assert.Contains(t, events, driver.CMAddrChange, name)
+	}
 }
