@@ -83,7 +83,7 @@ func startCMNode() (*cmNode, error) {
 	if n.listener, err = net.ListenUnix("unix", n.socket(n.name)); err != nil {
 		return nil, err
 	}
-	n.routines.Go(n.accept)
+	n.routines.Go(func() { acceptAll(n.listener, func(conn *net.UnixConn) { n.serve(conn, "") }) })
 	return n, nil
 }
 
@@ -108,22 +108,6 @@ func (n *cmNode) release() {
 	n.routines.Wait()
 }
 
-func (n *cmNode) accept() {
-	for {
-		conn, err := n.listener.AcceptUnix()
-		switch {
-		case err == nil && CheckPeer(conn) != nil:
-			_ = conn.Close()
-		case err == nil:
-			n.serve(conn, "")
-		case errors.Is(err, net.ErrClosed):
-			return
-		default: // out of descriptors; the caller stays queued
-			time.Sleep(10 * time.Millisecond)
-		}
-	}
-}
-
 // call returns the link to another node.
 func (n *cmNode) call(name string) (*cmLink, error) {
 	n.dialing.Lock()
@@ -134,7 +118,7 @@ func (n *cmNode) call(name string) (*cmLink, error) {
 	if link != nil {
 		return link, nil
 	}
-	conn, err := net.DialUnix("unix", nil, n.socket(name))
+	conn, err := dial(n.socket(name))
 	if err != nil {
 		return nil, err
 	}

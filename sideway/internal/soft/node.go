@@ -140,7 +140,7 @@ func (n *node) hold() error {
 			return err
 		}
 		n.holdings = append(n.holdings, &holding{b, span{first: uint32(b) << blockBits, size: blockSize}, listener, unlock})
-		n.running.Go(func() { n.accept(listener) })
+		n.running.Go(func() { acceptAll(listener, n.accept) })
 		return nil
 	}
 	return errors.Errorf("other processes hold all %d blocks of QP numbers in %s", count, n.dir)
@@ -214,14 +214,11 @@ func (n *node) linkTo(to block) *link {
 	if l := n.dialedLink(to); l != nil || slices.ContainsFunc(n.holdings, func(h *holding) bool { return h.block == to }) {
 		return l
 	}
-	conn, err := net.DialUnix("unix", nil, to.address(n.dir))
+	conn, err := dial(to.address(n.dir))
 	if err != nil {
 		return nil
 	}
-	var memory []byte
-	if err = CheckPeer(conn); err == nil {
-		memory, err = offerMemory(conn, n.dir)
-	}
+	memory, err := offerMemory(conn, n.dir)
 	if err != nil {
 		_ = conn.Close() // to the QP, this is a peer that does not answer
 		return nil
@@ -235,25 +232,15 @@ func (n *node) linkTo(to block) *link {
 
 func (n *node) setLinks(links []*link) { n.links.Store(&links) }
 
-func (n *node) accept(listener *net.UnixListener) {
-	for {
-		conn, err := listener.AcceptUnix()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		}
-		if err != nil {
-			time.Sleep(10 * time.Millisecond) // out of descriptors, for now
-			continue
-		}
-		n.mu.Lock()
-		if n.closed.Load() || len(n.accepted) == maxAccepted || CheckPeer(conn) != nil {
-			_ = conn.Close()
-		} else {
-			n.accepted[conn] = struct{}{}
-			n.running.Go(func() { n.serve(conn) })
-		}
-		n.mu.Unlock()
+func (n *node) accept(conn *net.UnixConn) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.closed.Load() || len(n.accepted) == maxAccepted {
+		_ = conn.Close()
+		return
 	}
+	n.accepted[conn] = struct{}{}
+	n.running.Go(func() { n.serve(conn) })
 }
 
 func (n *node) serve(conn *net.UnixConn) {

@@ -116,8 +116,8 @@ func (b *doorbell) ring() {
 	_ = b.conn.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), chime) })
 }
 
-// CheckPeer refuses a connection whose other end belongs to another user.
-func CheckPeer(conn *net.UnixConn) error {
+// checkPeer refuses a connection whose other end belongs to another user.
+func checkPeer(conn *net.UnixConn) error {
 	raw, err := conn.SyscallConn()
 	if err != nil {
 		return err

@@ -137,8 +137,8 @@ func (b *doorbell) ring() {
 	_, _ = b.conn.Write(chime)
 }
 
-// CheckPeer leaves other users to the access list of the private folder.
-func CheckPeer(*net.UnixConn) error { return nil }
+// checkPeer leaves other users to the access list of the private folder.
+func checkPeer(*net.UnixConn) error { return nil }
 
 // usable trusts the caller: only Linux can be asked.
 func usable([]byte, bool) bool { return true }

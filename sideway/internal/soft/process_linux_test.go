@@ -218,3 +218,22 @@ func TestMemoryThatCannotBeWrittenIsRefused(t *testing.T) {
 	_, err := p.pd.RegisterMR(config)
 	require.Equal(t, syscall.EFAULT, err)
 }
+
+func TestCMDoesNotCallAnotherUser(t *testing.T) {
+	if os.Geteuid() != 0 {
+		t.Skip("only root can become another user")
+	}
+	n := cmTestID(t, driver.PortSpaceTCP, func(driver.CMEvent) {}).node
+	const name = cmSocketPrefix + "other"
+	fd := must(unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
+	defer unix.Close(fd)
+	require.NoError(t, unix.Bind(fd, &unix.SockaddrUnix{Name: n.socket(name).Name}))
+	defer os.Remove(n.socket(name).Name)
+	require.NoError(t, syscall.Setresuid(-1, nobody, -1))
+	err := unix.Listen(fd, 1) // which fixes whose the socket is
+	require.NoError(t, syscall.Setresuid(-1, 0, -1))
+	require.NoError(t, err)
+
+	_, err = n.call(name)
+	require.ErrorContains(t, err, "belongs to user")
+}
