@@ -63,7 +63,7 @@ type cmUsers struct {
 }
 
 func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CMID, error) {
-	if m.dev.Failed() {
+	if m.dev.failed.Load() {
 		return nil, syscall.ENODEV
 	}
 	node, err := holdCMNode()
@@ -83,7 +83,7 @@ func (n *cmNode) newID(dev *Device, space driver.PortSpace) *cmID {
 	id := &cmID{node: n, dev: dev, space: space, binding: cmBinding{node: n.name, serial: n.serial}}
 	id.self.PSN = qpstate.RandomPSN()
 	if n.devices[dev] == nil {
-		n.devices[dev] = &cmUsers{map[*cmID]struct{}{}, dev.Watch(func() { n.deviceChanged(dev) })}
+		n.devices[dev] = &cmUsers{map[*cmID]struct{}{}, dev.watch(&watcher{onChange: func() { n.deviceChanged(dev) }})}
 	}
 	n.devices[dev].ids[id] = struct{}{}
 	return id
@@ -105,7 +105,7 @@ func (n *cmNode) deviceChanged(dev *Device) {
 func (id *cmID) noticeLoss() {
 	switch {
 	case id.lost:
-	case id.dev.Failed():
+	case id.dev.failed.Load():
 		id.lost = true
 		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
 	case id.source.Port != 0 && !id.dev.port(id.source.Port).has(&id.source.GID, id.source.Type):
@@ -117,7 +117,7 @@ func (id *cmID) noticeLoss() {
 func (id *cmID) datagram() bool { return id.space == driver.PortSpaceUDP }
 
 // reachable reports whether the id's messages get in and out.
-func (id *cmID) reachable() bool { return !id.dev.Failed() && id.dev.port(id.source.Port).up() }
+func (id *cmID) reachable() bool { return !id.dev.failed.Load() && id.dev.port(id.source.Port).up() }
 
 // OnEvent runs inside a callback, so the lock is held.
 func (id *cmID) OnEvent(onEvent func(driver.CMEvent)) { id.onEvent = onEvent }

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"math/rand/v2"
 	"net/netip"
-	"slices"
 	"syscall"
 	"time"
 
@@ -20,7 +19,6 @@ import (
 const (
 	cmDefaultAckTimeout = 17 // as the kernel's on RoCE
 	cmBindTries         = 4
-	cmMulticastQPNum    = 1<<24 - 1
 )
 
 func cmLoopback(like netip.Addr) netip.Addr {
@@ -32,9 +30,9 @@ func cmLoopback(like netip.Addr) netip.Addr {
 
 // cmSource returns the best GID that passes the filters, on a port that is up if there is one.
 func (d *Device) cmSource(filters ...gid.Filter) (best gid.Entry, ok bool) {
-	for _, p := range d.Ports() {
-		entry, err := p.GIDs.Select(filters...)
-		if err == nil && p.Up {
+	for _, p := range d.ports {
+		entry, err := p.gids.Load().Select(filters...)
+		if err == nil && !p.down.Load() {
 			return entry, true
 		}
 		if err == nil && !ok {
@@ -192,7 +190,7 @@ func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
 	attrs := qpstate.Attributes{State: state, Port: id.source.Port}
-	hasPeer := slices.Contains([]cmState{cmRequestReceived, cmReplySent, cmReplyReceived, cmEstablished}, id.state)
+	hasPeer := id.in(cmRequestReceived, cmReplySent, cmReplyReceived, cmEstablished)
 	switch {
 	case id.datagram():
 		attrs.QKey = driver.UDPQKey
@@ -222,7 +220,7 @@ func (id *cmID) Join(group netip.Addr, _ bool) error {
 	}
 	id.onEvent(driver.CMEvent{
 		Type: driver.CMMulticastJoin, Group: group, Address: id.pathTo(mgid, mlid),
-		Params: driver.CMParams{QPNum: cmMulticastQPNum}, QKey: driver.UDPQKey,
+		Params: driver.CMParams{QPNum: qpstate.QPNum(multicastQP)}, QKey: driver.UDPQKey,
 	})
 	return nil
 }

@@ -68,7 +68,7 @@ func holdCMNode() (*cmNode, error) {
 }
 
 func startCMNode() (*cmNode, error) {
-	dir, err := PrivateDir()
+	dir, err := privateDir()
 	if err != nil {
 		return nil, err
 	}

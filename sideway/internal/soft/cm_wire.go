@@ -106,9 +106,9 @@ func (m *cmMessage) valid() bool {
 	switch {
 	case m.Version != cmVersion, m.Kind < cmRequest, m.Kind > cmDisconnectReply:
 		return false
-	case m.Side.QPNum >= 1<<24, m.Side.PSN >= 1<<24, m.Side.RNRRetry > 7, !m.Side.GIDType.Valid():
+	case m.Side.QPNum > qpstate.MaxQPNum, m.Side.PSN > qpstate.MaxPSN, m.Side.RNRRetry > uint8(qpstate.RNRRetryForever), !m.Side.GIDType.Valid():
 		return false
-	case m.Path.AckTimeout > 31, m.Path.RetryCount > 7, m.Path.FlowLabel >= 1<<20:
+	case m.Path.AckTimeout > uint8(qpstate.MaxTimeout), m.Path.RetryCount > uint8(qpstate.MaxRetryCount), m.Path.FlowLabel > uint32(ah.MaxFlowLabel):
 		return false
 	}
 	return m.Kind != cmRequest || m.Path.MTU.Valid()

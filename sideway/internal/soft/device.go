@@ -60,6 +60,18 @@ func (q *quota) take(limit int) bool {
 
 func (q *quota) give() { q.used.Add(-1) }
 
+// admit takes one, and keeps it only if add succeeds.
+func (q *quota) admit(limit int, add func() bool) bool {
+	if !q.take(limit) {
+		return false
+	}
+	if !add() {
+		q.give()
+		return false
+	}
+	return true
+}
+
 var defaultDevice = sync.OnceValue(func() *Device {
 	d, err := build(Shape{Name: Name}, func() uint32 { return 0 })
 	if err != nil {

@@ -8,6 +8,6 @@
 // is dropped is always reported to its requester, so timers run only while something is wrong.
 //
 // Locks are taken in this order: a link's inMu; one send queue; one receive queue, of
-// any QP; then an SRQ, a window, a CQ, the node or a link's outMu. What would break the
-// order waits in an aftermath.
+// any QP; a window; then an SRQ, a CQ, a region, the node or a link's outMu. What would
+// break the order waits in an aftermath.
 package soft

@@ -134,8 +134,7 @@ func (d *Device) Fail() {
 	if d.failed.Swap(true) {
 		return
 	}
-	qps := d.allQPs()
-	for _, q := range qps {
+	for _, q := range d.allQPs() {
 		q.lock()
 		q.enterError(&q.sq.after)
 		q.rq.mu.Unlock()
@@ -144,34 +143,13 @@ func (d *Device) Fail() {
 	d.announce(driver.EventDeviceFatal, 0)
 }
 
-// Failed reports whether [Device.Fail] has been called.
-func (d *Device) Failed() bool { return d.failed.Load() }
-
-// PortState is what a fault can change of a port.
-type PortState struct {
-	Up   bool
-	GIDs gid.Table
-}
-
-// Ports returns the state of each port, port 1 first. It is no call into the driver.
-func (d *Device) Ports() []PortState {
-	states := make([]PortState, len(d.ports))
-	for i, p := range d.ports {
-		states[i] = PortState{!p.down.Load(), slices.Clone(*p.gids.Load())}
-	}
-	return states
-}
-
+// watcher hears of faults, on the goroutine that caused them and with no lock of the device held.
 type watcher struct {
 	onEvent  func(driver.EventType, uint8)
-	onChange func()
+	onChange func() // after each event, and after [Device.SetSilent], which has none
 }
 
-// Watch calls changed after [Device.SetSilent], and each change to what [Device.Ports] and
-// [Device.Failed] report, on the goroutine that made it and with no lock of the device
-// held. A call may still be under way when stop returns.
-func (d *Device) Watch(changed func()) (stop func()) { return d.watch(&watcher{onChange: changed}) }
-
+// watch adds w until stop, which a call to w may outlast.
 func (d *Device) watch(w *watcher) (stop func()) {
 	d.mu.Lock()
 	defer d.mu.Unlock()

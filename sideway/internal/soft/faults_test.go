@@ -96,7 +96,7 @@ func TestTrafficIsLostWhileAFaultLastsAndResumesAfter(t *testing.T) {
 		"address": {
 			func(d *Device, broken bool) error {
 				if broken {
-					gids = d.Ports()[0].GIDs
+					gids = *d.port(1).gids.Load()
 					return d.SetGIDs(1, nil)
 				}
 				return d.SetGIDs(1, gids)
@@ -108,7 +108,7 @@ func TestTrafficIsLostWhileAFaultLastsAndResumesAfter(t *testing.T) {
 			t.Log(name, side)
 			a, b := twoDevices(t)
 			faulty, changes := []*peer{a, b}[side], 0
-			defer faulty.device().Watch(func() { changes++ })()
+			defer faulty.device().watch(&watcher{onChange: func() { changes++ }})()
 			x, y := a.create(Spec{Transport: qpstate.RC}), b.create(Spec{Transport: qpstate.RC})
 			x.connect(y.Contact, patient)
 			y.connect(x.Contact, patient)

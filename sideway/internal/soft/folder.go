@@ -15,9 +15,9 @@ const DirVariable = "SIDEWAY_SOFT_DIR"
 // maxDirLen leaves 32 bytes for a name in the shortest socket path, macOS's 103.
 const maxDirLen = 70
 
-// PrivateDir returns the folder where this user's processes find each other, and makes
+// privateDir returns the folder where this user's processes find each other, and makes
 // it if need be. Only this user can enter it, and a name of 32 bytes in it fits a socket address.
-func PrivateDir() (string, error) {
+func privateDir() (string, error) {
 	dir := os.Getenv(DirVariable)
 	if dir == "" {
 		dir = defaultDir()

@@ -85,7 +85,7 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 		return nil, syscall.EFAULT
 	}
 	r := &region{object: p.object, pd: p, extent: extent{memory, uint64(uintptr(config.Addr)), access}}
-	if !admit(&d.mrs, d.limits.MaxMR, func() bool {
+	if !d.mrs.admit(d.limits.MaxMR, func() bool {
 		return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
 	}) {
 		return nil, syscall.ENOMEM

@@ -102,7 +102,7 @@ type node struct {
 }
 
 func newNode(dev *Device) (*node, error) {
-	dir, err := PrivateDir()
+	dir, err := privateDir()
 	if err != nil {
 		return nil, err
 	}

@@ -57,24 +57,12 @@ func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
 		return nil, err
 	}
 	h := &addressHandle{object: p.object, pd: p, route: route}
-	if !admit(&d.ahs, d.limits.MaxAH, func() bool {
+	if !d.ahs.admit(d.limits.MaxAH, func() bool {
 		return addressHandles.add(&addressIndices, h, func(index uint32) { h.index = index })
 	}) {
 		return nil, syscall.ENOMEM
 	}
 	return h, nil
-}
-
-// admit takes one from a quota, and keeps it only if add succeeds.
-func admit(q *quota, limit int, add func() bool) bool {
-	if !q.take(limit) {
-		return false
-	}
-	if !add() {
-		q.give()
-		return false
-	}
-	return true
 }
 
 func (h *addressHandle) Handle() driver.Handle { return driver.Handle(h.index) }

@@ -117,7 +117,7 @@ func TestAFolderThatIsNotPrivateIsRefused(t *testing.T) {
 	require.NoError(t, os.Symlink(dir, link))
 	refused := func(path, why string) {
 		t.Setenv(DirVariable, path)
-		_, err := PrivateDir()
+		_, err := privateDir()
 		require.ErrorContains(t, err, why)
 	}
 	refused(link, "is a link")

@@ -125,7 +125,7 @@ func TestWithoutAFolderTheDeviceStillServesItsProcess(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "file"), nil, 0o600))
 	for _, bad := range []string{"file", strings.Repeat("long", 20)} {
 		t.Setenv(DirVariable, filepath.Join(dir, bad))
-		_, err := PrivateDir()
+		_, err := privateDir()
 		require.ErrorContains(t, err, DirVariable)
 
 		p := newPeer(t, Default())

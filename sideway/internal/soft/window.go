@@ -37,7 +37,7 @@ func (p *pd) AllocMW() (driver.MW, error) {
 		return nil, syscall.EOPNOTSUPP
 	}
 	w := &window{object: p.object, pd: p}
-	if !admit(&d.mws, d.limits.MaxMW, func() bool {
+	if !d.mws.admit(d.limits.MaxMW, func() bool {
 		return windowTable.add(&windowIndices, w, func(index uint32) {
 			w.key = newKey(index)
 			w.firstKey = w.key
