@@ -88,6 +88,14 @@ func TestGuestIsReadyForRDMA(t *testing.T) {
 	})
 }
 
+func TestGuestKernelAvoidsTheInstructionThatEmulationGetsWrong(t *testing.T) {
+	eachKernel(t, func(t *testing.T, kernel string) {
+		flags := strings.Fields(finish(t, shell("grep -m1 ^flags /proc/cpuinfo", "-kernel", kernel)).stdout)
+		assert.Contains(t, flags, "cx8")
+		assert.NotContains(t, flags, "cx16")
+	})
+}
+
 func TestArgumentsEnvironmentAndFolderStayText(t *testing.T) {
 	awkward := []string{"", "two words", `'"\`, "$(exit 1); `exit 1` *", "line\nbreak\r", "\xff\xfe", "-kernel", "é", strings.Repeat("x", 100_000)}
 	got := finish(t, exec.Command(rxevm, append([]string{"printf", `%s\0`}, awkward...)...))

@@ -26,6 +26,8 @@ var kernelOptions = []string{
 	"oops=panic", "panic=-1",
 	// A busy host stalls the guest, which must not take that for its own fault.
 	"nowatchdog", "no_timer_check", "tsc=reliable", "rcupdate.rcu_cpu_stall_suppress=1",
+	// QEMU 7.2 can leave junk in the flags after a cmpxchg16b, and an interrupt just then is a double fault.
+	"clearcpuid=cx16",
 	// Hardening costs much under emulation, and this guest guards nothing.
 	"mitigations=off", "nokaslr", "init_on_alloc=0", "randomize_kstack_offset=off", "audit=0", "cryptomgr.notests",
 }
