@@ -1,6 +1,8 @@
 package soft
 
 import (
+	"runtime"
+	"sync/atomic"
 	"unsafe"
 
 	"github.com/rdma/rdma/ah"
@@ -114,6 +116,7 @@ func (q *qp) write(p *packet, target []byte, after *aftermath) reply {
 	// Programs poll the end of a buffer to learn that all of it has come.
 	body := max(0, len(p.data)-atomicSize)
 	copyToTarget(target, p.data[:body])
+	orderStores()
 	copyToTarget(target[body:], p.data[body:])
 	switch {
 	case !p.last():
@@ -122,6 +125,14 @@ func (q *qp) write(p *packet, target []byte, after *aftermath) reply {
 		q.delivered(p, driver.Outcome{Op: driver.DoneRecvWriteImm, Len: p.total}, after)
 	}
 	return p.answer(verdictAck)
+}
+
+// orderStores lets no later store be seen before an earlier one, which amd64 never does.
+func orderStores() {
+	if runtime.GOARCH != "amd64" {
+		var barrier atomic.Int32
+		barrier.Add(1)
+	}
 }
 
 // receive puts a packet of a send into the receive that is held.
