@@ -281,7 +281,7 @@ func TestShortReceiveIsNamedOnBothSides(t *testing.T) {
 }
 
 func TestStatusIsReadInEverySpelling(t *testing.T) {
-	for _, text := range []string{"12", " 0xc ", "IBV_WC_RETRY_EXC_ERR", "ib_wc_retry_exc_err", "retry_exc_err", "Transport Retry Counter Exceeded"} {
+	for _, text := range []string{"12", "012", " 0xc ", "IBV_WC_RETRY_EXC_ERR", "ib_wc_retry_exc_err", "retry_exc_err", "Transport Retry Counter Exceeded"} {
 		require.Equal(t, sideway.StatusRetryExceeded, must(sideway.ParseStatus(text)), text)
 	}
 	require.Equal(t, sideway.StatusFlushed, must(sideway.ParseStatus("Work Request Flushed Error")))

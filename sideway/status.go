@@ -2,13 +2,13 @@ package sideway
 
 import (
 	"fmt"
-	"strconv"
 	"strings"
 	"unicode"
 
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/internal/spell"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
@@ -107,8 +107,8 @@ func (s Status) Cause() string {
 // ParseStatus reads a status from its number, its name in C with or without IBV_WC_,
 // or the words of String or of ibv_wc_status_str. Case and punctuation do not matter.
 func ParseStatus(text string) (Status, error) {
-	if n, err := strconv.ParseUint(strings.TrimSpace(text), 0, 32); err == nil && Status(n).known() {
-		return Status(n), nil
+	if s, ok := spell.Number[Status](text); ok && s.known() {
+		return s, nil
 	}
 	want := statusKey(text)
 	for s, names := range statuses {
@@ -116,7 +116,7 @@ func ParseStatus(text string) (Status, error) {
 			return Status(s), nil
 		}
 	}
-	return 0, errors.Errorf("sideway: %q is not a completion status; give a number from 0 to %d, or a name such as IBV_WC_RETRY_EXC_ERR", text, len(statuses)-1)
+	return 0, errors.Errorf("sideway: %s is not a completion status; give a number from 0 to %d, or a name such as IBV_WC_RETRY_EXC_ERR", spell.Quote(text), len(statuses)-1)
 }
 
 // statusKey drops what the spellings of one status differ in.
