@@ -3,8 +3,10 @@ package sidewaytest
 import (
 	"cmp"
 	"context"
+	"errors"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -81,7 +83,7 @@ func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {
 	check(t, err)
 	b := pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(depth).MaxRecvWR(depth).MaxSendSGE(sges).MaxRecvSGE(sges)
 	qp, err := b.MaxInlineData(endInline).Build()
-	if err != nil {
+	if errors.Is(err, syscall.EINVAL) {
 		qp, err = b.Build() // the inline limit is the one that cannot be queried
 	}
 	check(t, err)
