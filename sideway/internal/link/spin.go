@@ -18,6 +18,7 @@ const (
 	maxSkips = 127
 	// restAfter is just within the 10 ms for which the runtime lets a goroutine run: each rest wakes a thread.
 	restAfter = 8 * time.Millisecond
+	restPolls = 128
 )
 
 // spinner decides when a connection's caller spins. A spin that is in vain may have kept the
@@ -67,7 +68,7 @@ func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 				yields, changed = yields+1, true
 			}
 		}
-		if polls == threadPolls/4 && c.napping && c.napTime == maxNap && c.rest() {
+		if polls%restPolls == restPolls-1 && c.rest() {
 			changed = true
 		}
 		if offers.due(polls) {
@@ -82,16 +83,19 @@ func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 	return ready, polls == spinPolls
 }
 
-// rest spares a caller that never parks the thread wake-ups that would interrupt it: it puts the
-// nap's end off, and yields before the runtime preempts it. It reports whether it was time to.
+// rest spares a caller that never parks the thread wake-ups that would interrupt it. It puts the
+// nap's end off, and yields before the runtime preempts it: after doing that inside a call into C,
+// the runtime's monitor wakes every 20 µs for a while. It reports whether it was time to.
 func (c *Conn) rest() bool {
-	if time.Since(c.spinner.rested) < restAfter {
+	if !c.napping || time.Since(c.spinner.rested) < restAfter {
 		return false
 	}
-	c.nap.Reset(maxNap)
-	c.watch.stamp()
-	c.yieldGoroutine()
+	if c.napTime == maxNap {
+		c.nap.Reset(maxNap)
+		c.watch.stamp()
+	}
 	c.spinner.rested = time.Now()
+	c.yieldGoroutine()
 	return true
 }
 

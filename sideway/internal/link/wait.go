@@ -16,7 +16,10 @@ type waiter struct {
 // closed first. It needs the lock, and releases it meanwhile. Whatever makes cond ready must be
 // done under the lock, or be followed by Lock and Unlock. It allocates nothing if cond is a pointer.
 func (c *Conn) Wait(cond Condition, cancel <-chan struct{}) bool {
-	if cond.Ready() || c.Poll() && cond.Ready() || c.spin(cond) {
+	if cond.Ready() {
+		return true
+	}
+	if rested := c.rest(); (c.Poll() || rested) && cond.Ready() || c.spin(cond) {
 		return true
 	}
 	w := c.newWaiter(cond)
