@@ -12,6 +12,8 @@ const (
 	// spinPolls bounds a spin, at some 200 µs, which outlasts the wake-up of a peer that has parked.
 	// A count scales with the machine, as the cost of parking does.
 	spinPolls = 4096
+	// lookPolls is the least between two looks at the other goroutines.
+	lookPolls = 32
 	// maxYields is how often a spin lets other goroutines run before it leaves the processor to them.
 	maxYields = 3
 	// maxSkips is how many waits at most go without a spin, after spins in vain.
@@ -60,10 +62,10 @@ func (c *Conn) spin(cond Condition) bool {
 func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
 	var offers offers
 	polls := 0
-	for yields, look := 0, 0; !ready && polls < spinPolls && yields <= maxYields; polls++ {
+	for yields, look := 0, processors.firstLook(); !ready && polls < spinPolls && yields <= maxYields; polls++ {
 		changed := c.giveWay()
 		if polls == look {
-			if look = 2*polls + 32; processors.contended() {
+			if look = 2*polls + lookPolls; processors.contended() {
 				c.yieldGoroutine()
 				yields, changed = yields+1, true
 			}
@@ -145,6 +147,15 @@ func (s *scheduler) take() bool {
 		return false
 	}
 	return true
+}
+
+// firstLook is after how many polls a spin asks contended. That takes as long as several, so
+// a quick answer is spared it while the last look found processors to spare.
+func (s *scheduler) firstLook() int {
+	if s.crowded.Load() || s.limit.Load() == 0 {
+		return 0
+	}
+	return lookPolls
 }
 
 // contended reports whether a goroutine is waiting for a processor. Yielding without asking
