@@ -69,6 +69,7 @@ func (v *verbs) refill(l *lane, list, signalEvery int64) error {
 		if err := l.sends.Post(); err != nil {
 			return err
 		}
+		v.poller.busy(int(list) * v.size)
 	}
 }
 

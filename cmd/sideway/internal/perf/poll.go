@@ -16,8 +16,10 @@ const (
 	yieldEvery   = 8
 	// The runtime preempts a goroutine after 10 ms, and then watches it closely for a while, which
 	// takes a processor from a software device. A poller that yields after restAfter is left alone.
-	restAfter  = 8 * time.Millisecond
-	clockPolls = 64
+	restAfter = 8 * time.Millisecond
+	// The clock is read after so many empty polls, or so many bytes, of which a post counts for some.
+	clockPolls            = 64
+	clockBytes, postBytes = 32 << 10, 1 << 10
 )
 
 // poller takes completions from a CQ. While there are none it lets others run, since
@@ -29,6 +31,7 @@ type poller struct {
 	patient uint
 	empty   uint // in a row
 	idled   uint // ever
+	moved   int
 	rested  time.Time
 	done    [pollBatch]sideway.Completion
 }
@@ -73,10 +76,24 @@ func (p *poller) poll(ctx context.Context) ([]sideway.Completion, error) {
 	return p.done[:n], nil
 }
 
-func (p *poller) idle() {
-	if p.idled++; p.idled%clockPolls == 0 && time.Since(p.rested) > restAfter {
+// busy is for a caller that may never find the CQ empty, as when a device works within each post.
+func (p *poller) busy(bytes int) {
+	if p.moved += bytes + postBytes; p.moved >= clockBytes {
+		p.moved = 0
+		p.rest()
+	}
+}
+
+func (p *poller) rest() {
+	if time.Since(p.rested) > restAfter {
 		runtime.Gosched()
 		p.rested = time.Now()
+	}
+}
+
+func (p *poller) idle() {
+	if p.idled++; p.idled%clockPolls == 0 {
+		p.rest()
 	}
 	if p.empty++; p.empty > p.patient && p.empty%yieldEvery == 0 {
 		if p.crowded {
