@@ -7,8 +7,8 @@ import (
 
 	"github.com/pkg/errors"
 
-	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/internal/spell"
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
