@@ -57,6 +57,9 @@ func Devices() ([]DeviceInfo, error) {
 }
 
 func noDevice(why error) error {
+	if ibverbs.Exhausted(why) { // there may well be one, so nobody should fall back
+		return errors.Wrap(why, "sideway: cannot look for devices")
+	}
 	return errors.WithStack(fmt.Errorf("sideway: %w: %w; to run without one, set %s=%s", ErrNoDevice, why, DeviceEnv, SoftDevice))
 }
 

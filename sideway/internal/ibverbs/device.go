@@ -63,7 +63,7 @@ func Opener(name string) driver.Opener {
 
 // withDevices lends the library's device list to use.
 func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
-	if err := loadVerbs(); exhausted(err) {
+	if err := loadVerbs(); Exhausted(err) {
 		return err
 	} else if err != nil {
 		return thisHost.whyNone(err)
@@ -71,7 +71,7 @@ func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
 	var count C.int
 	list, err := C.sw_get_device_list(&count)
 	if list == nil {
-		if exhausted(err) {
+		if Exhausted(err) {
 			return err
 		}
 		return use(nil) // how the library says that the kernel lacks something

@@ -85,21 +85,13 @@ func (h host) whyHidden(name string) error {
 
 // whyNotOpened explains the errno of a failed open, where it can.
 func (h host) whyNotOpened(name string, errno error) error {
-	if exhausted(errno) || !h.has(name) {
+	if Exhausted(errno) || !h.has(name) {
 		return errno // where we cannot read sysfs, everything would seem missing
 	}
 	if err := h.checkNode(name); err != nil {
 		return err
 	}
 	return errno
-}
-
-// shortages mean that the process ran out of something, which says nothing of the machine.
-var shortages = []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM}
-
-func exhausted(err error) bool {
-	errno, _ := errors.AsType[syscall.Errno](err)
-	return slices.Contains(shortages, errno)
 }
 
 // checkNode returns what keeps this process from the device's node, if anything does.

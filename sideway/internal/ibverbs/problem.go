@@ -1,7 +1,9 @@
 package ibverbs
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 	"syscall"
 )
 
@@ -18,3 +20,13 @@ func (p *problem) Unwrap() error { return p.errno }
 func missing(format string, args ...any) error {
 	return &problem{fmt.Sprintf(format, args...), syscall.ENODEV}
 }
+
+// shortages mean that the process ran out of something, which says nothing of the machine.
+var shortages = []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM}
+
+// Exhausted reports whether err is a shortage.
+func Exhausted(err error) bool {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	return slices.Contains(shortages, errno)
+}
+
