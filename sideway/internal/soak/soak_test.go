@@ -87,7 +87,7 @@ func (to *target) kernelFault(err error, losses uint64) bool {
 	return to.resends && (errors.Is(err, errCutShort) || errors.Is(err, errGivenUp) && !to.loss.calmSince(losses))
 }
 
-type tally struct{ sessions, broken, bytes, kills, flaps, losses atomic.Int64 }
+type tally struct{ sessions, broken, excused, bytes, kills, flaps, losses atomic.Int64 }
 
 func TestSoak(t *testing.T) {
 	net, home := newNetwork(t), sidewaytest.Open(t)
@@ -113,6 +113,7 @@ func TestSoak(t *testing.T) {
 	t.Logf("%d sessions were whole and %d met a fault; %d MiB verified; %d kills, %d flaps, %d spells of loss, %d drops counted",
 		total.sessions.Load(), total.broken.Load(), total.bytes.Load()>>20, total.kills.Load(), total.flaps.Load(), total.losses.Load(), net.dropped())
 	require.Positive(t, total.sessions.Load())
+	require.LessOrEqual(t, total.excused.Load(), 2+total.sessions.Load()/100, "too many sessions are put down to the kernel")
 }
 
 // runRound has one server across the bad link, and one in a process that keeps being killed.
@@ -194,6 +195,7 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		case to.weather.calmSince(changes) && to.kernelFault(err, losses):
 			t.Logf("%s %s: %v", name, to.name, err)
 			total.broken.Add(1)
+			total.excused.Add(1)
 		case isCorruption(err) || to.weather.calmSince(changes):
 			t.Errorf("%s %s, after %d good bytes: %v", name, to.name, n, err)
 			return
