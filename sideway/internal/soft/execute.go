@@ -131,7 +131,8 @@ func (q *qp) write(p *packet, target []byte, after *aftermath) reply {
 func orderStores() {
 	if runtime.GOARCH != "amd64" {
 		var barrier atomic.Int32
-		barrier.Add(1)
+		barrier.Store(1)
+		barrier.Load()
 	}
 }
 
