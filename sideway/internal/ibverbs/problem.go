@@ -29,4 +29,3 @@ func Exhausted(err error) bool {
 	errno, _ := errors.AsType[syscall.Errno](err)
 	return slices.Contains(shortages, errno)
 }
-
