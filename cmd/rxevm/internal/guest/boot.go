@@ -34,7 +34,7 @@ func Main() {
 }
 
 func serve() error {
-	for _, step := range []func() error{mountKernelFiles, loadModules, raiseLimits, addDevice} {
+	for _, step := range []func() error{mountKernelFiles, loadModules, raiseLimits, addDevice, warmNetwork} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -131,6 +131,29 @@ func addDevice() error {
 		return err
 	}
 	return errors.Wrap(unix.Unmount(hostRoot, 0), "unmount the host's files")
+}
+
+// warmNetwork sends a first packet of each kind, to a closed port on loopback. The kernel then
+// patches the code that has just run, which QEMU can miss on another processor, and that is an
+// oops. Here it happens once for a snapshot, and not in each run.
+func warmNetwork() error {
+	const discard = 9
+	for family, address := range map[int]unix.Sockaddr{
+		unix.AF_INET:  &unix.SockaddrInet4{Port: discard, Addr: [4]byte{127, 0, 0, 1}},
+		unix.AF_INET6: &unix.SockaddrInet6{Port: discard, Addr: [16]byte{15: 1}},
+	} {
+		for _, kind := range []int{unix.SOCK_STREAM, unix.SOCK_DGRAM} {
+			fd, err := unix.Socket(family, kind, 0)
+			if err != nil {
+				return errors.Wrap(err, "make a socket")
+			}
+			if unix.Connect(fd, address) == nil { // a stream is refused
+				_, _ = unix.Write(fd, []byte{0})
+			}
+			_ = unix.Close(fd)
+		}
+	}
+	return nil
 }
 
 func openPort() (port *os.File, err error) {
