@@ -209,7 +209,7 @@ func TestCMSweepsTheSocketOfADeadProcessThatHeldNoPort(t *testing.T) {
 		return socket.Addr().String()
 	}
 	dead, newborn, live := deaf("left"), deaf("newborn"), n.socket(n.name).Name
-	defer os.Remove(newborn)
+	defer func() { require.NoError(t, os.Remove(newborn)) }()
 	for _, old := range []string{dead, live} {
 		require.NoError(t, os.Chtimes(old, time.Time{}, time.Now().Add(-time.Hour)))
 	}

@@ -228,7 +228,7 @@ func TestCMDoesNotCallAnotherUser(t *testing.T) {
 	fd := must(unix.Socket(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0))
 	defer unix.Close(fd)
 	require.NoError(t, unix.Bind(fd, &unix.SockaddrUnix{Name: n.socket(name).Name}))
-	defer os.Remove(n.socket(name).Name)
+	defer func() { require.NoError(t, os.Remove(n.socket(name).Name)) }()
 	require.NoError(t, syscall.Setresuid(-1, nobody, -1))
 	err := unix.Listen(fd, 1) // which fixes whose the socket is
 	require.NoError(t, syscall.Setresuid(-1, 0, -1))
