@@ -24,7 +24,7 @@ func Open(name string, out io.Writer) (*sideway.Device, error) {
 // None reports whether the machine has no real device, and the environment names none.
 func None() bool {
 	_, err := sideway.Devices()
-	return err != nil && strings.TrimSpace(os.Getenv(sideway.DeviceEnv)) == ""
+	return errors.Is(err, sideway.ErrNoDevice) && strings.TrimSpace(os.Getenv(sideway.DeviceEnv)) == ""
 }
 
 // Fallback opens the software device for want of a real one, and says so in one line.
