@@ -69,7 +69,7 @@ func Load(ctx context.Context, dir string, vintage Vintage) error {
 		"-I", filepath.Join(filepath.Dir(thisFile), "../ibverbs"),
 		"-DSYSFS=" + strconv.Quote(filepath.Join(dir, "sysfs")),
 		"-Wl,-soname,libibverbs.so.1,--version-script,versions.map",
-		"-o", path, "device.c", "objects.c", "queues.c",
+		"-o", path, "device.c", "objects.c", "poll.c", "queues.c",
 	}
 	if vintage == Old {
 		args = append(args, "-DOLD")

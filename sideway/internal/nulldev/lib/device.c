@@ -194,6 +194,7 @@ struct sw_ibv_context *ibv_open_device(struct sw_ibv_device *device)
 		.context = { .device = device, .async_fd = ends[0], .num_comp_vectors = 8 },
 	};
 	set_queue_ops(&c->verbs.context.ops);
+	set_poll_ops(&c->verbs.context.ops);
 #ifndef OLD
 	c->verbs.context.abi_compat = UINTPTR_MAX;
 	c->verbs.context.ops.alloc_mw = alloc_mw;

@@ -6,6 +6,9 @@
 
 #include "abi.h"
 
+#define unlikely(condition) __builtin_expect(!!(condition), 0)
+#define INLINE static inline __attribute__((always_inline))
+
 enum { STATE_RESET = 0, STATE_ERR = 6, TYPE_RC = 2, TYPE_UD = 4 };
 enum { MAX_QP = 1 << 16, MAX_SGE = 16, MAX_INLINE = 256, GRH_SIZE = 40 };
 
@@ -92,6 +95,7 @@ void null_set(const char *name, int64_t value);
 int64_t null_get(const char *name);
 
 void set_queue_ops(struct sw_ibv_context_ops *ops);
+void set_poll_ops(struct sw_ibv_context_ops *ops);
 void set_cq_ops(struct sw_ibv_cq_ex *cq);
 void set_qp_ops(struct sw_ibv_qp_ex *qp);
 void flush_receives(struct qp *qp);
