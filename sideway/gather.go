@@ -117,8 +117,10 @@ func (g *gather) failAt(position int, err error) {
 	}
 }
 
-// plain is the routine check of a batch: it has no notes, and its one region is open.
-func (g *gather) plain() bool { return g.notes == 0 && g.mr != nil && !g.mr.guard.isShut() }
+// plain is the routine check of a batch: it has no notes but those allowed, and its one region is open.
+func (g *gather) plain(allowed notes) bool {
+	return g.notes&^allowed == 0 && g.mr != nil && !g.mr.guard.isShut()
+}
 
 // check returns the first mistake of a batch that has so many SGEs. It leaves all the
 // batch's regions in earlier.

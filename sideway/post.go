@@ -102,7 +102,7 @@ func (b *sendBatch) Post() error {
 		return b.refuse(errNoQueue)
 	}
 	q.mu.Lock()
-	routine := b.plain() && b.suits(q)
+	routine := b.plain(noteUnsignaled) && b.suits(q) && !b.mayWedge(q)
 	if !routine {
 		if err := b.checkAll(); err != nil || b.Len() == 0 {
 			return b.abandon(err)
@@ -112,7 +112,7 @@ func (b *sendBatch) Post() error {
 	if !routine || err != nil {
 		return b.finish(posted, err)
 	}
-	q.unsignaled = 0
+	b.countUnsignaled(q)
 	q.mu.Unlock()
 	b.empty()
 	return nil
@@ -141,7 +141,7 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 		}
 		return q.cq.Poll(done)
 	}
-	routine := b.plain() && b.suits(q)
+	routine := b.plain(noteUnsignaled) && b.suits(q) && !b.mayWedge(q)
 	if !routine {
 		if err := b.checkAll(); err != nil {
 			return 0, b.abandon(err)
@@ -152,7 +152,7 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 	case posted < b.Len():
 		return 0, b.finish(posted, err)
 	case routine:
-		q.unsignaled = 0
+		b.countUnsignaled(q)
 		q.mu.Unlock()
 		b.empty()
 	default:
@@ -170,6 +170,20 @@ func (b *sendBatch) suits(q *sendQueue) bool {
 		(b.ah == nil || b.ah.usableOn(q))
 }
 
+// mayWedge reports whether the batch is long enough to fill the queue with unsignaled requests.
+func (b *sendBatch) mayWedge(q *sendQueue) bool {
+	return b.notes&noteUnsignaled != 0 && q.unsignaled+b.Len() >= q.depth
+}
+
+// countUnsignaled follows the routine post of the whole batch.
+func (b *sendBatch) countUnsignaled(q *sendQueue) {
+	run := 0
+	if b.notes != 0 {
+		run, b.notes = unsignaledAfter(q.unsignaled, b.list.WRs), 0
+	}
+	q.unsignaled = run
+}
+
 // checkAll is the full check against the locked queue. If it passes, the batch's guards are entered.
 func (b *sendBatch) checkAll() error {
 	q := b.queue
@@ -180,7 +194,7 @@ func (b *sendBatch) checkAll() error {
 	if err == nil && (int64(b.longest) > q.path.maxLen || q.path.noReads) {
 		err = b.checkEach()
 	}
-	if err == nil && b.notes&noteUnsignaled != 0 {
+	if err == nil && b.mayWedge(q) {
 		err = b.checkSignaling()
 	}
 	if err == nil && b.ah != nil && b.Len() > 0 {
@@ -248,9 +262,6 @@ func (b *sendBatch) checkEach() error {
 func (b *sendBatch) checkSignaling() error {
 	q := b.queue
 	run := q.unsignaled
-	if run+b.Len() < q.depth {
-		return nil
-	}
 	for i := range b.list.WRs {
 		if b.list.WRs[i].Flags&driver.Signaled != 0 {
 			run = 0

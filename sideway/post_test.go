@@ -182,16 +182,26 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 
 func TestRequestThatWouldWedgeTheQueueIsRefused(t *testing.T) {
 	a, b := setup{}.pair(t)
-	write := func(s *sideway.Batch) sideway.Request { return s.Write(1, sideway.Buffer{}, b.mr.Remote()) }
-	for range 2 {
-		for range a.qp.Capacity().MaxSendWR - 1 {
-			a.mustPost(func(s *sideway.Batch) { write(s).Unsignaled() })
+	s, done := a.qp.Batch(), make([]sideway.Completion, 1)
+	postAndPoll := func() error {
+		_, err := s.PostAndPoll(done)
+		return err
+	}
+	// Only a batch with a buffer takes the routine way.
+	for _, buf := range []sideway.Buffer{{}, a.mr.Range(0, 1)} {
+		for _, post := range []func() error{s.Post, postAndPoll} {
+			for range a.qp.Capacity().MaxSendWR - 1 {
+				s.Write(1, buf, b.mr.Remote()).Unsignaled()
+				require.NoError(t, post())
+			}
+			s.Write(1, buf, b.mr.Remote()).Unsignaled()
+			err := post()
+			require.ErrorIs(t, err, sideway.ErrUnsignaled)
+			requireRefused(t, err, "stuck for good", "signal at least one")
+			s.Write(1, buf, b.mr.Remote())
+			require.NoError(t, s.Post())
+			a.sent(1, sideway.OpWrite)
 		}
-		err := a.post(func(s *sideway.Batch) { write(s).Unsignaled() })
-		require.ErrorIs(t, err, sideway.ErrUnsignaled)
-		requireRefused(t, err, "stuck for good", "signal at least one")
-		a.mustPost(func(s *sideway.Batch) { write(s) })
-		a.sent(1, sideway.OpWrite)
 	}
 }
 

@@ -101,7 +101,7 @@ func (b *RecvBatch) Post() error {
 	if q == nil {
 		return b.refuse(errNoQueue)
 	}
-	plain := b.plain()
+	plain := b.plain(0)
 	if !plain {
 		if err := b.checkAll(); err != nil {
 			return b.refuse(err)
