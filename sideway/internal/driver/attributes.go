@@ -39,6 +39,8 @@ type Quirks struct {
 	// CutsReads: a read whose resent answer comes out of sequence is given up, but completes
 	// with success. The QP then stops.
 	CutsReads bool
+	// UsesThreads: a post leaves its work to kernel threads, which may wait for the poster's processor.
+	UsesThreads bool
 }
 
 // Limits converts to sideway.Limits, which documents it.

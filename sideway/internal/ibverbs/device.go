@@ -187,7 +187,7 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 		},
 	}
 	rxe := isRXE(attrs)
-	attrs.Quirks = driver.Quirks{FreesSlotsEarly: rxe, CopiesOnPoll: !rxe, LooseWindows: rxe, CutsReads: rxe}
+	attrs.Quirks = driver.Quirks{FreesSlotsEarly: rxe, CopiesOnPoll: !rxe, LooseWindows: rxe, CutsReads: rxe, UsesThreads: rxe}
 	d.known.Store(&attrs)
 	return attrs, nil
 }

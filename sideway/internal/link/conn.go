@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/turns"
 )
 
@@ -210,6 +211,7 @@ func (c *Conn) Start(h Handler) error {
 		return errors.New("a connection is started once, after Open")
 	}
 	c.handler, c.live = h, true
+	c.spinner.offers.early = bridge.QuirksOf(c.Device()).UsesThreads
 	c.kicked.Store(false) // Accept may have taken the kick
 	c.nap = time.NewTimer(time.Hour)
 	c.nap.Stop()

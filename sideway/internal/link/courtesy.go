@@ -25,33 +25,41 @@ type courtesy struct {
 
 var threads courtesy
 
-// offers are the yields of one spin.
+// offers are a connection's yields.
 type offers struct {
-	halfway  time.Time // to the first
-	patience time.Duration
-	slow     bool
+	early   bool          // a spin begins with one, for the device's threads
+	halfway time.Duration // the uptime at threadPolls/2
+	spin    time.Duration // how long a whole spin takes; 0 until one has been timed
+
+	yielded, slow bool // in the latest spin
 }
 
-// due reports whether to yield after so many polls. The first ones read no clock.
+// due reports whether to yield after so many polls.
 func (o *offers) due(polls int) bool {
-	if polls == threadPolls/2 {
-		o.halfway = time.Now()
-	}
-	return polls%threadPolls == threadPolls-1 && !o.slow && !threads.busy.Load()
+	return polls%threadPolls == 0 && (polls > 0 || o.early && o.spin > 0) && !o.slow && !threads.busy.Load()
 }
 
-func (o *offers) yield() {
-	began := time.Now()
-	if o.patience == 0 {
-		o.patience = max(slowYield, began.Sub(o.halfway)*(2*spinPolls/threadPolls))
+func (o *offers) yield(polls int) {
+	began := uptime()
+	if polls == threadPolls {
+		o.timed(began - o.halfway)
 	}
 	yieldThread()
-	o.slow = time.Since(began) >= o.patience
+	o.yielded, o.slow = true, uptime()-began >= max(o.spin, slowYield)
 }
 
-func (o *offers) end() {
-	if o.patience != 0 {
+// timed takes how long threadPolls/2 polls took. The quickest were not interrupted.
+func (o *offers) timed(took time.Duration) {
+	if whole := took * (2 * spinPolls / threadPolls); o.spin == 0 || whole < o.spin {
+		o.spin = whole
+	}
+}
+
+// begin records the spin before, which at its own end would have delayed the caller's answer.
+func (o *offers) begin() {
+	if o.yielded {
 		threads.record(o.slow)
+		o.yielded, o.slow = false, false
 	}
 }
 

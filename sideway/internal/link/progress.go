@@ -12,9 +12,9 @@ import (
 )
 
 const (
-	// A nap doubles for as long as callers keep polling, since each costs a thread's wake-up.
+	// A nap grows for as long as callers keep polling, since each costs a thread's wake-up.
 	minNap = time.Millisecond
-	maxNap = 16 * time.Millisecond
+	maxNap = 64 * time.Millisecond
 	// maxBatches of completions are taken in one go.
 	maxBatches = 16
 	// drainTimeout is for a device that no longer flushes.
@@ -184,7 +184,7 @@ func (c *Conn) startNap() {
 func (c *Conn) endNap() {
 	c.napping = false
 	if c.visited && !c.armed.Load() {
-		c.napTime = min(2*c.napTime, maxNap)
+		c.napTime = min(4*c.napTime, maxNap)
 		c.startNap()
 	} else {
 		c.napTime = minNap

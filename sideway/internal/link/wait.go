@@ -16,16 +16,15 @@ type waiter struct {
 // closed first. It needs the lock, and releases it meanwhile. Whatever makes cond ready must be
 // done under the lock, or be followed by Lock and Unlock. It allocates nothing if cond is a pointer.
 func (c *Conn) Wait(cond Condition, cancel <-chan struct{}) bool {
-	if cond.Ready() {
-		return true
-	}
-	if rested := c.rest(); (c.Poll() || rested) && cond.Ready() || c.spin(cond) {
-		return true
-	}
+	return cond.Ready() || c.Spin(cond) || c.Park(cond, cancel)
+}
+
+// Park is the second half of Wait, for after a Spin that has failed.
+func (c *Conn) Park(cond Condition, cancel <-chan struct{}) bool {
 	w := c.newWaiter(cond)
 	ready := false
 	for canceled := false; !ready && !canceled; ready = cond.Ready() {
-		canceled = c.park(w, cancel)
+		canceled = c.sleep(w, cancel)
 		if !cond.Ready() {
 			c.drain()
 		}
@@ -45,7 +44,7 @@ func (c *Conn) newWaiter(cond Condition) *waiter {
 	return w
 }
 
-func (c *Conn) park(w *waiter, cancel <-chan struct{}) (canceled bool) {
+func (c *Conn) sleep(w *waiter, cancel <-chan struct{}) (canceled bool) {
 	c.parked = append(c.parked, w)
 	c.chooseListener()
 	c.Unlock()
@@ -67,9 +66,12 @@ func (c *Conn) park(w *waiter, cancel <-chan struct{}) (canceled bool) {
 }
 
 func (c *Conn) wakeReady() {
-	if len(c.parked) == 0 {
-		return
+	if len(c.parked) > 0 {
+		c.wakeParked()
 	}
+}
+
+func (c *Conn) wakeParked() {
 	c.parked = slices.DeleteFunc(c.parked, func(w *waiter) bool {
 		ready := w.cond.Ready()
 		if ready {
