@@ -11,7 +11,7 @@ import (
 // Send sends a message. Up to the eager limit it returns once the message is copied, and above
 // that once the peer has received it. If the error is the context's, the peer never gets it.
 func (e *Endpoint) Send(ctx context.Context, message []byte) error {
-	_, err := e.Do(ctx, Op{kind: KindSend, bytes: message})
+	_, err := e.do(ctx, &Op{kind: KindSend, bytes: message})
 	return err
 }
 
@@ -19,7 +19,7 @@ func (e *Endpoint) Send(ctx context.Context, message []byte) error {
 // *TruncatedError. After the last message of a peer that has shut down, the error is io.EOF.
 // A context that ends loses no message: one that has begun to arrive is finished and returned.
 func (e *Endpoint) Recv(ctx context.Context, p []byte) (int, error) {
-	return e.Do(ctx, Op{kind: KindRecv, bytes: p})
+	return e.do(ctx, &Op{kind: KindRecv, bytes: p})
 }
 
 // RecvMessage is Recv into new memory of the message's size, which the peer chooses, up to
@@ -61,30 +61,35 @@ func (e *Endpoint) do(ctx context.Context, op *Op) (int, error) {
 		return 0, err
 	}
 	e.link.Lock()
-	defer e.link.Unlock()
-	size, err := e.admit(op)
-	if err != nil {
-		return 0, err
-	}
-	// The usual send needs no task.
-	if op.kind == KindSend && e.out.sends.head == nil && !e.controlWaits() && e.working() && e.putMessage(op.bytes) {
+	n, err := e.admit(op)
+	switch {
+	case err != nil:
+	case op.kind == KindSend && n <= e.eagerLimit && e.out.sends.head == nil && !e.controlWaits() && e.working() && e.putMessage(op.bytes):
+		// The usual send needs no task.
 		e.bindings.Sends.count(nil)
 		e.flush()
-		return size, nil
-	}
-	t := e.pool.get(op, size)
-	if e.begin(t); !t.done {
-		e.hurry()
-		if !e.link.Wait(t, ctx.Done()) {
-			e.cancel(t, ctx.Err())
-			e.advance()
-			e.link.Wait(t, nil)
+	default:
+		t := e.pool.get(op, n)
+		if e.begin(t); !t.done {
+			e.beforeWait()
 		}
+		if !t.done && !e.link.Spin(t) {
+			e.await(ctx, t)
+		}
+		n, err, op.bytes, op.notice = t.moved(), t.err, t.bytes, t.notice
+		e.pool.put(t)
 	}
-	n, err := t.moved(), t.err
-	op.bytes, op.notice = t.bytes, t.notice
-	e.pool.put(t)
+	e.link.Unlock()
 	return n, err
+}
+
+// await parks until a task has ended. Only this asks for ctx.Done, which may allocate.
+func (e *Endpoint) await(ctx context.Context, t *task) {
+	if !e.link.Park(t, ctx.Done()) {
+		e.cancel(t, ctx.Err())
+		e.advance()
+		e.link.Wait(t, nil)
+	}
 }
 
 var (

@@ -143,13 +143,13 @@ func (e *Endpoint) install(p plan) error {
 	if bridge.QuirksOf(e.Device()).CutsReads {
 		e.rma.witness = part(e.rma.bounce[0], p.eagerLimit, 1) // a bounce buffer needs no room for headers
 	}
-	e.in.frames, e.in.reposts = buffers(p.Recvs), e.link.QP().RecvBatch()
+	e.in.frames, e.in.batch = buffers(p.Recvs), e.link.QP().RecvBatch()
 	e.in.granted = credits{p.Recvs, maxNotices, window}
 	for i := range e.in.frames {
-		e.in.repost(i)
+		e.in.emptied = append(e.in.emptied, i)
 	}
 	e.bindings.Shared.add(e)
-	return e.in.reposts.Post()
+	return e.in.repost()
 }
 
 // Connect asks the listener for a connection, with up to MaxConnectData bytes of data, and waits

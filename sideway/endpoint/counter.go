@@ -52,9 +52,12 @@ func (c *Counter) Reset() {
 }
 
 func (c *Counter) count(err error) {
-	if c == nil {
-		return
+	if c != nil {
+		c.add(err)
 	}
+}
+
+func (c *Counter) add(err error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if err == nil {

@@ -142,7 +142,9 @@ type handler Endpoint
 
 func (h *handler) Completed(done []sideway.Completion) {
 	e := (*Endpoint)(h)
-	e.connect()
+	if e.phase == connecting {
+		e.connect()
+	}
 	for i := range done {
 		switch d := &done[i]; {
 		case d.Status() != sideway.StatusSuccess: // Ended follows
@@ -163,11 +165,17 @@ func (h *handler) Ended(err error) {
 
 // advance does all that can be done now. It follows every change, before the lock is released.
 func (e *Endpoint) advance() {
-	e.match()
-	if e.phase == ended {
+	if e.mayMatch() {
+		e.match()
+	}
+	switch {
+	case e.phase == ended:
 		e.announceEnd()
-	} else if e.working() {
+	case !e.working():
+	case e.out.holdsAny() || e.rma.queue.head != nil || e.exit.leaving:
 		e.transmit()
+	default:
+		e.flush()
 	}
 }
 

@@ -38,12 +38,16 @@ func (e *Endpoint) reserve(n int) bool {
 
 // putRecord adds a record to the open frame, if there is room, and returns its body to fill.
 func (e *Endpoint) putRecord(t recordType, bodyLen int) ([]byte, bool) {
-	if !e.reserve(recordHeaderLen + bodyLen) {
+	tx, size, cost := &e.tx, recordHeaderLen+bodyLen, 0
+	if t.isData() {
+		cost = size
+	}
+	if tx.credits.bytes < cost || !e.reserve(size) {
 		return nil, false
 	}
-	tx := &e.tx
+	tx.credits.bytes -= cost
 	start := len(tx.open)
-	tx.open = tx.open[:start+recordHeaderLen+bodyLen]
+	tx.open = tx.open[:start+size]
 	putRecordHeader(tx.open[start:], t, bodyLen)
 	if t == recordMessage {
 		tx.hasData = true
@@ -60,16 +64,25 @@ func (e *Endpoint) flush() {
 	if due && e.reserve(0) || tx.open != nil && (tx.urgent || e.sq.retired >= tx.pacer) {
 		e.seal()
 	}
-	e.ring()
+	if e.sq.batch.Len() > 0 {
+		e.ring()
+	}
 	e.link.Expect(e.rma.inFlight > 0)
 	e.link.Attend(tx.open != nil || e.posts > 0 || due && e.creditsDue() || e.controlWaits() || e.exit.leaving || e.bindings.Shared != nil)
 }
 
-// hurry sends what is held, for a caller that is about to wait, perhaps for the answer to it.
-func (e *Endpoint) hurry() {
-	if e.tx.open != nil && e.working() {
+// beforeWait sends what is held, since the wait may be for the answer to it, and does what would
+// otherwise delay the next send.
+func (e *Endpoint) beforeWait() {
+	if !e.working() {
+		return
+	}
+	if e.tx.open != nil {
 		e.tx.urgent = true
 		e.flush()
+	}
+	if len(e.in.emptied) >= e.self.frames/4 {
+		e.restock()
 	}
 }
 
@@ -78,10 +91,13 @@ func (e *Endpoint) hurry() {
 func (e *Endpoint) seal() bool {
 	tx, q := &e.tx, &e.sq
 	last := tx.credits.frames == 1
-	if tx.credits.frames == 0 || last && e.in.reposts.Len() == 0 || q.full() {
+	if tx.credits.frames == 0 || last && e.in.freeFrames() == 0 || q.full() {
 		return false
 	}
-	putFrameHeader(tx.open, e.returnCredits(last))
+	if last || len(e.in.emptied) >= e.self.frames/3 {
+		e.restock()
+	}
+	putFrameHeader(tx.open, e.in.returnCredits())
 	tx.credits.frames--
 
 	id, frame := q.nextID(), tx.frames[tx.current]
@@ -110,23 +126,16 @@ func (e *Endpoint) seal() bool {
 // creditsDue reports whether the peer is owed enough to deserve a frame for that alone.
 func (e *Endpoint) creditsDue() bool {
 	in := &e.in
-	return in.reposts.Len() >= e.self.frames/2 || in.owed.bytes >= e.self.window/4 || in.owed.notices >= maxNotices/4
+	return in.freeFrames() >= e.self.frames/2 || in.owed.bytes >= e.self.window/4 || in.owed.notices >= maxNotices/4
 }
 
-// returnCredits hands back what is owed. Frames are posted again some at a time, which keeps
-// that call off most round trips.
-func (e *Endpoint) returnCredits(all bool) credits {
-	in := &e.in
-	c := in.owed
-	if n := in.reposts.Len(); all || n >= e.self.frames/4 {
-		if err := in.reposts.Post(); err != nil {
-			e.link.Fail(err)
-		}
-		c.frames = n
+// restock posts the emptied frames again. A quarter of them is worth that before a wait, where it
+// delays no message, and a third before a send, which spares their credits a frame of their own.
+func (e *Endpoint) restock() {
+	e.in.owed.frames += len(e.in.emptied)
+	if err := e.in.repost(); err != nil {
+		e.link.Fail(err)
 	}
-	in.owed = credits{}
-	in.granted.add(c)
-	return c
 }
 
 func (c *credits) add(more credits) {

@@ -11,10 +11,11 @@ import (
 // whether or not there is a receive, so a slow program never holds up control records.
 type inbox struct {
 	frames  []sideway.Buffer
-	reposts *sideway.RecvBatch // frames that were emptied
-	granted credits            // what the peer may still send
-	owed    credits            // bytes and notices that have made room, unknown to the peer
-	broken  bool               // by the peer, so that nothing more is believed
+	emptied []int // frames that are to be posted again
+	batch   *sideway.RecvBatch
+	granted credits // what the peer may still send
+	owed    credits // room that was made, unknown to the peer
+	broken  bool    // by the peer, so that nothing more is believed
 
 	backlog  bytes.Buffer // message and offer records that have no receive yet
 	consumed uint64       // bytes that have left it
@@ -36,7 +37,24 @@ type offer struct {
 	withdrawn bool
 }
 
-func (in *inbox) repost(frame int) { in.reposts.Recv(recvID|uint64(frame), in.frames[frame]) }
+// freeFrames counts those that the peer has no credit for, posted again or not.
+func (in *inbox) freeFrames() int { return in.owed.frames + len(in.emptied) }
+
+func (in *inbox) repost() error {
+	for _, frame := range in.emptied {
+		in.batch.Recv(recvID|uint64(frame), in.frames[frame])
+	}
+	in.emptied = in.emptied[:0]
+	return in.batch.Post()
+}
+
+// returnCredits hands back what is owed.
+func (in *inbox) returnCredits() credits {
+	c := in.owed
+	in.owed = credits{}
+	in.granted.add(c)
+	return c
+}
 
 // received takes a frame.
 func (e *Endpoint) received(d *sideway.Completion) {
@@ -51,7 +69,7 @@ func (e *Endpoint) received(d *sideway.Completion) {
 	} else {
 		err = e.takeFrame(in.frames[frame].Bytes()[:d.Len()])
 	}
-	if in.repost(frame); err != nil {
+	if in.emptied = append(in.emptied, frame); err != nil {
 		in.broken = true
 		e.link.Fail(err)
 	}
@@ -71,10 +89,16 @@ func (e *Endpoint) takeFrame(frame []byte) error {
 	}
 	for len(records) > 0 {
 		r, err := parseRecord(records)
-		if err != nil {
-			return err
+		switch {
+		case err != nil:
+		case e.exit.peerEnded && !r.typ().settlesOffer():
+			err = protocolErrorf("the peer sent a record of type %d after its end", r.typ())
+		case r.typ().isData():
+			err = e.takeData(r)
+		default:
+			err = e.takeControl(r)
 		}
-		if err := e.takeRecord(r); err != nil {
+		if err != nil {
 			return err
 		}
 		records = records[len(r):]
@@ -82,7 +106,7 @@ func (e *Endpoint) takeFrame(frame []byte) error {
 	return nil
 }
 
-func (e *Endpoint) takeRecord(r record) error {
+func (e *Endpoint) takeControl(r record) error {
 	in := &e.in
 	switch r.typ() {
 	case recordTaken, recordDropped:
@@ -93,12 +117,6 @@ func (e *Endpoint) takeRecord(r record) error {
 			in.offers[r.slot()].withdrawn = true
 			e.dropIfWithdrawn(r.slot())
 		}
-		return nil
-	}
-	if e.exit.peerEnded {
-		return protocolErrorf("the peer sent a record of type %d after its end", r.typ())
-	}
-	switch r.typ() {
 	case recordEnd:
 		if in.offered != 0 {
 			return protocolErrorf("the peer ended with an offer open")
@@ -113,8 +131,6 @@ func (e *Endpoint) takeRecord(r record) error {
 			return protocolErrorf("the peer sent a notice without a credit")
 		}
 		in.notices.push(binary.BigEndian.Uint64(r.body()))
-	default:
-		return e.takeData(r)
 	}
 	return nil
 }

@@ -6,6 +6,11 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
+// mayMatch reports whether there is anything for match to give.
+func (e *Endpoint) mayMatch() bool {
+	return e.in.backlog.Len() > 0 || e.in.notices.count > 0 || e.exit.leaving
+}
+
 // match gives the receives that wait what has arrived, in order, and after that the end.
 func (e *Endpoint) match() {
 	in := &e.in
@@ -109,8 +114,11 @@ func (e *Endpoint) deliver(t *task, message []byte) {
 	} else {
 		copy(t.bytes, message)
 	}
-	t.decided = true
-	e.settle(e.inTurn(t))
+	if t.decided = true; e.in.matched.head == nil {
+		e.report(t) // it holds nothing, and no receive is before it
+	} else {
+		e.settle(e.inTurn(t))
+	}
 }
 
 // fetch begins to read the backlog's first offer into a receive.

@@ -53,6 +53,31 @@ func TestSmallMessagesAllocateNothing(t *testing.T) {
 	require.NoError(t, failed)
 }
 
+func TestCreditsRideOnTheMessagesOfARally(t *testing.T) {
+	const rounds = 100
+	for _, frames := range []int{4, 5, 6, 7, 16, 255} {
+		ctx, cfg, p := linktest.Context(t), endpoint.Config{Frames: frames, EagerLimit: 64}, make([]byte, 8)
+		a, b := pairOf(t, cfg, cfg)
+		echoed := start(func() (err error) {
+			for i, p := 0, make([]byte, len(p)); i < rounds && err == nil; i++ {
+				if _, err = b.Recv(ctx, p); err == nil {
+					err = b.Send(ctx, p)
+				}
+			}
+			return err
+		})
+		for i := range rounds {
+			require.NoError(t, a.Send(ctx, pattern(i, len(p))))
+			_, err := a.Recv(ctx, p)
+			require.NoError(t, err)
+			require.Equal(t, pattern(i, len(p)), p)
+		}
+		require.NoError(t, <-echoed)
+		require.EqualValues(t, rounds, endpoint.StateOf(a).Requests, "with %d frames", frames)
+		require.EqualValues(t, rounds, endpoint.StateOf(b).Requests, "with %d frames", frames)
+	}
+}
+
 func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
 	const window, size, count = 8 << 10, 1020, 40
 	ctx := linktest.Context(t)

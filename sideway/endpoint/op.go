@@ -105,33 +105,30 @@ var (
 )
 
 // check returns the size of the operation's memory. With a nil pd, buffers may be of any.
-func (op *Op) check(pd *sideway.PD) (int, error) {
-	if op.kind == 0 {
+func (op *Op) check(pd *sideway.PD) (size int, err error) {
+	switch size = len(op.bytes); {
+	case op.kind == 0:
 		return 0, errZeroOp
+	case op.kind == KindRead || op.kind == KindWrite:
+		size, err = op.checkTransfer(pd)
+	case op.notifies:
+		err = errNotify
+	case op.buffer != sideway.Buffer{}:
+		if err = op.checkBuffer(op.buffer, pd); err == nil && size != op.buffer.Len() {
+			err = errUnchecked
+		}
 	}
-	size, err := op.measure(pd)
 	if err != nil {
 		return 0, fmt.Errorf("cannot %v: %w", op.kind, err)
 	}
 	return size, nil
 }
 
-func (op *Op) measure(pd *sideway.PD) (size int, err error) {
-	oneSided := op.kind == KindRead || op.kind == KindWrite
-	if op.notifies && !oneSided {
-		return 0, errNotify
+func (op *Op) checkTransfer(pd *sideway.PD) (size int, err error) {
+	if err := op.checkBuffer(op.buffer, pd); err != nil {
+		return 0, err
 	}
-	if size = len(op.bytes); op.buffer != (sideway.Buffer{}) {
-		if err := op.checkBuffer(op.buffer, pd); err != nil {
-			return 0, err
-		}
-		if size = op.buffer.Len(); !oneSided && len(op.bytes) != size {
-			return 0, errUnchecked
-		}
-	}
-	if !oneSided {
-		return size, nil
-	}
+	size = max(len(op.bytes), op.buffer.Len()) // an unchecked MR has no bytes
 	if err := checkRemote(op.remote, size); err != nil {
 		return 0, err
 	}

@@ -29,6 +29,10 @@ func (s *slotSet) add(slot int)      { *s |= 1 << slot }
 func (s *slotSet) remove(slot int)   { *s &^= 1 << slot }
 func (s *slotSet) has(slot int) bool { return *s&(1<<slot) != 0 }
 
+func (out *outbox) holdsAny() bool {
+	return out.sends.head != nil || out.notices.head != nil || out.revokes.head != nil || out.withdraw|out.taken|out.dropped != 0
+}
+
 func (e *Endpoint) controlWaits() bool {
 	out := &e.out
 	return out.withdraw|out.taken|out.dropped != 0 || out.notices.head != nil && e.tx.credits.notices > 0
@@ -86,24 +90,9 @@ func (e *Endpoint) putMessages() {
 	}
 }
 
-// putData is putRecord for what the peer may have to keep.
-func (e *Endpoint) putData(t recordType, bodyLen int) ([]byte, bool) {
-	if e.tx.credits.bytes < recordHeaderLen+bodyLen {
-		return nil, false
-	}
-	body, ok := e.putRecord(t, bodyLen)
-	if ok {
-		e.tx.credits.bytes -= recordHeaderLen + bodyLen
-	}
-	return body, ok
-}
-
-// putMessage puts a message whole, if it is small and there is room.
+// putMessage puts a small message whole, if there is room.
 func (e *Endpoint) putMessage(p []byte) bool {
-	if len(p) > e.eagerLimit {
-		return false
-	}
-	body, ok := e.putData(recordMessage, len(p))
+	body, ok := e.putRecord(recordMessage, len(p))
 	copy(body, p)
 	return ok
 }
@@ -132,7 +121,7 @@ func (e *Endpoint) putOffer(t *task) bool {
 	t.slot, t.offered = bits.TrailingZeros64(^uint64(out.used)), true
 	out.offers[t.slot] = t
 	out.used.add(t.slot)
-	body, _ := e.putData(recordOffer, offerLen)
+	body, _ := e.putRecord(recordOffer, offerLen)
 	_, _ = from.AppendBinary(append(body[:0], byte(t.slot))) // fails only for a wrong range
 	return true
 }

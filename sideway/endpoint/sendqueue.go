@@ -48,10 +48,8 @@ func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
 func (e *Endpoint) ring() {
 	if e.link.Err() != nil {
 		e.sq.batch.Discard() // a later completion would stand for the requests that were refused
-	} else if e.sq.batch.Len() > 0 {
-		if err := e.sq.batch.Post(); err != nil {
-			e.link.Fail(err)
-		}
+	} else if err := e.sq.batch.Post(); err != nil {
+		e.link.Fail(err)
 	}
 }
 

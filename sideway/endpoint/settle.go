@@ -20,7 +20,10 @@ func (e *Endpoint) begin(t *task) {
 	default:
 		e.beginTransfer(t)
 	}
-	e.advance()
+	// The usual receive has nothing to do but wait.
+	if t.posted || !t.kind.receives() || e.mayMatch() {
+		e.advance()
+	}
 }
 
 func (e *Endpoint) adopt(t *task) {

@@ -105,9 +105,8 @@ func (l *taskList) remove(t *task) {
 }
 
 // pop removes the oldest task, or returns nil.
-func (l *taskList) pop() *task {
-	t := l.head
-	if t != nil {
+func (l *taskList) pop() (t *task) {
+	if t = l.head; t != nil {
 		l.remove(t)
 	}
 	return t

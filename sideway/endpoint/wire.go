@@ -142,6 +142,11 @@ const (
 	recordClosed                     // the sender of this will begin no more receives
 )
 
+// isData reports whether the receiver may have to keep the record, which therefore costs credits.
+func (t recordType) isData() bool { return t == recordMessage || t == recordOffer }
+
+func (t recordType) settlesOffer() bool { return t >= recordTaken && t <= recordDropped }
+
 const (
 	offerLen  = 1 + sideway.RemoteBufferSize
 	noticeLen = 8
