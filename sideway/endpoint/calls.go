@@ -61,25 +61,27 @@ func (e *Endpoint) do(ctx context.Context, op *Op) (int, error) {
 		return 0, err
 	}
 	e.link.Lock()
-	n, err := e.admit(op)
-	switch {
-	case err != nil:
-	case op.kind == KindSend && n <= e.eagerLimit && e.out.sends.head == nil && !e.controlWaits() && e.working() && e.putMessage(op.bytes):
-		// The usual send needs no task.
+	defer e.link.Unlock()
+	size, err := e.admit(op)
+	if err != nil {
+		return 0, err
+	}
+	// The usual send needs no task.
+	if op.kind == KindSend && size <= e.eagerLimit && e.out.sends.head == nil && !e.controlWaits() && e.working() && e.putMessage(op.bytes) {
 		e.bindings.Sends.count(nil)
 		e.flush()
-	default:
-		t := e.pool.get(op, n)
-		if e.begin(t); !t.done {
-			e.beforeWait()
-		}
-		if !t.done && !e.link.Spin(t) {
-			e.await(ctx, t)
-		}
-		n, err, op.bytes, op.notice = t.moved(), t.err, t.bytes, t.notice
-		e.pool.put(t)
+		return size, nil
 	}
-	e.link.Unlock()
+	t := e.pool.get(op, size)
+	if e.begin(t); !t.done {
+		e.beforeWait()
+	}
+	if !t.done && !e.link.Spin(t) {
+		e.await(ctx, t)
+	}
+	n, err := t.moved(), t.err
+	op.bytes, op.notice = t.bytes, t.notice
+	e.pool.put(t)
 	return n, err
 }
 

@@ -29,37 +29,52 @@ var threads courtesy
 type offers struct {
 	early   bool          // a spin begins with one, for the device's threads
 	halfway time.Duration // the uptime at threadPolls/2
-	spin    time.Duration // how long a whole spin takes; 0 until one has been timed
+	spin    time.Duration // how long a whole spin takes
+	// trusted says that spin was timed since the last long yield. An early yield may end each
+	// spin before it is timed, so a wrong time would stay, and hide slow yields.
+	trusted bool
 
 	yielded, slow bool // in the latest spin
 }
 
+// begin records a spin before that had no slow yield. At its own end that would have delayed
+// the caller's answer.
+func (o *offers) begin() {
+	if o.yielded && !o.slow {
+		threads.record(false)
+	}
+	o.yielded, o.slow = false, false
+}
+
 // due reports whether to yield after so many polls.
 func (o *offers) due(polls int) bool {
-	return polls%threadPolls == 0 && (polls > 0 || o.early && o.spin > 0) && !o.slow && !threads.busy.Load()
+	return polls%threadPolls == 0 && (polls > 0 || o.early && o.trusted) && !o.slow && !threads.busy.Load()
 }
 
 func (o *offers) yield(polls int) {
 	began := uptime()
 	if polls == threadPolls {
-		o.timed(began - o.halfway)
+		o.polled(began - o.halfway)
 	}
 	yieldThread()
-	o.yielded, o.slow = true, uptime()-began >= max(o.spin, slowYield)
+	if o.took(uptime() - began); o.slow {
+		threads.record(true)
+	}
 }
 
-// timed takes how long threadPolls/2 polls took. The quickest were not interrupted.
-func (o *offers) timed(took time.Duration) {
+// polled takes how long threadPolls/2 polls took. The quickest were not interrupted.
+func (o *offers) polled(took time.Duration) {
 	if whole := took * (2 * spinPolls / threadPolls); o.spin == 0 || whole < o.spin {
 		o.spin = whole
 	}
+	o.trusted = true
 }
 
-// begin records the spin before, which at its own end would have delayed the caller's answer.
-func (o *offers) begin() {
-	if o.yielded {
-		threads.record(o.slow)
-		o.yielded, o.slow = false, false
+// took takes how long a yield took.
+func (o *offers) took(d time.Duration) {
+	o.yielded = true
+	if d >= slowYield {
+		o.slow, o.trusted = d >= o.spin, false
 	}
 }
 

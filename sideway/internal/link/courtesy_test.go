@@ -25,18 +25,27 @@ func TestYieldingPausesAfterManySlowYieldsButNotAfterRareOnes(t *testing.T) {
 	})
 }
 
-func TestOnlyATimedSpinOnADeviceWithThreadsBeginsWithAYield(t *testing.T) {
+func TestSpinBeginsWithAYieldOnlyForDeviceThreadsAndWhileItsTimeIsTrusted(t *testing.T) {
 	defer threads.busy.Store(threads.busy.Swap(false))
-	early, usual := offers{early: true}, offers{}
-	require.False(t, early.due(0), "nothing would tell a slow yield yet")
-	for _, o := range []*offers{&early, &usual} {
-		for _, took := range []time.Duration{50 * time.Microsecond, 2 * time.Microsecond, time.Millisecond} {
-			o.timed(took)
-		}
-		require.Equal(t, 256*time.Microsecond, o.spin)
-		require.False(t, o.due(1))
-	}
-	require.True(t, early.due(0))
+	const interrupted, quick, slice = time.Millisecond, 2 * time.Microsecond, 3 * time.Millisecond
+	var usual offers
+	usual.polled(quick)
 	require.False(t, usual.due(0))
 	require.True(t, usual.due(threadPolls))
+
+	o := offers{early: true}
+	require.False(t, o.due(0))
+	o.polled(interrupted)
+	require.True(t, o.due(0))
+	o.took(slice)
+	require.False(t, o.slow)
+	require.False(t, o.due(0), "the spin must be timed again")
+
+	o.polled(quick)
+	o.polled(interrupted)
+	o.took(quick)
+	require.True(t, o.due(0))
+	o.took(slice)
+	require.True(t, o.slow)
+	require.False(t, o.due(threadPolls))
 }

@@ -22,8 +22,8 @@
 // A caller that waits polls for itself: it spins for a moment, then arms the CQ and parks. While
 // callers keep coming the CQ stays unarmed, which spares each message an interrupt and a
 // hand-off, and the connection's goroutine only looks in now and then, to take over once they
-// have gone. That takes from 1 to 128 ms, the longer they had kept coming. Work that cannot wait
-// so long, and for which nobody is in Wait, is announced with [Conn.Attend].
+// have gone. Its naps grow from 1 to 64 ms while they last. Work that cannot wait so long, and
+// for which nobody is in Wait, is announced with [Conn.Attend].
 //
 // # The end
 //

@@ -207,6 +207,7 @@ func (c *Conn) run() {
 			}
 		case <-c.nap.C:
 			c.Lock()
+			c.drain() // the callers that earn another nap may have gone long ago
 			c.endNap()
 		case <-c.watch.timer.C:
 			c.Lock()

@@ -11,9 +11,9 @@ type scheduler struct {
 	spinning atomic.Int32
 	limit    atomic.Int32 // of spinning, as of the last look
 	crowded  atomic.Bool
-	// firstLook is after how many polls a spin asks contended. That takes as long as several, so
-	// each look in a row that finds processors to spare puts it off further.
-	firstLook atomic.Int32
+	// gap is after how many polls a connection asks contended again. That takes as long as
+	// several, so each look in a row that finds processors to spare puts the next off further.
+	gap atomic.Int32
 
 	mu      sync.Mutex
 	samples [2]metrics.Sample
@@ -48,8 +48,8 @@ func (s *scheduler) note(crowded bool, maxProcs int32) {
 	s.crowded.Store(crowded)
 	s.limit.Store(maxProcs - 1)
 	if crowded || maxProcs == 1 {
-		s.firstLook.Store(0)
+		s.gap.Store(0)
 	} else {
-		s.firstLook.Store(min(2*s.firstLook.Load()+lookPolls, spinPolls/2))
+		s.gap.Store(min(2*s.gap.Load()+lookPolls, spinPolls))
 	}
 }

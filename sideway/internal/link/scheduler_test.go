@@ -12,14 +12,14 @@ func TestLooksComeLaterWhileProcessorsAreSpareAndAtOnceWhenNot(t *testing.T) {
 		for range 20 {
 			s.note(false, 2)
 		}
-		require.EqualValues(t, spinPolls/2, s.firstLook.Load())
+		require.EqualValues(t, spinPolls, s.gap.Load())
 	}
 	calm()
 	s.note(true, 2)
-	require.Zero(t, s.firstLook.Load())
+	require.Zero(t, s.gap.Load())
 	s.note(false, 2)
-	require.EqualValues(t, lookPolls, s.firstLook.Load())
+	require.EqualValues(t, lookPolls, s.gap.Load())
 	calm()
 	s.note(false, 1)
-	require.Zero(t, s.firstLook.Load(), "the only processor is never spare")
+	require.Zero(t, s.gap.Load(), "the only processor is never spare")
 }

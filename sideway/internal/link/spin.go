@@ -30,6 +30,7 @@ func uptime() time.Duration { return time.Since(started) }
 type spinner struct {
 	active       bool
 	skip, missed int
+	sinceLook    int // polls
 	rested       time.Duration
 	offers       offers
 }
@@ -67,15 +68,16 @@ func (c *Conn) Spin(cond Condition) bool {
 
 // pollUntil is the spin itself. One that others have cut short was not in vain.
 func (c *Conn) pollUntil(cond Condition) (ready, inVain bool) {
-	offers, polls := &c.spinner.offers, 0
+	s, offers, polls := &c.spinner, &c.spinner.offers, 0
 	offers.begin()
-	for yields, look := 0, int(processors.firstLook.Load()); !ready && polls < spinPolls && yields <= maxYields; polls++ {
+	for yields, look := 0, max(int(processors.gap.Load())-s.sinceLook, 0); !ready && polls < spinPolls && yields <= maxYields; polls++ {
 		changed := c.giveWay()
-		if polls == look {
-			if look = 2*polls + lookPolls; processors.contended() {
+		if s.sinceLook++; polls == look {
+			if processors.contended() {
 				c.yieldGoroutine()
 				yields, changed = yields+1, true
 			}
+			look, s.sinceLook = polls+max(polls+lookPolls, int(processors.gap.Load())), 0
 		}
 		if polls%restPolls == restPolls-1 && c.rest() {
 			changed = true
