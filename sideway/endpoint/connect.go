@@ -265,10 +265,15 @@ func (e *Endpoint) start(err error) error {
 // connect enters the connected phase. The first completion may come before start gets to it.
 func (e *Endpoint) connect() {
 	if e.phase == connecting {
-		e.phase, e.exit.announces = connected, true
-		e.bindings.Events.put(Event{Type: EventConnected, Endpoint: e})
-		e.advance()
+		e.becomeConnected()
 	}
+}
+
+// becomeConnected stands apart so that connect, which each completion passes, is inlined.
+func (e *Endpoint) becomeConnected() {
+	e.phase, e.exit.announces = connected, true
+	e.bindings.Events.put(Event{Type: EventConnected, Endpoint: e})
+	e.advance()
 }
 
 // rejection keeps the connection manager's error behind ours, for Dial to try no further address.

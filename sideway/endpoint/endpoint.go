@@ -142,9 +142,7 @@ type handler Endpoint
 
 func (h *handler) Completed(done []sideway.Completion) {
 	e := (*Endpoint)(h)
-	if e.phase == connecting {
-		e.connect()
-	}
+	e.connect()
 	for i := range done {
 		switch d := &done[i]; {
 		case d.Status() != sideway.StatusSuccess: // Ended follows
@@ -163,7 +161,8 @@ func (h *handler) Ended(err error) {
 	e.end(err)
 }
 
-// advance does all that can be done now. It follows every change, before the lock is released.
+// advance does all that can be done now. It follows every change that may give it work,
+// before the lock is released.
 func (e *Endpoint) advance() {
 	if e.mayMatch() {
 		e.match()
