@@ -8,6 +8,7 @@ linters:
   enable:
     - bidichk
     - copyloopvar
+    - depguard
     - durationcheck
     - errorlint
     - gocheckcompilerdirectives
@@ -19,6 +20,45 @@ linters:
     - revive
     - unconvert
   settings:
+    # Imports point one way; docs/architecture.md shows the floors.
+    depguard:
+      rules:
+        values:
+          files: ["**/mtu/*.go", "**/gid/*.go", "**/ah/*.go", "**/qpstate/*.go"]
+          deny:
+            - pkg: github.com/rdma/rdma/sideway
+              desc: mtu, gid, ah and qpstate need no device
+        drivers:
+          files: ["**/sideway/internal/driver/**", "!$test"]
+          list-mode: lax
+          allow: [github.com/rdma/rdma/sideway/internal/driver]
+          deny:
+            - pkg: github.com/rdma/rdma/sideway
+              desc: a driver lies under sideway, and imports nothing above it
+        verbs:
+          files: ["**/sideway/*.go", "!**/cmd/**", "!$test"]
+          list-mode: lax
+          allow:
+            - github.com/rdma/rdma/sideway/internal/driver
+            - github.com/rdma/rdma/sideway/internal/bridge
+          deny:
+            - pkg: github.com/rdma/rdma/sideway/
+              desc: package sideway imports only its drivers and the bridge
+        protocols:
+          files:
+            - "**/sideway/connecter/**"
+            - "**/sideway/rsocket/**"
+            - "**/sideway/endpoint/**"
+            - "**/sideway/internal/engine/**"
+            - "!$test"
+          deny:
+            - pkg: github.com/rdma/rdma/sideway/internal/driver/
+              desc: what lies over sideway reaches a device through it, and names no driver
+        rigs:
+          files: ["$all", "!$test", "!**/sideway/internal/rig/**"]
+          deny:
+            - pkg: github.com/rdma/rdma/sideway/internal/rig
+              desc: only tests and other rigs import a test rig
     nolintlint:
       require-explanation: true
       require-specific: true

@@ -43,7 +43,7 @@ test-races: ## a million wake-up races for each way of waiting, on soft0; not pa
 	SIDEWAY_DEVICE=soft0 go test -count=1 -run TestWaitLosesNoWakeUp ./sideway -races 1000000
 
 test-abi: deps ## the cgo core against the installed RDMA headers
-	SIDEWAY_DEVICE=soft0 go test -count=1 -tags abi $(TESTFLAGS) ./sideway/internal/ibverbs
+	SIDEWAY_DEVICE=soft0 go test -count=1 -tags abi $(TESTFLAGS) ./sideway/internal/driver/ibverbs
 
 test-rxevm: deps ## rxevm itself
 	go test -count=1 -tags qemu $(TESTFLAGS) ./cmd/rxevm
@@ -65,9 +65,9 @@ mutants: deps rxevm ## break the transition table and soft0, and require that th
 
 SOAK ?= 20m
 soak: deps rxevm ## SOAK of mixed traffic, kills, loss and flaps, on soft0 and on rxe0 at once
-	SIDEWAY_DEVICE=soft0 go test -count=1 -timeout 0 -v ./sideway/internal/soak -soak $(SOAK) & soft=$$!; \
+	SIDEWAY_DEVICE=soft0 go test -count=1 -timeout 0 -v ./sideway/internal/rig/soak -soak $(SOAK) & soft=$$!; \
 	SIDEWAY_DEVICE=rxe0 go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $(lastword $(KERNELS)) -timeout 0" \
-		./sideway/internal/soak -soak $(SOAK); rxe=$$?; wait $$soft && exit $$rxe
+		./sideway/internal/rig/soak -soak $(SOAK); rxe=$$?; wait $$soft && exit $$rxe
 
 check-install: ## go get and go install the module from outside, by git and by a file proxy
 	.ci/check-install

@@ -10,8 +10,8 @@ import (
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/cpeer"
-	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/internal/rig/cpeer"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func TestImmediateDataIsHostOrderInGoAndNetworkOrderForACPeer(t *testing.T) {

@@ -17,7 +17,7 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/ibverbs"
-	"github.com/rdma/rdma/sideway/internal/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 const (

@@ -7,13 +7,13 @@ import (
 )
 
 var (
-	null        = suite{dir: "sideway/internal/nulldev", slowStart: true} // it compiles the device
-	soft        = suite{dir: "sideway/internal/soft"}
+	null        = suite{dir: "sideway/internal/rig/nulldev", slowStart: true} // it compiles the device
+	soft        = suite{dir: "sideway/internal/driver/soft"}
 	streamSoft  = suite{dir: "sideway/rsocket"}
 	streamRXE   = suite{dir: "sideway/rsocket", guest: true}
 	cmRXE       = suite{dir: "sideway/cm", guest: true}
 	endpointRXE = suite{dir: "sideway/endpoint", guest: true}
-	commandRXE  = suite{dir: "sideway/internal/rxebench", guest: true}
+	commandRXE  = suite{dir: "sideway/internal/rig/rxebench", guest: true}
 )
 
 const (

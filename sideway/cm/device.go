@@ -10,7 +10,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/ibverbs"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
 // manager is the connection manager that an id belongs to.

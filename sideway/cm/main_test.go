@@ -18,7 +18,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 const (

@@ -7,7 +7,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 // watchKernel returns a check that the kernel holds as many objects as now.

@@ -10,7 +10,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func init() {

@@ -13,7 +13,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
-	"github.com/rdma/rdma/sideway/internal/rxetest"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func TestAcrossALink(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 // Shape describes a software device. Each field that is left zero is as on soft0, but

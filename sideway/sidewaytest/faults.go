@@ -4,7 +4,7 @@ import (
 	"syscall"
 
 	"github.com/rdma/rdma/gid"
-	"github.com/rdma/rdma/sideway/internal/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 // Call is a kind of call that reaches a device, once the library's own checks have passed.

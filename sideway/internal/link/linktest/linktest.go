@@ -14,7 +14,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 // Patience is how long a test waits for what must happen.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 // These tests check what reaches libibverbs for features that Soft-RoCE cannot run or show.

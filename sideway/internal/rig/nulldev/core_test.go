@@ -16,8 +16,8 @@ import (
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/ibverbs"
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 // These tests call the cgo core directly, for what no kernel of ours can show.

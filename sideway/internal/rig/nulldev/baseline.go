@@ -2,7 +2,7 @@
 
 package nulldev
 
-// #cgo CFLAGS: -I${SRCDIR}/../ibverbs
+// #cgo CFLAGS: -I${SRCDIR}/../../driver/ibverbs
 // #include "baseline.h"
 import "C"
 

@@ -10,7 +10,7 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 func TestEveryBenchmarkedLoopDoesItsWorkWithoutAllocating(t *testing.T) {

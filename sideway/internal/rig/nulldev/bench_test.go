@@ -8,7 +8,7 @@ import (
 	"testing"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 // Benchmarks are named Case/parameters/impl=name, and those that differ only in impl are

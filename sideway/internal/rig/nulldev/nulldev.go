@@ -66,7 +66,7 @@ func Load(ctx context.Context, dir string, vintage Vintage) error {
 	path := filepath.Join(dir, "libibverbs.so.1")
 	args := []string{
 		"-O2", "-g", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fno-semantic-interposition",
-		"-I", filepath.Join(filepath.Dir(thisFile), "../ibverbs"),
+		"-I", filepath.Join(filepath.Dir(thisFile), "../../driver/ibverbs"),
 		"-DSYSFS=" + strconv.Quote(filepath.Join(dir, "sysfs")),
 		"-Wl,-soname,libibverbs.so.1,--version-script,versions.map",
 		"-o", path, "device.c", "objects.c", "poll.c", "queues.c",

@@ -11,7 +11,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 const message = nulldev.Message

@@ -11,7 +11,7 @@ import (
 
 	"go.uber.org/goleak"
 
-	"github.com/rdma/rdma/sideway/internal/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
 )
 
 // oldLibrary is set in the process that runs the tests of an old libibverbs.
