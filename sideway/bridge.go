@@ -15,6 +15,10 @@ func init() {
 	}
 	bridge.DriverOf = func(dev bridge.Device) driver.Device { return dev.(*Device).drv }
 	bridge.QuirksOf = func(dev bridge.Device) driver.Quirks { return dev.(*Device).quirks }
+	bridge.InlineUpTo = func(dev bridge.Device, wish int) (int, error) { return dev.(*Device).inlineUpTo(wish) }
+	bridge.AllocUnmappable = func(pd bridge.PD, size int, access Access) (bridge.MR, func(), error) {
+		return pd.(*PD).allocUnmappable(size, access)
+	}
 	bridge.Use = func(dev bridge.Device, f func(driver.Device) error) error {
 		d := dev.(*Device)
 		if err := d.obj.enter("use device"); err != nil {

@@ -17,6 +17,7 @@ type Device struct {
 	info   DeviceInfo
 	attrs  DeviceAttributes
 	quirks driver.Quirks
+	inline inlineLimit
 	ports  portCache
 	events eventQueue
 	cqs    sync.Map    // of *CQ, to fail them when the device fails
@@ -84,6 +85,9 @@ func openDriver(name string, open driver.Opener) (*Device, error) {
 	if err != nil {
 		_ = drv.Close() // the query's error says more
 		return nil, driverError(name, "query device", err, "", nil)
+	}
+	if raw.Quirks.MisreportsWindows {
+		raw.Features.MemoryWindows = probeWindows(drv)
 	}
 	d.drv, d.info, d.quirks = drv, deviceInfo(drv.Info()), raw.Quirks
 	d.attrs = DeviceAttributes{

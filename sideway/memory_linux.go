@@ -23,6 +23,10 @@ func allocMemory(size int) (memory, error) {
 	if size < mapThreshold {
 		return heapMemory(size), nil
 	}
+	return allocOffHeap(size)
+}
+
+func allocOffHeap(size int) (memory, error) {
 	mem, err := mapMemory(size, uintptr(size), 0)
 	if err != nil {
 		return memory{}, fmt.Errorf("the system cannot give %d bytes: %w", size, err)

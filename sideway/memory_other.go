@@ -17,6 +17,9 @@ func allocMemory(size int) (memory, error) {
 	return heapMemory(size), nil
 }
 
+// allocOffHeap uses the heap after all: only the software device runs here.
+func allocOffHeap(size int) (memory, error) { return allocMemory(size) }
+
 func allocHugeMemory(int) (memory, error) {
 	return memory{}, fmt.Errorf("%w: huge pages need Linux; use AllocMR", errors.ErrUnsupported)
 }

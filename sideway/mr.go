@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"runtime"
+	"sync"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -62,7 +63,7 @@ type MR struct {
 type origin uint8
 
 const (
-	allocated origin = iota // ours, and never unmapped
+	allocated origin = iota // ours, and never unmapped while a request can name it
 	borrowed                // the caller's, who may unmap it after Close
 	unchecked               // perhaps not even readable by the CPU
 )
@@ -79,6 +80,18 @@ func (pd *PD) AllocMR(size int, access Access) (*MR, error) {
 // translations in a large pool. They must have been reserved (vm.nr_hugepages). Linux only.
 func (pd *PD) AllocHugeMR(size int, access Access) (*MR, error) {
 	return pd.allocMR(size, access, allocHugeMemory)
+}
+
+// allocUnmappable makes a buffer for the library's own use; see bridge.Buffer. The memory
+// stays as it is when the MR closes, and is freed by unmap.
+func (pd *PD) allocUnmappable(size int, access Access) (mr *MR, unmap func(), err error) {
+	mr, err = pd.allocMR(size, access|RelaxedOrdering, func(size int) (memory, error) {
+		mem, err := allocOffHeap(size)
+		unmap = sync.OnceFunc(mem.discard)
+		mem.retire = func() {}
+		return mem, err
+	})
+	return mr, unmap, err
 }
 
 func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, error)) (*MR, error) {

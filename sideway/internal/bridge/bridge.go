@@ -1,5 +1,5 @@
-// Package bridge lets cm, endpoint and sidewaytest reach the driver behind a sideway.Device
-// without sideway exporting it. Package sideway sets the functions when it loads.
+// Package bridge lets the packages over sideway reach what it does not export, such as
+// the driver behind a Device. Package sideway sets the functions when it loads.
 package bridge
 
 import "github.com/rdma/rdma/sideway/internal/driver"
@@ -23,6 +23,9 @@ var (
 	DriverOf func(Device) driver.Device
 	// QuirksOf returns the habits of a device.
 	QuirksOf func(Device) driver.Quirks
+	// InlineUpTo returns wish, or less if an RC QP of the device cannot have that much inline
+	// data. It makes trial QPs only until it knows the answer, which the device remembers.
+	InlineUpTo func(dev Device, wish int) (int, error)
 	// Use calls f with the driver behind a device, whose Close waits until f returns.
 	// It fails if the device is closed already.
 	Use func(dev Device, f func(driver.Device) error) error

@@ -23,24 +23,8 @@ type DeviceAttributes struct {
 	ClockKHz        uint64 // of completion timestamps; 0 when unknown
 	Limits          Limits
 	Features        Features
-	Quirks          Quirks
-}
-
-// Quirks are the habits of a device that the packages above must work around.
-type Quirks struct {
-	// FreesSlotsEarly: a request leaves its queue when it finishes, not when it is polled.
-	FreesSlotsEarly bool
-	// CopiesOnPoll: a small message may travel in its completion, and reach the receive
-	// buffer only when that is polled, whether the MR is still registered or not.
-	CopiesOnPoll bool
-	// LooseWindows: a window's key reaches the whole region behind it, and a bind is run
-	// again, to fail, when what was posted before it is resent.
-	LooseWindows bool
-	// CutsReads: a read whose resent answer comes out of sequence is given up, but completes
-	// with success. The QP then stops.
-	CutsReads bool
-	// UsesThreads: a post leaves its work to kernel threads, which may wait for the poster's processor.
-	UsesThreads bool
+	Provider        Provider
+	Quirks          Quirks // the provider's, less those that the driver has removed
 }
 
 // Limits converts to sideway.Limits, which documents it.

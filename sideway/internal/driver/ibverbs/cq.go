@@ -36,7 +36,7 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	if isRXE(attrs) {
+	if attrs.Quirks.BrokenPolling {
 		c.poller.method = C.SW_POLL_RXE
 	}
 	if config.Extended {

@@ -136,16 +136,6 @@ func (d *device) attributes() (driver.DeviceAttributes, error) {
 	return d.Query()
 }
 
-// The vendors whose providers need care.
-const (
-	softRoCE = 0xffffff
-	broadcom = 0x14e4
-)
-
-// isRXE reports whether this is Soft-RoCE. Its provider, in versions still in wide use,
-// corrupts some extended calls and reports success, and no call tells its version.
-func isRXE(attrs driver.DeviceAttributes) bool { return attrs.VendorID == softRoCE }
-
 func (d *device) Query() (driver.DeviceAttributes, error) {
 	var extended C.struct_sw_ibv_device_attr_ex
 	if err := errnoOf(C.sw_query_device(d.context, &extended)); err != nil {
@@ -186,8 +176,12 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 			Timestamps:     extended.completion_timestamp_mask != 0,
 		},
 	}
-	rxe := isRXE(attrs)
-	attrs.Quirks = driver.Quirks{FreesSlotsEarly: rxe, CopiesOnPoll: !rxe, LooseWindows: rxe, CutsReads: rxe, UsesThreads: rxe}
+	vendor := attrs.VendorID
+	if vendor == 0 { // mana reports none
+		vendor = d.sysfs().pciVendor()
+	}
+	attrs.Provider = driver.ProviderOf(vendor, attrs.PartID)
+	attrs.Quirks = attrs.Provider.Quirks()
 	d.known.Store(&attrs)
 	return attrs, nil
 }

@@ -107,13 +107,13 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex) error {
 		return refusal(err)
 	}
 	q.raw = &raw.qp_base
-	if attrs.VendorID == broadcom {
-		return nil // its wr_complete finishes only the last request of a list, so all go classically
+	if attrs.Quirks.BrokenBuilders {
+		return nil // every request takes the classic path
 	}
 	// Binds are declared so that the queue is sized for them, but take the classic path.
 	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^C.SW_IBV_QP_EX_WITH_BIND_MW) &^ C.sw_missing_builders(raw)
 	q.sender.max_list = C.SW_MAX_LIST
-	if isRXE(attrs) { // before rdma-core 64, both calls that take a list send wrong lengths
+	if attrs.Quirks.BrokenListSetters {
 		q.sender.max_list = 1
 	}
 	return nil
@@ -130,7 +130,7 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 	}
 	// Soft-RoCE in Linux 6.12 notes where its send queue starts before it drops the unfinished
 	// sends, and would run their blank slots after the next connect. A second RESET notes it again.
-	if device, err := q.device.attributes(); err != nil || !isRXE(device) {
+	if device, err := q.device.attributes(); err != nil || !device.Quirks.NeedsRepeatedReset {
 		return err
 	}
 	return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))

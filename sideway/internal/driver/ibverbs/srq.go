@@ -30,8 +30,7 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 func (s *srq) Query() (driver.SRQAttributes, error) {
 	var attr C.struct_sw_ibv_srq_attr
 	err := errnoOf(C.sw_query_srq(s.raw, &attr))
-	// At creation, an older Soft-RoCE reports only what was asked for.
-	if attrs, err := s.device.attributes(); err == nil && !isRXE(attrs) {
+	if attrs, err := s.device.attributes(); err == nil && !attrs.Quirks.UnderstatesSRQ {
 		attr.max_wr, attr.max_sge = s.granted.max_wr, s.granted.max_sge
 	}
 	return driver.SRQAttributes{MaxWR: int(attr.max_wr), MaxSGE: int(attr.max_sge), Limit: int(attr.srq_limit)}, err

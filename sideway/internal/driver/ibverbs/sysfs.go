@@ -43,6 +43,12 @@ func (s sysfs) place() (address string, node int) {
 	return "", -1
 }
 
+// pciVendor returns the vendor id of the device's PCI function, or 0.
+func (s sysfs) pciVendor() uint32 {
+	id, _ := strconv.ParseUint(readAttribute(string(s), "device/vendor"), 0, 32)
+	return uint32(id)
+}
+
 func (s sysfs) port(port uint8) string {
 	return filepath.Join(string(s), "ports", strconv.Itoa(int(port)))
 }
