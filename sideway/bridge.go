@@ -27,6 +27,14 @@ func init() {
 		defer d.obj.leave()
 		return f(d.drv)
 	}
+	bridge.UseQP = func(of bridge.QP, f func(driver.QP) error) error {
+		qp := of.(*QP)
+		if err := qp.obj.enter("use QP"); err != nil {
+			return err
+		}
+		defer qp.obj.leave()
+		return f(qp.drv)
+	}
 	bridge.Works = func(dev bridge.Device) bool {
 		return !dev.(*Device).fatal.Load() && bridge.Use(dev, func(driver.Device) error { return nil }) == nil
 	}

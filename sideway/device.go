@@ -41,6 +41,9 @@ type DeviceAttributes struct {
 	ClockKHz        uint64 // the rate of completion timestamps; 0 when unknown
 	Limits          Limits
 	Features        Features
+	// Isolation says why a software device cannot reach other processes. It is empty on
+	// one that can, and on every real device.
+	Isolation string
 }
 
 // Limits are the largest sizes and counts that a device takes.
@@ -92,6 +95,7 @@ func openDriver(name string, open driver.Opener) (*Device, error) {
 	d.drv, d.info, d.quirks = drv, deviceInfo(drv.Info()), raw.Quirks
 	d.attrs = DeviceAttributes{
 		Firmware:        raw.Firmware,
+		Isolation:       raw.Isolation,
 		VendorID:        raw.VendorID,
 		PartID:          raw.PartID,
 		HardwareVersion: raw.HardwareVersion,

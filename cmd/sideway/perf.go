@@ -102,8 +102,8 @@ func (p *perfCommand) run(ctx context.Context) (err error) {
 	switch {
 	case p.loopback:
 		return side.Loopback(ctx, p.plan)
-	case strings.Contains(side.Device.Attributes().Firmware, "this process only"):
-		return errors.Errorf("%s is %s; use --loopback, or see `sideway doctor`", side.Device.Name(), side.Device.Attributes().Firmware)
+	case side.Device.Attributes().Isolation != "":
+		return errors.Errorf("%s reaches this process only: %s; use --loopback, or see `sideway doctor`", side.Device.Name(), side.Device.Attributes().Isolation)
 	case p.host == "":
 		return p.serve(ctx, side, r)
 	}

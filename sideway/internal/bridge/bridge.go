@@ -10,6 +10,11 @@ type Device interface {
 	Close() error
 }
 
+// QP is always a *sideway.QP.
+type QP interface {
+	Close() error
+}
+
 // Object is something that is still open on a device.
 type Object struct {
 	Kind    string
@@ -29,6 +34,8 @@ var (
 	// Use calls f with the driver behind a device, whose Close waits until f returns.
 	// It fails if the device is closed already.
 	Use func(dev Device, f func(driver.Device) error) error
+	// UseQP is Use for the driver behind a *sideway.QP.
+	UseQP func(qp QP, f func(driver.QP) error) error
 	// Works reports whether a device is neither closed nor has had its fatal event.
 	Works func(Device) bool
 	// Track makes a device record where each later object is made.

@@ -16,6 +16,7 @@ type DeviceInfo struct {
 // DeviceAttributes are the fixed facts of an open device.
 type DeviceAttributes struct {
 	Firmware        string
+	Isolation       string // why a software device cannot reach other processes
 	VendorID        uint32
 	PartID          uint32
 	HardwareVersion uint32

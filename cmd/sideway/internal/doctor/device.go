@@ -3,7 +3,6 @@ package doctor
 import (
 	"context"
 	"net/netip"
-	"strings"
 	"syscall"
 
 	"github.com/pkg/errors"
@@ -52,7 +51,8 @@ func (e *exam) ports(ctx context.Context, dev *sideway.Device) (works bool) {
 
 // sharing tells whether the software device reaches other processes.
 func (e *exam) sharing(dev *sideway.Device) {
-	if _, why, alone := strings.Cut(dev.Attributes().Firmware, "this process only: "); alone {
+	why := dev.Attributes().Isolation
+	if why != "" {
 		e.add(Warn, "processes", "in every process, set SIDEWAY_SOFT_DIR to the same short path, of a folder of yours with mode 0700", "it cannot reach other processes: %s", why)
 	} else {
 		e.ok("processes", "it reaches this user's other processes")

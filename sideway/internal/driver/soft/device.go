@@ -185,11 +185,11 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	if err := d.enter(CallQueryDevice); err != nil {
 		return driver.DeviceAttributes{}, err
 	}
-	firmware := "software"
+	attrs := driver.DeviceAttributes{Firmware: "software", Ports: uint8(len(d.ports)), Limits: d.limits, Features: d.features}
 	if c.isolated != nil {
-		firmware = fmt.Sprintf("software, this process only: %v", c.isolated)
+		attrs.Isolation = c.isolated.Error()
 	}
-	return driver.DeviceAttributes{Firmware: firmware, Ports: uint8(len(d.ports)), Limits: d.limits, Features: d.features}, nil
+	return attrs, nil
 }
 
 // enterPort begins a call about a port.

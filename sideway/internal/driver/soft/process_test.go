@@ -129,7 +129,7 @@ func TestWithoutAFolderTheDeviceStillServesItsProcess(t *testing.T) {
 		require.ErrorContains(t, err, DirVariable)
 
 		p := newPeer(t, Default())
-		require.Contains(t, must(p.ctx.Query()).Firmware, err.Error())
+		require.Contains(t, must(p.ctx.Query()).Isolation, err.Error())
 		x, _ := pair(p, p, qpstate.RC)
 		x.post(Request{Op: driver.OpWrite, At: 8, Spans: []Span{word}})
 		p.succeed(1)
