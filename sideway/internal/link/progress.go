@@ -19,6 +19,10 @@ const (
 	maxBatches = 16
 	// drainTimeout is for a device that no longer flushes.
 	drainTimeout = 10 * time.Second
+	// refusalGrace is how long a side whose QP has stopped by itself waits for the peer to
+	// disconnect first. If the device has refused a request, our disconnect could overtake that
+	// answer and flush the request, and the peer would never learn the cause.
+	refusalGrace = 250 * time.Millisecond
 )
 
 var (
@@ -127,6 +131,8 @@ func (c *Conn) dispatch(done []sideway.Completion) {
 		d := &done[i]
 		if d.Status() != sideway.StatusSuccess && c.err == nil {
 			c.Fail(c.explain(d))
+		} else if isRefusal(d) && errors.Is(c.err, errDisconnected) {
+			c.err = c.explain(d) // the refusal is why the peer has disconnected
 		}
 		if d.ID == probeID {
 			c.watch.probing = false
@@ -146,6 +152,8 @@ func (c *Conn) dispatch(done []sideway.Completion) {
 // explain returns the cause of the first request that failed.
 func (c *Conn) explain(d *sideway.Completion) error {
 	switch {
+	case isRefusal(d):
+		return fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err())
 	case c.id.Err() != nil:
 		return c.idError()
 	case c.portIsDown():
@@ -157,6 +165,9 @@ func (c *Conn) explain(d *sideway.Completion) error {
 	}
 	return fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err())
 }
+
+// isRefusal reports whether the peer's device has refused a request's key or range.
+func isRefusal(d *sideway.Completion) bool { return d.Status() == sideway.StatusRemoteAccessError }
 
 func (c *Conn) portIsDown() bool {
 	port, err := c.Device().QueryPort(c.Port())
@@ -227,6 +238,15 @@ func (c *Conn) run() {
 
 // finish gets all memory back from the device, and tells the Handler.
 func (c *Conn) finish() {
+	c.Lock()
+	stopped := errors.Is(c.err, errFlushed)
+	c.Unlock()
+	if stopped {
+		select {
+		case <-c.id.Done():
+		case <-time.After(refusalGrace):
+		}
+	}
 	c.Disconnect()
 	if Control(c.drainQP) != nil {
 		_ = c.qp.Close() // the last resort, whose failure Close reports
