@@ -50,6 +50,7 @@ type Report struct {
 	Ops      []Outcome
 	Arrivals []Arrival
 	EOF      bool
+	Dropped  bool // the end has dropped messages whose sends had succeeded
 }
 
 // How an Actor ends its connection.
@@ -145,13 +146,20 @@ func (a *Actor) Finish(how int, r *Report) error {
 	} else if how == breaks && a.ep.Shutdown(canceled()) == nil {
 		err = errors.New("a shutdown with no time has succeeded")
 	}
+	if errors.Is(err, endpoint.ErrShutdown) {
+		r.Dropped, err = true, nil
+	}
 	r.EOF = errors.Is(<-drained, io.EOF)
 	if err := errors.Join(err, a.ctx.Err(), a.collect(r)); err != nil {
 		return err
 	}
 	<-a.ep.Done()
 	r.Ops, r.Arrivals = a.ops, append(r.Arrivals, rest...)
-	if err := a.ep.Close(); err != nil || a.queue.Poll(make([]endpoint.Completion, 1)) == 0 {
+	err = a.ep.Close()
+	if errors.Is(err, endpoint.ErrShutdown) {
+		r.Dropped, err = true, nil
+	}
+	if err != nil || a.queue.Poll(make([]endpoint.Completion, 1)) == 0 {
 		return err
 	}
 	return errors.New("there are more completions than operations")

@@ -67,7 +67,7 @@ func (e *Endpoint) do(ctx context.Context, op *Op) (int, error) {
 		return 0, err
 	}
 	// The usual send needs no task.
-	if op.kind == KindSend && size <= e.eagerLimit && e.out.sends.head == nil && !e.controlWaits() && e.working() && e.putMessage(op.bytes) {
+	if op.kind == KindSend && size <= e.eagerLimit && e.out.sends.head == nil && e.rma.hasPosted(e.rma.lastWrite) && !e.controlWaits() && e.working() && e.putMessage(op.bytes) {
 		e.bindings.Sends.count(nil)
 		e.flush()
 		return size, nil
@@ -127,7 +127,7 @@ func (e *Endpoint) Cancel(id uint64) bool { return e.cancelPosted(nil, id) }
 func (e *Endpoint) cancelPosted(of *SharedReceiver, id uint64) bool {
 	e.link.Lock()
 	defer e.link.Unlock()
-	t := e.live.find(func(t *task) bool { return t.posted && t.id == id && t.shared == of && t.canceled == nil })
+	t := e.byID.take(&e.live, cancelKey{id, of != nil})
 	if t != nil {
 		e.cancel(t, context.Canceled)
 		e.advance()

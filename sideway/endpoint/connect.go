@@ -96,7 +96,6 @@ type plan struct {
 	link.Queues
 	eagerLimit int
 	chunk      int
-	mr         *sideway.MR // the frames, and the bounce buffers
 }
 
 // open makes the device's objects.
@@ -115,8 +114,7 @@ func (e *Endpoint) open() (p plan, err error) {
 			e.Device().Name(), p.Sends, p.Recvs, port.MaxMessageSize, minSends, minFrames, minEagerLimit+frameOverhead)
 	}
 	return p, link.Control(func() (err error) {
-		p.mr, err = e.link.PD().AllocMR((2*p.Recvs+bounceBuffers)*stride(p.eagerLimit), sideway.LocalWrite)
-		e.mem.keep(p.mr)
+		e.mem.buffers, err = bridge.NewBuffer(e.link.PD(), (2*p.Recvs+bounceBuffers)*stride(p.eagerLimit), sideway.LocalWrite)
 		return err
 	})
 }
@@ -128,7 +126,7 @@ func (e *Endpoint) install(p plan) error {
 	cut := 0
 	buffers := func(n int) (all []sideway.Buffer) {
 		for range n {
-			all = append(all, p.mr.Range(cut, p.eagerLimit+frameOverhead))
+			all = append(all, e.mem.buffers.MR.Range(cut, p.eagerLimit+frameOverhead))
 			cut += stride(p.eagerLimit)
 		}
 		return all

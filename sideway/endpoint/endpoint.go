@@ -34,8 +34,9 @@ type Endpoint struct {
 
 	pool      taskPool
 	live      taskList // every task that was not reported yet
-	transmits int      // those of them that are no receives
-	posts     int      // those of them that no caller waits for
+	byID      cancelIndex
+	transmits int // those of them that are no receives
+	posts     int // those of them that no caller waits for
 
 	sq   sendQueue
 	tx   transmitter

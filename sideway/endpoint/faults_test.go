@@ -136,7 +136,7 @@ func TestNoMessageIsReceivedPastOneThatWasCutOff(t *testing.T) {
 	require.ErrorIs(t, err, syscall.ECONNRESET)
 }
 
-func TestMessagesOvertakeALongTransfer(t *testing.T) {
+func TestMessagesOvertakeALongRead(t *testing.T) {
 	cfg, dev := onDevice(t, sidewaytest.Shape{})
 	far, _ := onDevice(t, sidewaytest.Shape{})
 	cfg, q := queued(cfg)
@@ -147,7 +147,7 @@ func TestMessagesOvertakeALongTransfer(t *testing.T) {
 		blocks[i] = block
 	}
 	release := dev.Hold()
-	require.NoError(t, a.Post(1, endpoint.WriteBlocks(blocks)))
+	require.NoError(t, a.Post(1, endpoint.ReadBlocks(blocks)))
 	require.NoError(t, a.Send(t.Context(), []byte("hello")))
 	require.EqualValues(t, 192+1, endpoint.StateOf(a).Requests)
 	release()

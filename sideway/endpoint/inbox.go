@@ -19,9 +19,12 @@ type inbox struct {
 
 	backlog  bytes.Buffer // message and offer records that have no receive yet
 	consumed uint64       // bytes that have left it
-	offers   [maxOffers]offer
-	offered  slotSet
-	notices  fifo[uint64]
+	// cut is set once the end has dropped an offer. Nothing from cutAt on may then be received.
+	cut     bool
+	cutAt   uint64
+	offers  [maxOffers]offer
+	offered slotSet
+	notices fifo[uint64]
 
 	recvs       taskList
 	noticeRecvs taskList
@@ -160,7 +163,7 @@ func (e *Endpoint) takeData(r record) error {
 	if r.typ() == recordOffer {
 		in.offers[r.slot()] = offer{from: from, at: in.consumed + uint64(in.backlog.Len())}
 		in.offered.add(r.slot())
-	} else if in.backlog.Len() == 0 {
+	} else if in.backlog.Len() == 0 && !in.cut {
 		if t := e.nextRecv(); t != nil {
 			in.owed.bytes += len(r)
 			e.deliver(t, r.body())
@@ -178,6 +181,9 @@ func (e *Endpoint) dropIfWithdrawn(slot int) {
 		in.backlog.Bytes()[o.at-in.consumed] = byte(recordVoid)
 		in.offered.remove(slot)
 		e.out.dropped.add(slot)
+		if e.exit.endPut && (!in.cut || o.at < in.cutAt) {
+			in.cut, in.cutAt = true, o.at
+		}
 	}
 }
 

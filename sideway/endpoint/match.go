@@ -34,6 +34,8 @@ func (e *Endpoint) match() {
 	}
 }
 
+func (in *inbox) isPastCut() bool { return in.cut && in.consumed >= in.cutAt }
+
 func (in *inbox) first() record {
 	p := in.backlog.Bytes()
 	return p[:recordLen(p)]
@@ -50,7 +52,7 @@ func (e *Endpoint) matchFirst() bool {
 	in := &e.in
 	r := in.first()
 	switch {
-	case r.typ() == recordVoid:
+	case r.typ() == recordVoid, r.typ() == recordMessage && in.isPastCut():
 		in.consume(r)
 		return true
 	case r.typ() == recordOffer && !e.working():
@@ -59,6 +61,8 @@ func (e *Endpoint) matchFirst() bool {
 			e.dropBacklog()
 		}
 		return false
+	case in.isPastCut():
+		return false // the peer is about to withdraw this offer too
 	}
 	t := e.nextRecv()
 	if t == nil {

@@ -67,6 +67,7 @@ func (e *Endpoint) newRegion(register func() (*sideway.MR, error)) (*sideway.MR,
 
 // memory is what an endpoint has registered.
 type memory struct {
+	buffers    *bridge.Buffer[*sideway.MR] // the frames, and the bounce buffers
 	useWindows bool
 	windows    []*sideway.MW // that are not bound
 	chores     fifo[*task]
@@ -105,7 +106,7 @@ func (m *memory) close() (err error) {
 	for _, mr := range m.regions {
 		err = cmp.Or(err, mr.Close())
 	}
-	return err
+	return cmp.Or(err, m.buffers.Close())
 }
 
 func (e *Endpoint) suitsWindow(t *task) bool {

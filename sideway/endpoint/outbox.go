@@ -15,6 +15,8 @@ type outbox struct {
 	notices taskList // reads and writes whose data is on its way, or there
 	revokes taskList // sends whose window is still bound
 
+	copied uint64 // messages, ever
+
 	offers   [maxOffers]*task
 	used     slotSet // of offers
 	withdraw slotSet // of ours, to be asked back
@@ -81,7 +83,7 @@ func (e *Endpoint) putNotices() bool {
 }
 
 func (e *Endpoint) putMessages() {
-	for sends := &e.out.sends; sends.head != nil; {
+	for sends := &e.out.sends; sends.head != nil && e.rma.hasPosted(sends.head.afterWrite); {
 		t := sends.head
 		if t.size > e.eagerLimit && !e.putOffer(t) || t.size <= e.eagerLimit && !e.putMessage(t.bytes) {
 			return
@@ -93,7 +95,10 @@ func (e *Endpoint) putMessages() {
 // putMessage puts a small message whole, if there is room.
 func (e *Endpoint) putMessage(p []byte) bool {
 	body, ok := e.putRecord(recordMessage, len(p))
-	copy(body, p)
+	if ok {
+		copy(body, p)
+		e.out.copied++
+	}
 	return ok
 }
 
@@ -119,6 +124,7 @@ func (e *Endpoint) putOffer(t *task) bool {
 		from = t.temp.Remote()
 	}
 	t.slot, t.offered = bits.TrailingZeros64(^uint64(out.used)), true
+	t.copiedBefore = out.copied
 	out.offers[t.slot] = t
 	out.used.add(t.slot)
 	body, _ := e.putRecord(recordOffer, offerLen)
@@ -137,6 +143,9 @@ func (e *Endpoint) answered(slot int, taken bool) error {
 	t := out.offers[slot]
 	if t == nil || !taken && t.canceled == nil && !e.exit.forsaken() {
 		return protocolErrorf("the peer answers for slot %d, which has no such offer", slot)
+	}
+	if !taken && e.exit.peerEnded && out.copied > t.copiedBefore {
+		e.exit.loss = errDropped
 	}
 	out.offers[slot] = nil
 	out.used.remove(slot)

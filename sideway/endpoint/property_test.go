@@ -110,7 +110,7 @@ func checkScripts(t *testing.T, cfg endpoint.Config, far *rpc.Client, address st
 		broken := end[0] == breaks || end[1] == breaks
 		for side, r := range reports {
 			require.Equal(t, !broken, r.EOF)
-			require.True(t, explains(reports[1-side].Ops, r.Arrivals, broken), "side %d got other messages than were sent", side)
+			require.True(t, explains(reports[1-side].Ops, r.Arrivals, broken, broken || reports[1-side].Dropped), "side %d got other messages than were sent", side)
 			for _, op := range r.Ops {
 				if end[side] == shutsDown && end[1-side] == waits && op.Kind == endpoint.KindSend {
 					require.True(t, op.Err == "" || op.Canceled, "a shutdown finishes its own side's sends: %s", op.Err)
@@ -120,16 +120,20 @@ func checkScripts(t *testing.T, cfg endpoint.Config, far *rpc.Client, address st
 	})
 }
 
-// explains reports whether the arrivals are the sends that succeeded, in order. After a break they
-// may stop short, and may include sends whose outcome the break has hidden.
-func explains(ops []Outcome, arrivals []Arrival, broken bool) bool {
-	if len(ops) == 0 || broken && len(arrivals) == 0 {
+// explains reports whether the arrivals are the sends that were not canceled, in order and with no
+// gap. They may stop before a send that failed or, if mayStop is set, before any. After a break
+// they may include sends whose outcome the break has hidden, or whose cancel it has.
+func explains(ops []Outcome, arrivals []Arrival, broken, mayStop bool) bool {
+	if len(ops) == 0 || mayStop && len(arrivals) == 0 {
 		return len(arrivals) == 0
 	}
-	op := ops[0]
-	if op.Kind != endpoint.KindSend || op.Canceled || !broken && op.Err != "" {
-		return explains(ops[1:], arrivals, broken)
+	op, rest := ops[0], ops[1:]
+	if op.Kind != endpoint.KindSend || op.Canceled {
+		return explains(rest, arrivals, broken, mayStop)
+	}
+	if op.Err != "" && !broken {
+		return len(arrivals) == 0 && explains(rest, nil, broken, mayStop)
 	}
 	arrived := len(arrivals) > 0 && arrivals[0].Size == op.Size && bytes.HasPrefix(pattern(op.Seed, op.Size), arrivals[0].Start)
-	return arrived && explains(ops[1:], arrivals[1:], broken) || op.Err != "" && explains(ops[1:], arrivals, broken)
+	return arrived && explains(rest, arrivals[1:], broken, mayStop) || op.Err != "" && explains(rest, arrivals, broken, mayStop)
 }

@@ -12,6 +12,7 @@ func (e *Endpoint) begin(t *task) {
 	e.adopt(t)
 	switch t.kind {
 	case KindSend:
+		t.afterWrite = e.rma.lastWrite
 		e.out.sends.push(t)
 	case KindRecv:
 		e.in.recvs.push(t)
@@ -83,6 +84,7 @@ func (e *Endpoint) conclude(t *task) bool {
 }
 
 func (e *Endpoint) report(t *task) {
+	e.byID.remove(t)
 	if e.live.remove(t); t.posted {
 		e.posts--
 	}

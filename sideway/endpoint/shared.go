@@ -22,6 +22,7 @@ type SharedReceiver struct {
 
 	mu        sync.Mutex // taken after an endpoint's lock
 	recvs     taskList
+	byID      cancelIndex
 	pool      taskPool
 	endpoints map[*Endpoint]bool // true for those in hungry
 	hungry    fifo[*Endpoint]    // have a message, and found no receive
@@ -101,7 +102,7 @@ func (s *SharedReceiver) begin(id uint64, op *Op, posted bool) (*task, error) {
 // Cancel cancels a posted receive, on the terms of Endpoint.Cancel.
 func (s *SharedReceiver) Cancel(id uint64) bool {
 	s.mu.Lock()
-	if t := s.recvs.find(func(t *task) bool { return t.posted && t.id == id }); t != nil {
+	if t := s.byID.take(&s.recvs, cancelKey{id, true}); t != nil {
 		defer s.mu.Unlock()
 		s.fail(t, context.Canceled)
 		return true
@@ -143,6 +144,7 @@ func (s *SharedReceiver) Close() error {
 // fail ends a receive that no endpoint has taken.
 func (s *SharedReceiver) fail(t *task, err error) {
 	s.recvs.remove(t)
+	s.byID.remove(t)
 	t.done, t.err = true, err
 	s.finish(t)
 }
@@ -168,7 +170,8 @@ func (s *SharedReceiver) take(e *Endpoint) *task {
 	defer s.mu.Unlock()
 	t := s.recvs.pop()
 	if t != nil {
-		t.taker = e
+		s.byID.remove(t)
+		t.taker, t.seenByIndex = e, false
 	} else if !s.endpoints[e] {
 		s.endpoints[e] = true
 		s.hungry.push(e)

@@ -21,6 +21,7 @@ type exit struct {
 	endAt     uint64 // the count of requests up to the frame with our end; 0 until that is posted
 	peerEnded bool
 	err       error // once ended; nil for a clean end
+	loss      error // of messages whose sends had succeeded, until Shutdown or Close has told of it
 	announces bool  // the event queue is to hear of the end
 
 	// A side that is closed, and still waits to send, says that it will receive no more.
@@ -65,8 +66,8 @@ func (e *Endpoint) Err() error {
 // Shutdown ends the connection in both directions, in order. The sends, reads and writes that have
 // begun are finished first, which may take the peer's receives; later ones fail with ErrShutdown.
 // If it returns nil, each side has every message whose send succeeded, and can still receive them.
-// A large send of the peer's that no receive has taken fails, though small ones behind it may
-// have succeeded. If the context ends first, the connection is broken.
+// A large send of the peer's that no receive has taken fails, and the messages behind it are
+// dropped, which the peer's Shutdown or Close reports. If the context ends first, the connection is broken.
 //
 // Before there is a connection, Shutdown succeeds: it ends the endpoint and frees its memory.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
@@ -76,6 +77,7 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 		return sideway.ErrClosed
 	}
 	err := e.leave(ctx)
+	err = cmp.Or(err, e.takeLoss())
 	early := e.maxMessage == 0
 	e.link.Unlock()
 	if early {
@@ -133,11 +135,20 @@ func (e *Endpoint) Close() error {
 	}
 	err := e.leave(ctx)
 	e.dropBacklog()
+	loss := e.takeLoss()
 	e.link.Unlock()
 	if !reports {
 		err = nil
 	}
-	return cmp.Or(err, e.release(e.link.Close))
+	return cmp.Or(err, loss, e.release(e.link.Close))
+}
+
+var errDropped = fmt.Errorf("%w: messages were dropped, for the peer did not receive a large one before them", ErrShutdown)
+
+func (e *Endpoint) takeLoss() error {
+	loss := e.exit.loss
+	e.exit.loss = nil
+	return loss
 }
 
 // release frees the device's objects, once no task is left.

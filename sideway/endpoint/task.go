@@ -34,6 +34,15 @@ type task struct {
 	canceled error // why the caller wants it back
 	overdue  *overdue
 
+	seenByIndex, indexed bool // see cancelIndex
+
+	// serial counts the endpoint's transfers up to this one.
+	serial uint64
+	// afterWrite is, for a send, the serial of the last write that was begun before it.
+	afterWrite uint64
+	// copiedBefore is, for a send that was offered, how many messages had been copied by then.
+	copiedBefore uint64
+
 	// For a receive of a SharedReceiver.
 	shared *SharedReceiver
 	taker  *Endpoint // guarded by the SharedReceiver
@@ -66,6 +75,7 @@ const (
 	waiting thread = iota
 	matched
 	live
+	sameID
 	threads
 )
 

@@ -15,18 +15,29 @@ const (
 
 // transfers are the reads and writes: the caller's, and those that fetch large messages.
 type transfers struct {
-	queue    taskList
-	chunk    int              // the most bytes in one request
-	inFlight int              // bytes
-	moved    uint64           // bytes, ever
-	bounce   []sideway.Buffer // free ones, through which a small []byte is copied rather than registered
+	queue            taskList
+	begun, lastWrite uint64           // serials
+	chunk            int              // the most bytes in one request
+	inFlight         int              // bytes
+	moved            uint64           // bytes, ever
+	bounce           []sideway.Buffer // free ones, through which a small []byte is copied rather than registered
 
 	// On a device that cuts reads short, one counts only once a later one, into this byte, has
 	// succeeded. An empty write would not do: behind one, Soft-RoCE refuses to answer a read again.
 	witness sideway.Buffer
 }
 
+// hasPosted reports whether the transfers up to a serial are all in the send queue.
+func (rma *transfers) hasPosted(serial uint64) bool {
+	return rma.queue.head == nil || rma.queue.head.serial > serial
+}
+
 func (e *Endpoint) beginTransfer(t *task) {
+	e.rma.begun++
+	t.serial = e.rma.begun
+	if t.kind == KindWrite {
+		e.rma.lastWrite = t.serial
+	}
 	if t.left = t.size; t.left > 0 || t.notifies {
 		e.rma.queue.push(t)
 	} else {
