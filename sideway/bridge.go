@@ -1,6 +1,8 @@
 package sideway
 
 import (
+	"sync"
+
 	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -38,6 +40,9 @@ func init() {
 	bridge.Works = func(dev bridge.Device) bool {
 		return !dev.(*Device).fatal.Load() && bridge.Use(dev, func(driver.Device) error { return nil }) == nil
 	}
+	bridge.Attachments = func(dev bridge.Device) *sync.Map { return &dev.(*Device).attachments }
+	bridge.WatchEvents = func(dev bridge.Device, f func(driver.EventType, uint8)) { dev.(*Device).watcher.Store(&f) }
+	bridge.LockedMemoryLimit = lockedMemoryLimit
 	bridge.Track = func(dev bridge.Device) { dev.(*Device).tree.tracked.Store(true) }
 	bridge.OpenObjects = func(dev bridge.Device) []bridge.Object {
 		var open []bridge.Object

@@ -23,6 +23,10 @@ type Device struct {
 	cqs    sync.Map    // of *CQ, to fail them when the device fails
 	fatal  atomic.Bool // it has had its fatal event
 
+	// For the packages over this one, through the bridge.
+	attachments sync.Map
+	watcher     atomic.Pointer[func(driver.EventType, uint8)]
+
 	channelMu sync.Mutex
 	channel   *CompletionChannel // of the CQs that were given none; made on first use
 }

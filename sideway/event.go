@@ -110,6 +110,9 @@ func (d *Device) onEvent(event driver.EventType, port uint8) {
 		})
 	}
 	d.events.push(Event{Type: EventType(event), Port: port})
+	if watcher := d.watcher.Load(); watcher != nil {
+		(*watcher)(event, port)
+	}
 }
 
 type eventQueue struct {

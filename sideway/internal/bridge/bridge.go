@@ -2,7 +2,12 @@
 // the driver behind a Device. Package sideway sets the functions when it loads.
 package bridge
 
-import "github.com/rdma/rdma/sideway/internal/driver"
+import (
+	"reflect"
+	"sync"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
 
 // Device is always a *sideway.Device, which this package cannot name.
 type Device interface {
@@ -38,8 +43,26 @@ var (
 	UseQP func(qp QP, f func(driver.QP) error) error
 	// Works reports whether a device is neither closed nor has had its fatal event.
 	Works func(Device) bool
+	// Attachments returns where the packages over sideway keep what they know of a device.
+	// Use Attached.
+	Attachments func(Device) *sync.Map
+	// WatchEvents sets the one function that sees each event of a device or its ports, besides
+	// Device.NextEvent. It must neither block nor use the device.
+	WatchEvents func(dev Device, f func(event driver.EventType, port uint8))
+	// LockedMemoryLimit returns how much memory the process may lock without privilege.
+	LockedMemoryLimit func() (bytes uint64, limited bool)
 	// Track makes a device record where each later object is made.
 	Track func(Device)
 	// OpenObjects lists what callers have made on a device and not closed.
 	OpenObjects func(Device) []Object
 )
+
+// Attached returns the device's one value of type T, which it makes on first use.
+func Attached[T any](dev Device, create func() *T) *T {
+	attachments, key := Attachments(dev), reflect.TypeFor[T]()
+	once, ok := attachments.Load(key)
+	if !ok {
+		once, _ = attachments.LoadOrStore(key, sync.OnceValue(create))
+	}
+	return once.(func() *T)()
+}
