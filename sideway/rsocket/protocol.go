@@ -147,6 +147,7 @@ func (c *Conn) transmit(now bool) {
 		return
 	}
 	err := c.addCredits()
+	c.out.absorbOverflow()
 	if !c.peerClosed && (c.out.due() || now) {
 		c.addData()
 	}

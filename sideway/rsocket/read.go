@@ -49,14 +49,16 @@ func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 		} else if err != nil {
 			return total, c.opError("writeto", err)
 		}
-		n, err := w.Write(data[:len(data):len(data)])
-		if n < 0 || n > len(data) {
+		// A sink of packets takes no more at once than io.Copy would give it.
+		size := min(len(data), pieceSize)
+		n, err := w.Write(data[:size:size])
+		if n < 0 || n > size {
 			return total, c.opError("writeto", errBadCount)
 		}
 		c.consume(data, n)
 		if total += int64(n); err != nil {
 			return total, err
-		} else if n < len(data) {
+		} else if n < size {
 			return total, io.ErrShortWrite
 		}
 	}

@@ -10,6 +10,7 @@ import (
 
 const (
 	// pieceSize is how much of a large write is copied before it is sent, so that the two overlap.
+	// It is also the size of io.Copy's buffer, which ReadFrom and WriteTo keep to.
 	pieceSize = 32 << 10
 	// maxMessage bounds one made of pieces that had to wait, well within any port's limit.
 	maxMessage = 256 << 10
@@ -29,6 +30,10 @@ type sender struct {
 	sent  atomic.Uint64
 	// merging promises the writer that a completion is to come, which will send what it adds.
 	merging atomic.Bool
+
+	// staging is where ReadFrom reads when the ring has less than a piece free. overflow is the
+	// part of it that belongs to the stream and has yet to enter the ring; the limit is 0 meanwhile.
+	staging, overflow []byte
 
 	acked    uint64
 	inFlight int // data messages
@@ -50,11 +55,36 @@ type sender struct {
 }
 
 func (s *sender) init(l *link.Conn, size int) (err error) {
-	if s.mr, err = l.PD().AllocMR(size+slotCount*slotSize, 0); err == nil {
-		s.ring = s.mr.Bytes()[:size:size]
-	}
+	memory := make([]byte, size+slotCount*slotSize)
+	s.ring = memory[:size:size]
+	s.mr, err = l.PD().RegisterMR(memory, 0)
 	return err
 }
+
+func (s *sender) stagingBuffer() []byte {
+	if s.staging == nil {
+		s.staging = make([]byte, pieceSize)
+	}
+	return s.staging
+}
+
+// absorbOverflow moves as much of the overflow into the ring as both the ring and the peer have room for.
+func (s *sender) absorbOverflow() {
+	for len(s.overflow) > 0 {
+		s.limit.Store(0)
+		taken := s.taken.Load()
+		rest := s.ring[taken%uint64(len(s.ring)):]
+		n := copy(rest[:min(uint64(len(rest)), s.roomEnd()-taken)], s.overflow)
+		if n == 0 {
+			return
+		}
+		s.overflow = s.overflow[n:]
+		s.taken.Add(uint64(n))
+	}
+}
+
+// roomEnd returns the position up to which both the ring and the peer have room.
+func (s *sender) roomEnd() uint64 { return min(s.room, s.acked+uint64(len(s.ring))) }
 
 func (s *sender) meet(peer hello) {
 	s.credits = peer.credits
@@ -63,7 +93,8 @@ func (s *sender) meet(peer hello) {
 
 // space returns where the writer may put its next bytes. It needs no lock.
 func (s *sender) space() []byte {
-	from, limit := s.taken.Load(), s.limit.Load()
+	limit := s.limit.Load() // first, since an overflow moves taken until the limit is set again
+	from := s.taken.Load()
 	if from >= limit {
 		return nil
 	}
@@ -73,7 +104,8 @@ func (s *sender) space() []byte {
 }
 
 func (s *sender) updateLimit() {
-	if limit := min(s.room, s.acked+uint64(len(s.ring))); s.stopped == nil && limit != s.limit.Load() {
+	limit := s.roomEnd()
+	if s.stopped == nil && len(s.overflow) == 0 && limit != s.limit.Load() {
 		s.limit.Store(limit)
 	}
 }
@@ -84,7 +116,7 @@ func (s *sender) stop(why error) {
 	if s.stopped == nil {
 		s.merging.Store(false)
 		s.limit.Store(0)
-		s.stopped, s.final = why, s.taken.Load()
+		s.stopped, s.final = why, s.taken.Load()+uint64(len(s.overflow))
 	}
 }
 
@@ -92,7 +124,7 @@ func (s *sender) unsent() uint64 {
 	if s.stopped != nil {
 		return s.final - s.sent.Load()
 	}
-	return s.taken.Load() - s.sent.Load()
+	return s.taken.Load() + uint64(len(s.overflow)) - s.sent.Load()
 }
 
 // undelivered counts the bytes that neither the peer's device nor its grants have confirmed.
@@ -118,7 +150,7 @@ func (s *sender) due() bool {
 func (s *sender) next() (sideway.Buffer, sideway.RemoteBuffer) {
 	part := &s.parts[s.current]
 	start := int(s.sent.Load() % uint64(len(s.ring)))
-	n := min(int(s.unsent()), len(s.ring)-start, part.Len(), maxMessage)
+	n := min(int(s.unsent())-len(s.overflow), len(s.ring)-start, part.Len(), maxMessage)
 	if n == 0 || s.uncredited >= s.credits-min(spareCredits, s.credits/2) {
 		return sideway.Buffer{}, sideway.RemoteBuffer{}
 	}

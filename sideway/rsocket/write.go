@@ -43,9 +43,11 @@ func (c *Conn) write(p []byte, block bool) (n int, err error) {
 	return n, nil
 }
 
-// ReadFrom writes what r gives, which it reads straight into the send buffer, until io.EOF. Other
-// writes wait meanwhile. It asks r for more, or for its end, only while the peer has room, so a
-// deadline loses none of r's bytes. An error of r's is returned as it is.
+// ReadFrom writes what r gives, until io.EOF. Other writes wait meanwhile. An error of r's is
+// returned as it is.
+//
+// Like io.Copy, it offers r 32 KiB each time, so a source of packets keeps them whole. A deadline
+// loses none of r's bytes: all that were read are counted, and go out as the peer makes room.
 func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 	if err := c.writing.enter(true); err != nil {
 		return 0, c.opError("readfrom", err)
@@ -58,11 +60,15 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		} else if err != nil {
 			return total, c.opError("readfrom", err)
 		}
+		commit := c.commitRead
+		if len(space) < pieceSize {
+			space, commit = c.out.stagingBuffer(), c.commitStaged
+		}
 		n, readErr := r.Read(space)
 		if n < 0 || n > len(space) {
 			return total, c.opError("readfrom", errBadCount)
 		}
-		if err := c.commit(n, n < mergeSize); err != nil {
+		if err := commit(n); err != nil {
 			return total, c.opError("readfrom", err)
 		}
 		if total += int64(n); readErr == io.EOF { // a wrapped one is a failure, as in io.Copy
@@ -71,6 +77,26 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 			return total, readErr
 		}
 	}
+}
+
+// commitRead adds n bytes that ReadFrom has read straight into the ring.
+func (c *Conn) commitRead(n int) error { return c.commit(n, n < mergeSize) }
+
+// commitStaged adds the first n bytes of the staging buffer to the stream, whether they fit or not.
+func (c *Conn) commitStaged(n int) error {
+	staged := c.out.staging[:n]
+	if space := c.out.space(); n <= len(space) {
+		return c.commitRead(copy(space, staged))
+	}
+	c.link.Lock()
+	defer c.link.Unlock()
+	if c.out.stopped != nil {
+		return c.out.stopped
+	}
+	c.out.overflow = staged
+	c.out.merging.Store(false)
+	c.transmit(true)
+	return nil
 }
 
 // exhausted reports whether r is at its end, and otherwise takes a byte of it.
