@@ -8,7 +8,9 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestLookup(t *testing.T) {
@@ -97,4 +99,27 @@ func TestForeignLocalAddressGetsOneThatWouldDo(t *testing.T) {
 	_, err := cm.Listen("198.51.100.9:0")
 	require.ErrorContains(t, err, "198.51.100.9 is no address of an RDMA device")
 	require.ErrorContains(t, err, host.String())
+}
+
+func TestPortAddrLeadsToItsPort(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	addr, err := cm.PortAddr(dev, 1)
+	require.NoError(t, err)
+	l := keep(cm.Config{Device: dev}.Listen(t.Context(), netip.AddrPortFrom(addr, 0).String()))(t)
+	assert.EqualValues(t, 1, resolve(t, cm.Config{Device: dev}, l.Addr()).Port())
+
+	_, err = cm.PortAddr(sidewaytest.NewDevice(t, onePort(sidewaytest.Port{GIDs: gid.Table{}})).Device, 1)
+	require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
+}
+
+func TestSoftwareDeviceKeepsZones(t *testing.T) {
+	linkLocal := func(text string) sidewaytest.Shape {
+		return onePort(sidewaytest.Port{GIDs: gid.Table{{GID: gid.MustParse(text)}}})
+	}
+	f := newFabric(t, linkLocal("fe80::1"), linkLocal("fe80::2"))
+	f.listener = keep(cm.Config{Device: f.far.Device}.Listen(t.Context(), "[fe80::2%net7]:0"))(t)
+	client, server := f.connect(t)
+	assert.Equal(t, "fe80::2%net7", f.listener.Addr().Addr().String())
+	assert.Equal(t, f.listener.Addr(), client.RemoteAddr())
+	assert.Equal(t, "fe80::1%net7", server.RemoteAddr().Addr().String())
 }

@@ -38,6 +38,7 @@ func (id *ID) connect(params Params) error {
 		if err != nil {
 			return err
 		}
+		id.limitWait(opConnect, connecting)
 		if err := id.advance(connecting, func() error { return id.drv.Connect(asked) }); err != nil {
 			return id.fail(opConnect, err)
 		}
@@ -68,12 +69,18 @@ func (id *ID) prepare(params Params, maxData int, request *Peer) (driver.CMParam
 			return asked, errors.New("QPNum names another QP than the id's own; leave it out")
 		}
 		asked.QPNum, asked.SRQ = q.qp.Num(), q.qp.SRQ() != nil
+		if err := id.offerECE(q.qp); err != nil {
+			return asked, err
+		}
 	}
 	id.asked = some(asked)
 	return asked, nil
 }
 
 func (id *ID) finishConnect() error {
+	if err := id.takeECE(id.QP()); err != nil {
+		return err
+	}
 	if err := id.bringUp(); err != nil {
 		return err
 	}
@@ -132,6 +139,7 @@ func (id *ID) accept(params Params) error {
 		next := established
 		if !id.datagram() {
 			next, err = accepting, id.bringUp()
+			id.limitWait(opAccept, accepting)
 		}
 		if err == nil {
 			err = id.orPeerLeft(id.advance(next, func() error { return id.drv.Accept(asked) }))

@@ -2,14 +2,15 @@ package cm
 
 import (
 	"fmt"
-	"net"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/pkg/errors"
 
+	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -40,7 +41,7 @@ type noAnswerError time.Duration
 
 func (e noAnswerError) Error() string {
 	return fmt.Sprintf("no answer in %v: the peer neither accepts nor rejects, or the device has stopped sending; "+
-		"give the context a deadline to wait longer, or restart the device", time.Duration(e))
+		"give a blocking call's context a deadline to wait longer, or run `sideway doctor`", time.Duration(e))
 }
 
 func (noAnswerError) Unwrap() error { return syscall.ETIMEDOUT }
@@ -108,9 +109,11 @@ type RejectError struct {
 	Reason RejectReason
 	// PrivateData is what the peer passed to Reject, padded with zeros to the full size.
 	PrivateData []byte
-}
+	// Refusal is set, with RejectByPeer, if the peer uses this package and could not take the connection.
+	Refusal Refusal
 
-func (e *RejectError) Error() string { return "rejected: " + e.Reason.String() }
+	portMTU, pathMTU mtu.MTU // with RefusedMTU
+}
 
 // Unwrap returns syscall.ECONNREFUSED if nobody listens, and otherwise nil.
 func (e *RejectError) Unwrap() error {
@@ -137,7 +140,7 @@ func hinted(err error, hint string) error { return fmt.Errorf("%w: %s", err, hin
 // explainBind adds cause and remedy to a failure to take a local address.
 func (m manager) explainBind(addr netip.Addr, err error) error {
 	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
-	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || isLocal(addr))
+	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || interfaceOf(addr) != "")
 	switch {
 	case taken || errors.Is(err, syscall.EADDRINUSE):
 		return hinted(syscall.EADDRINUSE, "another id holds the port; close it or choose another")
@@ -156,8 +159,14 @@ func (m manager) explainResolve(dest netip.Addr, err error) error {
 		return hinted(err, fmt.Sprintf("%v does not lead to an RDMA device; %s", dest, m.whatToUse()))
 	case errors.Is(err, syscall.ENODEV) && m.soft:
 		return hinted(err, "the software device never leaves this machine; "+m.whatToUse())
+	case errors.Is(err, syscall.ENODEV) && m.onInfiniBand():
+		return hinted(err, "the route there leaves by an interface with no RDMA device; on InfiniBand both sides need an IPoIB address, "+
+			"and it is the peer's that must be dialed")
 	case errors.Is(err, syscall.ENODEV):
 		return hinted(err, "the route there leaves by an interface with no RDMA device; compare `ip route get` with `rdma link`")
+	case errors.Is(err, syscall.ETIMEDOUT) && m.onInfiniBand():
+		return hinted(err, "the peer does not answer ARP or neighbour discovery; check that this is its IPoIB address, "+
+			"that a subnet manager runs, and that ping reaches it")
 	case errors.Is(err, syscall.ETIMEDOUT):
 		return hinted(err, "the peer does not answer ARP or neighbour discovery; check that ping reaches it")
 	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EADDRNOTAVAIL):
@@ -166,45 +175,74 @@ func (m manager) explainResolve(dest netip.Addr, err error) error {
 	return explainZone(dest, err)
 }
 
+// explainRoute adds cause and remedy to a failure to find the path to an address that is resolved.
+// On InfiniBand that step is a query to the subnet manager.
+func (id *ID) explainRoute(err error) error {
+	switch {
+	case !isInfiniBand(id.Device(), id.Port()):
+		return id.manager.explainResolve(id.RemoteAddr().Addr(), err)
+	case errors.Is(err, syscall.ETIMEDOUT):
+		return hinted(err, "the subnet manager did not answer the query for a path; check it with `sminfo`, or on a busy fabric raise ResolveTimeout")
+	}
+	return hinted(err, "the subnet manager gave no path to the peer; check that both ports are active, and that one is a full member of their partition")
+}
+
 func explainZone(addr netip.Addr, err error) error {
-	if addr.Is6() && addr.IsLinkLocalUnicast() && addr.Zone() == "" {
+	if needsZone(addr) && addr.Zone() == "" {
 		return hinted(err, "a link-local address needs its interface, as in fe80::1%eth0")
 	}
 	return err
 }
 
-func isLocal(addr netip.Addr) bool {
-	all, _ := net.InterfaceAddrs() // without them, the kernel's errno stands
-	return slices.ContainsFunc(all, func(a net.Addr) bool {
-		prefix, err := netip.ParsePrefix(a.String())
-		return err == nil && prefix.Addr() == addr.WithZone("")
-	})
+func isInfiniBand(dev *sideway.Device, port uint8) bool {
+	attrs, err := dev.QueryPort(port)
+	return err == nil && attrs.LinkLayer == sideway.InfiniBand
 }
 
-// whatToUse names an address that would do.
+// inspect calls f with the manager's device, or else the default one, and its first active port.
+// It does nothing if there is none.
+func (m manager) inspect(f func(dev *sideway.Device, port uint8)) {
+	dev := m.device
+	if dev == nil {
+		var err error
+		dev, err = sideway.Open("")
+		if err != nil {
+			return
+		}
+		defer dev.Close()
+	}
+	for i := range dev.Attributes().Ports {
+		attrs, err := dev.QueryPort(i + 1)
+		if err == nil && attrs.State == sideway.PortActive {
+			f(dev, i+1)
+			return
+		}
+	}
+}
+
+func (m manager) onInfiniBand() (is bool) {
+	m.inspect(func(dev *sideway.Device, port uint8) { is = isInfiniBand(dev, port) })
+	return is
+}
+
+// whatToUse names an address that would do, or says why there is none.
 func (m manager) whatToUse() string {
 	if m.soft {
 		return "use 127.0.0.1 or ::1, or a real device to reach other machines"
 	}
-	example := ""
-	if addr, ok := exampleAddress(m.device); ok {
-		example = fmt.Sprintf(", such as %v", addr)
-	}
-	return fmt.Sprintf("use the address of the device's interface%s, or set %s=%s", example, sideway.DeviceEnv, sideway.SoftDevice)
-}
-
-func exampleAddress(dev *sideway.Device) (netip.Addr, bool) {
-	if dev == nil {
-		var err error
-		if dev, err = sideway.Open(""); err != nil {
-			return netip.Addr{}, false
+	advice := "use the address of the device's interface"
+	m.inspect(func(dev *sideway.Device, port uint8) {
+		addr, err := portAddr(dev, port, nil)
+		switch {
+		case err != nil:
+			advice = dev.Name() + ": " + strings.TrimPrefix(err.Error(), syscall.EADDRNOTAVAIL.Error()+": ")
+		case isInfiniBand(dev, port):
+			advice = fmt.Sprintf("use the port's IPoIB address, such as %v", addr)
+		default:
+			advice += fmt.Sprintf(", such as %v", addr)
 		}
-		defer dev.Close()
-	}
-	table, _ := dev.QueryGIDs(1) // an empty table selects nothing
-	entry, err := table.Select()
-	addr := entry.GID.Addr()
-	return addr, err == nil && addr.IsGlobalUnicast()
+	})
+	return fmt.Sprintf("%s, or set %s=%s", advice, sideway.DeviceEnv, sideway.SoftDevice)
 }
 
 // refusedByPeer reports whether a program heard the request and said why not. A rejection without

@@ -95,15 +95,17 @@ func (id *ID) onEvent(e driver.CMEvent) {
 	event := Event{Type: EventType(e.Type), ID: id, Group: e.Group}
 	switch event.Type {
 	case AddrResolved:
-		id.route = e.Route
+		id.route = zoned(e.Route, cmp.Or(id.route.Remote.Addr().Zone(), id.route.Local.Addr().Zone()))
 	case RouteResolved:
 		id.phase = routeResolved
 	case AddrError, RouteError:
 		event.errno = cmp.Or(e.Errno, syscall.EHOSTUNREACH)
 	case ConnectResponse:
+		id.stopAnswerTimer()
 		id.peer = peerOf(&e)
 		event.Peer = id.peer
 	case Established:
+		id.stopAnswerTimer()
 		if id.datagram() {
 			id.peer = peerOf(&e)
 		}
@@ -141,10 +143,10 @@ func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
 	}
 	switch EventType(e.Type) {
 	case Rejected:
-		return op, &RejectError{Reason: RejectReason(e.Reason), PrivateData: e.Params.PrivateData}
+		return op, rejection(RejectReason(e.Reason), e.Params.PrivateData)
 	case Unreachable:
 		if e.Errno == 0 {
-			return op, &RejectError{Reason: datagramReason(e.Reason), PrivateData: e.Params.PrivateData}
+			return op, rejection(datagramReason(e.Reason), e.Params.PrivateData)
 		}
 		return op, hinted(e.Errno, "the peer does not answer; check that its host is up and has an RDMA device on that address")
 	case ConnectError:
@@ -152,6 +154,9 @@ func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
 	case Disconnected:
 		return opConnection, ErrDisconnected
 	case DeviceRemoval:
+		if e.Errno != 0 {
+			return id.role(), fmt.Errorf("the connection manager's events can no longer be read: %w; close the id and make a new one", e.Errno)
+		}
 		return id.role(), errRemoved
 	case AddrChange:
 		return id.role(), ErrAddrChanged
@@ -178,8 +183,10 @@ func (id *ID) deliver(event *Event) (bool, error) {
 	case AddrResolved:
 		fail(AddrError, opResolve, id.takeDevice())
 		id.setPhase(addrResolved)
-	case AddrError, RouteError:
-		fail(event.Type, opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
+	case AddrError:
+		fail(AddrError, opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
+	case RouteError:
+		fail(RouteError, opResolve, id.explainRoute(event.errno))
 	case ConnectResponse:
 		if id.ended() != nil {
 			return false, nil // the event that ended it comes next

@@ -75,7 +75,7 @@ func TestPathMTUIsTheCallersAndOneTooLargeIsRefused(t *testing.T) {
 	f := newFabric(t, large, small)
 	server, connected := request(t, f.listener, f.resolve(t), cm.Params{})
 	require.ErrorContains(t, server.Accept(patient(t), cm.Params{}), "PathMTU is 4096")
-	requireRejected(t, connected(), cm.RejectByPeer)
+	requireRefused(t, connected(), cm.RefusedMTU, "this side's MTU is 4096, but that of the peer's port is 512")
 }
 
 func TestSoftwareDeviceTakesOnlyItsOwnAddresses(t *testing.T) {
@@ -178,7 +178,7 @@ func TestQPThatCannotBeBroughtUpFailsBothSides(t *testing.T) {
 	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
 	server, connected := request(t, f.listener, f.resolve(t), cm.Params{})
 	f.near.FailNext(sidewaytest.ModifyQP, syscall.ETIMEDOUT)
-	requireRejected(t, server.Accept(patient(t), cm.Params{}), cm.RejectByPeer)
+	requireRefused(t, server.Accept(patient(t), cm.Params{}), cm.RefusedOther, "failed to set up its side")
 	require.ErrorIs(t, connected(), syscall.ETIMEDOUT)
 }
 

@@ -8,6 +8,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -69,16 +70,20 @@ type ID struct {
 	asked   optional[driver.CMParams]
 	groups  map[netip.Addr]*membership
 	settled bool
+	// callerSetsECE turns the id's own negotiation off.
+	callerSetsECE bool
 
 	// mu guards what callbacks touch, and is never held across a call to the driver.
-	mu        sync.Mutex
-	phase     phase
-	route     driver.CMRoute
-	peer      Peer
-	err       error
-	closed    bool
-	backlog   int
-	unclaimed map[*ID]struct{} // a listener's requests that Next has yet to hand over
+	mu          sync.Mutex
+	phase       phase
+	route       driver.CMRoute
+	peer        Peer
+	err         error
+	lastFailure error       // of a call of this side's, for sendRefusal
+	answerTimer *time.Timer // see limitWait
+	closed      bool
+	backlog     int
+	unclaimed   map[*ID]struct{} // a listener's requests that Next has yet to hand over
 }
 
 // NewID makes an id for the blocking style, to take step by step. Dial, Resolve and Listen
@@ -201,6 +206,9 @@ func (id *ID) role() string {
 	if id.route.Remote.IsValid() {
 		return opConnection
 	}
+	if id.phase == listening {
+		return opListen
+	}
 	return "id"
 }
 
@@ -228,7 +236,9 @@ func (id *ID) call(op string, f func() error, phases ...phase) error {
 	if err := id.check(phases); err != nil {
 		return id.failure(op, err)
 	}
-	return id.failure(op, turns.Do(f))
+	err := turns.Do(f)
+	id.noteFailure(err)
+	return id.failure(op, err)
 }
 
 func (id *ID) check(phases []phase) error {
@@ -260,6 +270,7 @@ func (id *ID) advance(to phase, call func() error) error {
 
 // endLocked records why the id ends, and returns the first such reason.
 func (id *ID) endLocked(op string, why error) error {
+	id.stopAnswerTimer()
 	if id.err == nil {
 		id.err = failure(op, id.subject(), why)
 	}
@@ -270,6 +281,7 @@ func (id *ID) endLocked(op string, why error) error {
 func (id *ID) fail(op string, why error) error {
 	id.mu.Lock()
 	err := id.endLocked(op, why)
+	id.lastFailure = why
 	id.mu.Unlock()
 	id.settle()
 	return err
@@ -311,6 +323,7 @@ func (id *ID) release() error {
 	for group := range id.groups {
 		_ = id.leave(group) // closing the id leaves them in any case
 	}
+	id.sendRefusal()
 	err := id.drv.Close()
 	id.drv = nil
 	id.rejectUnclaimed()

@@ -4,13 +4,17 @@ package cm_test
 
 import (
 	"context"
+	"errors"
 	"net/netip"
+	"os"
+	"strconv"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
@@ -54,8 +58,12 @@ func TestIPv6LinkLocalConnects(t *testing.T) {
 	server, connected := request(t, l, client, cm.Params{})
 	require.NoError(t, server.Accept(patient(t), cm.Params{}))
 	require.NoError(t, connected())
-	assert.Equal(t, local, server.RemoteAddr().Addr().WithZone(""))
+	zoned := local.WithZone(entry.Netdev)
+	for _, addr := range []netip.AddrPort{client.LocalAddr(), client.RemoteAddr(), server.LocalAddr(), server.RemoteAddr()} {
+		assert.Equal(t, zoned, addr.Addr())
+	}
 	carry(t, client, server, "over IPv6")
+	assert.Equal(t, zoned, keep(cm.Listen(netip.AddrPortFrom(zoned, 0).String()))(t).Addr().Addr())
 }
 
 func TestAcrossALink(t *testing.T) {
@@ -76,7 +84,7 @@ func TestAcrossALink(t *testing.T) {
 
 		l := keep(cm.Config{Device: cfg.Device}.Listen(t.Context(), ":0"))(t)
 		_, err = near.Dial(patient(t), netip.AddrPortFrom(link.B.Addr, l.Addr().Port()).String(), cm.Params{})
-		requireRejected(t, err, cm.RejectByPeer)
+		requireRefused(t, err, cm.RefusedDevice, "another RDMA device")
 	})
 	t.Run("an address that nobody has times out with a remedy", func(t *testing.T) {
 		cfg := near
@@ -129,4 +137,40 @@ func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 		return
 	}
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+}
+
+func TestDialBetweenPortsOfDifferentMTUsNamesBoth(t *testing.T) {
+	link := rxetest.NewLink(t)
+	rxetest.Run(t, "ip", "link", "set", link.A.Interface, "mtu", "9000")
+	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
+	_, err := cm.Config{Source: link.A.Addr.String()}.Dial(patient(t), server.addr.String(), cm.Params{})
+	requireRefused(t, err, cm.RefusedMTU, "this side's MTU is 4096, but that of the peer's port is 1024")
+}
+
+// eventChannel returns the descriptor of the process's one event channel.
+func eventChannel(t *testing.T) int {
+	for _, entry := range must(os.ReadDir("/proc/self/fd")) {
+		target, _ := os.Readlink("/proc/self/fd/" + entry.Name())
+		if target == "/dev/infiniband/rdma_cm" {
+			return must(strconv.Atoi(entry.Name()))
+		}
+	}
+	t.Fatal("no event channel is open")
+	return -1
+}
+
+func TestNewIDsDoNotJoinAnEventChannelThatHasFailed(t *testing.T) {
+	old := listen(t, cm.Config{})
+	// The copy keeps the channel in the poller, while its own descriptor takes no more commands.
+	fd := eventChannel(t)
+	kept, readOnly := must(unix.Dup(fd)), keep(os.Open(os.DevNull))(t)
+	require.NoError(t, unix.Dup2(int(readOnly.Fd()), fd))
+	t.Cleanup(func() { require.NoError(t, errors.Join(unix.Dup2(kept, fd), unix.Close(kept))) })
+	rxetest.Start(t, "rping", "-c", "-a", host.String(), "-p", strconv.Itoa(int(old.Addr().Port())))
+
+	_, err := old.Next(patient(t))
+	assert.ErrorIs(t, err, syscall.EBADF)
+	assert.NotErrorIs(t, err, sideway.ErrDeviceFailed)
+	client, server := pair(t)
+	carry(t, client, server, "on a new channel")
 }

@@ -116,12 +116,17 @@ func (id *ID) onRequest(e *driver.CMEvent) {
 
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	if id.err != nil || len(id.unclaimed) >= id.backlog || id.manager.allows(e.Route) != nil {
-		janitor.add(request, func() { _ = request.release() }) // which rejects it; there is nobody to tell of a failure
+	switch {
+	case id.manager.allows(e.Route) != nil:
+		request.noteFailure(errOtherDevice)
+	case len(id.unclaimed) >= id.backlog:
+		request.noteFailure(ErrBacklogFull)
+	case id.err == nil:
+		id.unclaimed[request] = struct{}{}
+		id.channel.push(Event{Type: ConnectRequest, ID: request, Listener: id, Peer: request.peer})
 		return
 	}
-	id.unclaimed[request] = struct{}{}
-	id.channel.push(Event{Type: ConnectRequest, ID: request, Listener: id, Peer: request.peer})
+	janitor.add(request, func() { _ = request.release() }) // which rejects it; there is nobody to tell of a failure
 }
 
 // handOver readies a request for the caller, unless the listener's end has taken it.
@@ -137,7 +142,7 @@ func (id *ID) handOver(request *ID) (bool, error) {
 	}
 	ok, err := id.equip(request)
 	if !ok {
-		_ = request.Close() // it was never the caller's
+		_ = request.Refuse(err) // it was never the caller's
 	}
 	return ok, request.failure(opAccept, err)
 }
@@ -154,6 +159,7 @@ func (id *ID) equip(request *ID) (bool, error) {
 	if err := request.takeDevice(); err != nil {
 		return false, err
 	}
+	request.findZone(id.LocalAddr().Addr())
 	// Each holds the device for itself: the request may outlive the listener, and the listener
 	// should not open it anew for each of a run of short connections.
 	shareHold(id, request, request.Device())

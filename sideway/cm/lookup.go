@@ -99,16 +99,14 @@ func (q Query) addresses(ctx context.Context, host, service string) ([]netip.Add
 		return nil, err
 	}
 	host = strings.Trim(strings.TrimSpace(host), "[]")
-	if addr, err := netip.ParseAddr(host); err == nil { // the resolver would drop its zone
-		return []netip.AddrPort{netip.AddrPortFrom(addr.Unmap(), port)}, nil
-	}
-	found, err := q.Resolver.LookupNetIP(ctx, "ip", host)
+	found, err := q.Resolver.LookupIPAddr(ctx, host) // LookupNetIP would drop the zones
 	if err != nil {
 		return nil, err
 	}
 	all := make([]netip.AddrPort, len(found))
-	for i, addr := range found {
-		all[i] = netip.AddrPortFrom(addr.Unmap(), port)
+	for i, ip := range found {
+		addr, _ := netip.AddrFromSlice(ip.IP)
+		all[i] = netip.AddrPortFrom(addr.Unmap().WithZone(ip.Zone), port)
 	}
 	slices.SortStableFunc(all, func(a, b netip.AddrPort) int { return cmp.Compare(a.Addr().BitLen(), b.Addr().BitLen()) })
 	return all, nil

@@ -1,8 +1,6 @@
 package cm
 
 import (
-	"fmt"
-
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/qpstate"
@@ -58,16 +56,4 @@ func (id *ID) SetTOS(tos uint8) error {
 // SetReuseAddr is Config.ReuseAddr for one id, before it binds.
 func (id *ID) SetReuseAddr(on bool) error {
 	return id.call("set address reuse", func() error { return id.drv.SetOption(driver.OptionReuseAddr, flag(on)) }, idle)
-}
-
-// SetECE offers ece to the peer, before the id connects or accepts; Peer.ECE is the peer's offer.
-// An answer carries the request's VendorID. Applying the options to a QP is up to the caller,
-// through QP.Raw. With rdma-core before 31 the error matches errors.ErrUnsupported.
-func (id *ID) SetECE(ece ECE) error {
-	return id.call("set ECE", func() error {
-		if ece.VendorID == 0 || ece.VendorID >= 1<<24 {
-			return fmt.Errorf("the VendorID %#x is not an OUI, from 1 to 0xffffff", ece.VendorID)
-		}
-		return id.drv.SetECE(driver.ECE(ece))
-	}, beforeConnecting...)
 }

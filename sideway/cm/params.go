@@ -194,10 +194,3 @@ func peerOf(e *driver.CMEvent) Peer {
 		QKey:               qpstate.QKey(e.QKey),
 	}
 }
-
-// ECE is enhanced connection establishment: options of a vendor's, which the two sides
-// swap while they connect.
-type ECE struct {
-	VendorID uint32 // an IEEE OUI, of 24 bits
-	Options  uint32
-}

@@ -226,6 +226,11 @@ func (id *ID) adopt(q *queues) error {
 	if id.datagram() {
 		states = append(states, qpstate.RTR, qpstate.RTS)
 	}
+	if id.passive {
+		if err := id.takeECE(q.qp); err != nil {
+			return err
+		}
+	}
 	if err := id.move(q.qp, states...); err != nil {
 		return err
 	}

@@ -13,7 +13,7 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// answerLimit bounds a blocking step whose context has no deadline. The kernel gives up on a silent peer
+// answerLimit bounds the wait for a peer where no context's deadline does. The kernel gives up on a silent peer
 // within 100 s, but never once its own QP for such messages has failed, as Soft-RoCE's does when it sends
 // on a link that is down.
 var answerLimit = 2 * time.Minute
@@ -73,6 +73,31 @@ func (id *ID) backstop(ctx context.Context, op string) (context.Context, context
 	return context.WithTimeoutCause(ctx, limit, noAnswerError(limit))
 }
 
+// limitWait is backstop for the event style: it ends an id that is still in the phase after answerLimit.
+func (id *ID) limitWait(op string, waiting phase) {
+	if id.blocking {
+		return
+	}
+	limit := answerLimit
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	id.answerTimer = time.AfterFunc(limit, func() {
+		id.mu.Lock()
+		defer id.mu.Unlock()
+		if id.err == nil && id.phase == waiting {
+			id.channel.push(Event{Type: Unreachable, ID: id, Err: id.endLocked(op, noAnswerError(limit))})
+			janitor.add(id, id.settle)
+		}
+	})
+}
+
+// stopAnswerTimer needs id.mu.
+func (id *ID) stopAnswerTimer() {
+	if id.answerTimer != nil {
+		id.answerTimer.Stop()
+	}
+}
+
 func is(types ...EventType) func(Event) bool {
 	return func(e Event) bool { return slices.Contains(types, e.Type) }
 }
@@ -101,8 +126,9 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	if err != nil {
 		return id.manager.explainBind(ip, err)
 	}
+	route.Remote = netip.AddrPort{} // the kernel gives the unspecified address
 	id.mu.Lock()
-	id.phase, id.route = bound, route
+	id.phase, id.route = bound, zoned(route, ip.Zone())
 	id.mu.Unlock()
 	if err := id.takeDevice(); err != nil {
 		return id.fail("bind", err)
@@ -162,7 +188,7 @@ func (id *ID) StartResolveRoute() error { return id.start(opResolve, id.resolveR
 func (id *ID) resolveRoute() error {
 	return id.call(opResolve, func() error {
 		if err := id.advance(resolvingRoute, func() error { return id.drv.ResolveRoute(id.cfg.ResolveTimeout) }); err != nil {
-			return id.fail(opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), err))
+			return id.fail(opResolve, id.explainRoute(err))
 		}
 		return nil
 	}, addrResolved)

@@ -29,7 +29,9 @@ func (id *ID) register(p []byte, remote sideway.Access) (*sideway.MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	return pd.RegisterMR(p, sideway.LocalWrite|remote)
+	mr, err := pd.RegisterMR(p, sideway.LocalWrite|remote)
+	id.noteFailure(err)
+	return mr, err
 }
 
 // needQP returns the QP of an id that has not ended. Some devices never complete a request posted in ERR.

@@ -42,13 +42,41 @@ func (cfg Config) limit(ctx context.Context) (context.Context, context.CancelFun
 	return context.WithTimeoutCause(ctx, timeout, silence(timeout))
 }
 
+// readAddress is splitAddress that also checks the zone, which the kernel refuses with a bare EINVAL.
+func readAddress(ctx context.Context, address string) (host string, port int, err error) {
+	host, port, err = splitAddress(ctx, address)
+	if err != nil {
+		return "", 0, err
+	}
+	return host, port, checkZone(host)
+}
+
+func checkZone(host string) error {
+	ip, _ := netip.ParseAddr(host) // a name gives the zero Addr
+	if !ip.Is6() || ip.Is4In6() || !ip.IsLinkLocalUnicast() {
+		return nil
+	}
+	if ip.Zone() == "" {
+		return errors.New("a link-local address needs its interface, as in [fe80::1%eth0]:13337")
+	}
+	_, unnamed := net.InterfaceByName(ip.Zone())
+	_, unnumbered := strconv.ParseUint(ip.Zone(), 10, 32)
+	if unnamed != nil && unnumbered != nil {
+		return errors.Errorf("there is no interface %s; write a zone and a port as in [fe80::1%%eth0]:13337", spell.Quote(ip.Zone()))
+	}
+	return nil
+}
+
 // splitAddress reads "host:port", "host", ":port" or "port".
 func splitAddress(ctx context.Context, address string) (host string, port int, err error) {
 	if err := spell.CheckLen("the address", address); err != nil {
 		return "", 0, err
 	}
 	address = strings.TrimSpace(address)
-	if ip, err := netip.ParseAddr(strings.Trim(address, "[]")); err == nil {
+	if strings.HasPrefix(address, "[") && strings.HasSuffix(address, "]") {
+		address += ":"
+	}
+	if ip, err := netip.ParseAddr(address); err == nil {
 		return ip.String(), DefaultPort, nil
 	}
 	if _, err := strconv.Atoi(address); err == nil {

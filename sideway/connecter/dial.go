@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/pkg/errors"
@@ -25,7 +26,7 @@ func (cfg Config) Dial(ctx context.Context, address string) (*Conn, error) {
 }
 
 func dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
-	host, port, err := splitAddress(ctx, address)
+	host, port, err := readAddress(ctx, address)
 	if err != nil {
 		return nil, err
 	}
@@ -38,7 +39,7 @@ func dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
 	}
 	if cfg.TLS != nil && cfg.TLS.ServerName == "" {
 		cfg.TLS = cfg.TLS.Clone()
-		cfg.TLS.ServerName = host
+		cfg.TLS.ServerName, _, _ = strings.Cut(host, "%") // a certificate names no zone
 	}
 	c := Client(conn, cfg)
 	if secure, ok := c.conn.(*tls.Conn); ok {

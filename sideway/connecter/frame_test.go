@@ -42,6 +42,7 @@ func TestAnAddressWithNoPortGetsTheDefault(t *testing.T) {
 	}{
 		"": {"", 13337}, "node1": {"node1", 13337}, "node1:": {"node1", 13337}, "192.0.2.1": {"192.0.2.1", 13337},
 		"::1": {"::1", 13337}, "[::1]": {"::1", 13337}, "fe80::1%eth0": {"fe80::1%eth0", 13337},
+		"[fe80::5%eth0]:18515": {"fe80::5%eth0", 18515}, "[fe80::5%eth0]": {"fe80::5%eth0", 13337},
 		"[::1]:7": {"::1", 7}, ":7": {"", 7}, " 7 ": {"", 7},
 	} {
 		host, port, err := splitAddress(t.Context(), address)

@@ -31,7 +31,7 @@ func Listen(address string) (*Listener, error) { return Config{}.Listen(context.
 // no port on DefaultPort; port 0 picks a free one. The context covers only this call.
 func (cfg Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	var inner net.Listener
-	host, port, err := splitAddress(ctx, address)
+	host, port, err := readAddress(ctx, address)
 	if err == nil {
 		inner, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(port)))
 	}

@@ -1,10 +1,12 @@
 package connecter_test
 
 import (
+	"context"
 	"crypto/ed25519"
 	"crypto/rand"
 	"crypto/tls"
 	"crypto/x509"
+	"fmt"
 	"net"
 	"testing"
 	"time"
@@ -19,7 +21,7 @@ import (
 func mutualTLS(t testing.TB) connecter.Config {
 	public, private, err := ed25519.GenerateKey(nil)
 	require.NoError(t, err)
-	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{{127, 0, 0, 1}}}
+	template := &x509.Certificate{NotAfter: time.Now().Add(time.Hour), IPAddresses: []net.IP{{127, 0, 0, 1}, net.IPv6loopback}}
 	der := must(x509.CreateCertificate(rand.Reader, template, template, public, private))
 	pool := x509.NewCertPool()
 	pool.AddCert(must(x509.ParseCertificate(der)))
@@ -71,4 +73,37 @@ func TestAListenerWithoutTLSRecognisesIt(t *testing.T) {
 	wait := beside(func() error { return errOf(cfg.Dial(ctx, l.Addr().String())) })
 	requireWords(t, errOf(must(l.Accept(ctx)).RecvBuffer(ctx)), "the peer speaks TLS")
 	requireWords(t, wait(), "TLS handshake")
+}
+
+func TestAZoneIsDialedAndKeptOutOfTheServerName(t *testing.T) {
+	cfg, ctx := mutualTLS(t), patient(t)
+	probe, err := net.Listen("tcp", "[::1]:0")
+	if err != nil {
+		t.Skip("this machine has no IPv6 loopback address:", err)
+	}
+	require.NoError(t, probe.Close())
+	l, err := cfg.Listen(ctx, "[::1%1]:0")
+	require.NoError(t, err)
+	defer l.Close()
+	wait := beside(func() error {
+		server := must(l.Accept(ctx))
+		defer server.Close()
+		return server.NetConn().(*tls.Conn).HandshakeContext(ctx)
+	})
+	c, err := cfg.Dial(ctx, fmt.Sprintf("[::1%%1]:%d", l.Addr().(*net.TCPAddr).Port))
+	require.NoError(t, err)
+	defer c.Close()
+	require.NoError(t, wait())
+}
+
+func TestAWrongZoneIsSaidAtOnce(t *testing.T) {
+	for address, want := range map[string]string{
+		"[fe80::5]:18515":       "needs its interface",
+		"[fe80::5%nope0]:18515": `no interface "nope0"`,
+		"fe80::5%lo:18515":      "write a zone and a port as in",
+	} {
+		ctx, cancel := context.WithCancel(t.Context())
+		cancel() // so that nothing is dialed
+		requireWords(t, errOf(connecter.Dial(ctx, address)), want)
+	}
 }

@@ -100,6 +100,14 @@ type ECE struct {
 	Options  uint32
 }
 
+// ECEQP is a QP whose device may have ECE. One that does not answers EOPNOTSUPP.
+type ECEQP interface {
+	// QueryECE returns the options that the device granted at the QP's creation or latest modify.
+	QueryECE() (ECE, error)
+	// SetECE asks for options at the next modify.
+	SetECE(ECE) error
+}
+
 // CMParams is an rdma_conn_param. In an event the two depths are already swapped to
 // the view of the side that gets it.
 type CMParams struct {
@@ -149,7 +157,7 @@ const (
 // CMEvent is a copy of an event, already acknowledged.
 type CMEvent struct {
 	Type   CMEventType
-	Errno  syscall.Errno // a negative status
+	Errno  syscall.Errno // a negative status; with CMDeviceRemoval, why no more events can be read
 	Reason int           // a positive status
 	Route  CMRoute       // with CMAddrResolved and CMConnectRequest
 	Params CMParams

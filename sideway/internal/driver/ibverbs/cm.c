@@ -100,11 +100,19 @@ int sw_cm_set_option(struct sw_rdma_cm_id *id, int option, int value)
 	return STATUS(sw_cm.rdma_set_option(id, SW_RDMA_OPTION_ID, option, &value, sizeof(value)));
 }
 
-int sw_cm_set_ece(struct sw_rdma_cm_id *id, uint32_t vendor, uint32_t options)
+int sw_cm_set_ece(struct sw_rdma_cm_id *id, struct sw_ibv_ece ece)
 {
-	struct sw_ibv_ece ece = {.vendor_id = vendor, .options = options};
-
 	return sw_cm.rdma_set_local_ece ? STATUS(sw_cm.rdma_set_local_ece(id, &ece)) : EOPNOTSUPP;
+}
+
+int sw_cm_query_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece *ece)
+{
+	return sw_cm.ibv_query_ece ? STATUS(sw_cm.ibv_query_ece(qp, ece)) : EOPNOTSUPP;
+}
+
+int sw_cm_set_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece ece)
+{
+	return sw_cm.ibv_set_ece ? STATUS(sw_cm.ibv_set_ece(qp, &ece)) : EOPNOTSUPP;
 }
 
 int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_place *place)

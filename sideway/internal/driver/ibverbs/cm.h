@@ -42,7 +42,9 @@ int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_copy *c
 struct sw_rdma_cm_id *sw_cm_create_id(struct sw_rdma_event_channel *channel, uintptr_t token, unsigned space);
 int sw_cm_destroy_id(struct sw_rdma_cm_id *id);
 int sw_cm_set_option(struct sw_rdma_cm_id *id, int option, int value);
-int sw_cm_set_ece(struct sw_rdma_cm_id *id, uint32_t vendor, uint32_t options);
+int sw_cm_set_ece(struct sw_rdma_cm_id *id, struct sw_ibv_ece ece);
+int sw_cm_query_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece *ece);
+int sw_cm_set_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece ece);
 int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_place *place);
 int sw_cm_listen(struct sw_rdma_cm_id *id);
 int sw_cm_resolve_addr(struct sw_rdma_cm_id *id, sw_cm_address dest, int timeout_ms);

@@ -120,6 +120,9 @@ struct sw_cm_table {
 	int (*rdma_leave_multicast)(struct sw_rdma_cm_id *, struct sockaddr *);
 	int (*rdma_set_local_ece)(struct sw_rdma_cm_id *, struct sw_ibv_ece *);
 	int (*rdma_get_remote_ece)(struct sw_rdma_cm_id *, struct sw_ibv_ece *);
+	/* These two are libibverbs', and serve only the connection manager. */
+	int (*ibv_query_ece)(struct sw_ibv_qp *, struct sw_ibv_ece *);
+	int (*ibv_set_ece)(struct sw_ibv_qp *, struct sw_ibv_ece *);
 };
 
 #endif

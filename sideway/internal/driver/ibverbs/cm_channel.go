@@ -6,6 +6,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 	"sync"
@@ -56,6 +57,9 @@ var loadCM = untilLoaded(func() error {
 
 		{&t.rdma_set_local_ece, "rdma_set_local_ece", "RDMACM_1.3", true},
 		{&t.rdma_get_remote_ece, "rdma_get_remote_ece", "RDMACM_1.3", true},
+		// A library's handle also finds the symbols of those that it needs.
+		{&t.ibv_query_ece, "ibv_query_ece", "IBVERBS_1.10", true},
+		{&t.ibv_set_ece, "ibv_set_ece", "IBVERBS_1.10", true},
 	})
 })
 
@@ -64,6 +68,7 @@ type cmChannel struct {
 	c       *C.struct_sw_rdma_event_channel
 	watcher *watcher
 	event   C.struct_sw_cm_copy // the watcher's
+	failure syscall.Errno       // the watcher's: why it could not read an event
 
 	// Under cmState.mu. Events name ids and groups by token, never by address: an address may
 	// be another's by the time that Go looks it up.
@@ -147,12 +152,19 @@ func (id *cmID) forget() {
 	delete(ch.ids, id.token)
 	last := len(ch.ids) == 0
 	if last {
-		cmState.channel = nil
+		ch.retire()
 	}
 	cmState.mu.Unlock()
 	if last {
 		ch.watcher.stop()
 		C.sw_cm_destroy_channel(ch.c)
+	}
+}
+
+// retire makes later ids open a new channel. It needs cmState.mu.
+func (ch *cmChannel) retire() {
+	if cmState.channel == ch {
+		cmState.channel = nil
 	}
 }
 
@@ -164,6 +176,7 @@ func (ch *cmChannel) drain() error {
 		case errors.Is(err, syscall.EAGAIN):
 			return nil
 		case !errors.Is(err, syscall.EINTR):
+			ch.failure, _ = errors.AsType[syscall.Errno](err)
 			return err
 		}
 	}
@@ -173,8 +186,9 @@ func (ch *cmChannel) drain() error {
 func (ch *cmChannel) broken() {
 	cmState.mu.Lock()
 	defer cmState.mu.Unlock()
+	ch.retire()
 	for _, id := range ch.ids {
-		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
+		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval, Errno: cmp.Or(ch.failure, syscall.EIO)})
 	}
 }
 
@@ -210,7 +224,7 @@ func eventFromC(e *C.struct_sw_cm_copy) driver.CMEvent {
 			SRQ:                e.conn.srq != 0,
 			QPNum:              qpstate.QPNum(e.conn.qp_num),
 		},
-		ECE:     driver.ECE{VendorID: uint32(e.ece.vendor_id), Options: uint32(e.ece.options)},
+		ECE:     eceFromC(e.ece),
 		Address: addressFromC(&e.address),
 		QKey:    uint32(e.qkey),
 	}

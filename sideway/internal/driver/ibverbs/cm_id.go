@@ -34,10 +34,6 @@ func (id *cmID) SetOption(option driver.CMOption, value int) error {
 	return errnoOf(C.sw_cm_set_option(id.c, C.int(option), C.int(value)))
 }
 
-func (id *cmID) SetECE(ece driver.ECE) error {
-	return errnoOf(C.sw_cm_set_ece(id.c, C.uint32_t(ece.VendorID), C.uint32_t(ece.Options)))
-}
-
 func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
 	var place C.struct_sw_cm_place
 	address, err := sockaddrToC(addr)

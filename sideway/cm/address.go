@@ -1,0 +1,157 @@
+package cm
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"net/netip"
+	"slices"
+	"syscall"
+
+	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// PortAddr returns an IP address that leads to a device's port, to listen on or to dial from. On
+// RoCE it is that of the GID that the filters select, with its zone if it is link-local. On
+// InfiniBand it is that of the port's IPoIB interface. If the port has no address in this network
+// namespace, the error matches syscall.EADDRNOTAVAIL.
+func PortAddr(dev *sideway.Device, port uint8, filters ...gid.Filter) (netip.Addr, error) {
+	addr, err := portAddr(dev, port, filters)
+	return addr, failure(fmt.Sprintf("find the address of port %d", port), netip.AddrPort{}, err)
+}
+
+func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr, error) {
+	table, err := dev.QueryGIDs(port)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	entry, err := table.Select(filters...)
+	if err != nil {
+		return netip.Addr{}, fmt.Errorf("%w: %w", syscall.EADDRNOTAVAIL, err)
+	}
+	m, _, err := findManager(dev)
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	switch {
+	case entry.Type == gid.IB:
+		return m.ipoibAddr(port)
+	case entry.Netdev == "" && !m.soft:
+		return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
+			"use the host's network, or move in a macvlan or a virtual function of that interface", entry.GID.Addr()))
+	}
+	return withZone(entry.GID.Addr(), entry.Netdev), nil
+}
+
+// ipoibAddr finds the address of an InfiniBand port, whose GIDs hold none. It binds each of this
+// machine's addresses and sees where that leads, which is right for partitions and bonds too.
+func (m manager) ipoibAddr(port uint8) (netip.Addr, error) {
+	if m.soft {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil
+	}
+	for _, local := range localAddrs() {
+		if local.addr.IsLoopback() {
+			continue
+		}
+		id, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
+		if err != nil {
+			return netip.Addr{}, err
+		}
+		addr := withZone(local.addr, local.link)
+		route, err := id.Bind(netip.AddrPortFrom(addr, 0))
+		_ = id.Close() // it holds nothing but the port
+		if err == nil && isDevice(m.device, route) && route.Port == port {
+			return addr, nil
+		}
+	}
+	return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
+		"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
+}
+
+// localAddr is an address of one of this machine's interfaces.
+type localAddr struct {
+	addr netip.Addr
+	link string
+}
+
+// localAddrs lists them with IPv4 first and link-local ones last. What cannot be read is left out.
+func localAddrs() (all []localAddr) {
+	links, _ := net.Interfaces()
+	for _, link := range links {
+		addrs, _ := link.Addrs()
+		for _, addr := range addrs {
+			prefix, err := netip.ParsePrefix(addr.String())
+			if err == nil {
+				all = append(all, localAddr{prefix.Addr(), link.Name})
+			}
+		}
+	}
+	slices.SortStableFunc(all, func(a, b localAddr) int {
+		return cmp.Or(flag(a.addr.IsLinkLocalUnicast())-flag(b.addr.IsLinkLocalUnicast()), a.addr.BitLen()-b.addr.BitLen())
+	})
+	return all
+}
+
+// interfaceOf returns the name of an interface that has addr, or "" if none does.
+func interfaceOf(addr netip.Addr) string {
+	for _, local := range localAddrs() {
+		if local.addr == addr.WithZone("") {
+			return local.link
+		}
+	}
+	return ""
+}
+
+func needsZone(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
+
+func withZone(addr netip.Addr, zone string) netip.Addr {
+	if needsZone(addr) {
+		return addr.WithZone(zone)
+	}
+	return addr
+}
+
+// zoned gives a route's link-local addresses their zone. A driver reports an interface's number
+// for some of them, and no zone for the others.
+func zoned(route driver.CMRoute, zone string) driver.CMRoute {
+	route.Local = netip.AddrPortFrom(withZone(route.Local.Addr(), zone), route.Local.Port())
+	route.Remote = netip.AddrPortFrom(withZone(route.Remote.Addr(), zone), route.Remote.Port())
+	return route
+}
+
+// findZone completes the addresses of a request, so that they can be dialed. The caller holds id.op.
+func (id *ID) findZone(listener netip.Addr) {
+	route := id.currentRoute()
+	if !needsZone(route.Local.Addr()) && !needsZone(route.Remote.Addr()) {
+		return
+	}
+	// VLANs share one link-local address, so the GID is asked before the interfaces.
+	zone := listener.Zone()
+	if zone == "" {
+		zone = id.interfaceOfGID()
+	}
+	if zone == "" {
+		zone = interfaceOf(route.Local.Addr())
+	}
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	id.route = zoned(route, zone)
+}
+
+// interfaceOfGID names the interface of the GID that a request came to, or returns "".
+func (id *ID) interfaceOfGID() string {
+	if id.datagram() {
+		return ""
+	}
+	given, err := id.drv.QPAttributes(qpstate.RTR)
+	table, unread := id.Device().QueryGIDs(id.Port())
+	if errors.Join(err, unread) != nil {
+		return ""
+	}
+	entry, _ := table.Lookup(id.Port(), given.AddressVector.SourceGIDIndex)
+	return entry.Netdev
+}
