@@ -57,7 +57,7 @@ type Channel interface {
 // CQConfig describes a completion queue.
 type CQConfig struct {
 	Entries    int
-	Channel    Channel // never nil
+	Channel    Channel // nil only after a device with MayLackChannels has refused one
 	Vector     int
 	Extended   bool
 	Timestamps bool // only with Extended

@@ -56,6 +56,7 @@ type Quirks struct {
 	// this off for its QPs does so, and clears the quirk.
 	CopiesOnPoll bool
 	// ReusesKeys: the key of a region that was just released is the next one given out.
+	// The cgo core holds the keys of closed MRs back for a while.
 	ReusesKeys bool
 	// SlowRegistration: every registration and release on the device waits on one queue.
 	SlowRegistration bool
@@ -83,7 +84,7 @@ type Quirks struct {
 	IgnoresInline bool
 	// NoCQResize: a CQ keeps the size that it was made with.
 	NoCQResize bool
-	// MayLackChannels: some models have no completion channels, so a waiter must poll.
+	// MayLackChannels: some models refuse a CQ that has a completion channel, so a waiter must poll.
 	MayLackChannels bool
 	// NoRC: the device has no connected QPs, only UD.
 	NoRC bool

@@ -47,6 +47,8 @@ enum {
 	SW_IBV_WC_WITH_IMM = 1 << 1,
 	SW_IBV_WC_WITH_INV = 1 << 3,
 	SW_IBV_WC_STANDARD_FLAGS = 0x7f,
+	SW_IBV_WC_EX_WITH_SLID = 1 << 4,
+	SW_IBV_WC_EX_WITH_SL = 1 << 5,
 	SW_IBV_WC_EX_WITH_DLID_PATH_BITS = 1 << 6,
 	SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP = 1 << 7,
 
@@ -62,6 +64,8 @@ enum {
 	SW_IBV_EVENT_SRQ_LIMIT_REACHED = 15,
 	SW_IBV_EVENT_QP_LAST_WQE_REACHED = 16,
 
+	SW_IBV_REREG_MR_CHANGE_TRANSLATION = 1 << 0,
+	SW_IBV_REREG_MR_CHANGE_PD = 1 << 1,
 	SW_IBV_ACCESS_ON_DEMAND = 1 << 6,
 	SW_IBV_ACCESS_OPTIONAL_RANGE = 0x3ff00000,
 	SW_IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
@@ -525,6 +529,7 @@ struct sw_verbs_table {
 	struct sw_ibv_mr *(*ibv_reg_mr)(struct sw_ibv_pd *, void *, size_t, int);
 	struct sw_ibv_mr *(*ibv_reg_mr_iova2)(struct sw_ibv_pd *, void *, size_t, uint64_t, unsigned);
 	struct sw_ibv_mr *(*ibv_reg_dmabuf_mr)(struct sw_ibv_pd *, uint64_t, size_t, uint64_t, int, int);
+	int (*ibv_rereg_mr)(struct sw_ibv_mr *, int, struct sw_ibv_pd *, void *, size_t, int);
 	int (*ibv_dereg_mr)(struct sw_ibv_mr *);
 	struct sw_ibv_ah *(*ibv_create_ah)(struct sw_ibv_pd *, struct sw_ibv_ah_attr *);
 	int (*ibv_destroy_ah)(struct sw_ibv_ah *);

@@ -24,7 +24,7 @@ func (c *claims) add(format string, args ...any) { *c = append(*c, fmt.Sprintf(f
 func (c *claims) compile(t *testing.T) (string, error) {
 	t.Helper()
 	var source strings.Builder
-	source.WriteString("#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n")
+	source.WriteString("#include <infiniband/verbs.h>\n#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n")
 	for _, header := range ourHeaders(t) {
 		fmt.Fprintf(&source, "#include %q\n", header)
 	}

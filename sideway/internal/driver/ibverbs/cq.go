@@ -25,12 +25,15 @@ type cq struct {
 }
 
 func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
-	c := &cq{device: d, channel: config.Channel.(*channel), owner: newOwner(), timestamps: config.Timestamps}
+	c := &cq{device: d, owner: newOwner(), timestamps: config.Timestamps}
 	attr := C.struct_sw_ibv_cq_init_attr_ex{
 		cqe:         C.uint32_t(config.Entries),
 		cq_context:  c.owner,
-		channel:     c.channel.raw,
 		comp_vector: C.uint32_t(config.Vector),
+	}
+	if config.Channel != nil {
+		c.channel = config.Channel.(*channel)
+		attr.channel = c.channel.raw
 	}
 	attrs, err := d.attributes()
 	if err != nil {
@@ -40,7 +43,7 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 		c.poller.method = C.SW_POLL_RXE
 	}
 	if config.Extended {
-		err = c.createExtended(&attr, attrs.Features)
+		err = c.createExtended(&attr, attrs)
 	} else if c.raw, err = C.sw_create_cq(d.context, &attr); c.raw == nil {
 		err = refusal(err)
 	}
@@ -48,19 +51,24 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 		return nil, err
 	}
 	c.poller.cq = addressOf(c.raw)
-	c.channel.listeners.add(c.owner, config.Notify)
+	if c.channel != nil {
+		c.channel.listeners.add(c.owner, config.Notify)
+	}
 	d.listeners.add(c.owner, config.OnEvent)
 	return c, nil
 }
 
 // createExtended sets c.raw, or says why not.
-func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, features driver.Features) error {
+func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, device driver.DeviceAttributes) error {
 	attr.wc_flags = C.SW_IBV_WC_STANDARD_FLAGS
 	if c.timestamps {
-		if !features.Timestamps {
+		if !device.Features.Timestamps {
 			return syscall.EOPNOTSUPP
 		}
 		attr.wc_flags |= C.SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP
+		if device.Quirks.NoTimestampsWithLID {
+			attr.wc_flags &^= C.SW_IBV_WC_EX_WITH_SLID | C.SW_IBV_WC_EX_WITH_SL
+		}
 	}
 	raw, err := C.sw_create_cq_ex(c.device.context, attr)
 	if raw == nil && errors.Is(refusal(err), syscall.EOPNOTSUPP) {
@@ -114,7 +122,9 @@ func (c *cq) Close() error {
 	if err := c.device.released(C.sw_destroy_cq(c.raw)); err != nil {
 		return err
 	}
-	c.channel.listeners.remove(c.owner)
+	if c.channel != nil {
+		c.channel.listeners.remove(c.owner)
+	}
 	c.device.listeners.remove(c.owner)
 	return nil
 }

@@ -262,7 +262,8 @@ int sw_can_poll_extended(struct sw_ibv_cq *classic, uint64_t fields)
 	struct sw_ibv_cq_ex *cq = (void *)classic;
 
 	return cq->start_poll && cq->read_opcode && cq->read_vendor_err && cq->read_byte_len && cq->read_imm_data &&
-	       cq->read_qp_num && cq->read_src_qp && cq->read_wc_flags && cq->read_slid && cq->read_sl &&
+	       cq->read_qp_num && cq->read_src_qp && cq->read_wc_flags &&
+	       (cq->read_slid || !(fields & SW_IBV_WC_EX_WITH_SLID)) && (cq->read_sl || !(fields & SW_IBV_WC_EX_WITH_SL)) &&
 	       (cq->read_dlid_path_bits || !(fields & SW_IBV_WC_EX_WITH_DLID_PATH_BITS));
 }
 
@@ -297,8 +298,8 @@ INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const
 		wc->imm_data = cq->read_imm_data(cq);
 	if (__atomic_load_n(&poller->datagrams, __ATOMIC_RELAXED)) {
 		wc->src_qp = cq->read_src_qp(cq);
-		wc->slid = cq->read_slid(cq);
-		wc->sl = cq->read_sl(cq);
+		wc->slid = cq->read_slid ? cq->read_slid(cq) : 0;
+		wc->sl = cq->read_sl ? cq->read_sl(cq) : 0;
 		wc->dlid_path_bits = cq->read_dlid_path_bits ? cq->read_dlid_path_bits(cq) : 0;
 	}
 }

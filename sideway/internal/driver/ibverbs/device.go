@@ -99,6 +99,7 @@ type device struct {
 	context   *C.struct_sw_ibv_context
 	watcher   *watcher
 	listeners callbacks[func(driver.EventType)]
+	revoked   heldKeys
 	fatal     atomic.Bool                             // the fatal event has been delivered
 	known     atomic.Pointer[driver.DeviceAttributes] // the last answer of Query
 }
@@ -109,6 +110,7 @@ func (d *device) sysfs() sysfs            { return sysfs(textOf(d.context.device
 
 func (d *device) Close() error {
 	d.watcher.stop()
+	d.revoked.release()
 	C.sw_close_device(d.context) // it frees the context whatever it answers
 	return nil
 }
@@ -182,6 +184,11 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 	}
 	attrs.Provider = driver.ProviderOf(vendor, attrs.PartID)
 	attrs.Quirks = attrs.Provider.Quirks()
+	if attrs.Quirks.HasMLX5DV {
+		// With those calls, our QPs are made with scatter-to-CQE off.
+		attrs.Quirks.HasMLX5DV = d.hasMLX5DV()
+		attrs.Quirks.CopiesOnPoll = !attrs.Quirks.HasMLX5DV
+	}
 	d.known.Store(&attrs)
 	return attrs, nil
 }

@@ -15,6 +15,13 @@ import (
 )
 
 func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
+	table, err := d.readGIDs(port)
+	hideForeign(table, readInterface)
+	return table, err
+}
+
+// readGIDs names the interface of an entry if this network namespace has one that may be it.
+func (d *device) readGIDs(port uint8) (gid.Table, error) {
 	entries, ok := d.gidEntries()
 	if !ok {
 		attrs, err := d.QueryPort(port)

@@ -147,6 +147,7 @@ var loadVerbs = untilLoaded(func() error {
 		{&t._ibv_query_gid_table, "_ibv_query_gid_table", "IBVERBS_1.11", true},
 		{&t.ibv_reg_mr_iova2, "ibv_reg_mr_iova2", "IBVERBS_1.8", true},
 		{&t.ibv_reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12", true},
+		{&t.ibv_rereg_mr, "ibv_rereg_mr", v1, true},
 		{&t.ibv_qp_to_qp_ex, "ibv_qp_to_qp_ex", "IBVERBS_1.6", true},
 	})
 })
@@ -171,5 +172,5 @@ func refusal(errno error) error {
 	if number, ok := errors.AsType[syscall.Errno](errno); ok {
 		return errnoOf(C.int(max(int32(number), -int32(number)))) // some providers store it negated
 	}
-	return syscall.EIO
+	return syscall.EINVAL // bnxt_re sets no errno when it refuses a size
 }

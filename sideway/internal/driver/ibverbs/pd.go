@@ -10,6 +10,7 @@ import (
 	"unsafe"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
@@ -34,18 +35,24 @@ func (d *device) AllocPD() (driver.PD, error) {
 
 func (p *pd) Close() error { return p.device.released(C.sw_dealloc_pd(p.raw)) }
 
-type mr struct{ object[C.struct_sw_ibv_mr] }
+type mr struct {
+	object[C.struct_sw_ibv_mr]
+	holdsKey bool // Close must keep the remote key from being given out again
+}
+
+const remoteAccess = qpstate.RemoteRead | qpstate.RemoteWrite | qpstate.RemoteAtomic
 
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
-	var raw *C.struct_sw_ibv_mr
-	var err error
-	length, access := C.size_t(config.Len), C.uint(config.Access)
-	if access&C.SW_IBV_ACCESS_ON_DEMAND != 0 {
-		// Without the feature some kernels say EINVAL, and some providers pin after all.
-		if attrs, err := p.device.attributes(); err == nil && !attrs.Features.OnDemandPaging {
-			return nil, syscall.EOPNOTSUPP
-		}
+	attrs, err := p.device.attributes()
+	if err != nil {
+		return nil, err
 	}
+	// Without the feature some kernels say EINVAL, and some providers pin after all.
+	if config.Access&qpstate.OnDemand != 0 && !attrs.Features.OnDemandPaging {
+		return nil, syscall.EOPNOTSUPP
+	}
+	var raw *C.struct_sw_ibv_mr
+	length, access := C.size_t(config.Len), C.uint(config.Access)
 	if buf := config.DMABuf; buf != nil {
 		raw, err = C.sw_reg_dmabuf_mr(p.raw, C.uint64_t(buf.Offset), length, C.uint64_t(buf.IOVA), C.int(buf.FD), access)
 	} else {
@@ -54,12 +61,20 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	if raw == nil {
 		return nil, refusal(err)
 	}
-	return &mr{object[C.struct_sw_ibv_mr]{p.device, raw}}, nil
+	isMovable := config.DMABuf == nil && config.Access&qpstate.OnDemand == 0
+	holdsKey := attrs.Quirks.ReusesKeys && config.Access&remoteAccess != 0 && isMovable
+	return &mr{object[C.struct_sw_ibv_mr]{p.device, raw}, holdsKey}, nil
 }
 
 func (m *mr) LKey() uint32 { return uint32(m.raw.lkey) }
 func (m *mr) RKey() uint32 { return uint32(m.raw.rkey) }
-func (m *mr) Close() error { return m.device.released(C.sw_dereg_mr(m.raw)) }
+
+func (m *mr) Close() error {
+	if m.holdsKey && m.device.revoked.hold(m.raw) {
+		return nil
+	}
+	return m.device.released(C.sw_dereg_mr(m.raw))
+}
 
 type mw struct {
 	object[C.struct_sw_ibv_mw]

@@ -43,10 +43,13 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if config.SRQ != nil {
 		attr.srq = config.SRQ.(*srq).raw
 	}
-	var err error
+	device, err := p.device.attributes()
+	if err != nil {
+		return nil, err
+	}
 	if config.Extended {
-		err = q.createExtended(&attr)
-	} else if q.raw, err = C.sw_create_qp(&attr); q.raw == nil {
+		err = q.createExtended(&attr, device)
+	} else if q.raw, err = C.sw_create_qp(&attr, C._Bool(device.Quirks.HasMLX5DV)); q.raw == nil {
 		err = refusal(err)
 	}
 	if q.raw == nil {
@@ -90,18 +93,15 @@ func extendedOps(transport qpstate.Transport, features driver.Features) C.uint64
 }
 
 // createExtended sets q.raw, or says why not.
-func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex) error {
-	attrs, err := q.device.attributes()
-	if err != nil {
-		return err
-	}
+func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.DeviceAttributes) error {
+	mlx5dv := C._Bool(attrs.Quirks.HasMLX5DV)
 	attr.comp_mask = C.SW_IBV_QP_INIT_ATTR_PD | C.SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
 	attr.send_ops_flags = extendedOps(qpstate.Transport(attr.qp_type), attrs.Features)
-	raw, err := C.sw_create_qp_ex(attr)
+	raw, err := C.sw_create_qp_ex(attr, mlx5dv)
 	if raw == nil && attr.send_ops_flags&windowOps != 0 && errors.Is(refusal(err), syscall.EOPNOTSUPP) {
 		// A provider may have windows only through ibv_post_send.
 		attr.send_ops_flags &^= windowOps
-		raw, err = C.sw_create_qp_ex(attr)
+		raw, err = C.sw_create_qp_ex(attr, mlx5dv)
 	}
 	if raw == nil {
 		return refusal(err)

@@ -6,6 +6,7 @@
 #include "verbs.h"
 
 struct sw_verbs_table sw_verbs;
+struct sw_mlx5_table sw_mlx5;
 
 static void *unsupported(void)
 {
@@ -215,6 +216,17 @@ struct sw_ibv_mr *sw_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t
 	return sw_verbs.ibv_reg_dmabuf_mr(pd, offset, length, iova, fd, access);
 }
 
+/* Gives an MR another PD and range, and keeps its rights. */
+int sw_move_mr(struct sw_ibv_mr *mr, struct sw_ibv_pd *pd, uintptr_t addr, size_t length)
+{
+	int changes = SW_IBV_REREG_MR_CHANGE_TRANSLATION | SW_IBV_REREG_MR_CHANGE_PD;
+
+	if (!sw_verbs.ibv_rereg_mr)
+		return EOPNOTSUPP;
+	/* The result only tells which step failed. */
+	return STATUS(sw_verbs.ibv_rereg_mr(mr, changes, pd, (void *)addr, length, 0) ? -1 : 0);
+}
+
 int sw_dereg_mr(struct sw_ibv_mr *mr)
 {
 	return STATUS(sw_verbs.ibv_dereg_mr(mr));
@@ -262,15 +274,37 @@ int sw_destroy_srq(struct sw_ibv_srq *srq)
 	return STATUS(sw_verbs.ibv_destroy_srq(srq));
 }
 
-/* The classic attributes are the front of the extended ones. */
-struct sw_ibv_qp *sw_create_qp(struct sw_ibv_qp_init_attr_ex *attr)
+_Bool sw_mlx5_is_supported(struct sw_ibv_device *device)
 {
+	return sw_mlx5.mlx5dv_is_supported(device);
+}
+
+/*
+ * By default mlx5 carries a small message in its completion, and the poll copies it to the
+ * receive's address. That crashes on GPU memory, and writes to an MR that has been closed.
+ */
+static struct sw_ibv_qp *create_mlx5_qp(struct sw_ibv_context *context, struct sw_ibv_qp_init_attr_ex *attr)
+{
+	struct sw_mlx5dv_qp_init_attr options = {
+		.comp_mask = SW_MLX5DV_QP_INIT_ATTR_MASK_QP_CREATE_FLAGS,
+		.create_flags = SW_MLX5DV_QP_CREATE_DISABLE_SCATTER_TO_CQE,
+	};
+
+	attr->comp_mask |= SW_IBV_QP_INIT_ATTR_PD;
+	return sw_mlx5.mlx5dv_create_qp(context, attr, &options);
+}
+
+struct sw_ibv_qp *sw_create_qp(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv)
+{
+	if (mlx5dv)
+		return create_mlx5_qp(attr->pd->context, attr);
+	/* The classic attributes are the front of the extended ones. */
 	return sw_verbs.ibv_create_qp(attr->pd, (void *)attr);
 }
 
-struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr)
+struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv)
 {
-	__auto_type create = EXTENDED(attr->pd->context, create_qp_ex);
+	__auto_type create = mlx5dv ? create_mlx5_qp : EXTENDED(attr->pd->context, create_qp_ex);
 
 	if (!create || !sw_verbs.ibv_qp_to_qp_ex)
 		return unsupported();

@@ -9,8 +9,10 @@
 #include <errno.h>
 
 #include "abi.h"
+#include "mlx5_abi.h"
 
 extern struct sw_verbs_table sw_verbs;
+extern struct sw_mlx5_table sw_mlx5;
 
 /* Libraries and providers report failure as errno, as -errno, or as -1 with errno set. */
 static inline int sw_status(long rc)
@@ -62,6 +64,7 @@ int sw_dealloc_pd(struct sw_ibv_pd *pd);
 struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
 struct sw_ibv_mr *sw_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
 				   int fd, unsigned access);
+int sw_move_mr(struct sw_ibv_mr *mr, struct sw_ibv_pd *pd, uintptr_t addr, size_t length);
 int sw_dereg_mr(struct sw_ibv_mr *mr);
 struct sw_ibv_mw *sw_alloc_mw(struct sw_ibv_pd *pd);
 int sw_dealloc_mw(struct sw_ibv_mw *mw);
@@ -73,8 +76,10 @@ int sw_modify_srq(struct sw_ibv_srq *srq, struct sw_ibv_srq_attr *attr, int mask
 int sw_query_srq(struct sw_ibv_srq *srq, struct sw_ibv_srq_attr *attr);
 int sw_destroy_srq(struct sw_ibv_srq *srq);
 
-struct sw_ibv_qp *sw_create_qp(struct sw_ibv_qp_init_attr_ex *attr);
-struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr);
+/* With mlx5dv set, a QP is made through libmlx5, with scatter-to-CQE off. */
+_Bool sw_mlx5_is_supported(struct sw_ibv_device *device);
+struct sw_ibv_qp *sw_create_qp(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv);
+struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv);
 int sw_modify_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
 int sw_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
 int sw_destroy_qp(struct sw_ibv_qp *qp);

@@ -113,7 +113,7 @@ func TestEveryWayOfFailingBecomesOneErrno(t *testing.T) {
 		require.Equal(t, way.want, qp.Modify(&qpstate.Attributes{}, 0), "%+v", way)
 	}
 	nulldev.Set("fail.alloc_pd", 1)
-	for errno, want := range map[int64]syscall.Errno{0: syscall.EIO, 12: syscall.ENOMEM, -12: syscall.ENOMEM} {
+	for errno, want := range map[int64]syscall.Errno{0: syscall.EINVAL, 12: syscall.ENOMEM, -12: syscall.ENOMEM} {
 		nulldev.Set("errno", errno)
 		_, err := c.device.AllocPD()
 		require.Equal(t, want, err)
@@ -283,7 +283,7 @@ func TestLargeGIDTableIsReadWhole(t *testing.T) {
 	pose(t, "has.more_gids", 199)
 	table := must(openCore(t).device.QueryGIDs(1))
 	require.Len(t, table, 200)
-	require.Equal(t, gid.Entry{Port: 1, Index: 199, GID: gid.MustParse("192.0.2.200"), Type: gid.RoCEv2, Netdev: "lo"}, table[199])
+	require.Equal(t, gid.Entry{Port: 1, Index: 199, GID: gid.MustParse("127.0.2.200"), Type: gid.RoCEv2, Netdev: "lo"}, table[199])
 }
 
 func writeSysfs(t *testing.T, files map[string]string) {
@@ -320,9 +320,9 @@ func TestOldLibraryLosesOnlyItsNewerFeatures(t *testing.T) {
 		require.Contains(t, string(output), "--- PASS")
 		return
 	}
-	writeSysfs(t, map[string]string{"ports/1/gids/3": "::ffff:c000:0201", "ports/1/gid_attrs/types/3": "RoCE v2", "ports/1/gid_attrs/ndevs/3": "lo"})
+	writeSysfs(t, map[string]string{"ports/1/gids/3": "::ffff:7f00:0201", "ports/1/gid_attrs/types/3": "RoCE v2", "ports/1/gid_attrs/ndevs/3": "lo"})
 	c := openCore(t)
-	require.Equal(t, gid.Table{{Port: 1, Index: 3, GID: gid.MustParse("192.0.2.1"), Type: gid.RoCEv2, Netdev: "lo"}}, must(c.device.QueryGIDs(1)))
+	require.Equal(t, gid.Table{{Port: 1, Index: 3, GID: gid.MustParse("127.0.2.1"), Type: gid.RoCEv2, Netdev: "lo"}}, must(c.device.QueryGIDs(1)))
 	require.Equal(t, 100000, must(c.device.QueryPort(1)).RateMbps)
 	require.EqualValues(t, 0x8001, must(c.device.QueryPKey(1, 0)))
 	qp, cq := c.looped(false)

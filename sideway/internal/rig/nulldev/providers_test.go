@@ -38,6 +38,15 @@ func TestExtendedCQNeedsNoPathBits(t *testing.T) {
 	requireDatagramArrives(t, pd, must(pd.Device().CQBuilder().Timestamps(true).Build()))
 }
 
+// As mlx4.
+func TestTimestampsNeedNoSourceLID(t *testing.T) {
+	pose(t, "vendor", 0x02c9)
+	pose(t, "part", 0x1003)
+	pose(t, "lacks.lid_with_timestamp", 1)
+	pd := openDevice(t)
+	requireDatagramArrives(t, pd, must(pd.Device().CQBuilder().Timestamps(true).Build()))
+}
+
 // As bnxt_re.
 func TestExtendedCallsThatAreMissingOrBrokenAreNotUsed(t *testing.T) {
 	for name, vendor := range map[string]int64{"lacks.invalidate_builder": 0, "has.broken_builders": 0x14e4} {

@@ -89,7 +89,7 @@ int ibv_query_device(struct sw_ibv_context *context, struct sw_ibv_device_attr *
 	(void)context;
 	*attr = (struct sw_ibv_device_attr){
 		.fw_ver = "0.0.0", .max_mr_size = 1ULL << 46, .phys_port_cnt = 1, .atomic_cap = 1,
-		.vendor_id = null_get("vendor"),
+		.vendor_id = null_get("vendor"), .vendor_part_id = null_get("part"),
 		.device_cap_flags = SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B,
 		.max_qp = MAX_QP - 2, .max_qp_wr = 1 << 15, .max_sge = MAX_SGE, .max_sge_rd = MAX_SGE,
 		.max_cq = 1 << 16, .max_cqe = 1 << 22, .max_mr = 1 << 20, .max_pd = 1 << 16, .max_mw = 1 << 20,
@@ -132,7 +132,7 @@ long _ibv_query_gid_table(struct sw_ibv_context *context, struct sw_ibv_gid_entr
 		return -EINVAL;
 	for (size_t i = 0; i < count; i++)
 		entries[i] = (struct sw_ibv_gid_entry){
-			.gid.raw = { [10] = 0xff, 0xff, 192, 0, 2, i + 1 },
+			.gid.raw = { [10] = 0xff, 0xff, 127, 0, 2, i + 1 },
 			.gid_index = i, .port_num = 1, .gid_type = SW_IBV_GID_TYPE_ROCE_V2, .ndev_ifindex = 1,
 		};
 	if (null_get("lacks.link_layer"))

@@ -233,6 +233,8 @@ struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_
 {
 	if (attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS && null_get("lacks.path_bits"))
 		return refuse(EOPNOTSUPP);
+	if (attr->wc_flags & (SW_IBV_WC_EX_WITH_SLID | SW_IBV_WC_EX_WITH_SL) && null_get("lacks.lid_with_timestamp"))
+		return refuse(EOPNOTSUPP);
 
 	struct sw_ibv_cq_ex *cq = (void *)ibv_create_cq(context, attr->cqe, (void *)attr->cq_context, attr->channel,
 							attr->comp_vector);
@@ -243,6 +245,10 @@ struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_
 		cq->read_completion_ts = NULL;
 	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS))
 		cq->read_dlid_path_bits = NULL;
+	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_SLID))
+		cq->read_slid = NULL;
+	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_SL))
+		cq->read_sl = NULL;
 	if (null_get("lacks.imm_reader"))
 		cq->read_imm_data = NULL;
 	return cq;

@@ -1,0 +1,26 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+// #include "verbs.h"
+import "C"
+
+// loadMLX5 finds libmlx5's own calls. libibverbs has loaded that library already, as the
+// provider. The newer of the two calls came with rdma-core 22, which also knows every flag
+// that we pass.
+var loadMLX5 = untilLoaded(func() error {
+	lib, err := openLibrary("libmlx5.so.1")
+	if err != nil {
+		return err
+	}
+	t := &C.sw_mlx5
+	return lib.resolve([]symbol{
+		{&t.mlx5dv_is_supported, "mlx5dv_is_supported", "MLX5_1.8", false},
+		{&t.mlx5dv_create_qp, "mlx5dv_create_qp", "MLX5_1.3", false},
+	})
+})
+
+// hasMLX5DV reports whether libmlx5's own calls can be used on a device of its family.
+func (d *device) hasMLX5DV() bool {
+	return loadMLX5() == nil && bool(C.sw_mlx5_is_supported(d.context.device))
+}
