@@ -55,9 +55,11 @@ linters:
             - pkg: github.com/rdma/rdma/sideway/internal/driver/
               desc: what lies over sideway reaches a device through it, and names no driver
         rigs:
-          files: ["$all", "!$test", "!**/sideway/internal/rig/**"]
+          files: ["$all", "!$test", "!**/sideway/internal/rig/**", "!**/linktest/**", "!**/pingpongtest/**"]
           deny:
             - pkg: github.com/rdma/rdma/sideway/internal/rig
+              desc: only tests and other rigs import a test rig
+            - pkg: github.com/rdma/rdma/internal/testbed
               desc: only tests and other rigs import a test rig
     nolintlint:
       require-explanation: true

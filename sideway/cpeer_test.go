@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package sideway_test
 
@@ -7,23 +7,24 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/rig/cpeer"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func TestImmediateDataIsHostOrderInGoAndNetworkOrderForACPeer(t *testing.T) {
 	for name, extended := range map[string]bool{"classic": false, "extended": true} {
 		t.Run(name, func(t *testing.T) {
 			ours := (&setup{extended: extended}).prepared(t)
-			peer := must(cpeer.Open(rxetest.Device, rxetest.GIDIndex))
+			peer := must(cpeer.Open(testbed.Device, testbed.GIDIndex))
 			defer peer.Close()
-			peerGID, peerNum := peer.Address()
-			require.NoError(t, peer.Connect(ours.addr.GID, uint32(ours.addr.QPNum), uint32(ours.addr.PSN)))
+			peerGID, peerLID, peerNum := peer.Address()
+			require.NoError(t, peer.Connect(ours.addr.GID, uint16(ours.addr.LID), uint32(ours.addr.QPNum), uint32(ours.addr.PSN)))
 			require.NoError(t, ours.qp.Connect(sideway.QPAddress{
-				Transport: qpstate.RC, QPNum: qpstate.QPNum(peerNum), GID: peerGID, MTU: mtu.MTU1024,
+				Transport: qpstate.RC, QPNum: qpstate.QPNum(peerNum), GID: peerGID, LID: ah.LID(peerLID), MTU: mtu.MTU1024,
 			}))
 
 			ours.mustPost(func(b *sideway.Batch) {

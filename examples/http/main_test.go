@@ -11,6 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -18,9 +19,7 @@ import (
 func TestClientFetchesFromServer(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	t.Setenv(sideway.DeviceEnv, dev.Name())
-	table, err := dev.QueryGIDs(1)
-	require.NoError(t, err)
-	entry, err := table.Select()
+	host, err := testbed.Host(dev)
 	require.NoError(t, err)
 
 	ctx, stop := context.WithCancel(t.Context())
@@ -29,7 +28,7 @@ func TestClientFetchesFromServer(t *testing.T) {
 	served := make(chan error, 1)
 	go func() {
 		defer out.Close()
-		served <- run(ctx, []string{"serve", net.JoinHostPort(entry.GID.Addr().String(), "0")}, out)
+		served <- run(ctx, []string{"serve", net.JoinHostPort(host.String(), "0")}, out)
 	}()
 	var url string
 	_, err = fmt.Fscanf(printed, "Serving %s over RDMA\n", &url)

@@ -15,15 +15,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestGetsFindWhatWasPut(t *testing.T) {
 	t.Setenv(sideway.DeviceEnv, cmp.Or(os.Getenv(sideway.DeviceEnv), sideway.SoftDevice))
-	gids, err := sidewaytest.Open(t).QueryGIDs(1)
-	require.NoError(t, err)
-	own, err := gids.Select()
+	host, err := testbed.Host(sidewaytest.Open(t))
 	require.NoError(t, err)
 
 	ctx, stop := context.WithTimeout(t.Context(), time.Minute)
@@ -31,7 +30,7 @@ func TestGetsFindWhatWasPut(t *testing.T) {
 	output, out := io.Pipe()
 	served := make(chan error, 1)
 	go func() {
-		err := run(ctx, []string{"serve", net.JoinHostPort(own.GID.Addr().String(), "0")}, out, io.Discard)
+		err := run(ctx, []string{"serve", net.JoinHostPort(host.String(), "0")}, out, io.Discard)
 		out.CloseWithError(err)
 		served <- err
 	}()

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package main
 
@@ -6,9 +6,10 @@ import (
 	"testing"
 
 	"github.com/rdma/rdma/examples/internal/pingpong/pingpongtest"
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 func TestPlaysAgainstTheCTool(t *testing.T) {
 	pingpongtest.AgainstTool(t, "ibv_rc_pingpong",
-		"--chk --events --new_send --iters=20 --size=20000 --mtu=512 --rx-depth=4 --sl=1 --gid-idx=0 --ib-dev=rxe0 --ib-port=1")
+		"--chk --events --new_send --iters=20 --size=20000 --mtu=512 --rx-depth=4 --sl=1 --gid-idx=0 --ib-port=1 --ib-dev="+testbed.Device)
 }

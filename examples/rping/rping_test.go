@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -34,11 +35,9 @@ func TestMain(m *testing.M) {
 const secondPing = "ping data: rdma-ping-1: BCDEFGHIJKLMNOPQRSTUVWXYZ[\\]^_`abcdefghijklmnopqrs\n"
 
 func host(t *testing.T) string {
-	table, err := sidewaytest.Open(t).QueryGIDs(1)
+	addr, err := testbed.Host(sidewaytest.Open(t))
 	require.NoError(t, err)
-	entry, err := table.Select()
-	require.NoError(t, err)
-	return entry.GID.Addr().String()
+	return addr.String()
 }
 
 func execute(ctx context.Context, out io.Writer, args ...string) error {

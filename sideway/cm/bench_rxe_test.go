@@ -14,8 +14,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 // Both sides do what cmtime does: a server in another process, 100 ids at once taken through each
@@ -63,10 +63,10 @@ func BenchmarkConnectionSetUp(b *testing.B) {
 	})
 	b.Run("impl=cmtime", func(b *testing.B) {
 		port := strconv.Itoa(cmtimePort)
-		rxetest.Start(b, "cmtime", "-b", host.String(), "-p", port).AwaitCM(cmtimePort)
+		testbed.Start(b, "cmtime", "-b", host.String(), "-p", port).AwaitCM(cmtimePort)
 		row := regexp.MustCompile(`(?m)^([a-z ]+?) *: *([0-9.]+)`) // the step, and its total in ms
 		measure(b, func(times stepTimes) {
-			out := rxetest.Run(b, "cmtime", "-s", host.String(), "-p", port, "-c", strconv.Itoa(benchConnections))
+			out := testbed.Run(b, "cmtime", "-s", host.String(), "-p", port, "-c", strconv.Itoa(benchConnections))
 			require.NotRegexp(b, "error|fail", out)
 			for _, match := range row.FindAllStringSubmatch(out, -1) {
 				times[match[1]] += must(time.ParseDuration(match[2] + "ms"))

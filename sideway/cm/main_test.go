@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
@@ -50,7 +51,7 @@ func TestMain(m *testing.M) {
 	dir := must(os.MkdirTemp("", "cm"))
 	check(os.Setenv(soft.DirVariable, dir))
 	dev := must(sideway.Open(""))
-	host = must(must(dev.QueryGIDs(1)).Select()).GID.Addr()
+	host = must(testbed.Host(dev))
 	check(dev.Close())
 	goleak.VerifyTestMain(m, goleak.Cleanup(func(code int) {
 		check(os.RemoveAll(dir))

@@ -1,23 +1,23 @@
-//go:build rxe
+//go:build rxe || model
 
 package connecter_test
 
 import (
 	"testing"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 // watchKernel returns a check that the kernel holds as many objects as now.
 func watchKernel(t *testing.T, dev *sideway.Device) (check func()) {
-	before := rxetest.Resources(t, dev.Name())
-	return func() { rxetest.AwaitResources(t, dev.Name(), before) }
+	before := testbed.Resources(t, dev.Name())
+	return func() { testbed.AwaitResources(t, dev.Name(), before) }
 }
 
 func TestTwoDevicesConnectAcrossALink(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	devA, devB := must(sideway.Open(link.A.Device)), must(sideway.Open(link.B.Device))
 	defer devA.Close()
 	defer devB.Close()

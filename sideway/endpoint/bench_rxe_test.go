@@ -10,20 +10,20 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 func init() {
 	baselines["fi_pingpong"] = func(b *testing.B, size int) {
 		// The row ends in the time of one direction, and a rate.
 		const port, result = 47592, `(?m)([0-9.]+) +[0-9.]+\s*\z`
-		micros := runTool(b, port, result, "fi_pingpong", "-p", "verbs", "-e", "msg", "-d", rxetest.Device, "-S", strconv.Itoa(size), "-I", strconv.Itoa(b.N))
+		micros := runTool(b, port, result, "fi_pingpong", "-p", "verbs", "-e", "msg", "-d", testbed.Device, "-S", strconv.Itoa(size), "-I", strconv.Itoa(b.N))
 		b.ReportMetric(2*micros*1000, "ns/op")
 	}
 	for _, tool := range []string{"ib_send_bw", "ib_read_bw"} {
 		baselines[tool] = func(b *testing.B, size int) {
 			const port, result, fewest = 18515, `(?m)^ *([0-9]+\.[0-9]+) *$`, 5
-			mebibytes := runTool(b, port, result, tool, "-d", rxetest.Device, "-x", strconv.Itoa(rxetest.GIDIndex), "-F", "--noPeak",
+			mebibytes := runTool(b, port, result, tool, "-d", testbed.Device, "-x", strconv.Itoa(testbed.GIDIndex), "-F", "--noPeak",
 				"--output=bandwidth", "-s", strconv.Itoa(size), "-n", strconv.Itoa(max(b.N, fewest)))
 			b.ReportMetric(float64(size)/(mebibytes*(1<<20))*1e9, "ns/op")
 		}
@@ -32,9 +32,9 @@ func init() {
 
 // runTool runs a tool's server and client, and returns the number in the client's output.
 func runTool(b *testing.B, port uint16, result, tool string, args ...string) float64 {
-	server := rxetest.Start(b, tool, args...)
+	server := testbed.Start(b, tool, args...)
 	server.AwaitTCP(port)
-	out := rxetest.Run(b, tool, slices.Concat(args, []string{rxetest.Addr.String()})...)
+	out := testbed.Run(b, tool, slices.Concat(args, []string{testbed.Addr.String()})...)
 	server.Wait()
 	match := regexp.MustCompile(result).FindStringSubmatch(out)
 	require.NotNil(b, match, out)

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package rsocket_test
 
@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/rsocket/internal/cecho"
 )
@@ -27,9 +27,9 @@ func init() {
 	}
 }
 
-func dialC(t *testing.T, cfg rsocket.Config, buffer, queue int) (*rsocket.Conn, *rxetest.Peer) {
+func dialC(t *testing.T, cfg rsocket.Config, buffer, queue int) (*rsocket.Conn, *testbed.Peer) {
 	addr := freeAddr()
-	peer := rxetest.StartCommand(t, job{Role: "C server", Address: addr.String(), Buffer: buffer, Count: queue}.command())
+	peer := testbed.StartCommand(t, job{Role: "C server", Address: addr.String(), Buffer: buffer, Count: queue}.command())
 	peer.AwaitCM(addr.Port())
 	return dial(t, cfg, addr.String()), peer
 }
@@ -48,7 +48,7 @@ func TestEchoInCWithOddSizesAndHalfClose(t *testing.T) {
 		})
 		t.Run(name+"/as client", func(t *testing.T) {
 			l := listen(t, cfg)
-			peer := rxetest.StartCommand(t, job{Role: "C client", Address: l.Addr().String(), Buffer: c.buffer, Count: c.queue}.command())
+			peer := testbed.StartCommand(t, job{Role: "C client", Address: l.Addr().String(), Buffer: c.buffer, Count: c.queue}.command())
 			requireEcho(t, accept(t, l), c.size)
 			peer.Wait()
 		})
@@ -75,14 +75,14 @@ func TestStoppedCPeerIsNotDeadButAKilledOneIs(t *testing.T) {
 	require.ErrorIs(t, errOf(io.ReadAll(conn)), syscall.ECONNRESET)
 }
 
-func pairOver(t *testing.T, link *rxetest.Link, cfg rsocket.Config) (client, server *rsocket.Conn) {
+func pairOver(t *testing.T, link *testbed.Link, cfg rsocket.Config) (client, server *rsocket.Conn) {
 	l := listenAt(t, cfg, netip.AddrPortFrom(link.B.Addr, 0).String())
 	cfg.Source = link.A.Addr.String()
 	return dial(t, cfg, l.Addr().String()), accept(t, l)
 }
 
 func TestBadLink(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	t.Run("transfers survive loss", func(t *testing.T) {
 		client, server := pairOver(t, link, rsocket.Config{})
 		link.SetLoss(2)
@@ -145,7 +145,7 @@ func TestKernelKeepsNothingOfClosedConnections(t *testing.T) {
 		require.NoError(t, echoed())
 	}
 	use() // librdmacm keeps a context from its first use
-	before := rxetest.Resources(t, rxetest.Device)
+	before := testbed.Resources(t, testbed.Device)
 	use()
-	rxetest.AwaitResources(t, rxetest.Device, before)
+	testbed.AwaitResources(t, testbed.Device, before)
 }

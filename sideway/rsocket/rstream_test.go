@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package rsocket_test
 
@@ -13,7 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/rsocket"
 )
 
@@ -24,7 +24,7 @@ var lastPort uint16 = 7470
 // freeAddr returns a new address each time, for a C program, which cannot tell a port of its own choice.
 func freeAddr() netip.AddrPort {
 	lastPort++
-	return netip.AddrPortFrom(rxetest.Addr, lastPort)
+	return netip.AddrPortFrom(testbed.Addr, lastPort)
 }
 
 // rstreamArgs are those of either side. As a socket does, an rsocket doubles the buffer size that it is given.
@@ -32,16 +32,16 @@ func (w workload) rstreamArgs(port uint16, more string) []string {
 	return strings.Fields(fmt.Sprintf("-p %d -S %d -C %d -I %d -B %d %s", port, w.size, w.count, w.rounds, w.buffer/2, more))
 }
 
-func (w workload) startRstreamServer(t testing.TB, more string) (*rxetest.Peer, netip.AddrPort) {
+func (w workload) startRstreamServer(t testing.TB, more string) (*testbed.Peer, netip.AddrPort) {
 	addr := freeAddr()
-	server := rxetest.Start(t, "rstream", w.rstreamArgs(addr.Port(), "-b "+addr.Addr().String()+" "+more)...)
+	server := testbed.Start(t, "rstream", w.rstreamArgs(addr.Port(), "-b "+addr.Addr().String()+" "+more)...)
 	server.AwaitCM(addr.Port())
 	return server, addr
 }
 
-func (w workload) startRstreamClient(t testing.TB, addr netip.AddrPort, more string) *rxetest.Peer {
+func (w workload) startRstreamClient(t testing.TB, addr netip.AddrPort, more string) *testbed.Peer {
 	args := w.rstreamArgs(addr.Port(), "-s "+addr.Addr().String()+" "+more)
-	return rxetest.Start(t, "stdbuf", append([]string{"-oL", "rstream"}, args...)...)
+	return testbed.Start(t, "stdbuf", append([]string{"-oL", "rstream"}, args...)...)
 }
 
 // runRstream reports the time that rstream measures itself, in its default and fastest mode, in
@@ -84,7 +84,7 @@ func (c *counting) receive(size int) {
 	}
 }
 
-func (c *counting) play(w workload, first, second func(size int), peer *rxetest.Peer) {
+func (c *counting) play(w workload, first, second func(size int), peer *testbed.Peer) {
 	const greeting = 16
 	first(greeting)
 	second(greeting)

@@ -1,46 +1,43 @@
-//go:build rxe
+//go:build rxe || model
 
 package pingpongtest
 
 import (
 	"fmt"
-	"os"
 	"regexp"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 // AgainstTool plays the example against a C tool, with a few usual flags and then with
-// everyFlag. It needs the virtual machine, whose ports are all free.
+// everyFlag.
 func AgainstTool(t *testing.T, tool, everyFlag string) {
-	require.NotEmpty(t, os.Getenv("RXEVM"), "run this test with go test -exec rxevm")
+	testbed.Require(t)
 	inBothRoles(t, tool, "-c -n 20")
 	inBothRoles(t, tool, "-c -e -r 10 -n 60 -s 1") // more than the receives posted at first
 	inBothRoles(t, tool, everyFlag)
 }
 
 func inBothRoles(t *testing.T, tool, flags string) {
-	toolFlags := "-g 1 " + flags // the C tools choose no GID; a later -g wins
+	toolFlags := flags
+	if !testbed.InfiniBand() {
+		toolFlags = fmt.Sprint("-g ", testbed.GIDIndex, " ", flags) // the C tools choose no GID; a later -g wins
+	}
 	t.Run("server "+flags, func(t *testing.T) {
 		target, wait := serve(t, flags)
 		client := finish(command(t, tool, toolFlags+target))
 		requireAlike(t, wait(), client)
 	})
 	t.Run("client "+flags, func(t *testing.T) {
-		server := make(chan result, 1)
-		cmd := command(t, tool, toolFlags)
-		go func() { server <- finish(cmd) }()
-		// The tool accepts once, so look for its socket rather than knock.
-		listening := regexp.MustCompile(fmt.Sprintf(`:%04X 0+:0000 0A`, 18515))
-		require.Eventually(t, func() bool {
-			v4, _ := os.ReadFile("/proc/net/tcp")
-			v6, _ := os.ReadFile("/proc/net/tcp6")
-			return listening.Match(append(v4, v6...)) || len(server) > 0
-		}, time.Minute, 20*time.Millisecond)
-		client := run(t, flags+" 127.0.0.1")
-		requireAlike(t, <-server, client)
+		port := testbed.FreePort(t)
+		portFlag := fmt.Sprint(" -p ", port)
+		server := testbed.StartCommand(t, command(t, tool, toolFlags+portFlag))
+		server.AwaitTCP(port)
+		client := run(t, flags+portFlag+" 127.0.0.1")
+		requireAlike(t, result{Output: server.Wait()}, client)
 	})
 }
 

@@ -15,10 +15,10 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 const (
@@ -54,8 +54,8 @@ func own[T driver.Object](t *testing.T, create func() (T, error)) T {
 }
 
 func eachInterface(t *testing.T, test func(*testing.T, *rig)) {
-	t.Run("classic", func(t *testing.T) { test(t, newRig(t, rxetest.Device, false)) })
-	t.Run("extended", func(t *testing.T) { test(t, newRig(t, rxetest.Device, true)) })
+	t.Run("classic", func(t *testing.T) { test(t, newRig(t, testbed.Device, false)) })
+	t.Run("extended", func(t *testing.T) { test(t, newRig(t, testbed.Device, true)) })
 }
 
 func newRig(t *testing.T, name string, extended bool) *rig {
@@ -78,7 +78,7 @@ func newRig(t *testing.T, name string, extended bool) *rig {
 	r.mr = own(t, func() (driver.MR, error) {
 		return r.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&r.memory[0]), Len: rigMemory, Access: rigAccess | qpstate.WindowBind})
 	})
-	r.address = ah.Address{Port: 1, Global: true, DestGID: gid.FromAddr(rxetest.Addr), SourceGIDIndex: rxetest.GIDIndex, SourceGIDSet: true, HopLimit: 64}
+	r.address = ah.Address{Port: 1, Global: true, DestGID: gid.FromAddr(testbed.Addr), SourceGIDIndex: testbed.GIDIndex, SourceGIDSet: true, HopLimit: 64}
 	return r
 }
 

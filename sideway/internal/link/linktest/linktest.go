@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
@@ -49,11 +50,9 @@ func Address(t testing.TB) string {
 
 // AddressOf is Address for a given device.
 func AddressOf(t testing.TB, dev *sideway.Device) string {
-	table, err := dev.QueryGIDs(1)
+	host, err := testbed.Host(dev)
 	require.NoError(t, err)
-	entry, err := table.Select()
-	require.NoError(t, err)
-	return net.JoinHostPort(entry.GID.Addr().String(), "0")
+	return net.JoinHostPort(host.String(), "0")
 }
 
 // Context ends with the test, or after Patience.

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 // Package cpeer is an RC queue pair written in C against the real libibverbs headers. It shares
 // no code with the SDK, so a mistake that the SDK makes on both of its own ends shows against it.
@@ -49,11 +49,13 @@ func Open(device string, gidIndex int) (*Peer, error) {
 }
 
 // Address returns what the other side must know.
-func (p *Peer) Address() (gid [16]byte, qpNum uint32) { return p.c.gid, uint32(p.c.qp.qp_num) }
+func (p *Peer) Address() (gid [16]byte, lid uint16, qpNum uint32) {
+	return p.c.gid, uint16(p.c.lid), uint32(p.c.qp.qp_num)
+}
 
 // Connect brings the queue pair up to RTS.
-func (p *Peer) Connect(gid [16]byte, qpNum, psn uint32) error {
-	return failure(C.cpeer_connect(&p.c, (*C.uint8_t)(&gid[0]), C.uint32_t(qpNum), C.uint32_t(psn)))
+func (p *Peer) Connect(gid [16]byte, lid uint16, qpNum, psn uint32) error {
+	return failure(C.cpeer_connect(&p.c, (*C.uint8_t)(&gid[0]), C.uint16_t(lid), C.uint32_t(qpNum), C.uint32_t(psn)))
 }
 
 // Send posts a message, and waits for its completion.

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 #include <string.h>
 #include <time.h>
@@ -23,6 +23,10 @@ const char *cpeer_open(struct cpeer *p, const char *device, int gid_index)
 	p->gid_index = gid_index;
 	if (ibv_query_gid(p->context, PORT, gid_index, &p->gid))
 		return "ibv_query_gid";
+	struct ibv_port_attr port;
+	if (ibv_query_port(p->context, PORT, &port))
+		return "ibv_query_port";
+	p->lid = port.lid;
 	if (!(p->pd = ibv_alloc_pd(p->context)))
 		return "ibv_alloc_pd";
 	if (!(p->cq = ibv_create_cq(p->context, 2 * DEPTH, NULL, NULL, 0)))
@@ -34,11 +38,11 @@ const char *cpeer_open(struct cpeer *p, const char *device, int gid_index)
 	return (p->qp = ibv_create_qp(p->pd, &shape)) ? NULL : "ibv_create_qp";
 }
 
-const char *cpeer_connect(struct cpeer *p, const uint8_t gid[16], uint32_t qp_num, uint32_t psn)
+const char *cpeer_connect(struct cpeer *p, const uint8_t gid[16], uint16_t lid, uint32_t qp_num, uint32_t psn)
 {
 	struct ibv_qp_attr a = {
 		.port_num = PORT, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-		.ah_attr = {.port_num = PORT, .is_global = 1, .grh = {.sgid_index = p->gid_index, .hop_limit = 64}},
+		.ah_attr = {.port_num = PORT, .dlid = lid, .is_global = 1, .grh = {.sgid_index = p->gid_index, .hop_limit = 64}},
 		.path_mtu = IBV_MTU_1024, .dest_qp_num = qp_num, .rq_psn = psn, .min_rnr_timer = 12,
 		.timeout = 16, .retry_cnt = 7, .rnr_retry = 7,
 	};

@@ -13,7 +13,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 const (
@@ -46,7 +46,7 @@ func flags(b *testing.B, test string, size int) []string {
 	}
 	require.Less(b, b.N, 10_000_000, "give a count, such as -benchtime 1000x")
 	count := max(b.N, 5) // perftest's fewest
-	line := fmt.Sprintf("-d %s -i 1 -x %d -m 1024 -c RC -u 14 -F -p %d -n %d", rxetest.Device, rxetest.GIDIndex, port, count)
+	line := fmt.Sprintf("-d %s -i 1 -x %d -m 1024 -c RC -u 14 -F -p %d -n %d", testbed.Device, testbed.GIDIndex, port, count)
 	switch op, _, _ := strings.Cut(test, "_"); op {
 	case "send":
 		line += fmt.Sprintf(" -s %d -I 0 -r 512", size)
@@ -69,9 +69,9 @@ func flags(b *testing.B, test string, size int) []string {
 
 // pair runs a server and then a client, and returns the client's output.
 func pair(b *testing.B, program string, args ...string) string {
-	server := rxetest.Start(b, program, args...)
+	server := testbed.Start(b, program, args...)
 	server.AwaitTCP(port)
-	out := rxetest.Run(b, program, append(args, rxetest.Addr.String())...)
+	out := testbed.Run(b, program, append(args, testbed.Addr.String())...)
 	server.Wait()
 	return out
 }

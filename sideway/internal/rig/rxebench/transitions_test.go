@@ -11,10 +11,10 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func must[T any](value T, err error) T {
@@ -51,7 +51,7 @@ func raw(qp sideway.RCReset, source gid.Entry) error {
 }
 
 func openQP(tb testing.TB) (sideway.RCReset, gid.Entry) {
-	dev := must(sideway.Open(rxetest.Device))
+	dev := must(sideway.Open(testbed.Device))
 	tb.Cleanup(func() { require.NoError(tb, dev.Close()) })
 	cq := must(dev.CQBuilder().Build())
 	return must(must(dev.AllocPD()).QPBuilder().SendCQ(cq).RecvCQ(cq).BuildRC()), must(must(dev.QueryGIDs(1)).Select())

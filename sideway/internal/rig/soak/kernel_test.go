@@ -1,4 +1,4 @@
-//go:build linux && rxe
+//go:build linux && (rxe || model)
 
 package soak
 
@@ -8,12 +8,12 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func newNetwork(t *testing.T) *network {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	open := func(name string) *sideway.Device {
 		dev, err := sideway.Open(name)
 		require.NoError(t, err)
@@ -40,7 +40,7 @@ func newNetwork(t *testing.T) *network {
 		cut:     func(up bool) { lose(!up, 100) },
 		dropped: link.Dropped,
 		kernel: func() string {
-			return fmt.Sprint(rxetest.Resources(t, rxetest.Device), rxetest.Resources(t, link.A.Device), rxetest.Resources(t, link.B.Device))
+			return fmt.Sprint(testbed.Resources(t, testbed.Device), testbed.Resources(t, link.A.Device), testbed.Resources(t, link.B.Device))
 		},
 	}
 }

@@ -15,6 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/connecter"
@@ -32,7 +33,7 @@ type ports struct{ Stream, Endpoint, Verbs string }
 
 // serve echoes on every layer until stop is called. Its errors show at the clients.
 func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
-	host, err := source(dev)
+	host, err := testbed.Host(dev)
 	if err != nil {
 		return ports{}, nil, err
 	}

@@ -10,10 +10,10 @@ import (
 	"io"
 	"math/rand/v2"
 	"net"
-	"net/netip"
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/connecter"
 	"github.com/rdma/rdma/sideway/endpoint"
@@ -60,17 +60,8 @@ func fill(random *rand.Rand, p []byte) []byte {
 	return p
 }
 
-func source(dev *sideway.Device) (netip.Addr, error) {
-	table, err := dev.QueryGIDs(1)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	entry, err := table.Select()
-	return entry.GID.Addr(), err
-}
-
 func streamSession(dialing context.Context, dev *sideway.Device, to ports, random *rand.Rand) (int, error) {
-	from, err := source(dev)
+	from, err := testbed.Host(dev)
 	if err != nil {
 		return 0, err
 	}
@@ -104,7 +95,7 @@ func streamSession(dialing context.Context, dev *sideway.Device, to ports, rando
 
 func endpointSession(dialing context.Context, dev *sideway.Device, to ports, random *rand.Rand) (verified int, err error) {
 	ctx := context.Background()
-	from, err := source(dev)
+	from, err := testbed.Host(dev)
 	if err != nil {
 		return 0, err
 	}

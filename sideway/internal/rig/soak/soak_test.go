@@ -18,6 +18,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -118,7 +119,7 @@ func TestSoak(t *testing.T) {
 
 // runRound has one server across the bad link, and one in a process that keeps being killed.
 func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Rand, length time.Duration, total *tally) {
-	far := &target{name: "across the link", dev: net.near, resends: !linktest.OnSoft()}
+	far := &target{name: "across the link", dev: net.near, resends: testbed.InVM()}
 	victim := &target{name: "in the victim", dev: home}
 	served, stop, err := serve(net.far)
 	require.NoError(t, err)

@@ -1,4 +1,4 @@
-//go:build linux && !rxe
+//go:build linux && !rxe && !model
 
 package soak
 

@@ -1,4 +1,4 @@
-//go:build rxe && cgo
+//go:build (rxe || model) && cgo
 
 #include <arpa/inet.h>
 #include <rdma/rsocket.h>

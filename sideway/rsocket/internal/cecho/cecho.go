@@ -1,4 +1,4 @@
-//go:build rxe && cgo
+//go:build (rxe || model) && cgo
 
 // Package cecho is a peer for tests that is written in C, on librdmacm's own rsockets.
 package cecho

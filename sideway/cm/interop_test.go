@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package cm_test
 
@@ -12,10 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 // rdma_client and rdma_server swap one message of this size.
@@ -34,7 +34,7 @@ func requireCMessage(t *testing.T, id *cm.ID, mr *sideway.MR) {
 }
 
 func TestClientOfRdmaServer(t *testing.T) {
-	server := rxetest.Start(t, "rdma_server", "-s", host.String(), "-p", "7471")
+	server := testbed.Start(t, "rdma_server", "-s", host.String(), "-p", "7471")
 	server.AwaitCM(7471)
 	id := resolve(t, cm.Config{}, at(7471))
 	mr := postCMessage(t, id)
@@ -47,7 +47,7 @@ func TestClientOfRdmaServer(t *testing.T) {
 
 func TestServerOfRdmaClient(t *testing.T) {
 	l := listen(t, cm.Config{})
-	client := rxetest.Start(t, "rdma_client", "-s", host.String(), "-p", fmt.Sprint(l.Addr().Port()))
+	client := testbed.Start(t, "rdma_client", "-s", host.String(), "-p", fmt.Sprint(l.Addr().Port()))
 	id := keep(l.Next(patient(t)))(t)
 	mr := postCMessage(t, id)
 	require.NoError(t, id.Accept(patient(t), cm.Params{}))
@@ -93,7 +93,7 @@ func sendCDatagrams(t *testing.T, id *cm.ID, to sideway.Destination) {
 }
 
 func TestClientOfUdaddy(t *testing.T) {
-	server := rxetest.Start(t, "udaddy", "-b", host.String())
+	server := testbed.Start(t, "udaddy", "-b", host.String())
 	server.AwaitCM(7174)
 	id := resolve(t, udp, at(7174))
 	mr := postCDatagrams(t, id)
@@ -105,7 +105,7 @@ func TestClientOfUdaddy(t *testing.T) {
 
 func TestServerOfUdaddy(t *testing.T) {
 	l := keep(udp.Listen(t.Context(), at(7174).String()))(t)
-	client := rxetest.Start(t, "udaddy", "-s", host.String())
+	client := testbed.Start(t, "udaddy", "-s", host.String())
 	id := keep(l.Next(patient(t)))(t)
 	mr := postCDatagrams(t, id)
 	require.NoError(t, id.Accept(patient(t), cm.Params{}))
@@ -116,7 +116,7 @@ func TestServerOfUdaddy(t *testing.T) {
 func TestMulticastReachesMckey(t *testing.T) {
 	t.Parallel() // mckey sleeps for 3 s
 	cGroup := netip.MustParseAddr("239.1.2.9")
-	receiver := rxetest.Start(t, "stdbuf", "-oL", "mckey", "-m", cGroup.String(), "-b", host.String())
+	receiver := testbed.Start(t, "stdbuf", "-oL", "mckey", "-m", cGroup.String(), "-b", host.String())
 	receiver.AwaitOutput("mckey: joined")
 	id := member(t)
 	must(id.CreateQP(cm.QPConfig{}))
@@ -125,13 +125,14 @@ func TestMulticastReachesMckey(t *testing.T) {
 }
 
 func TestMulticastFromMckeyArrives(t *testing.T) {
-	if rxetest.Kernel(t) != "6.1" {
+	if testbed.InVM() && testbed.Kernel() != "6.1" {
 		t.Skip("mckey's sender does not wait for its sends, and later kernels make them only after it has quit")
 	}
 	t.Parallel()
 	id := member(t)
 	mr := postCDatagrams(t, id)
-	must(id.Join(patient(t), group, cm.FullMember))
-	rxetest.Run(t, "mckey", "-s", "-m", group.String(), "-b", host.String())
-	assert.Equal(t, group, receiveCDatagrams(t, id, mr).Header.DestGID.Addr())
+	joined := must(id.Join(patient(t), group, cm.FullMember))
+	testbed.Run(t, "mckey", "-s", "-m", group.String(), "-b", host.String())
+	header := receiveCDatagrams(t, id, mr).Header
+	assert.Equal(t, joined.Address.DestGID, header.DestGID)
 }

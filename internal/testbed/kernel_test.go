@@ -1,6 +1,6 @@
 //go:build rxe
 
-package rxetest_test
+package testbed_test
 
 import (
 	"os"
@@ -14,27 +14,27 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 // udPingpong starts both sides of an exchange that one lost packet stalls for ever.
-func udPingpong(t *testing.T, link *rxetest.Link) (server, client *rxetest.Peer) {
-	args := []string{"-g", strconv.Itoa(rxetest.GIDIndex), "-e", "-n", "20", "-s", "64", "-p", "18515", "-d"}
-	server = rxetest.Start(t, "ibv_ud_pingpong", append(args, link.A.Device)...)
+func udPingpong(t *testing.T, link *testbed.Link) (server, client *testbed.Peer) {
+	args := []string{"-g", strconv.Itoa(testbed.GIDIndex), "-e", "-n", "20", "-s", "64", "-p", "18515", "-d"}
+	server = testbed.Start(t, "ibv_ud_pingpong", append(args, link.A.Device)...)
 	server.AwaitTCP(18515)
-	return server, rxetest.Start(t, "ibv_ud_pingpong", append(args, link.B.Device, "127.0.0.1")...)
+	return server, testbed.Start(t, "ibv_ud_pingpong", append(args, link.B.Device, "127.0.0.1")...)
 }
 
 func TestLossDropsPacketsThatRCSendsAgain(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	link.SetLoss(5)
 
 	// About 500 packets, so the chance that none is dropped is below 1e-11. The
 	// exchange of addresses and results goes over loopback, which loses nothing.
 	args := []string{"-x", "1", "-F", "-n", "30", "-s", "16384", "-u", "12", "-p", "18515", "-d"}
-	server := rxetest.Start(t, "ib_write_bw", append(args, link.A.Device)...)
+	server := testbed.Start(t, "ib_write_bw", append(args, link.A.Device)...)
 	server.AwaitTCP(18515)
-	assert.Regexp(t, `16384 +30 `, rxetest.Run(t, "ib_write_bw", append(args, link.B.Device, "127.0.0.1")...))
+	assert.Regexp(t, `16384 +30 `, testbed.Run(t, "ib_write_bw", append(args, link.B.Device, "127.0.0.1")...))
 	server.Wait()
 
 	dropped := link.Dropped()
@@ -45,9 +45,9 @@ func TestLossDropsPacketsThatRCSendsAgain(t *testing.T) {
 }
 
 func TestLinkCarriesTrafficAgainAfterDownAndUp(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	link.Down()
-	assert.Contains(t, rxetest.Run(t, "rdma", "link", "show", link.B.Device+"/1"), "state DOWN")
+	assert.Contains(t, testbed.Run(t, "rdma", "link", "show", link.B.Device+"/1"), "state DOWN")
 	link.Up()
 
 	server, client := udPingpong(t, link)
@@ -57,12 +57,12 @@ func TestLinkCarriesTrafficAgainAfterDownAndUp(t *testing.T) {
 }
 
 func TestConnectionManagerCrossesTheLinkWithNoSourceBound(t *testing.T) {
-	link := rxetest.NewLink(t)
-	server := rxetest.Start(t, "rping", "-s", "-a", link.B.Addr.String(), "-p", "7174")
+	link := testbed.NewLink(t)
+	server := testbed.Start(t, "rping", "-s", "-a", link.B.Addr.String(), "-p", "7174")
 	server.AwaitCM(7174)
-	client := rxetest.Start(t, "stdbuf", "-oL", "rping", "-c", "-v", "-a", link.B.Addr.String(), "-p", "7174")
+	client := testbed.Start(t, "stdbuf", "-oL", "rping", "-c", "-v", "-a", link.B.Addr.String(), "-p", "7174")
 	client.AwaitOutput("rdma-ping-2:")
-	assert.Equal(t, 1, rxetest.Resources(t, link.A.Device).CMIDs, "the client is on the other end")
+	assert.Equal(t, 1, testbed.Resources(t, link.A.Device).CMIDs, "the client is on the other end")
 
 	link.SetLoss(100)
 	for deadline := time.Now().Add(time.Minute); link.Dropped() == 0; {
@@ -72,20 +72,20 @@ func TestConnectionManagerCrossesTheLinkWithNoSourceBound(t *testing.T) {
 }
 
 func TestLinkIsRemovedWithItsTest(t *testing.T) {
-	var end rxetest.End
+	var end testbed.End
 	t.Run("owner", func(t *testing.T) {
-		end = rxetest.NewLink(t).A
+		end = testbed.NewLink(t).A
 		require.FileExists(t, "/sys/class/infiniband/"+end.Device+"/node_guid")
 	})
 	assert.NoFileExists(t, "/sys/class/infiniband/"+end.Device+"/node_guid")
 	assert.NoFileExists(t, "/sys/class/net/"+end.Interface+"/mtu")
-	assert.NotContains(t, rxetest.Run(t, "ip", "rule"), end.Addr.String())
+	assert.NotContains(t, testbed.Run(t, "ip", "rule"), end.Addr.String())
 }
 
 func TestResourcesFollowAPeerUntilItsTestEnds(t *testing.T) {
-	before := rxetest.Resources(t, rxetest.Device)
+	before := testbed.Resources(t, testbed.Device)
 	t.Run("owner", func(t *testing.T) {
-		rxetest.Start(t, "ibv_srq_pingpong", "-d", rxetest.Device, "-g", "1", "-q", "3", "-p", "18516").AwaitTCP(18516)
+		testbed.Start(t, "ibv_srq_pingpong", "-d", testbed.Device, "-g", "1", "-q", "3", "-p", "18516").AwaitTCP(18516)
 		want := before
 		want.Contexts++
 		want.PDs++
@@ -93,26 +93,26 @@ func TestResourcesFollowAPeerUntilItsTestEnds(t *testing.T) {
 		want.CQs++
 		want.SRQs++
 		want.QPs += 3
-		assert.Equal(t, want, rxetest.Resources(t, rxetest.Device))
+		assert.Equal(t, want, testbed.Resources(t, testbed.Device))
 	})
-	rxetest.AwaitResources(t, rxetest.Device, before)
+	testbed.AwaitResources(t, testbed.Device, before)
 }
 
 func TestAwaitCMSeesAWildcardListener(t *testing.T) {
-	server := rxetest.Start(t, "rdma_server", "-p", "7471")
+	server := testbed.Start(t, "rdma_server", "-p", "7471")
 	server.AwaitCM(7471)
-	assert.Contains(t, rxetest.Run(t, "rdma_client", "-s", rxetest.Addr.String(), "-p", "7471"), "end 0")
+	assert.Contains(t, testbed.Run(t, "rdma_client", "-s", testbed.Addr.String(), "-p", "7471"), "end 0")
 	server.Wait()
 }
 
 func TestAPeerThatFailsIsReportedWithItsOutput(t *testing.T) {
-	for name, wait := range map[string]func(*rxetest.Peer){
-		"Wait":        func(p *rxetest.Peer) { p.Wait() },
-		"AwaitTCP":    func(p *rxetest.Peer) { p.AwaitTCP(1) },
-		"AwaitCM":     func(p *rxetest.Peer) { p.AwaitCM(1) },
-		"AwaitOutput": func(p *rxetest.Peer) { p.AwaitOutput("ready") },
+	for name, wait := range map[string]func(*testbed.Peer){
+		"Wait":        func(p *testbed.Peer) { p.Wait() },
+		"AwaitTCP":    func(p *testbed.Peer) { p.AwaitTCP(1) },
+		"AwaitCM":     func(p *testbed.Peer) { p.AwaitCM(1) },
+		"AwaitOutput": func(p *testbed.Peer) { p.AwaitOutput("ready") },
 	} {
-		failure := failureOf(t, func(t testing.TB) { wait(rxetest.Start(t, "sh", "-c", "echo sorry >&2; exit 3")) })
+		failure := failureOf(t, func(t testing.TB) { wait(testbed.Start(t, "sh", "-c", "echo sorry >&2; exit 3")) })
 		assert.Contains(t, failure, "exit status 3\nsorry", name)
 	}
 }
@@ -120,7 +120,7 @@ func TestAPeerThatFailsIsReportedWithItsOutput(t *testing.T) {
 func TestAPeerTakesInputAndSignals(t *testing.T) {
 	cmd := exec.Command("sh", "-c", "cat; exec sleep 600")
 	cmd.Stdin = strings.NewReader("hello")
-	peer := rxetest.StartCommand(t, cmd)
+	peer := testbed.StartCommand(t, cmd)
 	peer.AwaitOutput("hello")
 	peer.Signal(syscall.SIGTERM)
 	assert.Equal(t, -1, peer.ExitCode())
@@ -129,5 +129,5 @@ func TestAPeerTakesInputAndSignals(t *testing.T) {
 func TestKernelIsTheRunningOne(t *testing.T) {
 	release, err := os.ReadFile("/proc/sys/kernel/osrelease")
 	require.NoError(t, err)
-	assert.True(t, strings.HasPrefix(string(release), rxetest.Kernel(t)+"."), "release %s", release)
+	assert.True(t, strings.HasPrefix(string(release), testbed.Kernel()+"."), "release %s", release)
 }

@@ -1,4 +1,4 @@
-package rxetest
+package testbed
 
 import (
 	"fmt"
@@ -12,20 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// End is one end of a Link.
-type End struct {
-	Device    string     // the RDMA device
-	Interface string     // the network interface under it
-	Addr      netip.Addr // its address, which is also its GID at GIDIndex
-
-	mac   string
-	table int // routes the traffic that leaves through this end
-}
-
-// Link is two Soft-RoCE devices on the ends of a veth pair. Packets for one end's
+// veth is two Soft-RoCE devices on the ends of a veth pair. Packets for one end's
 // address leave through the other end, whether or not their source is bound. Only
 // an end's traffic to itself, from its own address, stays off the link.
-type Link struct {
+type veth struct {
 	A, B End
 
 	t testing.TB
@@ -36,15 +26,13 @@ var (
 	links   int // made by this process, so that a new link never has an old one's names
 )
 
-// NewLink makes a link with no loss, and removes it when the test ends. The kernel
-// cannot remove a device that is open, and librdmacm keeps each that it has used open
-// until the process ends, so such a link is only taken down.
-func NewLink(t testing.TB) *Link {
+// newVeth removes the pair when the test ends. The kernel cannot remove a device that is open, and
+// librdmacm keeps each that it has used open until the process ends, so such a pair is only taken down.
+func newVeth(t testing.TB) *veth {
 	t.Helper()
-	Require(t)
 	linksMu.Lock()
 	defer linksMu.Unlock()
-	l := &Link{A: newEnd(links, 1), B: newEnd(links, 2), t: t}
+	l := &veth{A: newEnd(links, 1), B: newEnd(links, 2), t: t}
 	links++
 
 	// The rule for local addresses comes first by default, and would keep all
@@ -101,7 +89,7 @@ func rules(verb string) string {
 }
 
 // script fills in template once for each end.
-func (l *Link) script(template string) string {
+func (l *veth) script(template string) string {
 	var lines string
 	for _, ends := range [][2]End{{l.A, l.B}, {l.B, l.A}} {
 		near, far := ends[0], ends[1]
@@ -113,17 +101,13 @@ func (l *Link) script(template string) string {
 	return lines
 }
 
-// SetLoss drops that percentage of the packets in each direction, at random. At
-// 100 each end sees what it would if the other's host had died.
-func (l *Link) SetLoss(percent float64) {
+func (l *veth) SetLoss(percent float64) {
 	l.t.Helper()
 	// The limit is high so that a full queue adds no drops of its own.
 	batch(l.t, "tc", l.script(fmt.Sprintf("qdisc replace dev $interface root netem limit 100000 loss %f%%", percent)))
 }
 
-// Dropped counts the packets that SetLoss has dropped, both directions together.
-// A test of loss should require that it rose.
-func (l *Link) Dropped() int {
+func (l *veth) Dropped() int {
 	l.t.Helper()
 	type qdisc struct {
 		Dev   string `json:"dev"`
@@ -138,15 +122,13 @@ func (l *Link) Dropped() int {
 	return dropped
 }
 
-// Down takes both interfaces down, and waits until both ports say so.
-func (l *Link) Down() {
+func (l *veth) Down() {
 	l.t.Helper()
 	batch(l.t, "ip", l.script("link set $interface down"))
 	l.awaitPorts("state", "DOWN")
 }
 
-// Up undoes Down, and waits until both ports are active and have their GIDs.
-func (l *Link) Up() {
+func (l *veth) Up() {
 	l.t.Helper()
 	// An interface that goes down loses its routes and neighbours.
 	batch(l.t, "ip", l.script(`
@@ -158,7 +140,7 @@ func (l *Link) Up() {
 	l.awaitPorts(fmt.Sprintf("gids/%d", GIDIndex), ":ffff:")
 }
 
-func (l *Link) awaitPorts(file, want string) {
+func (l *veth) awaitPorts(file, want string) {
 	l.t.Helper()
 	for _, end := range []End{l.A, l.B} {
 		path := "/sys/class/infiniband/" + end.Device + "/ports/1/" + file

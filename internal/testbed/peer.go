@@ -1,4 +1,4 @@
-package rxetest
+package testbed
 
 import (
 	"bytes"
@@ -51,6 +51,9 @@ func StartCommand(t testing.TB, cmd *exec.Cmd) *Peer {
 func launch(t testing.TB, cmd *exec.Cmd) *Peer {
 	t.Helper()
 	Require(t)
+	if isNetworkTool(cmd) {
+		RequireVM(t)
+	}
 	p := &Peer{t: t, cmd: cmd, exited: make(chan struct{})}
 	if cmd.Stdout == nil {
 		cmd.Stdout = &p.output
@@ -143,6 +146,9 @@ func (p *Peer) AwaitCM(port uint16) {
 		Source string `json:"src-addr"`
 	}
 	p.await(fmt.Sprintf("listen on RDMA port %d", port), func() bool {
+		if OnModel() {
+			return modelListens(p.t, port)
+		}
 		return slices.ContainsFunc(query[id](p.t, "rdma", "resource", "show", "cm_id"), func(id id) bool {
 			return id.State == "LISTEN" && strings.HasSuffix(id.Source, fmt.Sprintf(":%d", port))
 		})

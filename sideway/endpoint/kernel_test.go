@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package endpoint_test
 
@@ -10,14 +10,14 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/link/linktest"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func TestAcrossALink(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	const resend = 12 // after 17 ms, for the test's sake
 	near := endpoint.Config{Source: link.A.Addr.String(), AckTimeout: resend}
 	l, err := patient(endpoint.Config{AckTimeout: resend}).Listen(t.Context(), netip.AddrPortFrom(link.B.Addr, 0).String())
@@ -74,13 +74,14 @@ func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
 		require.NoError(t, b.Close())
 	}
 	exchange(1) // librdmacm keeps a context from its first use on
-	before := rxetest.Resources(t, rxetest.Device)
+	before := testbed.Resources(t, testbed.Device)
 	exchange(8<<20 + 1)
 	before.CMIDs++ // the listener, which closes with the test
-	rxetest.AwaitResources(t, rxetest.Device, before)
+	testbed.AwaitResources(t, testbed.Device, before)
 }
 
 func TestReadOnSoftRoCEIsConfirmedByALaterRequest(t *testing.T) {
+	testbed.RequireVM(t)
 	a, b := pairOf(t, endpoint.Config{}, endpoint.Config{})
 	require.NoError(t, a.Read(linktest.Context(t), []byte{0}, export(t, b, []byte{1})))
 	require.EqualValues(t, 2, endpoint.StateOf(a).Requests)
@@ -88,7 +89,7 @@ func TestReadOnSoftRoCEIsConfirmedByALaterRequest(t *testing.T) {
 
 func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
 	endpoint.TrustAllWindows(t)
-	dev, err := sideway.Open(rxetest.Device)
+	dev, err := sideway.Open(testbed.Device)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, dev.Close()) })
 	pd, err := dev.AllocPD()

@@ -1,4 +1,4 @@
-package rxetest_test
+package testbed_test
 
 import (
 	"fmt"
@@ -7,7 +7,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 // recorder notes a fatal failure instead of failing the test.
@@ -34,13 +34,14 @@ func failureOf(t *testing.T, f func(testing.TB)) string {
 	return r.message
 }
 
-func TestHelpersRefuseToRunOutsideTheVM(t *testing.T) {
+func TestHelpersRefuseToRunWithoutATestbed(t *testing.T) {
 	t.Setenv("RXEVM", "")
+	t.Setenv("MLX5MODEL", "")
 	for name, helper := range map[string]func(testing.TB){
-		"Kernel":    func(t testing.TB) { rxetest.Kernel(t) },
-		"NewLink":   func(t testing.TB) { rxetest.NewLink(t) },
-		"Resources": func(t testing.TB) { rxetest.Resources(t, rxetest.Device) },
-		"Start":     func(t testing.TB) { rxetest.Start(t, "true") },
+		"RequireVM": func(t testing.TB) { testbed.RequireVM(t) },
+		"NewLink":   func(t testing.TB) { testbed.NewLink(t) },
+		"Resources": func(t testing.TB) { testbed.Resources(t, testbed.Device) },
+		"Start":     func(t testing.TB) { testbed.Start(t, "true") },
 	} {
 		assert.Contains(t, failureOf(t, helper), "-exec rxevm", name)
 	}

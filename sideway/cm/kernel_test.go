@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package cm_test
 
@@ -16,38 +16,43 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func init() {
-	*cycles = 200 // emulation is slow; -cycles asks for more
+	*cycles = 200 // -cycles asks for more
 	checkKernel = func(t *testing.T) func() {
-		before := rxetest.Resources(t, rxetest.Device)
-		return func() { rxetest.AwaitResources(t, rxetest.Device, before) }
+		before := testbed.Resources(t, testbed.Device)
+		return func() { testbed.AwaitResources(t, testbed.Device, before) }
 	}
 }
 
 func TestLoopbackOnARealDeviceSaysWhatToUse(t *testing.T) {
+	advice := "such as " + testbed.Addr.String() + ", or set SIDEWAY_DEVICE=soft0"
 	for _, cfg := range []cm.Config{{}, {Device: sidewaytest.Open(t)}} {
 		for _, address := range []string{"127.0.0.1:7471", "localhost:7471", "[::1]:7471"} {
 			_, err := cfg.Dial(patient(t), address, cm.Params{})
-			assert.ErrorContains(t, err, "such as 192.0.2.1, or set SIDEWAY_DEVICE=soft0", address)
+			assert.ErrorContains(t, err, advice, address)
 			_, err = cfg.Listen(patient(t), address)
-			assert.ErrorContains(t, err, "such as 192.0.2.1, or set SIDEWAY_DEVICE=soft0", address)
+			assert.ErrorContains(t, err, advice, address)
 		}
 	}
 }
 
 func TestAddressWithoutARouteSaysSo(t *testing.T) {
+	testbed.Require(t)
 	_, err := cm.Dial(patient(t), "198.51.100.9:7471")
 	require.ErrorIs(t, err, syscall.ENETUNREACH)
 	require.ErrorContains(t, err, "cm: resolve 198.51.100.9:7471")
 }
 
 func TestIPv6LinkLocalConnects(t *testing.T) {
+	if testbed.InfiniBand() {
+		t.Skip("the model's IPoIB interfaces have no IPv6 address")
+	}
 	entry := must(sidewaytest.Open(t).QueryGIDs(1))[0]
 	local := entry.GID.Addr()
 	_, err := cm.Listen(netip.AddrPortFrom(local, 0).String())
@@ -67,7 +72,7 @@ func TestIPv6LinkLocalConnects(t *testing.T) {
 }
 
 func TestAcrossALink(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	near := cm.Config{Source: link.A.Addr.String(), AckTimeout: 14}
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
 
@@ -80,7 +85,7 @@ func TestAcrossALink(t *testing.T) {
 		cfg := near
 		cfg.Device = sidewaytest.Open(t)
 		_, err := cfg.Dial(patient(t), server.addr.String(), cm.Params{})
-		require.ErrorContains(t, err, "belongs to "+link.A.Device+", not to rxe0")
+		require.ErrorContains(t, err, "belongs to "+link.A.Device+", not to "+testbed.Device)
 
 		l := keep(cm.Config{Device: cfg.Device}.Listen(t.Context(), ":0"))(t)
 		_, err = near.Dial(patient(t), netip.AddrPortFrom(link.B.Addr, l.Addr().Port()).String(), cm.Params{})
@@ -110,18 +115,19 @@ func TestAcrossALink(t *testing.T) {
 
 // The server is another process, since the removal waits until librdmacm's own context is gone too.
 func TestRemovalOfARealDeviceEndsItsListenerAndConnections(t *testing.T) {
-	link := rxetest.NewLink(t)
+	testbed.RequireVM(t)
+	link := testbed.NewLink(t)
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
 	ping(t, keep(cm.Config{Source: link.A.Addr.String()}.Dial(patient(t), server.addr.String(), cm.Params{}))(t))
 
-	rxetest.Run(t, "rdma", "link", "delete", link.B.Device)
+	testbed.Run(t, "rdma", "link", "delete", link.B.Device)
 	assert.Contains(t, server.readLine(t), sideway.ErrDeviceFailed.Error()) // printed once its connections have ended too
-	rxetest.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
+	testbed.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
 }
 
 // Soft-RoCE makes no connection after it has sent a message for one on a link that was down.
 func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	near := cm.Config{Source: link.A.Addr.String()}
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
 	id := keep(near.Dial(patient(t), server.addr.String(), cm.Params{}))(t)
@@ -140,8 +146,8 @@ func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 }
 
 func TestDialBetweenPortsOfDifferentMTUsNamesBoth(t *testing.T) {
-	link := rxetest.NewLink(t)
-	rxetest.Run(t, "ip", "link", "set", link.A.Interface, "mtu", "9000")
+	link := testbed.NewLink(t)
+	testbed.Run(t, "ip", "link", "set", link.A.Interface, "mtu", "9000")
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
 	_, err := cm.Config{Source: link.A.Addr.String()}.Dial(patient(t), server.addr.String(), cm.Params{})
 	requireRefused(t, err, cm.RefusedMTU, "this side's MTU is 4096, but that of the peer's port is 1024")
@@ -166,7 +172,7 @@ func TestNewIDsDoNotJoinAnEventChannelThatHasFailed(t *testing.T) {
 	kept, readOnly := must(unix.Dup(fd)), keep(os.Open(os.DevNull))(t)
 	require.NoError(t, unix.Dup2(int(readOnly.Fd()), fd))
 	t.Cleanup(func() { require.NoError(t, errors.Join(unix.Dup2(kept, fd), unix.Close(kept))) })
-	rxetest.Start(t, "rping", "-c", "-a", host.String(), "-p", strconv.Itoa(int(old.Addr().Port())))
+	testbed.Start(t, "rping", "-c", "-a", host.String(), "-p", strconv.Itoa(int(old.Addr().Port())))
 
 	_, err := old.Next(patient(t))
 	assert.ErrorIs(t, err, syscall.EBADF)

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package main
 
@@ -15,8 +15,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
-
-// An example uses the public API only, so these tests start the C program themselves.
 
 func cRping(t *testing.T, args ...string) *exec.Cmd {
 	return exec.CommandContext(t.Context(), "rping", append([]string{"-v", "-V", "-C", "20", "-a", host(t)}, args...)...)
