@@ -6,47 +6,47 @@ package qpstate
 // type argument is Set.
 type Set struct{}
 
-// MissingAccess marks a step on which Access has yet to be called.
+// MissingAccess marks a step that lacks Access.
 type MissingAccess struct{}
 
-// MissingPKeyIndex marks a step on which PKeyIndex has yet to be called.
+// MissingPKeyIndex marks a step that lacks PKeyIndex.
 type MissingPKeyIndex struct{}
 
-// MissingPort marks a step on which Port has yet to be called.
+// MissingPort marks a step that lacks Port.
 type MissingPort struct{}
 
-// MissingQKey marks a step on which QKey has yet to be called.
+// MissingQKey marks a step that lacks QKey.
 type MissingQKey struct{}
 
-// MissingAddressVector marks a step on which AddressVector has yet to be called.
+// MissingAddressVector marks a step that lacks AddressVector.
 type MissingAddressVector struct{}
 
-// MissingPathMTU marks a step on which PathMTU has yet to be called.
+// MissingPathMTU marks a step that lacks PathMTU.
 type MissingPathMTU struct{}
 
-// MissingTimeout marks a step on which Timeout has yet to be called.
+// MissingTimeout marks a step that lacks Timeout.
 type MissingTimeout struct{}
 
-// MissingRetryCount marks a step on which RetryCount has yet to be called.
+// MissingRetryCount marks a step that lacks RetryCount.
 type MissingRetryCount struct{}
 
-// MissingRNRRetry marks a step on which RNRRetry has yet to be called.
+// MissingRNRRetry marks a step that lacks RNRRetry.
 type MissingRNRRetry struct{}
 
-// MissingRQPSN marks a step on which RQPSN has yet to be called.
+// MissingRQPSN marks a step that lacks RQPSN.
 type MissingRQPSN struct{}
 
-// MissingMaxReadAtomic marks a step on which MaxReadAtomic has yet to be called.
+// MissingMaxReadAtomic marks a step that lacks MaxReadAtomic.
 type MissingMaxReadAtomic struct{}
 
-// MissingMinRNRTimer marks a step on which MinRNRTimer has yet to be called.
+// MissingMinRNRTimer marks a step that lacks MinRNRTimer.
 type MissingMinRNRTimer struct{}
 
-// MissingSQPSN marks a step on which SQPSN has yet to be called.
+// MissingSQPSN marks a step that lacks SQPSN.
 type MissingSQPSN struct{}
 
-// MissingMaxDestReadAtomic marks a step on which MaxDestReadAtomic has yet to be called.
+// MissingMaxDestReadAtomic marks a step that lacks MaxDestReadAtomic.
 type MissingMaxDestReadAtomic struct{}
 
-// MissingDestQPNum marks a step on which DestQPNum has yet to be called.
+// MissingDestQPNum marks a step that lacks DestQPNum.
 type MissingDestQPNum struct{}

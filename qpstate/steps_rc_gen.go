@@ -25,55 +25,55 @@ func RCToInit() RCInitStep[MissingAccess, MissingPKeyIndex, MissingPort] {
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCInitStep[HasAccess, HasPKeyIndex, HasPort]) Access(rights Access) RCInitStep[Set, HasPKeyIndex, HasPort] {
-	return RCInitStep[Set, HasPKeyIndex, HasPort]{rcToInit: s.rcToInit.Access(rights)}
+func (s RCInitStep[A, B, C]) Access(rights Access) RCInitStep[Set, B, C] {
+	return RCInitStep[Set, B, C]{rcToInit: s.rcToInit.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s RCInitStep[HasAccess, HasPKeyIndex, HasPort]) PKeyIndex(index uint16) RCInitStep[HasAccess, Set, HasPort] {
-	return RCInitStep[HasAccess, Set, HasPort]{rcToInit: s.rcToInit.PKeyIndex(index)}
+func (s RCInitStep[A, B, C]) PKeyIndex(index uint16) RCInitStep[A, Set, C] {
+	return RCInitStep[A, Set, C]{rcToInit: s.rcToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s RCInitStep[HasAccess, HasPKeyIndex, HasPort]) Port(port uint8) RCInitStep[HasAccess, HasPKeyIndex, Set] {
-	return RCInitStep[HasAccess, HasPKeyIndex, Set]{rcToInit: s.rcToInit.Port(port)}
+func (s RCInitStep[A, B, C]) Port(port uint8) RCInitStep[A, B, Set] {
+	return RCInitStep[A, B, Set]{rcToInit: s.rcToInit.Port(port)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCInitStep[HasAccess, HasPKeyIndex, HasPort]) Build() (Transition, error) {
+func (s RCInitStep[A, B, C]) Build() (Transition, error) {
 	return s.rcToInit.buildStep(RC, Reset, Init, "RCToInit")
 }
 
 // RCInitToInitStep takes an RC queue pair from INIT to INIT. Start with [RCInitToInit].
-type RCInitToInitStep struct {
+type RCInitToInitStep = rcInitToInitStep
+
+type rcInitToInitStep struct {
 	rcInitToInit QueuePairAttribute
 }
 
-// RCInitToInit starts the RC transition from INIT to INIT.
-//
-//   - Required: nothing.
-//   - Optional: Access, PKeyIndex, Port.
+// RCInitToInit starts the RC transition from INIT to INIT. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: Access, PKeyIndex, Port.
 func RCInitToInit() RCInitToInitStep {
 	return RCInitToInitStep{rcInitToInit: NewQueuePairAttribute().State(Init)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCInitToInitStep) Access(rights Access) RCInitToInitStep {
+func (s rcInitToInitStep) Access(rights Access) RCInitToInitStep {
 	return RCInitToInitStep{rcInitToInit: s.rcInitToInit.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s RCInitToInitStep) PKeyIndex(index uint16) RCInitToInitStep {
+func (s rcInitToInitStep) PKeyIndex(index uint16) RCInitToInitStep {
 	return RCInitToInitStep{rcInitToInit: s.rcInitToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s RCInitToInitStep) Port(port uint8) RCInitToInitStep {
+func (s rcInitToInitStep) Port(port uint8) RCInitToInitStep {
 	return RCInitToInitStep{rcInitToInit: s.rcInitToInit.Port(port)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCInitToInitStep) Build() (Transition, error) {
+func (s rcInitToInitStep) Build() (Transition, error) {
 	return s.rcInitToInit.buildStep(RC, Init, Init, "RCInitToInit")
 }
 
@@ -98,53 +98,53 @@ func RCToRTR() RCRTRStep[MissingAddressVector, MissingPathMTU, MissingRQPSN, Mis
 }
 
 // AddressVector sets the peer's address and the path to it.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) AddressVector(address ah.Address) RCRTRStep[Set, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[Set, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.AddressVector(address)}
+func (s RCRTRStep[A, B, C, D, E, F]) AddressVector(address ah.Address) RCRTRStep[Set, B, C, D, E, F] {
+	return RCRTRStep[Set, B, C, D, E, F]{rcToRTR: s.rcToRTR.AddressVector(address)}
 }
 
 // PathMTU sets the largest payload of a packet. Both ends must use the same, within both ports' active MTU.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) PathMTU(size mtu.MTU) RCRTRStep[HasAddressVector, Set, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, Set, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.PathMTU(size)}
+func (s RCRTRStep[A, B, C, D, E, F]) PathMTU(size mtu.MTU) RCRTRStep[A, Set, C, D, E, F] {
+	return RCRTRStep[A, Set, C, D, E, F]{rcToRTR: s.rcToRTR.PathMTU(size)}
 }
 
 // RQPSN sets the first packet sequence number to expect: the peer's SQPSN.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) RQPSN(psn PSN) RCRTRStep[HasAddressVector, HasPathMTU, Set, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, Set, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.RQPSN(psn)}
+func (s RCRTRStep[A, B, C, D, E, F]) RQPSN(psn PSN) RCRTRStep[A, B, Set, D, E, F] {
+	return RCRTRStep[A, B, Set, D, E, F]{rcToRTR: s.rcToRTR.RQPSN(psn)}
 }
 
 // MinRNRTimer sets how long the peer waits to send again when no receive is posted here. 12 is 0.64 ms;
 // 0 is the longest, 655 ms.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) MinRNRTimer(code RNRTimer) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, Set, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, Set, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.MinRNRTimer(code)}
+func (s RCRTRStep[A, B, C, D, E, F]) MinRNRTimer(code RNRTimer) RCRTRStep[A, B, C, Set, E, F] {
+	return RCRTRStep[A, B, C, Set, E, F]{rcToRTR: s.rcToRTR.MinRNRTimer(code)}
 }
 
 // MaxDestReadAtomic sets how many of the peer's reads and atomics this end serves at once.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) MaxDestReadAtomic(depth uint8) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, Set, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, Set, HasDestQPNum]{rcToRTR: s.rcToRTR.MaxDestReadAtomic(depth)}
+func (s RCRTRStep[A, B, C, D, E, F]) MaxDestReadAtomic(depth uint8) RCRTRStep[A, B, C, D, Set, F] {
+	return RCRTRStep[A, B, C, D, Set, F]{rcToRTR: s.rcToRTR.MaxDestReadAtomic(depth)}
 }
 
 // DestQPNum sets the number of the peer's queue pair.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) DestQPNum(num QPNum) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, Set] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, Set]{rcToRTR: s.rcToRTR.DestQPNum(num)}
+func (s RCRTRStep[A, B, C, D, E, F]) DestQPNum(num QPNum) RCRTRStep[A, B, C, D, E, Set] {
+	return RCRTRStep[A, B, C, D, E, Set]{rcToRTR: s.rcToRTR.DestQPNum(num)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) Access(rights Access) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.Access(rights)}
+func (s RCRTRStep[A, B, C, D, E, F]) Access(rights Access) RCRTRStep[A, B, C, D, E, F] {
+	return RCRTRStep[A, B, C, D, E, F]{rcToRTR: s.rcToRTR.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) PKeyIndex(index uint16) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.PKeyIndex(index)}
+func (s RCRTRStep[A, B, C, D, E, F]) PKeyIndex(index uint16) RCRTRStep[A, B, C, D, E, F] {
+	return RCRTRStep[A, B, C, D, E, F]{rcToRTR: s.rcToRTR.PKeyIndex(index)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) AltPath(path AltPath) RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum] {
-	return RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]{rcToRTR: s.rcToRTR.AltPath(path)}
+func (s RCRTRStep[A, B, C, D, E, F]) AltPath(path AltPath) RCRTRStep[A, B, C, D, E, F] {
+	return RCRTRStep[A, B, C, D, E, F]{rcToRTR: s.rcToRTR.AltPath(path)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasMinRNRTimer, HasMaxDestReadAtomic, HasDestQPNum]) Build() (Transition, error) {
+func (s RCRTRStep[A, B, C, D, E, F]) Build() (Transition, error) {
 	return s.rcToRTR.buildStep(RC, Init, RTR, "RCToRTR")
 }
 
@@ -168,270 +168,270 @@ func RCToRTS() RCRTSStep[MissingTimeout, MissingRetryCount, MissingRNRRetry, Mis
 }
 
 // Timeout sets how long to wait for an acknowledgement before sending again. 14 is 67 ms; 0 waits for ever.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) Timeout(code Timeout) RCRTSStep[Set, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[Set, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.Timeout(code)}
+func (s RCRTSStep[A, B, C, D, E]) Timeout(code Timeout) RCRTSStep[Set, B, C, D, E] {
+	return RCRTSStep[Set, B, C, D, E]{rcToRTS: s.rcToRTS.Timeout(code)}
 }
 
 // RetryCount sets how often to send again after a timeout, from 0 to 7.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) RetryCount(count RetryCount) RCRTSStep[HasTimeout, Set, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, Set, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.RetryCount(count)}
+func (s RCRTSStep[A, B, C, D, E]) RetryCount(count RetryCount) RCRTSStep[A, Set, C, D, E] {
+	return RCRTSStep[A, Set, C, D, E]{rcToRTS: s.rcToRTS.RetryCount(count)}
 }
 
 // RNRRetry sets how often to send again when the peer has no receive posted, from 0 to 7; 7 is for ever.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) RNRRetry(count RNRRetry) RCRTSStep[HasTimeout, HasRetryCount, Set, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, Set, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.RNRRetry(count)}
+func (s RCRTSStep[A, B, C, D, E]) RNRRetry(count RNRRetry) RCRTSStep[A, B, Set, D, E] {
+	return RCRTSStep[A, B, Set, D, E]{rcToRTS: s.rcToRTS.RNRRetry(count)}
 }
 
 // MaxReadAtomic sets how many reads and atomics this end may have in flight: at most the peer's
 // MaxDestReadAtomic.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) MaxReadAtomic(depth uint8) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, Set, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, Set, HasSQPSN]{rcToRTS: s.rcToRTS.MaxReadAtomic(depth)}
+func (s RCRTSStep[A, B, C, D, E]) MaxReadAtomic(depth uint8) RCRTSStep[A, B, C, Set, E] {
+	return RCRTSStep[A, B, C, Set, E]{rcToRTS: s.rcToRTS.MaxReadAtomic(depth)}
 }
 
 // SQPSN sets the first packet sequence number to send: the peer's RQPSN.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) SQPSN(psn PSN) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, Set] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, Set]{rcToRTS: s.rcToRTS.SQPSN(psn)}
+func (s RCRTSStep[A, B, C, D, E]) SQPSN(psn PSN) RCRTSStep[A, B, C, D, Set] {
+	return RCRTSStep[A, B, C, D, Set]{rcToRTS: s.rcToRTS.SQPSN(psn)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) CurrentState(state State) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.CurrentState(state)}
+func (s RCRTSStep[A, B, C, D, E]) CurrentState(state State) RCRTSStep[A, B, C, D, E] {
+	return RCRTSStep[A, B, C, D, E]{rcToRTS: s.rcToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) Access(rights Access) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.Access(rights)}
+func (s RCRTSStep[A, B, C, D, E]) Access(rights Access) RCRTSStep[A, B, C, D, E] {
+	return RCRTSStep[A, B, C, D, E]{rcToRTS: s.rcToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) AltPath(path AltPath) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.AltPath(path)}
+func (s RCRTSStep[A, B, C, D, E]) AltPath(path AltPath) RCRTSStep[A, B, C, D, E] {
+	return RCRTSStep[A, B, C, D, E]{rcToRTS: s.rcToRTS.AltPath(path)}
 }
 
 // MinRNRTimer sets how long the peer waits to send again when no receive is posted here. 12 is 0.64 ms;
 // 0 is the longest, 655 ms.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) MinRNRTimer(code RNRTimer) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.MinRNRTimer(code)}
+func (s RCRTSStep[A, B, C, D, E]) MinRNRTimer(code RNRTimer) RCRTSStep[A, B, C, D, E] {
+	return RCRTSStep[A, B, C, D, E]{rcToRTS: s.rcToRTS.MinRNRTimer(code)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) PathMigrationState(state MigrationState) RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN] {
-	return RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]{rcToRTS: s.rcToRTS.PathMigrationState(state)}
+func (s RCRTSStep[A, B, C, D, E]) PathMigrationState(state MigrationState) RCRTSStep[A, B, C, D, E] {
+	return RCRTSStep[A, B, C, D, E]{rcToRTS: s.rcToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCRTSStep[HasTimeout, HasRetryCount, HasRNRRetry, HasMaxReadAtomic, HasSQPSN]) Build() (Transition, error) {
+func (s RCRTSStep[A, B, C, D, E]) Build() (Transition, error) {
 	return s.rcToRTS.buildStep(RC, RTR, RTS, "RCToRTS")
 }
 
 // RCRTSToRTSStep takes an RC queue pair from RTS to RTS. Start with [RCRTSToRTS].
-type RCRTSToRTSStep struct {
+type RCRTSToRTSStep = rcRTSToRTSStep
+
+type rcRTSToRTSStep struct {
 	rcRTSToRTS QueuePairAttribute
 }
 
-// RCRTSToRTS starts the RC transition from RTS to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, Access, AltPath, MinRNRTimer, PathMigrationState.
+// RCRTSToRTS starts the RC transition from RTS to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, Access, AltPath, MinRNRTimer, PathMigrationState.
 func RCRTSToRTS() RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s RCRTSToRTSStep) CurrentState(state State) RCRTSToRTSStep {
+func (s rcRTSToRTSStep) CurrentState(state State) RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: s.rcRTSToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCRTSToRTSStep) Access(rights Access) RCRTSToRTSStep {
+func (s rcRTSToRTSStep) Access(rights Access) RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: s.rcRTSToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s RCRTSToRTSStep) AltPath(path AltPath) RCRTSToRTSStep {
+func (s rcRTSToRTSStep) AltPath(path AltPath) RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: s.rcRTSToRTS.AltPath(path)}
 }
 
 // MinRNRTimer sets how long the peer waits to send again when no receive is posted here. 12 is 0.64 ms;
 // 0 is the longest, 655 ms.
-func (s RCRTSToRTSStep) MinRNRTimer(code RNRTimer) RCRTSToRTSStep {
+func (s rcRTSToRTSStep) MinRNRTimer(code RNRTimer) RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: s.rcRTSToRTS.MinRNRTimer(code)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s RCRTSToRTSStep) PathMigrationState(state MigrationState) RCRTSToRTSStep {
+func (s rcRTSToRTSStep) PathMigrationState(state MigrationState) RCRTSToRTSStep {
 	return RCRTSToRTSStep{rcRTSToRTS: s.rcRTSToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCRTSToRTSStep) Build() (Transition, error) {
+func (s rcRTSToRTSStep) Build() (Transition, error) {
 	return s.rcRTSToRTS.buildStep(RC, RTS, RTS, "RCRTSToRTS")
 }
 
 // RCRTSToSQDStep takes an RC queue pair from RTS to SQD. Start with [RCRTSToSQD].
-type RCRTSToSQDStep struct {
+type RCRTSToSQDStep = rcRTSToSQDStep
+
+type rcRTSToSQDStep struct {
 	rcRTSToSQD QueuePairAttribute
 }
 
-// RCRTSToSQD starts the RC transition from RTS to SQD.
-//
-//   - Required: nothing.
-//   - Optional: SQDAsyncNotify.
+// RCRTSToSQD starts the RC transition from RTS to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: SQDAsyncNotify.
 func RCRTSToSQD() RCRTSToSQDStep {
 	return RCRTSToSQDStep{rcRTSToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // SQDAsyncNotify asks for an asynchronous event once the send queue has drained.
-func (s RCRTSToSQDStep) SQDAsyncNotify(notify bool) RCRTSToSQDStep {
+func (s rcRTSToSQDStep) SQDAsyncNotify(notify bool) RCRTSToSQDStep {
 	return RCRTSToSQDStep{rcRTSToSQD: s.rcRTSToSQD.SQDAsyncNotify(notify)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCRTSToSQDStep) Build() (Transition, error) {
+func (s rcRTSToSQDStep) Build() (Transition, error) {
 	return s.rcRTSToSQD.buildStep(RC, RTS, SQD, "RCRTSToSQD")
 }
 
 // RCSQDToRTSStep takes an RC queue pair from SQD to RTS. Start with [RCSQDToRTS].
-type RCSQDToRTSStep struct {
+type RCSQDToRTSStep = rcSQDToRTSStep
+
+type rcSQDToRTSStep struct {
 	rcSQDToRTS QueuePairAttribute
 }
 
-// RCSQDToRTS starts the RC transition from SQD to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, Access, AltPath, MinRNRTimer, PathMigrationState.
+// RCSQDToRTS starts the RC transition from SQD to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, Access, AltPath, MinRNRTimer, PathMigrationState.
 func RCSQDToRTS() RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s RCSQDToRTSStep) CurrentState(state State) RCSQDToRTSStep {
+func (s rcSQDToRTSStep) CurrentState(state State) RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: s.rcSQDToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCSQDToRTSStep) Access(rights Access) RCSQDToRTSStep {
+func (s rcSQDToRTSStep) Access(rights Access) RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: s.rcSQDToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s RCSQDToRTSStep) AltPath(path AltPath) RCSQDToRTSStep {
+func (s rcSQDToRTSStep) AltPath(path AltPath) RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: s.rcSQDToRTS.AltPath(path)}
 }
 
 // MinRNRTimer sets how long the peer waits to send again when no receive is posted here. 12 is 0.64 ms;
 // 0 is the longest, 655 ms.
-func (s RCSQDToRTSStep) MinRNRTimer(code RNRTimer) RCSQDToRTSStep {
+func (s rcSQDToRTSStep) MinRNRTimer(code RNRTimer) RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: s.rcSQDToRTS.MinRNRTimer(code)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s RCSQDToRTSStep) PathMigrationState(state MigrationState) RCSQDToRTSStep {
+func (s rcSQDToRTSStep) PathMigrationState(state MigrationState) RCSQDToRTSStep {
 	return RCSQDToRTSStep{rcSQDToRTS: s.rcSQDToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCSQDToRTSStep) Build() (Transition, error) {
+func (s rcSQDToRTSStep) Build() (Transition, error) {
 	return s.rcSQDToRTS.buildStep(RC, SQD, RTS, "RCSQDToRTS")
 }
 
 // RCSQDToSQDStep takes an RC queue pair from SQD to SQD. Start with [RCSQDToSQD].
-type RCSQDToSQDStep struct {
+type RCSQDToSQDStep = rcSQDToSQDStep
+
+type rcSQDToSQDStep struct {
 	rcSQDToSQD QueuePairAttribute
 }
 
-// RCSQDToSQD starts the RC transition from SQD to SQD.
-//
-//   - Required: nothing.
-//   - Optional: Access, PKeyIndex, Port, AddressVector, Timeout, RetryCount, RNRRetry, MaxReadAtomic, AltPath, MinRNRTimer, MaxDestReadAtomic, PathMigrationState.
+// RCSQDToSQD starts the RC transition from SQD to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: Access, PKeyIndex, Port, AddressVector, Timeout, RetryCount, RNRRetry, MaxReadAtomic, AltPath, MinRNRTimer, MaxDestReadAtomic, PathMigrationState.
 func RCSQDToSQD() RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s RCSQDToSQDStep) Access(rights Access) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) Access(rights Access) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s RCSQDToSQDStep) PKeyIndex(index uint16) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) PKeyIndex(index uint16) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s RCSQDToSQDStep) Port(port uint8) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) Port(port uint8) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.Port(port)}
 }
 
 // AddressVector sets the peer's address and the path to it.
-func (s RCSQDToSQDStep) AddressVector(address ah.Address) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) AddressVector(address ah.Address) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.AddressVector(address)}
 }
 
 // Timeout sets how long to wait for an acknowledgement before sending again. 14 is 67 ms; 0 waits for ever.
-func (s RCSQDToSQDStep) Timeout(code Timeout) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) Timeout(code Timeout) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.Timeout(code)}
 }
 
 // RetryCount sets how often to send again after a timeout, from 0 to 7.
-func (s RCSQDToSQDStep) RetryCount(count RetryCount) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) RetryCount(count RetryCount) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.RetryCount(count)}
 }
 
 // RNRRetry sets how often to send again when the peer has no receive posted, from 0 to 7; 7 is for ever.
-func (s RCSQDToSQDStep) RNRRetry(count RNRRetry) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) RNRRetry(count RNRRetry) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.RNRRetry(count)}
 }
 
 // MaxReadAtomic sets how many reads and atomics this end may have in flight: at most the peer's
 // MaxDestReadAtomic.
-func (s RCSQDToSQDStep) MaxReadAtomic(depth uint8) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) MaxReadAtomic(depth uint8) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.MaxReadAtomic(depth)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s RCSQDToSQDStep) AltPath(path AltPath) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) AltPath(path AltPath) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.AltPath(path)}
 }
 
 // MinRNRTimer sets how long the peer waits to send again when no receive is posted here. 12 is 0.64 ms;
 // 0 is the longest, 655 ms.
-func (s RCSQDToSQDStep) MinRNRTimer(code RNRTimer) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) MinRNRTimer(code RNRTimer) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.MinRNRTimer(code)}
 }
 
 // MaxDestReadAtomic sets how many of the peer's reads and atomics this end serves at once.
-func (s RCSQDToSQDStep) MaxDestReadAtomic(depth uint8) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) MaxDestReadAtomic(depth uint8) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.MaxDestReadAtomic(depth)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s RCSQDToSQDStep) PathMigrationState(state MigrationState) RCSQDToSQDStep {
+func (s rcSQDToSQDStep) PathMigrationState(state MigrationState) RCSQDToSQDStep {
 	return RCSQDToSQDStep{rcSQDToSQD: s.rcSQDToSQD.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCSQDToSQDStep) Build() (Transition, error) {
+func (s rcSQDToSQDStep) Build() (Transition, error) {
 	return s.rcSQDToSQD.buildStep(RC, SQD, SQD, "RCSQDToSQD")
 }
 
 // RCSQEToRTSStep takes an RC queue pair from SQE to RTS. Start with [RCSQEToRTS].
-type RCSQEToRTSStep struct {
+type RCSQEToRTSStep = rcSQEToRTSStep
+
+type rcSQEToRTSStep struct {
 	rcSQEToRTS QueuePairAttribute
 }
 
-// RCSQEToRTS starts the RC transition from SQE to RTS.
-//
-//   - Required: nothing.
-//   - Optional: nothing.
+// RCSQEToRTS starts the RC transition from SQE to RTS. It requires nothing.
+// The step has Build and no setter.
 func RCSQEToRTS() RCSQEToRTSStep {
 	return RCSQEToRTSStep{rcSQEToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s RCSQEToRTSStep) Build() (Transition, error) {
+func (s rcSQEToRTSStep) Build() (Transition, error) {
 	return s.rcSQEToRTS.buildStep(RC, SQE, RTS, "RCSQEToRTS")
 }

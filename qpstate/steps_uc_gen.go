@@ -25,55 +25,55 @@ func UCToInit() UCInitStep[MissingAccess, MissingPKeyIndex, MissingPort] {
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCInitStep[HasAccess, HasPKeyIndex, HasPort]) Access(rights Access) UCInitStep[Set, HasPKeyIndex, HasPort] {
-	return UCInitStep[Set, HasPKeyIndex, HasPort]{ucToInit: s.ucToInit.Access(rights)}
+func (s UCInitStep[A, B, C]) Access(rights Access) UCInitStep[Set, B, C] {
+	return UCInitStep[Set, B, C]{ucToInit: s.ucToInit.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UCInitStep[HasAccess, HasPKeyIndex, HasPort]) PKeyIndex(index uint16) UCInitStep[HasAccess, Set, HasPort] {
-	return UCInitStep[HasAccess, Set, HasPort]{ucToInit: s.ucToInit.PKeyIndex(index)}
+func (s UCInitStep[A, B, C]) PKeyIndex(index uint16) UCInitStep[A, Set, C] {
+	return UCInitStep[A, Set, C]{ucToInit: s.ucToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s UCInitStep[HasAccess, HasPKeyIndex, HasPort]) Port(port uint8) UCInitStep[HasAccess, HasPKeyIndex, Set] {
-	return UCInitStep[HasAccess, HasPKeyIndex, Set]{ucToInit: s.ucToInit.Port(port)}
+func (s UCInitStep[A, B, C]) Port(port uint8) UCInitStep[A, B, Set] {
+	return UCInitStep[A, B, Set]{ucToInit: s.ucToInit.Port(port)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCInitStep[HasAccess, HasPKeyIndex, HasPort]) Build() (Transition, error) {
+func (s UCInitStep[A, B, C]) Build() (Transition, error) {
 	return s.ucToInit.buildStep(UC, Reset, Init, "UCToInit")
 }
 
 // UCInitToInitStep takes a UC queue pair from INIT to INIT. Start with [UCInitToInit].
-type UCInitToInitStep struct {
+type UCInitToInitStep = ucInitToInitStep
+
+type ucInitToInitStep struct {
 	ucInitToInit QueuePairAttribute
 }
 
-// UCInitToInit starts the UC transition from INIT to INIT.
-//
-//   - Required: nothing.
-//   - Optional: Access, PKeyIndex, Port.
+// UCInitToInit starts the UC transition from INIT to INIT. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: Access, PKeyIndex, Port.
 func UCInitToInit() UCInitToInitStep {
 	return UCInitToInitStep{ucInitToInit: NewQueuePairAttribute().State(Init)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCInitToInitStep) Access(rights Access) UCInitToInitStep {
+func (s ucInitToInitStep) Access(rights Access) UCInitToInitStep {
 	return UCInitToInitStep{ucInitToInit: s.ucInitToInit.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UCInitToInitStep) PKeyIndex(index uint16) UCInitToInitStep {
+func (s ucInitToInitStep) PKeyIndex(index uint16) UCInitToInitStep {
 	return UCInitToInitStep{ucInitToInit: s.ucInitToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s UCInitToInitStep) Port(port uint8) UCInitToInitStep {
+func (s ucInitToInitStep) Port(port uint8) UCInitToInitStep {
 	return UCInitToInitStep{ucInitToInit: s.ucInitToInit.Port(port)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCInitToInitStep) Build() (Transition, error) {
+func (s ucInitToInitStep) Build() (Transition, error) {
 	return s.ucInitToInit.buildStep(UC, Init, Init, "UCInitToInit")
 }
 
@@ -96,42 +96,42 @@ func UCToRTR() UCRTRStep[MissingAddressVector, MissingPathMTU, MissingRQPSN, Mis
 }
 
 // AddressVector sets the peer's address and the path to it.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) AddressVector(address ah.Address) UCRTRStep[Set, HasPathMTU, HasRQPSN, HasDestQPNum] {
-	return UCRTRStep[Set, HasPathMTU, HasRQPSN, HasDestQPNum]{ucToRTR: s.ucToRTR.AddressVector(address)}
+func (s UCRTRStep[A, B, C, D]) AddressVector(address ah.Address) UCRTRStep[Set, B, C, D] {
+	return UCRTRStep[Set, B, C, D]{ucToRTR: s.ucToRTR.AddressVector(address)}
 }
 
 // PathMTU sets the largest payload of a packet. Both ends must use the same, within both ports' active MTU.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) PathMTU(size mtu.MTU) UCRTRStep[HasAddressVector, Set, HasRQPSN, HasDestQPNum] {
-	return UCRTRStep[HasAddressVector, Set, HasRQPSN, HasDestQPNum]{ucToRTR: s.ucToRTR.PathMTU(size)}
+func (s UCRTRStep[A, B, C, D]) PathMTU(size mtu.MTU) UCRTRStep[A, Set, C, D] {
+	return UCRTRStep[A, Set, C, D]{ucToRTR: s.ucToRTR.PathMTU(size)}
 }
 
 // RQPSN sets the first packet sequence number to expect: the peer's SQPSN.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) RQPSN(psn PSN) UCRTRStep[HasAddressVector, HasPathMTU, Set, HasDestQPNum] {
-	return UCRTRStep[HasAddressVector, HasPathMTU, Set, HasDestQPNum]{ucToRTR: s.ucToRTR.RQPSN(psn)}
+func (s UCRTRStep[A, B, C, D]) RQPSN(psn PSN) UCRTRStep[A, B, Set, D] {
+	return UCRTRStep[A, B, Set, D]{ucToRTR: s.ucToRTR.RQPSN(psn)}
 }
 
 // DestQPNum sets the number of the peer's queue pair.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) DestQPNum(num QPNum) UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, Set] {
-	return UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, Set]{ucToRTR: s.ucToRTR.DestQPNum(num)}
+func (s UCRTRStep[A, B, C, D]) DestQPNum(num QPNum) UCRTRStep[A, B, C, Set] {
+	return UCRTRStep[A, B, C, Set]{ucToRTR: s.ucToRTR.DestQPNum(num)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) Access(rights Access) UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum] {
-	return UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]{ucToRTR: s.ucToRTR.Access(rights)}
+func (s UCRTRStep[A, B, C, D]) Access(rights Access) UCRTRStep[A, B, C, D] {
+	return UCRTRStep[A, B, C, D]{ucToRTR: s.ucToRTR.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) PKeyIndex(index uint16) UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum] {
-	return UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]{ucToRTR: s.ucToRTR.PKeyIndex(index)}
+func (s UCRTRStep[A, B, C, D]) PKeyIndex(index uint16) UCRTRStep[A, B, C, D] {
+	return UCRTRStep[A, B, C, D]{ucToRTR: s.ucToRTR.PKeyIndex(index)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) AltPath(path AltPath) UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum] {
-	return UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]{ucToRTR: s.ucToRTR.AltPath(path)}
+func (s UCRTRStep[A, B, C, D]) AltPath(path AltPath) UCRTRStep[A, B, C, D] {
+	return UCRTRStep[A, B, C, D]{ucToRTR: s.ucToRTR.AltPath(path)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCRTRStep[HasAddressVector, HasPathMTU, HasRQPSN, HasDestQPNum]) Build() (Transition, error) {
+func (s UCRTRStep[A, B, C, D]) Build() (Transition, error) {
 	return s.ucToRTR.buildStep(UC, Init, RTR, "UCToRTR")
 }
 
@@ -151,200 +151,200 @@ func UCToRTS() UCRTSStep[MissingSQPSN] {
 }
 
 // SQPSN sets the first packet sequence number to send: the peer's RQPSN.
-func (s UCRTSStep[HasSQPSN]) SQPSN(psn PSN) UCRTSStep[Set] {
+func (s UCRTSStep[A]) SQPSN(psn PSN) UCRTSStep[Set] {
 	return UCRTSStep[Set]{ucToRTS: s.ucToRTS.SQPSN(psn)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UCRTSStep[HasSQPSN]) CurrentState(state State) UCRTSStep[HasSQPSN] {
-	return UCRTSStep[HasSQPSN]{ucToRTS: s.ucToRTS.CurrentState(state)}
+func (s UCRTSStep[A]) CurrentState(state State) UCRTSStep[A] {
+	return UCRTSStep[A]{ucToRTS: s.ucToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCRTSStep[HasSQPSN]) Access(rights Access) UCRTSStep[HasSQPSN] {
-	return UCRTSStep[HasSQPSN]{ucToRTS: s.ucToRTS.Access(rights)}
+func (s UCRTSStep[A]) Access(rights Access) UCRTSStep[A] {
+	return UCRTSStep[A]{ucToRTS: s.ucToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s UCRTSStep[HasSQPSN]) AltPath(path AltPath) UCRTSStep[HasSQPSN] {
-	return UCRTSStep[HasSQPSN]{ucToRTS: s.ucToRTS.AltPath(path)}
+func (s UCRTSStep[A]) AltPath(path AltPath) UCRTSStep[A] {
+	return UCRTSStep[A]{ucToRTS: s.ucToRTS.AltPath(path)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s UCRTSStep[HasSQPSN]) PathMigrationState(state MigrationState) UCRTSStep[HasSQPSN] {
-	return UCRTSStep[HasSQPSN]{ucToRTS: s.ucToRTS.PathMigrationState(state)}
+func (s UCRTSStep[A]) PathMigrationState(state MigrationState) UCRTSStep[A] {
+	return UCRTSStep[A]{ucToRTS: s.ucToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCRTSStep[HasSQPSN]) Build() (Transition, error) {
+func (s UCRTSStep[A]) Build() (Transition, error) {
 	return s.ucToRTS.buildStep(UC, RTR, RTS, "UCToRTS")
 }
 
 // UCRTSToRTSStep takes a UC queue pair from RTS to RTS. Start with [UCRTSToRTS].
-type UCRTSToRTSStep struct {
+type UCRTSToRTSStep = ucRTSToRTSStep
+
+type ucRTSToRTSStep struct {
 	ucRTSToRTS QueuePairAttribute
 }
 
-// UCRTSToRTS starts the UC transition from RTS to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, Access, AltPath, PathMigrationState.
+// UCRTSToRTS starts the UC transition from RTS to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, Access, AltPath, PathMigrationState.
 func UCRTSToRTS() UCRTSToRTSStep {
 	return UCRTSToRTSStep{ucRTSToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UCRTSToRTSStep) CurrentState(state State) UCRTSToRTSStep {
+func (s ucRTSToRTSStep) CurrentState(state State) UCRTSToRTSStep {
 	return UCRTSToRTSStep{ucRTSToRTS: s.ucRTSToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCRTSToRTSStep) Access(rights Access) UCRTSToRTSStep {
+func (s ucRTSToRTSStep) Access(rights Access) UCRTSToRTSStep {
 	return UCRTSToRTSStep{ucRTSToRTS: s.ucRTSToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s UCRTSToRTSStep) AltPath(path AltPath) UCRTSToRTSStep {
+func (s ucRTSToRTSStep) AltPath(path AltPath) UCRTSToRTSStep {
 	return UCRTSToRTSStep{ucRTSToRTS: s.ucRTSToRTS.AltPath(path)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s UCRTSToRTSStep) PathMigrationState(state MigrationState) UCRTSToRTSStep {
+func (s ucRTSToRTSStep) PathMigrationState(state MigrationState) UCRTSToRTSStep {
 	return UCRTSToRTSStep{ucRTSToRTS: s.ucRTSToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCRTSToRTSStep) Build() (Transition, error) {
+func (s ucRTSToRTSStep) Build() (Transition, error) {
 	return s.ucRTSToRTS.buildStep(UC, RTS, RTS, "UCRTSToRTS")
 }
 
 // UCRTSToSQDStep takes a UC queue pair from RTS to SQD. Start with [UCRTSToSQD].
-type UCRTSToSQDStep struct {
+type UCRTSToSQDStep = ucRTSToSQDStep
+
+type ucRTSToSQDStep struct {
 	ucRTSToSQD QueuePairAttribute
 }
 
-// UCRTSToSQD starts the UC transition from RTS to SQD.
-//
-//   - Required: nothing.
-//   - Optional: SQDAsyncNotify.
+// UCRTSToSQD starts the UC transition from RTS to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: SQDAsyncNotify.
 func UCRTSToSQD() UCRTSToSQDStep {
 	return UCRTSToSQDStep{ucRTSToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // SQDAsyncNotify asks for an asynchronous event once the send queue has drained.
-func (s UCRTSToSQDStep) SQDAsyncNotify(notify bool) UCRTSToSQDStep {
+func (s ucRTSToSQDStep) SQDAsyncNotify(notify bool) UCRTSToSQDStep {
 	return UCRTSToSQDStep{ucRTSToSQD: s.ucRTSToSQD.SQDAsyncNotify(notify)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCRTSToSQDStep) Build() (Transition, error) {
+func (s ucRTSToSQDStep) Build() (Transition, error) {
 	return s.ucRTSToSQD.buildStep(UC, RTS, SQD, "UCRTSToSQD")
 }
 
 // UCSQDToRTSStep takes a UC queue pair from SQD to RTS. Start with [UCSQDToRTS].
-type UCSQDToRTSStep struct {
+type UCSQDToRTSStep = ucSQDToRTSStep
+
+type ucSQDToRTSStep struct {
 	ucSQDToRTS QueuePairAttribute
 }
 
-// UCSQDToRTS starts the UC transition from SQD to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, Access, AltPath, PathMigrationState.
+// UCSQDToRTS starts the UC transition from SQD to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, Access, AltPath, PathMigrationState.
 func UCSQDToRTS() UCSQDToRTSStep {
 	return UCSQDToRTSStep{ucSQDToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UCSQDToRTSStep) CurrentState(state State) UCSQDToRTSStep {
+func (s ucSQDToRTSStep) CurrentState(state State) UCSQDToRTSStep {
 	return UCSQDToRTSStep{ucSQDToRTS: s.ucSQDToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCSQDToRTSStep) Access(rights Access) UCSQDToRTSStep {
+func (s ucSQDToRTSStep) Access(rights Access) UCSQDToRTSStep {
 	return UCSQDToRTSStep{ucSQDToRTS: s.ucSQDToRTS.Access(rights)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s UCSQDToRTSStep) AltPath(path AltPath) UCSQDToRTSStep {
+func (s ucSQDToRTSStep) AltPath(path AltPath) UCSQDToRTSStep {
 	return UCSQDToRTSStep{ucSQDToRTS: s.ucSQDToRTS.AltPath(path)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s UCSQDToRTSStep) PathMigrationState(state MigrationState) UCSQDToRTSStep {
+func (s ucSQDToRTSStep) PathMigrationState(state MigrationState) UCSQDToRTSStep {
 	return UCSQDToRTSStep{ucSQDToRTS: s.ucSQDToRTS.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCSQDToRTSStep) Build() (Transition, error) {
+func (s ucSQDToRTSStep) Build() (Transition, error) {
 	return s.ucSQDToRTS.buildStep(UC, SQD, RTS, "UCSQDToRTS")
 }
 
 // UCSQDToSQDStep takes a UC queue pair from SQD to SQD. Start with [UCSQDToSQD].
-type UCSQDToSQDStep struct {
+type UCSQDToSQDStep = ucSQDToSQDStep
+
+type ucSQDToSQDStep struct {
 	ucSQDToSQD QueuePairAttribute
 }
 
-// UCSQDToSQD starts the UC transition from SQD to SQD.
-//
-//   - Required: nothing.
-//   - Optional: Access, PKeyIndex, AltPath, PathMigrationState.
+// UCSQDToSQD starts the UC transition from SQD to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: Access, PKeyIndex, AltPath, PathMigrationState.
 func UCSQDToSQD() UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCSQDToSQDStep) Access(rights Access) UCSQDToSQDStep {
+func (s ucSQDToSQDStep) Access(rights Access) UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.Access(rights)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UCSQDToSQDStep) PKeyIndex(index uint16) UCSQDToSQDStep {
+func (s ucSQDToSQDStep) PKeyIndex(index uint16) UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.PKeyIndex(index)}
 }
 
 // AltPath sets the path to migrate to when the first fails. RoCE has none.
-func (s UCSQDToSQDStep) AltPath(path AltPath) UCSQDToSQDStep {
+func (s ucSQDToSQDStep) AltPath(path AltPath) UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.AltPath(path)}
 }
 
 // PathMigrationState arms the alternate path, or moves to it.
-func (s UCSQDToSQDStep) PathMigrationState(state MigrationState) UCSQDToSQDStep {
+func (s ucSQDToSQDStep) PathMigrationState(state MigrationState) UCSQDToSQDStep {
 	return UCSQDToSQDStep{ucSQDToSQD: s.ucSQDToSQD.PathMigrationState(state)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCSQDToSQDStep) Build() (Transition, error) {
+func (s ucSQDToSQDStep) Build() (Transition, error) {
 	return s.ucSQDToSQD.buildStep(UC, SQD, SQD, "UCSQDToSQD")
 }
 
 // UCSQEToRTSStep takes a UC queue pair from SQE to RTS. Start with [UCSQEToRTS].
-type UCSQEToRTSStep struct {
+type UCSQEToRTSStep = ucSQEToRTSStep
+
+type ucSQEToRTSStep struct {
 	ucSQEToRTS QueuePairAttribute
 }
 
-// UCSQEToRTS starts the UC transition from SQE to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, Access.
+// UCSQEToRTS starts the UC transition from SQE to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, Access.
 func UCSQEToRTS() UCSQEToRTSStep {
 	return UCSQEToRTSStep{ucSQEToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UCSQEToRTSStep) CurrentState(state State) UCSQEToRTSStep {
+func (s ucSQEToRTSStep) CurrentState(state State) UCSQEToRTSStep {
 	return UCSQEToRTSStep{ucSQEToRTS: s.ucSQEToRTS.CurrentState(state)}
 }
 
 // Access sets what the peer may do through this queue pair. Sends need no right, so 0 will do for them.
-func (s UCSQEToRTSStep) Access(rights Access) UCSQEToRTSStep {
+func (s ucSQEToRTSStep) Access(rights Access) UCSQEToRTSStep {
 	return UCSQEToRTSStep{ucSQEToRTS: s.ucSQEToRTS.Access(rights)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UCSQEToRTSStep) Build() (Transition, error) {
+func (s ucSQEToRTSStep) Build() (Transition, error) {
 	return s.ucSQEToRTS.buildStep(UC, SQE, RTS, "UCSQEToRTS")
 }

@@ -20,83 +20,83 @@ func UDToInit() UDInitStep[MissingPKeyIndex, MissingPort, MissingQKey] {
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UDInitStep[HasPKeyIndex, HasPort, HasQKey]) PKeyIndex(index uint16) UDInitStep[Set, HasPort, HasQKey] {
-	return UDInitStep[Set, HasPort, HasQKey]{udToInit: s.udToInit.PKeyIndex(index)}
+func (s UDInitStep[A, B, C]) PKeyIndex(index uint16) UDInitStep[Set, B, C] {
+	return UDInitStep[Set, B, C]{udToInit: s.udToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s UDInitStep[HasPKeyIndex, HasPort, HasQKey]) Port(port uint8) UDInitStep[HasPKeyIndex, Set, HasQKey] {
-	return UDInitStep[HasPKeyIndex, Set, HasQKey]{udToInit: s.udToInit.Port(port)}
+func (s UDInitStep[A, B, C]) Port(port uint8) UDInitStep[A, Set, C] {
+	return UDInitStep[A, Set, C]{udToInit: s.udToInit.Port(port)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDInitStep[HasPKeyIndex, HasPort, HasQKey]) QKey(key QKey) UDInitStep[HasPKeyIndex, HasPort, Set] {
-	return UDInitStep[HasPKeyIndex, HasPort, Set]{udToInit: s.udToInit.QKey(key)}
+func (s UDInitStep[A, B, C]) QKey(key QKey) UDInitStep[A, B, Set] {
+	return UDInitStep[A, B, Set]{udToInit: s.udToInit.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDInitStep[HasPKeyIndex, HasPort, HasQKey]) Build() (Transition, error) {
+func (s UDInitStep[A, B, C]) Build() (Transition, error) {
 	return s.udToInit.buildStep(UD, Reset, Init, "UDToInit")
 }
 
 // UDInitToInitStep takes a UD queue pair from INIT to INIT. Start with [UDInitToInit].
-type UDInitToInitStep struct {
+type UDInitToInitStep = udInitToInitStep
+
+type udInitToInitStep struct {
 	udInitToInit QueuePairAttribute
 }
 
-// UDInitToInit starts the UD transition from INIT to INIT.
-//
-//   - Required: nothing.
-//   - Optional: PKeyIndex, Port, QKey.
+// UDInitToInit starts the UD transition from INIT to INIT. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: PKeyIndex, Port, QKey.
 func UDInitToInit() UDInitToInitStep {
 	return UDInitToInitStep{udInitToInit: NewQueuePairAttribute().State(Init)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UDInitToInitStep) PKeyIndex(index uint16) UDInitToInitStep {
+func (s udInitToInitStep) PKeyIndex(index uint16) UDInitToInitStep {
 	return UDInitToInitStep{udInitToInit: s.udInitToInit.PKeyIndex(index)}
 }
 
 // Port sets the local port. Ports are numbered from 1.
-func (s UDInitToInitStep) Port(port uint8) UDInitToInitStep {
+func (s udInitToInitStep) Port(port uint8) UDInitToInitStep {
 	return UDInitToInitStep{udInitToInit: s.udInitToInit.Port(port)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDInitToInitStep) QKey(key QKey) UDInitToInitStep {
+func (s udInitToInitStep) QKey(key QKey) UDInitToInitStep {
 	return UDInitToInitStep{udInitToInit: s.udInitToInit.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDInitToInitStep) Build() (Transition, error) {
+func (s udInitToInitStep) Build() (Transition, error) {
 	return s.udInitToInit.buildStep(UD, Init, Init, "UDInitToInit")
 }
 
 // UDRTRStep takes a UD queue pair from INIT to RTR. Start with [UDToRTR].
-type UDRTRStep struct {
+type UDRTRStep = udRTRStep
+
+type udRTRStep struct {
 	udToRTR QueuePairAttribute
 }
 
-// UDToRTR starts the UD transition from INIT to RTR.
-//
-//   - Required: nothing.
-//   - Optional: PKeyIndex, QKey.
+// UDToRTR starts the UD transition from INIT to RTR. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: PKeyIndex, QKey.
 func UDToRTR() UDRTRStep {
 	return UDRTRStep{udToRTR: NewQueuePairAttribute().State(RTR)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UDRTRStep) PKeyIndex(index uint16) UDRTRStep {
+func (s udRTRStep) PKeyIndex(index uint16) UDRTRStep {
 	return UDRTRStep{udToRTR: s.udToRTR.PKeyIndex(index)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDRTRStep) QKey(key QKey) UDRTRStep {
+func (s udRTRStep) QKey(key QKey) UDRTRStep {
 	return UDRTRStep{udToRTR: s.udToRTR.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDRTRStep) Build() (Transition, error) {
+func (s udRTRStep) Build() (Transition, error) {
 	return s.udToRTR.buildStep(UD, Init, RTR, "UDToRTR")
 }
 
@@ -116,160 +116,160 @@ func UDToRTS() UDRTSStep[MissingSQPSN] {
 }
 
 // SQPSN sets the first packet sequence number to send: the peer's RQPSN.
-func (s UDRTSStep[HasSQPSN]) SQPSN(psn PSN) UDRTSStep[Set] {
+func (s UDRTSStep[A]) SQPSN(psn PSN) UDRTSStep[Set] {
 	return UDRTSStep[Set]{udToRTS: s.udToRTS.SQPSN(psn)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UDRTSStep[HasSQPSN]) CurrentState(state State) UDRTSStep[HasSQPSN] {
-	return UDRTSStep[HasSQPSN]{udToRTS: s.udToRTS.CurrentState(state)}
+func (s UDRTSStep[A]) CurrentState(state State) UDRTSStep[A] {
+	return UDRTSStep[A]{udToRTS: s.udToRTS.CurrentState(state)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDRTSStep[HasSQPSN]) QKey(key QKey) UDRTSStep[HasSQPSN] {
-	return UDRTSStep[HasSQPSN]{udToRTS: s.udToRTS.QKey(key)}
+func (s UDRTSStep[A]) QKey(key QKey) UDRTSStep[A] {
+	return UDRTSStep[A]{udToRTS: s.udToRTS.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDRTSStep[HasSQPSN]) Build() (Transition, error) {
+func (s UDRTSStep[A]) Build() (Transition, error) {
 	return s.udToRTS.buildStep(UD, RTR, RTS, "UDToRTS")
 }
 
 // UDRTSToRTSStep takes a UD queue pair from RTS to RTS. Start with [UDRTSToRTS].
-type UDRTSToRTSStep struct {
+type UDRTSToRTSStep = udRTSToRTSStep
+
+type udRTSToRTSStep struct {
 	udRTSToRTS QueuePairAttribute
 }
 
-// UDRTSToRTS starts the UD transition from RTS to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, QKey.
+// UDRTSToRTS starts the UD transition from RTS to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, QKey.
 func UDRTSToRTS() UDRTSToRTSStep {
 	return UDRTSToRTSStep{udRTSToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UDRTSToRTSStep) CurrentState(state State) UDRTSToRTSStep {
+func (s udRTSToRTSStep) CurrentState(state State) UDRTSToRTSStep {
 	return UDRTSToRTSStep{udRTSToRTS: s.udRTSToRTS.CurrentState(state)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDRTSToRTSStep) QKey(key QKey) UDRTSToRTSStep {
+func (s udRTSToRTSStep) QKey(key QKey) UDRTSToRTSStep {
 	return UDRTSToRTSStep{udRTSToRTS: s.udRTSToRTS.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDRTSToRTSStep) Build() (Transition, error) {
+func (s udRTSToRTSStep) Build() (Transition, error) {
 	return s.udRTSToRTS.buildStep(UD, RTS, RTS, "UDRTSToRTS")
 }
 
 // UDRTSToSQDStep takes a UD queue pair from RTS to SQD. Start with [UDRTSToSQD].
-type UDRTSToSQDStep struct {
+type UDRTSToSQDStep = udRTSToSQDStep
+
+type udRTSToSQDStep struct {
 	udRTSToSQD QueuePairAttribute
 }
 
-// UDRTSToSQD starts the UD transition from RTS to SQD.
-//
-//   - Required: nothing.
-//   - Optional: SQDAsyncNotify.
+// UDRTSToSQD starts the UD transition from RTS to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: SQDAsyncNotify.
 func UDRTSToSQD() UDRTSToSQDStep {
 	return UDRTSToSQDStep{udRTSToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // SQDAsyncNotify asks for an asynchronous event once the send queue has drained.
-func (s UDRTSToSQDStep) SQDAsyncNotify(notify bool) UDRTSToSQDStep {
+func (s udRTSToSQDStep) SQDAsyncNotify(notify bool) UDRTSToSQDStep {
 	return UDRTSToSQDStep{udRTSToSQD: s.udRTSToSQD.SQDAsyncNotify(notify)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDRTSToSQDStep) Build() (Transition, error) {
+func (s udRTSToSQDStep) Build() (Transition, error) {
 	return s.udRTSToSQD.buildStep(UD, RTS, SQD, "UDRTSToSQD")
 }
 
 // UDSQDToRTSStep takes a UD queue pair from SQD to RTS. Start with [UDSQDToRTS].
-type UDSQDToRTSStep struct {
+type UDSQDToRTSStep = udSQDToRTSStep
+
+type udSQDToRTSStep struct {
 	udSQDToRTS QueuePairAttribute
 }
 
-// UDSQDToRTS starts the UD transition from SQD to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, QKey.
+// UDSQDToRTS starts the UD transition from SQD to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, QKey.
 func UDSQDToRTS() UDSQDToRTSStep {
 	return UDSQDToRTSStep{udSQDToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UDSQDToRTSStep) CurrentState(state State) UDSQDToRTSStep {
+func (s udSQDToRTSStep) CurrentState(state State) UDSQDToRTSStep {
 	return UDSQDToRTSStep{udSQDToRTS: s.udSQDToRTS.CurrentState(state)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDSQDToRTSStep) QKey(key QKey) UDSQDToRTSStep {
+func (s udSQDToRTSStep) QKey(key QKey) UDSQDToRTSStep {
 	return UDSQDToRTSStep{udSQDToRTS: s.udSQDToRTS.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDSQDToRTSStep) Build() (Transition, error) {
+func (s udSQDToRTSStep) Build() (Transition, error) {
 	return s.udSQDToRTS.buildStep(UD, SQD, RTS, "UDSQDToRTS")
 }
 
 // UDSQDToSQDStep takes a UD queue pair from SQD to SQD. Start with [UDSQDToSQD].
-type UDSQDToSQDStep struct {
+type UDSQDToSQDStep = udSQDToSQDStep
+
+type udSQDToSQDStep struct {
 	udSQDToSQD QueuePairAttribute
 }
 
-// UDSQDToSQD starts the UD transition from SQD to SQD.
-//
-//   - Required: nothing.
-//   - Optional: PKeyIndex, QKey.
+// UDSQDToSQD starts the UD transition from SQD to SQD. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: PKeyIndex, QKey.
 func UDSQDToSQD() UDSQDToSQDStep {
 	return UDSQDToSQDStep{udSQDToSQD: NewQueuePairAttribute().State(SQD)}
 }
 
 // PKeyIndex selects the partition from the port's P_Key table. Slot 0 is usually the default partition.
-func (s UDSQDToSQDStep) PKeyIndex(index uint16) UDSQDToSQDStep {
+func (s udSQDToSQDStep) PKeyIndex(index uint16) UDSQDToSQDStep {
 	return UDSQDToSQDStep{udSQDToSQD: s.udSQDToSQD.PKeyIndex(index)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDSQDToSQDStep) QKey(key QKey) UDSQDToSQDStep {
+func (s udSQDToSQDStep) QKey(key QKey) UDSQDToSQDStep {
 	return UDSQDToSQDStep{udSQDToSQD: s.udSQDToSQD.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDSQDToSQDStep) Build() (Transition, error) {
+func (s udSQDToSQDStep) Build() (Transition, error) {
 	return s.udSQDToSQD.buildStep(UD, SQD, SQD, "UDSQDToSQD")
 }
 
 // UDSQEToRTSStep takes a UD queue pair from SQE to RTS. Start with [UDSQEToRTS].
-type UDSQEToRTSStep struct {
+type UDSQEToRTSStep = udSQEToRTSStep
+
+type udSQEToRTSStep struct {
 	udSQEToRTS QueuePairAttribute
 }
 
-// UDSQEToRTS starts the UD transition from SQE to RTS.
-//
-//   - Required: nothing.
-//   - Optional: CurrentState, QKey.
+// UDSQEToRTS starts the UD transition from SQE to RTS. It requires nothing.
+// The step has Build and these setters of [QueuePairAttribute]: CurrentState, QKey.
 func UDSQEToRTS() UDSQEToRTSStep {
 	return UDSQEToRTSStep{udSQEToRTS: NewQueuePairAttribute().State(RTS)}
 }
 
 // CurrentState tells the driver which state to assume. It must be the state that the transition
 // starts from. Few devices need it.
-func (s UDSQEToRTSStep) CurrentState(state State) UDSQEToRTSStep {
+func (s udSQEToRTSStep) CurrentState(state State) UDSQEToRTSStep {
 	return UDSQEToRTSStep{udSQEToRTS: s.udSQEToRTS.CurrentState(state)}
 }
 
 // QKey sets the key that a datagram must carry to be received.
-func (s UDSQEToRTSStep) QKey(key QKey) UDSQEToRTSStep {
+func (s udSQEToRTSStep) QKey(key QKey) UDSQEToRTSStep {
 	return UDSQEToRTSStep{udSQEToRTS: s.udSQEToRTS.QKey(key)}
 }
 
 // Build checks the step and its values, as [QueuePairAttribute.Build] does.
-func (s UDSQEToRTSStep) Build() (Transition, error) {
+func (s udSQEToRTSStep) Build() (Transition, error) {
 	return s.udSQEToRTS.buildStep(UD, SQE, RTS, "UDSQEToRTS")
 }

@@ -10,29 +10,49 @@ import (
 	"github.com/rdma/rdma/qpstate"
 )
 
-// rcHandle has what every RC handle can do.
-type rcHandle struct{ handle }
+// Handle is the part that all typed handles share, so each has the methods below. A typed handle
+// is a queue pair in one state, and its name is its transport and that state, as in [RCReset] or
+// [UDRTS]. It may be copied, and used concurrently.
+//
+// A transition returns the handle of the new state. If it is refused, the old handle stays good. If
+// it succeeds, the old handle's own transitions fail with [ErrStale]; the command sidewayvet
+// finds such calls. [As] gives the handle of a dynamic [QP].
+//
+// A program has no use for this type on its own, nor for [RCHandle], [UCHandle] and [UDHandle].
+type Handle struct{ handle }
+
+// The shared parts are embedded under unexported aliases. That documents their methods once, and
+// keeps a program from making a handle out of the parts of another.
+type (
+	commonHandle = Handle
+	rcHandle     = RCHandle
+	ucHandle     = UCHandle
+	udHandle     = UDHandle
+)
+
+// RCHandle is the part that all RC handles share. Each has these methods, and those of [Handle].
+type RCHandle struct{ commonHandle }
 
 // BuildRC makes a queue pair of transport RC, and returns its handle in RESET.
 func (b QPBuilder) BuildRC() (RCReset, error) {
 	h, err := b.buildTyped(qpstate.RC)
-	return RCReset{rcHandle: rcHandle{h}}, err
+	return RCReset{rcHandle: rcHandle{commonHandle{h}}}, err
 }
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
-func (h rcHandle) ToErr() (RCErr, error) {
+func (h RCHandle) ToErr() (RCErr, error) {
 	next, err := h.fall(qpstate.Err)
-	return RCErr{rcHandle: rcHandle{next}}, err
+	return RCErr{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
-func (h rcHandle) ToReset() (RCReset, error) {
+func (h RCHandle) ToReset() (RCReset, error) {
 	next, err := h.fall(qpstate.Reset)
-	return RCReset{rcHandle: rcHandle{next}}, err
+	return RCReset{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RCReset is a queue pair of transport RC in RESET. It may be copied, and used concurrently.
+// RCReset is an RC queue pair in RESET; see also [RCHandle].
 type RCReset struct {
 	_ [0]*RCReset // no conversion turns another handle into this one
 	rcHandle
@@ -40,19 +60,19 @@ type RCReset struct {
 
 func (RCReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Reset }
 
-// ToInit moves the QP to INIT, with a step from qpstate.RCToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.RCToInit].
 func (h RCReset) ToInit(step qpstate.RCInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (RCInit, error) {
 	next, err := h.advance(step.Build())
-	return RCInit{rcHandle: rcHandle{next}}, err
+	return RCInit{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
 // Prepare sets the QP up with good defaults, and returns the address to give to the peer; see QP.Prepare.
 func (h RCReset) Prepare(opts ConnectOptions) (RCInit, QPAddress, error) {
 	next, addr, err := h.prepare(opts)
-	return RCInit{rcHandle: rcHandle{next}}, addr, err
+	return RCInit{rcHandle: rcHandle{commonHandle{next}}}, addr, err
 }
 
-// RCInit is a queue pair of transport RC in INIT. It may be copied, and used concurrently.
+// RCInit is an RC queue pair in INIT; see also [RCHandle].
 type RCInit struct {
 	_ [0]*RCInit // no conversion turns another handle into this one
 	rcHandle
@@ -60,28 +80,28 @@ type RCInit struct {
 
 func (RCInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Init }
 
-// ToInit moves the QP to INIT, with a step from qpstate.RCInitToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.RCInitToInit].
 func (h RCInit) ToInit(step qpstate.RCInitToInitStep) (RCInit, error) {
 	next, err := h.advance(step.Build())
-	return RCInit{rcHandle: rcHandle{next}}, err
+	return RCInit{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// ToRTR moves the QP to RTR, with a step from qpstate.RCToRTR. If that is refused, h stays good.
+// ToRTR moves the QP to RTR, with a step from [qpstate.RCToRTR].
 func (h RCInit) ToRTR(step qpstate.RCRTRStep[qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set]) (RCRTR, error) {
 	next, err := h.advance(step.Build())
-	return RCRTR{rcHandle: rcHandle{next}}, err
+	return RCRTR{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCInit) RecvBatch() *RecvBatch { return h.recvBatch() }
 
 // Connect brings a QP from Prepare up to RTS, towards the peer's address; see QP.Connect.
 func (h RCInit) Connect(peer QPAddress) (RCRTS, error) {
 	next, err := h.connect(peer)
-	return RCRTS{rcHandle: rcHandle{next}}, err
+	return RCRTS{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RCRTR is a queue pair of transport RC in RTR. It may be copied, and used concurrently.
+// RCRTR is an RC queue pair in RTR; see also [RCHandle].
 type RCRTR struct {
 	_ [0]*RCRTR // no conversion turns another handle into this one
 	rcHandle
@@ -89,16 +109,16 @@ type RCRTR struct {
 
 func (RCRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTR }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.RCToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.RCToRTS].
 func (h RCRTR) ToRTS(step qpstate.RCRTSStep[qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set]) (RCRTS, error) {
 	next, err := h.advance(step.Build())
-	return RCRTS{rcHandle: rcHandle{next}}, err
+	return RCRTS{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCRTR) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// RCRTS is a queue pair of transport RC in RTS. It may be copied, and used concurrently.
+// RCRTS is an RC queue pair in RTS; see also [RCHandle].
 type RCRTS struct {
 	_ [0]*RCRTS // no conversion turns another handle into this one
 	rcHandle
@@ -106,29 +126,29 @@ type RCRTS struct {
 
 func (RCRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTS }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.RCRTSToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.RCRTSToRTS].
 func (h RCRTS) ToRTS(step qpstate.RCRTSToRTSStep) (RCRTS, error) {
 	next, err := h.advance(step.Build())
-	return RCRTS{rcHandle: rcHandle{next}}, err
+	return RCRTS{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.RCRTSToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.RCRTSToSQD].
 func (h RCRTS) ToSQD(step qpstate.RCRTSToSQDStep) (RCSQD, error) {
 	next, err := h.advance(step.Build())
-	return RCSQD{rcHandle: rcHandle{next}}, err
+	return RCSQD{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCRTS) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// Batch returns a new batch of sends, which can be posted until the next RESET.
+// Batch returns a new batch of sends, good until the next RESET.
 func (h RCRTS) Batch() *RCBatch {
 	b := &RCBatch{}
 	h.initBatch(&b.sendBatch)
 	return b
 }
 
-// RCSQD is a queue pair of transport RC in SQD. It may be copied, and used concurrently.
+// RCSQD is an RC queue pair in SQD; see also [RCHandle].
 type RCSQD struct {
 	_ [0]*RCSQD // no conversion turns another handle into this one
 	rcHandle
@@ -136,25 +156,25 @@ type RCSQD struct {
 
 func (RCSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQD }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.RCSQDToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.RCSQDToRTS].
 func (h RCSQD) ToRTS(step qpstate.RCSQDToRTSStep) (RCRTS, error) {
 	next, err := h.advance(step.Build())
-	return RCRTS{rcHandle: rcHandle{next}}, err
+	return RCRTS{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.RCSQDToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.RCSQDToSQD].
 func (h RCSQD) ToSQD(step qpstate.RCSQDToSQDStep) (RCSQD, error) {
 	next, err := h.advance(step.Build())
-	return RCSQD{rcHandle: rcHandle{next}}, err
+	return RCSQD{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCSQD) RecvBatch() *RecvBatch { return h.recvBatch() }
 
 // WaitPaused waits until the sends that had begun have finished; see QP.WaitPaused.
 func (h RCSQD) WaitPaused(ctx context.Context) error { return h.qp.WaitPaused(ctx) }
 
-// RCSQE is a queue pair of transport RC in SQE. It may be copied, and used concurrently.
+// RCSQE is an RC queue pair in SQE; see also [RCHandle].
 type RCSQE struct {
 	_ [0]*RCSQE // no conversion turns another handle into this one
 	rcHandle
@@ -162,16 +182,16 @@ type RCSQE struct {
 
 func (RCSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQE }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.RCSQEToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.RCSQEToRTS].
 func (h RCSQE) ToRTS(step qpstate.RCSQEToRTSStep) (RCRTS, error) {
 	next, err := h.advance(step.Build())
-	return RCRTS{rcHandle: rcHandle{next}}, err
+	return RCRTS{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCSQE) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// RCErr is a queue pair of transport RC in ERR. It may be copied, and used concurrently.
+// RCErr is an RC queue pair in ERR; see also [RCHandle].
 type RCErr struct {
 	_ [0]*RCErr // no conversion turns another handle into this one
 	rcHandle
@@ -179,32 +199,32 @@ type RCErr struct {
 
 func (RCErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Err }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCErr) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// ucHandle has what every UC handle can do.
-type ucHandle struct{ handle }
+// UCHandle is the part that all UC handles share. Each has these methods, and those of [Handle].
+type UCHandle struct{ commonHandle }
 
 // BuildUC makes a queue pair of transport UC, and returns its handle in RESET.
 func (b QPBuilder) BuildUC() (UCReset, error) {
 	h, err := b.buildTyped(qpstate.UC)
-	return UCReset{ucHandle: ucHandle{h}}, err
+	return UCReset{ucHandle: ucHandle{commonHandle{h}}}, err
 }
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
-func (h ucHandle) ToErr() (UCErr, error) {
+func (h UCHandle) ToErr() (UCErr, error) {
 	next, err := h.fall(qpstate.Err)
-	return UCErr{ucHandle: ucHandle{next}}, err
+	return UCErr{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
-func (h ucHandle) ToReset() (UCReset, error) {
+func (h UCHandle) ToReset() (UCReset, error) {
 	next, err := h.fall(qpstate.Reset)
-	return UCReset{ucHandle: ucHandle{next}}, err
+	return UCReset{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// UCReset is a queue pair of transport UC in RESET. It may be copied, and used concurrently.
+// UCReset is a UC queue pair in RESET; see also [UCHandle].
 type UCReset struct {
 	_ [0]*UCReset // no conversion turns another handle into this one
 	ucHandle
@@ -212,19 +232,19 @@ type UCReset struct {
 
 func (UCReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Reset }
 
-// ToInit moves the QP to INIT, with a step from qpstate.UCToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.UCToInit].
 func (h UCReset) ToInit(step qpstate.UCInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (UCInit, error) {
 	next, err := h.advance(step.Build())
-	return UCInit{ucHandle: ucHandle{next}}, err
+	return UCInit{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
 // Prepare sets the QP up with good defaults, and returns the address to give to the peer; see QP.Prepare.
 func (h UCReset) Prepare(opts ConnectOptions) (UCInit, QPAddress, error) {
 	next, addr, err := h.prepare(opts)
-	return UCInit{ucHandle: ucHandle{next}}, addr, err
+	return UCInit{ucHandle: ucHandle{commonHandle{next}}}, addr, err
 }
 
-// UCInit is a queue pair of transport UC in INIT. It may be copied, and used concurrently.
+// UCInit is a UC queue pair in INIT; see also [UCHandle].
 type UCInit struct {
 	_ [0]*UCInit // no conversion turns another handle into this one
 	ucHandle
@@ -232,28 +252,28 @@ type UCInit struct {
 
 func (UCInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Init }
 
-// ToInit moves the QP to INIT, with a step from qpstate.UCInitToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.UCInitToInit].
 func (h UCInit) ToInit(step qpstate.UCInitToInitStep) (UCInit, error) {
 	next, err := h.advance(step.Build())
-	return UCInit{ucHandle: ucHandle{next}}, err
+	return UCInit{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// ToRTR moves the QP to RTR, with a step from qpstate.UCToRTR. If that is refused, h stays good.
+// ToRTR moves the QP to RTR, with a step from [qpstate.UCToRTR].
 func (h UCInit) ToRTR(step qpstate.UCRTRStep[qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set]) (UCRTR, error) {
 	next, err := h.advance(step.Build())
-	return UCRTR{ucHandle: ucHandle{next}}, err
+	return UCRTR{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCInit) RecvBatch() *RecvBatch { return h.recvBatch() }
 
 // Connect brings a QP from Prepare up to RTS, towards the peer's address; see QP.Connect.
 func (h UCInit) Connect(peer QPAddress) (UCRTS, error) {
 	next, err := h.connect(peer)
-	return UCRTS{ucHandle: ucHandle{next}}, err
+	return UCRTS{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// UCRTR is a queue pair of transport UC in RTR. It may be copied, and used concurrently.
+// UCRTR is a UC queue pair in RTR; see also [UCHandle].
 type UCRTR struct {
 	_ [0]*UCRTR // no conversion turns another handle into this one
 	ucHandle
@@ -261,16 +281,16 @@ type UCRTR struct {
 
 func (UCRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTR }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UCToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UCToRTS].
 func (h UCRTR) ToRTS(step qpstate.UCRTSStep[qpstate.Set]) (UCRTS, error) {
 	next, err := h.advance(step.Build())
-	return UCRTS{ucHandle: ucHandle{next}}, err
+	return UCRTS{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCRTR) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// UCRTS is a queue pair of transport UC in RTS. It may be copied, and used concurrently.
+// UCRTS is a UC queue pair in RTS; see also [UCHandle].
 type UCRTS struct {
 	_ [0]*UCRTS // no conversion turns another handle into this one
 	ucHandle
@@ -278,29 +298,29 @@ type UCRTS struct {
 
 func (UCRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTS }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UCRTSToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UCRTSToRTS].
 func (h UCRTS) ToRTS(step qpstate.UCRTSToRTSStep) (UCRTS, error) {
 	next, err := h.advance(step.Build())
-	return UCRTS{ucHandle: ucHandle{next}}, err
+	return UCRTS{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.UCRTSToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.UCRTSToSQD].
 func (h UCRTS) ToSQD(step qpstate.UCRTSToSQDStep) (UCSQD, error) {
 	next, err := h.advance(step.Build())
-	return UCSQD{ucHandle: ucHandle{next}}, err
+	return UCSQD{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCRTS) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// Batch returns a new batch of sends, which can be posted until the next RESET.
+// Batch returns a new batch of sends, good until the next RESET.
 func (h UCRTS) Batch() *UCBatch {
 	b := &UCBatch{}
 	h.initBatch(&b.sendBatch)
 	return b
 }
 
-// UCSQD is a queue pair of transport UC in SQD. It may be copied, and used concurrently.
+// UCSQD is a UC queue pair in SQD; see also [UCHandle].
 type UCSQD struct {
 	_ [0]*UCSQD // no conversion turns another handle into this one
 	ucHandle
@@ -308,25 +328,25 @@ type UCSQD struct {
 
 func (UCSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQD }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UCSQDToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UCSQDToRTS].
 func (h UCSQD) ToRTS(step qpstate.UCSQDToRTSStep) (UCRTS, error) {
 	next, err := h.advance(step.Build())
-	return UCRTS{ucHandle: ucHandle{next}}, err
+	return UCRTS{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.UCSQDToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.UCSQDToSQD].
 func (h UCSQD) ToSQD(step qpstate.UCSQDToSQDStep) (UCSQD, error) {
 	next, err := h.advance(step.Build())
-	return UCSQD{ucHandle: ucHandle{next}}, err
+	return UCSQD{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCSQD) RecvBatch() *RecvBatch { return h.recvBatch() }
 
 // WaitPaused waits until the sends that had begun have finished; see QP.WaitPaused.
 func (h UCSQD) WaitPaused(ctx context.Context) error { return h.qp.WaitPaused(ctx) }
 
-// UCSQE is a queue pair of transport UC in SQE. It may be copied, and used concurrently.
+// UCSQE is a UC queue pair in SQE; see also [UCHandle].
 type UCSQE struct {
 	_ [0]*UCSQE // no conversion turns another handle into this one
 	ucHandle
@@ -334,16 +354,16 @@ type UCSQE struct {
 
 func (UCSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQE }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UCSQEToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UCSQEToRTS].
 func (h UCSQE) ToRTS(step qpstate.UCSQEToRTSStep) (UCRTS, error) {
 	next, err := h.advance(step.Build())
-	return UCRTS{ucHandle: ucHandle{next}}, err
+	return UCRTS{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCSQE) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// UCErr is a queue pair of transport UC in ERR. It may be copied, and used concurrently.
+// UCErr is a UC queue pair in ERR; see also [UCHandle].
 type UCErr struct {
 	_ [0]*UCErr // no conversion turns another handle into this one
 	ucHandle
@@ -351,42 +371,42 @@ type UCErr struct {
 
 func (UCErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Err }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCErr) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// udHandle has what every UD handle can do.
-type udHandle struct{ handle }
+// UDHandle is the part that all UD handles share. Each has these methods, and those of [Handle].
+type UDHandle struct{ commonHandle }
 
 // BuildUD makes a queue pair of transport UD, and returns its handle in RESET.
 func (b QPBuilder) BuildUD() (UDReset, error) {
 	h, err := b.buildTyped(qpstate.UD)
-	return UDReset{udHandle: udHandle{h}}, err
+	return UDReset{udHandle: udHandle{commonHandle{h}}}, err
 }
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
-func (h udHandle) ToErr() (UDErr, error) {
+func (h UDHandle) ToErr() (UDErr, error) {
 	next, err := h.fall(qpstate.Err)
-	return UDErr{udHandle: udHandle{next}}, err
+	return UDErr{udHandle: udHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
-func (h udHandle) ToReset() (UDReset, error) {
+func (h UDHandle) ToReset() (UDReset, error) {
 	next, err := h.fall(qpstate.Reset)
-	return UDReset{udHandle: udHandle{next}}, err
+	return UDReset{udHandle: udHandle{commonHandle{next}}}, err
 }
 
 // AttachMulticast makes the QP receive a group's datagrams; see QP.AttachMulticast.
-func (h udHandle) AttachMulticast(group gid.GID, lid ah.LID) error {
+func (h UDHandle) AttachMulticast(group gid.GID, lid ah.LID) error {
 	return h.qp.AttachMulticast(group, lid)
 }
 
 // DetachMulticast undoes AttachMulticast.
-func (h udHandle) DetachMulticast(group gid.GID, lid ah.LID) error {
+func (h UDHandle) DetachMulticast(group gid.GID, lid ah.LID) error {
 	return h.qp.DetachMulticast(group, lid)
 }
 
-// UDReset is a queue pair of transport UD in RESET. It may be copied, and used concurrently.
+// UDReset is a UD queue pair in RESET; see also [UDHandle].
 type UDReset struct {
 	_ [0]*UDReset // no conversion turns another handle into this one
 	udHandle
@@ -394,19 +414,19 @@ type UDReset struct {
 
 func (UDReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Reset }
 
-// ToInit moves the QP to INIT, with a step from qpstate.UDToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.UDToInit].
 func (h UDReset) ToInit(step qpstate.UDInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (UDInit, error) {
 	next, err := h.advance(step.Build())
-	return UDInit{udHandle: udHandle{next}}, err
+	return UDInit{udHandle: udHandle{commonHandle{next}}}, err
 }
 
 // Prepare sets the QP up with good defaults, and returns the address to give to the peer; see QP.Prepare.
 func (h UDReset) Prepare(opts ConnectOptions) (UDRTS, QPAddress, error) {
 	next, addr, err := h.prepare(opts)
-	return UDRTS{udHandle: udHandle{next}}, addr, err
+	return UDRTS{udHandle: udHandle{commonHandle{next}}}, addr, err
 }
 
-// UDInit is a queue pair of transport UD in INIT. It may be copied, and used concurrently.
+// UDInit is a UD queue pair in INIT; see also [UDHandle].
 type UDInit struct {
 	_ [0]*UDInit // no conversion turns another handle into this one
 	udHandle
@@ -414,22 +434,22 @@ type UDInit struct {
 
 func (UDInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Init }
 
-// ToInit moves the QP to INIT, with a step from qpstate.UDInitToInit. If that is refused, h stays good.
+// ToInit moves the QP to INIT, with a step from [qpstate.UDInitToInit].
 func (h UDInit) ToInit(step qpstate.UDInitToInitStep) (UDInit, error) {
 	next, err := h.advance(step.Build())
-	return UDInit{udHandle: udHandle{next}}, err
+	return UDInit{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// ToRTR moves the QP to RTR, with a step from qpstate.UDToRTR. If that is refused, h stays good.
+// ToRTR moves the QP to RTR, with a step from [qpstate.UDToRTR].
 func (h UDInit) ToRTR(step qpstate.UDRTRStep) (UDRTR, error) {
 	next, err := h.advance(step.Build())
-	return UDRTR{udHandle: udHandle{next}}, err
+	return UDRTR{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDInit) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// UDRTR is a queue pair of transport UD in RTR. It may be copied, and used concurrently.
+// UDRTR is a UD queue pair in RTR; see also [UDHandle].
 type UDRTR struct {
 	_ [0]*UDRTR // no conversion turns another handle into this one
 	udHandle
@@ -437,16 +457,16 @@ type UDRTR struct {
 
 func (UDRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTR }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UDToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UDToRTS].
 func (h UDRTR) ToRTS(step qpstate.UDRTSStep[qpstate.Set]) (UDRTS, error) {
 	next, err := h.advance(step.Build())
-	return UDRTS{udHandle: udHandle{next}}, err
+	return UDRTS{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDRTR) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// UDRTS is a queue pair of transport UD in RTS. It may be copied, and used concurrently.
+// UDRTS is a UD queue pair in RTS; see also [UDHandle].
 type UDRTS struct {
 	_ [0]*UDRTS // no conversion turns another handle into this one
 	udHandle
@@ -454,22 +474,22 @@ type UDRTS struct {
 
 func (UDRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTS }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UDRTSToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UDRTSToRTS].
 func (h UDRTS) ToRTS(step qpstate.UDRTSToRTSStep) (UDRTS, error) {
 	next, err := h.advance(step.Build())
-	return UDRTS{udHandle: udHandle{next}}, err
+	return UDRTS{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.UDRTSToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.UDRTSToSQD].
 func (h UDRTS) ToSQD(step qpstate.UDRTSToSQDStep) (UDSQD, error) {
 	next, err := h.advance(step.Build())
-	return UDSQD{udHandle: udHandle{next}}, err
+	return UDSQD{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDRTS) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// Batch returns a new batch of sends, which can be posted until the next RESET.
+// Batch returns a new batch of sends, good until the next RESET.
 func (h UDRTS) Batch() *UDBatch {
 	b := &UDBatch{}
 	h.initBatch(&b.sendBatch)
@@ -482,7 +502,7 @@ func (h UDRTS) DestinationOf(peer QPAddress) (Destination, error) { return h.qp.
 // ReplyTo makes the way back to the sender of a datagram; see QP.ReplyTo.
 func (h UDRTS) ReplyTo(d Datagram) (Destination, error) { return h.qp.ReplyTo(d) }
 
-// UDSQD is a queue pair of transport UD in SQD. It may be copied, and used concurrently.
+// UDSQD is a UD queue pair in SQD; see also [UDHandle].
 type UDSQD struct {
 	_ [0]*UDSQD // no conversion turns another handle into this one
 	udHandle
@@ -490,25 +510,25 @@ type UDSQD struct {
 
 func (UDSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQD }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UDSQDToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UDSQDToRTS].
 func (h UDSQD) ToRTS(step qpstate.UDSQDToRTSStep) (UDRTS, error) {
 	next, err := h.advance(step.Build())
-	return UDRTS{udHandle: udHandle{next}}, err
+	return UDRTS{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// ToSQD moves the QP to SQD, with a step from qpstate.UDSQDToSQD. If that is refused, h stays good.
+// ToSQD moves the QP to SQD, with a step from [qpstate.UDSQDToSQD].
 func (h UDSQD) ToSQD(step qpstate.UDSQDToSQDStep) (UDSQD, error) {
 	next, err := h.advance(step.Build())
-	return UDSQD{udHandle: udHandle{next}}, err
+	return UDSQD{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDSQD) RecvBatch() *RecvBatch { return h.recvBatch() }
 
 // WaitPaused waits until the sends that had begun have finished; see QP.WaitPaused.
 func (h UDSQD) WaitPaused(ctx context.Context) error { return h.qp.WaitPaused(ctx) }
 
-// UDSQE is a queue pair of transport UD in SQE. It may be copied, and used concurrently.
+// UDSQE is a UD queue pair in SQE; see also [UDHandle].
 type UDSQE struct {
 	_ [0]*UDSQE // no conversion turns another handle into this one
 	udHandle
@@ -516,16 +536,16 @@ type UDSQE struct {
 
 func (UDSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQE }
 
-// ToRTS moves the QP to RTS, with a step from qpstate.UDSQEToRTS. If that is refused, h stays good.
+// ToRTS moves the QP to RTS, with a step from [qpstate.UDSQEToRTS].
 func (h UDSQE) ToRTS(step qpstate.UDSQEToRTSStep) (UDRTS, error) {
 	next, err := h.advance(step.Build())
-	return UDRTS{udHandle: udHandle{next}}, err
+	return UDRTS{udHandle: udHandle{commonHandle{next}}}, err
 }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDSQE) RecvBatch() *RecvBatch { return h.recvBatch() }
 
-// UDErr is a queue pair of transport UD in ERR. It may be copied, and used concurrently.
+// UDErr is a UD queue pair in ERR; see also [UDHandle].
 type UDErr struct {
 	_ [0]*UDErr // no conversion turns another handle into this one
 	udHandle
@@ -533,5 +553,5 @@ type UDErr struct {
 
 func (UDErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Err }
 
-// RecvBatch returns a new batch of receives, which can be posted until the next RESET.
+// RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDErr) RecvBatch() *RecvBatch { return h.recvBatch() }

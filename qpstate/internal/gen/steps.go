@@ -10,6 +10,7 @@ import (
 	"go/token"
 	"go/types"
 	"path/filepath"
+	"slices"
 	"strings"
 	"text/template"
 
@@ -74,16 +75,29 @@ func (s step) Start() string {
 	return s.Type + s.typeList(func(name string) string { return "Missing" + name })
 }
 
-// Self returns the step's type as a receiver.
-func (s step) Self() string { return s.After("") }
+// Underlying names the type that has the step's methods. A step that requires nothing is an alias of
+// an unexported type: the compiler and editors show its name and its setters, and go doc does not
+// repeat them. The others cannot be, since Go 1.26 deadlocks when it imports a generic type whose
+// methods return an alias of that type.
+func (s step) Underlying() string {
+	if len(s.Required) > 0 {
+		return s.Type
+	}
+	return strings.ToLower(s.Type[:2]) + s.Type[2:]
+}
 
-// After returns the type that the named setter returns.
+// Receiver returns the underlying type with its type parameters.
+func (s step) Receiver() string { return s.Underlying() + strings.TrimPrefix(s.After(""), s.Type) }
+
+// After returns the type that the named setter returns. A method calls its receiver's type
+// parameters A, B and so on, which keeps its signature short.
 func (s step) After(set string) string {
 	return s.Type + s.typeList(func(name string) string {
 		if name == set {
 			return "Set"
 		}
-		return "Has" + name
+		index := slices.IndexFunc(s.Required, func(r setter) bool { return r.Name == name })
+		return string(rune('A' + index))
 	})
 }
 
