@@ -2,6 +2,8 @@
 // attribute or address vector. A connected queue pair takes one on its way to RTR, and an
 // unreliable datagram names one in each send.
 //
+// Start from [NewAddressHandleAttribute], whose Build gives an [Address].
+//
 // InfiniBand routes by [LID], and by GID as well between subnets. RoCE routes by GID alone. An
 // address may carry both, and then serves on either. Only the destination is required: the port
 // is inherited from the queue pair, the source GID is chosen to suit the destination, and the hop

@@ -1,6 +1,8 @@
 // Package gid holds RDMA's global identifiers, a port's table of them, and the choice of the
 // one to send from.
 //
+// Start from a port's [Table]: [Table.Select] gives the [Entry] to send from.
+//
 // A [GID] is a 128-bit address. On InfiniBand it is a subnet prefix and a port's GUID. On RoCE it is
 // an IP address of the port's network interface, with IPv4 mapped into IPv6. A port has a [Table]
 // of them, with one [Entry] for each address and RoCE version, and a sender names its source by the

@@ -1,6 +1,20 @@
 // Package sideway is RDMA verbs for Go: devices, memory, completion queues and queue
 // pairs, with mistakes caught by the compiler or by Build rather than by the kernel.
 //
+// # Where to start
+//
+// Most programs need these types, in this order:
+//
+//   - [Device], from [Open], and its [PD].
+//   - [MR], which is registered memory, and [Buffer], a range of it.
+//   - [CQ], from [Device.CQBuilder].
+//   - A queue pair, from [PD.QPBuilder]: an [RCReset] that becomes an [RCRTS], or a dynamic [QP].
+//   - [RCBatch] and [RecvBatch], to post requests, and [Completion], to learn how each one ended.
+//
+// The other types that begin with RC, UC or UD are the same for other states and transports. What
+// all handles can do is described once, at [Handle]. For messages or a net.Conn with no queues to
+// manage, see packages endpoint and rsocket instead.
+//
 // # The model
 //
 // [Open] a [Device]. A [PD] groups what may be used together: memory regions ([MR]) and

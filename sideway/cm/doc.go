@@ -5,6 +5,9 @@
 // an address, swaps QP numbers and a few bytes of private data with the peer, takes its QP
 // to RTS, and takes it to ERR when the connection ends.
 //
+// Start from [Dial] or [Listen], which lead to an [ID]. [Config] chooses the device, [QPConfig] the
+// queue sizes and [Params] what the peer is told. [Channel] and [Event] are only for the event style.
+//
 // # The blocking style
 //
 // [Dial] gives a connected id with a QP. [Listen] gives a [Listener], whose Next gives an id
