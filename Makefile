@@ -21,6 +21,7 @@ TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sideway-tools
 LINT_VERSION := v2.15.0
 LINT_DIR := $(TOOLS)/golangci-lint-$(LINT_VERSION)
 RXEVM := $(CURDIR)/bin/rxevm
+SIDEWAYVET := $(CURDIR)/bin/sidewayvet
 
 MODULES := $(sort $(dir $(shell find . -name '.?*' -prune -o -name testdata -prune -o -name go.mod -print)))
 # No one build has both the rxe and the !rxe files.
@@ -32,7 +33,7 @@ each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
 
 .NOTPARALLEL:
 .PHONY: soak check-install test test-soft test-races test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
-	check-format check-tidy check-generated vet lint cross help
+	check-format check-tidy check-generated vet sidewayvet lint cross help
 
 test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
 
@@ -95,6 +96,10 @@ check-generated: ## fail if go generate would change anything
 
 vet: deps ## go vet, under every build tag
 	for tags in $(TAG_SETS); do $(call each,go vet -tags $$tags ./...); done
+
+sidewayvet: deps ## our own analyzer over our own code, under every build tag
+	go build -trimpath -buildvcs=false -o "$(SIDEWAYVET)" ./cmd/sidewayvet
+	for tags in $(TAG_SETS); do $(call each,go vet -vettool="$(SIDEWAYVET)" -tags $$tags ./...); done
 
 lint: deps ## golangci-lint, under every build tag
 	[ -x "$(LINT_DIR)/golangci-lint" ] || \
