@@ -1,6 +1,8 @@
 package sidewaytest
 
 import (
+	"os"
+	"reflect"
 	"sync"
 	"testing"
 
@@ -8,15 +10,18 @@ import (
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
-// Shape describes a software device. Each field that is left zero is as on soft0, but
-// for the name, GUID and addresses, which are the device's own.
+// Shape describes a software device. Each field that is left zero is as in the
+// Profile or, without one, as on soft0. The name, GUID and addresses are the device's own.
 type Shape struct {
-	Name string
+	Name    string
+	Profile Profile
+	// Lenient turns off the checks of buffers that the package's overview lists, as it is
+	// for every benchmark.
+	Lenient bool
 	// Limits are taken field by field.
 	Limits sideway.Limits
 	// Features can take away atomics and memory windows; nil gives both.
@@ -38,6 +43,8 @@ type Port struct {
 	GIDs        gid.Table
 	GIDTableLen int
 	PKeys       []uint16
+	// SpeedMbps is as for [Device.SetSpeed].
+	SpeedMbps int
 }
 
 // Device is an open software device of a test's own, with faults on demand. Its queue
@@ -54,7 +61,11 @@ type Device struct {
 // NewDevice makes a software device and opens it.
 func NewDevice(t testing.TB, shape Shape) *Device {
 	t.Helper()
+	if reflect.ValueOf(shape).IsZero() {
+		shape.Profile = Profile(os.Getenv(ProfileEnv))
+	}
 	inner := soft.Shape{
+		Profile:       soft.Profile(shape.Profile),
 		Name:          shape.Name,
 		Limits:        driver.Limits(shape.Limits),
 		Features:      (*driver.Features)(shape.Features),
@@ -65,9 +76,7 @@ func NewDevice(t testing.TB, shape Shape) *Device {
 	}
 	device, err := soft.New(inner)
 	check(t, err)
-	opened, err := bridge.Open(shape.Name, device.Open)
-	check(t, err)
-	d := &Device{Device: opened.(*sideway.Device), soft: device, calls: map[Call]int{}, faults: map[Call][]error{}}
+	d := &Device{Device: openSoft(t, device, shape.Lenient), soft: device, calls: map[Call]int{}, faults: map[Call][]error{}}
 	device.Intercept(d.intercept)
 	t.Cleanup(func() {
 		device.Intercept(nil)

@@ -2,6 +2,7 @@ package sidewaytest
 
 import (
 	"syscall"
+	"time"
 
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
@@ -65,12 +66,30 @@ func (d *Device) SetLink(port uint8, up bool) error { return d.soft.SetLink(port
 func (d *Device) SetGIDs(port uint8, table gid.Table) error { return d.soft.SetGIDs(port, table) }
 
 // SetSilent makes the device look to its peers like a host that has died: nothing goes
-// in or out, and no event tells of it. Their sends end as StatusRetryExceeded.
+// in or out, and no event tells of it. Their sends end as StatusRetryExceeded, and their
+// dials get no answer.
 func (d *Device) SetSilent(silent bool) { d.soft.SetSilent(silent) }
 
+// SetLoss makes a port lose each packet, in or out, with the given probability. RC sends
+// them again, and UC and UD lose the message. The same seed and the same sequence of
+// posts lose the same packets. The connection manager's messages are spared.
+func (d *Device) SetLoss(port uint8, rate float64, seed uint64) error {
+	return d.soft.SetLoss(port, rate, seed)
+}
+
+// SetDelay makes each packet take so long to get in or out of a port. A message arrives
+// after one delay, and on RC it completes after two. The connection manager is spared.
+func (d *Device) SetDelay(port uint8, delay time.Duration) error { return d.soft.SetDelay(port, delay) }
+
+// SetSpeed limits the payload that a port carries in each direction, in megabits a second,
+// and makes that its reported rate. Its queue pairs share it. 0 takes the limit away.
+//
+// The device waits on timers and leaves the processors idle. Since those are good to about
+// a millisecond, it takes a few milliseconds' worth of posted data to fill the port.
+func (d *Device) SetSpeed(port uint8, mbps int) error { return d.soft.SetSpeed(port, mbps) }
+
 // Hold keeps the device from starting on the sends posted to it, and so holds their
-// completions back, until release is called. It reads their buffers only then: a buffer
-// that is reused too early shows as wrong data at the peer.
+// completions back, until release is called. It reads their buffers only then.
 func (d *Device) Hold() (release func()) { return d.soft.Hold() }
 
 // Fail breaks the device for good, as a fatal error or its removal does. Waiters fail

@@ -28,14 +28,17 @@ func CheckLeaks(t testing.TB, dev *sideway.Device) {
 
 // origin lists the calls that led into package sideway.
 func origin(callers []uintptr) string {
-	const library = "github.com/rdma/rdma/sideway."
+	const (
+		library = "github.com/rdma/rdma/sideway."
+		drivers = "github.com/rdma/rdma/sideway/internal/driver"
+	)
 	var text strings.Builder
 	for frames := runtime.CallersFrames(callers); ; {
 		frame, more := frames.Next()
-		if strings.HasPrefix(frame.Function, "testing.") {
+		if strings.HasPrefix(frame.Function, "testing.") || frame.Function == "runtime.goexit" {
 			break
 		}
-		if !strings.HasPrefix(frame.Function, library) {
+		if !strings.HasPrefix(frame.Function, library) && !strings.HasPrefix(frame.Function, drivers) {
 			fmt.Fprintf(&text, "\n\t%s:%d: %s", frame.File, frame.Line, frame.Function)
 		}
 		if !more {

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 // The sizes of an End.
@@ -24,13 +25,27 @@ const (
 // patience is how long a completion may take before the test fails; emulated machines are slow.
 const patience = time.Minute
 
-const remoteAccess = sideway.RemoteRead | sideway.RemoteWrite | sideway.RemoteAtomic
+// remoteAccess returns all the remote rights that a device has.
+func remoteAccess(dev *sideway.Device) sideway.Access {
+	if dev.Attributes().Features.Atomics {
+		return sideway.RemoteRead | sideway.RemoteWrite | sideway.RemoteAtomic
+	}
+	return sideway.RemoteRead | sideway.RemoteWrite
+}
 
-// Open opens the device that $SIDEWAY_DEVICE names, or else the software device.
+// Open opens the device that $SIDEWAY_DEVICE names, or else the software device, which is
+// then strict. sideway.Open gives the same device without the checks.
 func Open(t testing.TB) *sideway.Device {
 	t.Helper()
-	dev, err := sideway.Open(cmp.Or(strings.TrimSpace(os.Getenv(sideway.DeviceEnv)), sideway.SoftDevice))
-	check(t, err)
+	var dev *sideway.Device
+	name := strings.TrimSpace(os.Getenv(sideway.DeviceEnv))
+	if name == "" || strings.EqualFold(name, sideway.SoftDevice) {
+		dev = openSoft(t, soft.Default(), false)
+	} else {
+		var err error
+		dev, err = sideway.Open(name)
+		check(t, err)
+	}
 	t.Cleanup(func() { check(t, dev.Close()) })
 	return dev
 }
@@ -43,7 +58,7 @@ type End struct {
 	// MR is 1 MiB that the other end may read, write and use for atomics.
 	MR *sideway.MR
 	// QP takes 128 sends and 128 receives of up to 4 buffers, and 64 bytes inline, or
-	// less on a device whose limits are lower.
+	// less on a device whose limits are lower. A device may round these up.
 	QP sideway.RCRTS
 }
 
@@ -59,7 +74,7 @@ func PairOn(t testing.TB, devA, devB *sideway.Device, opts sideway.ConnectOption
 	t.Helper()
 	a, qpA := newEnd(t, devA)
 	b, qpB := newEnd(t, devB)
-	opts.Access = cmp.Or(opts.Access, remoteAccess)
+	opts.Access = cmp.Or(opts.Access, remoteAccess(devA)|remoteAccess(devB))
 	check(t, sideway.ConnectPair(qpA, qpB, opts))
 	var err error
 	a.QP, err = sideway.As[sideway.RCRTS](qpA)
@@ -79,7 +94,7 @@ func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {
 	pd, err := dev.AllocPD()
 	check(t, err)
 	t.Cleanup(func() { check(t, pd.Close()) })
-	mr, err := pd.AllocMR(int(min(endMemory, limits.MaxMRSize)), remoteAccess)
+	mr, err := pd.AllocMR(int(min(endMemory, limits.MaxMRSize)), remoteAccess(dev))
 	check(t, err)
 	b := pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(depth).MaxRecvWR(depth).MaxSendSGE(sges).MaxRecvSGE(sges)
 	qp, err := b.MaxInlineData(endInline).Build()

@@ -95,7 +95,7 @@ func TestDeadPeerAndDeadLinkExhaustTheRetries(t *testing.T) {
 }
 
 func TestHoldShowsABufferReusedTooEarly(t *testing.T) {
-	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Lenient: true})
 	a, b := sidewaytest.PairOn(t, dev.Device, dev.Device, sideway.ConnectOptions{})
 	release := dev.Hold()
 	write(t, a, b, "right")

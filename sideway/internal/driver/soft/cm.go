@@ -63,7 +63,7 @@ type cmUsers struct {
 }
 
 func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CMID, error) {
-	if m.dev.failed.Load() {
+	if m.dev.failed.Load() || m.dev.nic.noCM {
 		return nil, syscall.ENODEV
 	}
 	node, err := holdCMNode()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"math/rand/v2"
 	"net/netip"
+	"slices"
 	"syscall"
 	"time"
 
@@ -46,18 +47,36 @@ func cmExactly(addr netip.Addr) gid.Filter {
 	return gid.InSubnet(netip.PrefixFrom(addr.WithZone(""), addr.BitLen()))
 }
 
-func (n *cmNode) knows(addr netip.Addr) bool {
-	for dev := range n.devices {
-		if _, ok := dev.cmSource(cmExactly(addr)); ok {
-			return true
+// cmSourceAt returns the GID that an IP address of the device stands for.
+func (d *Device) cmSourceAt(addr netip.Addr, filters ...gid.Filter) (gid.Entry, bool) {
+	for _, p := range d.ports {
+		if p.shape.InfiniBand && p.ipoib == addr {
+			entry, err := p.gids.Load().Select(filters...)
+			return entry, err == nil
 		}
 	}
-	return addr.IsLoopback()
+	return d.cmSource(append(slices.Clip(filters), cmExactly(addr))...)
+}
+
+// IPoIB returns the IP address of an InfiniBand port, which its GIDs do not tell.
+func (c *context) IPoIB(port uint8) netip.Addr { return c.dev.port(port).ipoib }
+
+// cmOwners reports whether an open device of this process has an address, and whether one
+// that has it can answer.
+func cmOwners(addr netip.Addr) (exist, answer bool) {
+	for key := range openDevices.Range {
+		dev := key.(*Device)
+		if source, ok := dev.cmSourceAt(addr); ok {
+			exist = true
+			answer = answer || dev.port(source.Port).up()
+		}
+	}
+	return exist, answer
 }
 
 func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
 	ip := addr.Addr().WithZone("")
-	source, ok := id.dev.cmSource(cmExactly(ip))
+	source, ok := id.dev.cmSourceAt(ip)
 	if !ok && ip.IsLoopback() {
 		source, ok = id.dev.cmSource()
 	}
@@ -143,7 +162,8 @@ func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
 func (id *cmID) sourceFor(dest netip.Addr) (gid.Entry, syscall.Errno) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
-	if !id.node.knows(dest) && !(id.datagram() && dest.IsMulticast()) {
+	known, _ := cmOwners(dest)
+	if !known && !dest.IsLoopback() && !(id.datagram() && dest.IsMulticast()) {
 		return gid.Entry{}, syscall.ENODEV
 	}
 	source, ok := id.source, id.source.Port != 0
@@ -190,6 +210,10 @@ func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
 	attrs := qpstate.Attributes{State: state, Port: id.source.Port}
+	if port := id.dev.port(id.source.Port); port != nil {
+		// Like the kernel, prefer full membership of the default partition.
+		attrs.PKeyIndex = uint16(max(0, slices.Index(port.shape.PKeys, 0xffff)))
+	}
 	hasPeer := id.in(cmRequestReceived, cmReplySent, cmReplyReceived, cmEstablished)
 	switch {
 	case id.datagram():

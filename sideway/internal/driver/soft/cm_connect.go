@@ -100,7 +100,7 @@ func (id *cmID) Connect(p driver.CMParams) error {
 		m.Source, m.Dest, m.Path = cmAddressOf(id.local), cmAddressOf(id.remote), id.path
 		m.Process, m.Shared = cmProcessToken, id.dev.shared
 		id.enter(cmRequestSent)
-		if link == nil || link.ids == nil {
+		if link.ids == nil {
 			id.receive(m.rejection(driver.RejectNoListener))
 			return nil, nil
 		}
@@ -110,7 +110,7 @@ func (id *cmID) Connect(p driver.CMParams) error {
 }
 
 // findListener returns the link to a process that holds the peer's port, if it can be the one that
-// holds its address too, or nil if none does.
+// holds its address too. If none does, this process answers for the address.
 func (id *cmID) findListener() (*cmLink, error) {
 	holders := id.node.port(id.space, id.remote.Port()).bindings()
 	for _, covering := range []bool{true, false} {
@@ -123,11 +123,14 @@ func (id *cmID) findListener() (*cmLink, error) {
 			}
 		}
 	}
-	return nil, nil
+	return id.node.call(id.node.name)
 }
 
 // dispatch gives a request to its listener, or returns its rejection.
 func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
+	if exist, answer := cmOwners(m.Dest.addrPort().Addr()); exist && !answer {
+		return nil, errCMUnheard
+	}
 	reason := uint8(driver.RejectNoListener)
 	for listener := range l.node.listeners {
 		if !listener.hasPortOf(m) {
@@ -148,11 +151,14 @@ func (id *cmID) hasPortOf(m *cmMessage) bool {
 
 // spawn makes the id of a request, or returns its rejection.
 func (id *cmID) spawn(link *cmLink, m *cmMessage) (*cmMessage, error) {
+	if id.dev.silent.Load() {
+		return nil, errCMUnheard
+	}
 	dest := m.Dest.addrPort()
-	suits := []gid.Filter{gid.ForPeer(m.Side.GID), gid.OfType(m.Side.GIDType), cmExactly(dest.Addr())}
-	source, ok := id.dev.cmSource(suits...)
+	suits := []gid.Filter{gid.ForPeer(m.Side.GID), gid.OfType(m.Side.GIDType)}
+	source, ok := id.dev.cmSourceAt(dest.Addr(), suits...)
 	if !ok && dest.Addr().IsLoopback() {
-		source, ok = id.dev.cmSource(suits[:2]...)
+		source, ok = id.dev.cmSource(suits...)
 	}
 	if !ok {
 		return m.rejection(cmRejectInvalidGID), nil

@@ -72,7 +72,8 @@ func (q *qp) handleReply(w *sendWQE, r *reply, data []byte) {
 		}
 		fallthrough
 	case verdictAck:
-		if w.done = true; fetches(w.Op) {
+		w.done = true
+		if fetches(w.Op) {
 			w.status = driver.BadResponse
 		}
 	}
@@ -96,6 +97,9 @@ func (q *qp) fetch(w *sendWQE, r *reply, data []byte) driver.Status {
 	}
 	w.fetched += size
 	w.done = uint64(w.fetched) == w.total
+	if w.done && q.loans != nil {
+		q.hideFetched(w)
+	}
 	q.sq.counts[receivedBytes] += uint64(size)
 	return driver.Success
 }
@@ -106,18 +110,26 @@ func (q *qp) rewind() {
 	sq.epoch++
 	sq.sent, sq.offset = 0, 0
 	for i := range sq.started {
-		sq.wqes.at(i).fetched = 0
+		w := sq.wqes.at(i)
+		w.fetched, w.awaitsAck, w.hasPostTime = 0, false, false
 	}
+	sq.pace.reserved = false
 }
 
 // lost waits out the timeout, as a device that heard nothing would.
 func (q *qp) lost() {
 	q.rewind()
+	q.awaitTimeout()
+}
+
+func (q *qp) ackTimeout() time.Duration { return max(q.attr.Timeout.Duration(), minTimeout) }
+
+func (q *qp) awaitTimeout() {
 	if q.attr.Timeout == 0 {
 		q.sq.wait = waitTimeout // for ever
 		return
 	}
-	q.startWaiting(waitTimeout, max(q.attr.Timeout.Duration(), minTimeout))
+	q.startWaiting(waitTimeout, q.ackTimeout())
 }
 
 func (q *qp) notReady(w *sendWQE, timer qpstate.RNRTimer) {

@@ -21,8 +21,9 @@ type slots struct {
 // entry is a completion, and the slots that polling it frees.
 type entry struct {
 	driver.Completion
-	queue *slots
-	frees int32
+	queue   *slots
+	frees   int32
+	receive bool
 }
 
 // arming says which completions notify.
@@ -48,6 +49,7 @@ func (c *channel) Close() error { return c.dev.enter(CallClose) }
 type cq struct {
 	object
 	node    *node
+	strict  bool
 	notify  func()
 	onEvent func(driver.EventType)
 
@@ -65,7 +67,7 @@ func (c *context) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	if err := d.enter(CallCreateCQ); err != nil {
 		return nil, err
 	}
-	if config.Timestamps {
+	if config.Timestamps || config.Channel != nil && d.nic.noCQChannel {
 		return nil, syscall.EOPNOTSUPP
 	}
 	if !within(config.Entries, 1, d.limits.MaxCQEntries) || !within(config.Vector, 0, d.limits.CompletionVectors-1) {
@@ -74,7 +76,18 @@ func (c *context) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	if !d.cqs.take(d.limits.MaxCQ) {
 		return nil, syscall.ENOMEM
 	}
-	return &cq{object: c.object, node: c.node, notify: config.Notify, onEvent: config.OnEvent, size: config.Entries}, nil
+	made := &cq{object: c.object, node: c.node, strict: c.strict != nil, onEvent: config.OnEvent, size: d.grantCQ(config.Entries)}
+	if !d.nic.noCQChannel {
+		made.notify = config.Notify
+	}
+	return made, nil
+}
+
+func (d *Device) grantCQ(entries int) int {
+	if d.nic.grantCQ == nil {
+		return entries
+	}
+	return d.nic.grantCQ(entries)
 }
 
 func (c *cq) Close() error {
@@ -95,12 +108,15 @@ func (c *cq) Resize(entries int) error {
 	if err := c.dev.enter(CallResizeCQ); err != nil {
 		return err
 	}
+	if c.dev.nic.noCQResize {
+		return syscall.EOPNOTSUPP
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !within(entries, max(1, c.entries.len), c.dev.limits.MaxCQEntries) {
 		return syscall.EINVAL
 	}
-	c.size = entries
+	c.size = c.dev.grantCQ(entries)
 	return nil
 }
 
@@ -143,6 +159,9 @@ func (c *cq) PollTimestamps([]driver.Completion, []uint64) (int, error) {
 func (c *cq) take(done []driver.Completion) int {
 	c.mu.Lock()
 	n := min(len(done), c.entries.len)
+	if c.strict {
+		c.settleLoans(n)
+	}
 	var frees int32
 	for i := range n {
 		e := c.entries.at(0)
@@ -159,6 +178,33 @@ func (c *cq) take(done []driver.Completion) int {
 	}
 	c.mu.Unlock()
 	return n
+}
+
+// settleLoans gives back the buffers of the n oldest completions. Their QPs are open, since
+// closing one drops its completions first.
+func (c *cq) settleLoans(n int) {
+	for i := range n {
+		e := c.entries.at(i)
+		qps.get(e.QPNum).loans.polled(e)
+	}
+}
+
+// drop removes the completions of a QP, as a provider does when that is reset or closed.
+func (c *cq) drop(qpNum uint32) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	kept := 0
+	for i := range c.entries.len {
+		e := c.entries.at(i)
+		if e.QPNum == qpNum {
+			e.queue.used.Add(-e.frees) // which matters to an SRQ
+			continue
+		}
+		*c.entries.at(kept) = *e
+		kept++
+	}
+	c.entries.len = kept
+	c.filled.Store(kept > 0)
 }
 
 // add appends a completion and reports whether it fitted. Once one has not, none does.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -22,17 +23,20 @@ const Name = "soft0"
 // Device is a software device. All its methods may be called concurrently.
 type Device struct {
 	info      driver.DeviceInfo
+	nic       *nic
+	unusable  error // why it cannot be opened
 	limits    driver.Limits
 	features  driver.Features
 	maxInline int
 	ports     []*port
 	shared    bool // whether it reaches other processes
 
-	hook   atomic.Pointer[func(Call) error]
-	failed atomic.Bool
-	silent atomic.Bool
-	holds  atomic.Int32
-	_      cacheLine
+	hook     atomic.Pointer[func(Call) error]
+	impaired atomic.Bool // a wire has been given loss, delay or a speed
+	failed   atomic.Bool
+	silent   atomic.Bool
+	holds    atomic.Int32
+	_        cacheLine
 
 	pds, mrs, mws, ahs, cqs, srqs quota
 
@@ -45,6 +49,7 @@ type Device struct {
 	mu       sync.Mutex // taken last
 	qps      map[*qp]struct{}
 	watchers map[*watcher]struct{}
+	freeKeys []uint32 // of closed regions, if the device reuses them
 }
 
 // quota counts the objects of one kind.
@@ -73,9 +78,9 @@ func (q *quota) admit(limit int, add func() bool) bool {
 }
 
 var defaultDevice = sync.OnceValue(func() *Device {
-	d, err := build(Shape{Name: Name}, func() uint32 { return 0 })
+	d, err := build(Shape{Name: Name, Profile: Profile(os.Getenv(ProfileVariable))}, func() uint32 { return 0 })
 	if err != nil {
-		panic(err) // the shape is fixed
+		return &Device{unusable: errors.WithMessage(err, "$"+ProfileVariable)}
 	}
 	d.shared = true
 	return d
@@ -83,6 +88,9 @@ var defaultDevice = sync.OnceValue(func() *Device {
 
 // Default returns soft0, which is the same in every process of a user and reaches them all.
 func Default() *Device { return defaultDevice() }
+
+// openDevices has a key for each *Device that is open: the hosts of this process's network.
+var openDevices sync.Map
 
 var lastSerial atomic.Uint32
 
@@ -93,11 +101,15 @@ func New(shape Shape) (*Device, error) {
 }
 
 func build(shape Shape, nextSerial func() uint32) (*Device, error) {
-	shape, err := shape.complete()
+	nic, err := shape.Profile.nic()
 	if err != nil {
 		return nil, err
 	}
+	if shape, err = shape.complete(nic); err != nil {
+		return nil, err
+	}
 	d := &Device{
+		nic:    nic,
 		limits: shape.Limits, features: *shape.Features, maxInline: shape.MaxInlineData,
 		qps: map[*qp]struct{}{}, watchers: map[*watcher]struct{}{},
 	}
@@ -106,13 +118,17 @@ func build(shape Shape, nextSerial func() uint32) (*Device, error) {
 		if i == 0 {
 			d.info = driver.DeviceInfo{Name: cmp.Or(shape.Name, fmt.Sprint("soft", serial)), GUID: guidOf(serial), NUMANode: -1}
 		}
-		if s, err = s.complete(serial); err == nil {
+		if s, err = s.complete(nic, serial); err == nil {
 			s.GIDs, err = s.fitGIDs(uint8(i+1), s.GIDs)
 		}
 		if err != nil {
 			return nil, errors.WithMessagef(err, "port %d", i+1)
 		}
-		p := &port{shape: s, dev: d}
+		p := &port{shape: s, dev: d, ipoib: loopbackOf(serial)}
+		if s.SpeedMbps > 0 {
+			p.wire.mbps = s.SpeedMbps
+			d.impaired.Store(true)
+		}
 		p.down.Store(s.Down)
 		p.gids.Store(&s.GIDs)
 		d.ports = append(d.ports, p)
@@ -148,19 +164,29 @@ type context struct {
 	node     *node
 	isolated error
 	unwatch  func()
+	strict   *strictness
 }
 
 // Open is a [driver.Opener].
 func (d *Device) Open(onEvent func(event driver.EventType, port uint8)) (driver.Device, error) {
+	return d.open(onEvent, nil)
+}
+
+func (d *Device) open(onEvent func(driver.EventType, uint8), strict *strictness) (driver.Device, error) {
+	if d.unusable != nil {
+		return nil, d.unusable
+	}
 	if err := d.enter(CallOpen); err != nil {
 		return nil, err
 	}
 	d.openMu.Lock()
 	defer d.openMu.Unlock()
-	if d.opened++; d.opened == 1 && d.shared {
+	d.opened++
+	if d.opened == 1 && d.shared {
 		d.node, d.isolated = newNode(d)
 	}
-	return &context{object{d}, d.node, d.isolated, d.watch(&watcher{onEvent: onEvent})}, nil
+	openDevices.Store(d, nil)
+	return &context{object{d}, d.node, d.isolated, d.watch(&watcher{onEvent: onEvent}), strict}, nil
 }
 
 func (c *context) Close() error {
@@ -171,7 +197,12 @@ func (c *context) Close() error {
 	c.unwatch()
 	d.openMu.Lock()
 	defer d.openMu.Unlock()
-	if d.opened--; d.opened == 0 && d.node != nil {
+	d.opened--
+	if d.opened > 0 {
+		return nil
+	}
+	openDevices.Delete(d)
+	if d.node != nil {
 		d.node.close()
 		d.node = nil
 	}
@@ -185,7 +216,15 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	if err := d.enter(CallQueryDevice); err != nil {
 		return driver.DeviceAttributes{}, err
 	}
-	attrs := driver.DeviceAttributes{Firmware: "software", Ports: uint8(len(d.ports)), Limits: d.limits, Features: d.features}
+	attrs := driver.DeviceAttributes{
+		Firmware: "software", VendorID: d.nic.vendorID, PartID: d.nic.partID, Ports: uint8(len(d.ports)),
+		Limits: d.limits, Features: d.features, Provider: d.nic.provider, Quirks: d.nic.provider.Quirks(),
+	}
+	// These are of the provider's library, which is not here.
+	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll = false, false
+	if d.nic.wrongWindowsFlag {
+		attrs.Features.MemoryWindows = !d.nic.features.MemoryWindows
+	}
 	if c.isolated != nil {
 		attrs.Isolation = c.isolated.Error()
 	}

@@ -82,6 +82,11 @@ func (q *qp) execute(p *packet, after *aftermath) reply {
 		return q.refuse(p, accessDenied, after)
 	}
 	defer t.release()
+	if q.loans != nil && p.op != driver.OpRead {
+		q.loans.settleAnswered(q.loans.sent.Load())
+		q.pd.writing(t.memory)
+		defer q.pd.writing(t.memory)
+	}
 	switch {
 	case isWrite(p.op):
 		return q.write(p, t.memory, after)

@@ -65,15 +65,18 @@ func openHost(d *Device) *Host {
 	}
 	h.ctx = keep(h, must(d.Open(func(e driver.EventType, _ uint8) { h.event(e) })))
 	h.pd = keep(h, must(h.ctx.AllocPD()))
-	h.cq = h.newCQ(1 << 16)
-	h.mr = keep(h, must(h.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&h.memory[0]), Len: hostBytes, Access: allRights})))
+	h.cq = h.newCQ(min(1<<16, d.limits.MaxCQEntries))
+	h.mr = keep(h, must(h.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&h.memory[0]), Len: hostBytes, Access: allRights &^ d.nic.refusedRights})))
 	h.source = must(must(h.ctx.QueryGIDs(1)).Select())
 	h.lid = must(h.ctx.QueryPort(1)).LID
 	return h
 }
 
 func (h *Host) newCQ(entries int) driver.CQ {
-	channel := keep(h, must(h.ctx.CreateChannel()))
+	var channel driver.Channel
+	if !h.ctx.(*context).dev.nic.noCQChannel {
+		channel = keep(h, must(h.ctx.CreateChannel()))
+	}
 	return keep(h, must(h.ctx.CreateCQ(driver.CQConfig{Entries: entries, Channel: channel, OnEvent: h.event, Notify: func() {
 		select {
 		case h.notified <- struct{}{}:
@@ -134,10 +137,13 @@ type Spec struct {
 
 // Create makes a QP and takes it to INIT.
 func (h *Host) Create(spec Spec, c *Contact) error {
-	depth := cmp.Or(spec.Depth, 4096)
+	depth, buffers, inline := cmp.Or(spec.Depth, 4096), 8, 64
+	if h.ctx.(*context).dev.nic != plainNIC {
+		depth, buffers, inline = cmp.Or(spec.Depth, 64), 2, 32
+	}
 	q, err := h.pd.CreateQP(driver.QPConfig{
 		Transport: spec.Transport, SendCQ: h.cq, RecvCQ: h.cq, SRQ: h.srq, OnEvent: h.event,
-		Capacity: qpstate.Capacity{MaxSendWR: depth, MaxRecvWR: depth, MaxSendSGE: 8, MaxRecvSGE: 8, MaxInlineData: 64},
+		Capacity: qpstate.Capacity{MaxSendWR: depth, MaxRecvWR: depth, MaxSendSGE: buffers, MaxRecvSGE: buffers, MaxInlineData: inline},
 	})
 	if err != nil {
 		return err

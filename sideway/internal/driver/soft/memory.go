@@ -74,6 +74,8 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	switch {
 	case config.DMABuf != nil, access&(qpstate.OnDemand|qpstate.ZeroBased) != 0:
 		return nil, syscall.EOPNOTSUPP
+	case access&d.nic.refusedRights != 0:
+		return nil, d.nic.refusalOfRight
 	case config.Len <= 0, uint64(config.Len) > d.limits.MaxMRSize, access&^regionRights != 0,
 		access&writeRights != 0 && !access.Has(qpstate.LocalWrite):
 		return nil, syscall.EINVAL
@@ -85,12 +87,31 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 		return nil, syscall.EFAULT
 	}
 	r := &region{object: p.object, pd: p, extent: extent{memory, uint64(uintptr(config.Addr)), access}}
-	if !d.mrs.admit(d.limits.MaxMR, func() bool {
-		return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
-	}) {
+	if !d.mrs.admit(d.limits.MaxMR, r.takeKey) {
 		return nil, syscall.ENOMEM
 	}
 	return r, nil
+}
+
+// takeKey gives r a key, and reports whether there was one.
+func (r *region) takeKey() bool {
+	if key, ok := r.dev.lastFreeKey(); ok {
+		if regions.add(&span{first: key >> keyShift, size: 1}, r, func(uint32) { r.key = key }) {
+			return true
+		}
+	}
+	return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
+}
+
+func (d *Device) lastFreeKey() (key uint32, ok bool) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	last := len(d.freeKeys) - 1
+	if last < 0 {
+		return 0, false
+	}
+	key, d.freeKeys = d.freeKeys[last], d.freeKeys[:last]
+	return key, true
 }
 
 func (r *region) Handle() driver.Handle { return driver.Handle(r.key) }
@@ -102,8 +123,11 @@ func (r *region) Close() error {
 	if err := r.dev.enter(CallClose); err != nil {
 		return err
 	}
+	if r.pd.strict != nil {
+		r.settleLoans()
+	}
 	r.mu.Lock()
-	if r.windows > 0 {
+	if r.windows > 0 && !r.dev.nic.closesUnderWindows {
 		r.mu.Unlock()
 		return syscall.EINVAL
 	}
@@ -114,8 +138,22 @@ func (r *region) Close() error {
 	if inUse {
 		<-r.unpinned
 	}
+	if d := r.dev; d.nic.reusesKeys {
+		d.mu.Lock()
+		d.freeKeys = append(d.freeKeys, r.key)
+		d.mu.Unlock()
+	}
 	r.dev.mrs.give()
 	return nil
+}
+
+// pin keeps Close waiting until unpin, and reports false if it is too late for that.
+func (r *region) pin() bool {
+	if r.pins.Add(1) >= closing {
+		r.unpin()
+		return false
+	}
+	return true
 }
 
 func (r *region) unpin() {
@@ -143,8 +181,7 @@ func (p *pd) pin(key uint32, addr, n uint64, need qpstate.Access) ([]byte, *regi
 		return nil, nil
 	}
 	memory, ok := r.slice(addr, n, need)
-	if r.pins.Add(1) >= closing || !ok {
-		r.unpin()
+	if !ok || !r.pin() {
 		return nil, nil
 	}
 	return memory, r
@@ -224,7 +261,9 @@ func (s *scatter) transfer(p *pd, offset uint32, data []byte, need qpstate.Acces
 		if need == 0 {
 			copy(data, memory)
 		} else {
+			p.writing(memory)
 			copy(memory, data)
+			p.writing(memory)
 		}
 		r.unpin()
 		data, offset = data[n:], offset+uint32(n)

@@ -33,6 +33,9 @@ func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
 	if err := q.dev.enter(CallAttachMulticast); err != nil {
 		return err
 	}
+	if q.dev.limits.MaxMulticastGroups == 0 {
+		return syscall.EOPNOTSUPP
+	}
 	q.rq.mu.Lock()
 	port := cmp.Or(q.port, q.dev.ports[0])
 	q.rq.mu.Unlock()

@@ -9,7 +9,8 @@ import (
 
 type pd struct {
 	object
-	node *node
+	node   *node
+	strict *strictness
 }
 
 func (c *context) AllocPD() (driver.PD, error) {
@@ -20,7 +21,7 @@ func (c *context) AllocPD() (driver.PD, error) {
 	if !d.pds.take(d.limits.MaxPD) {
 		return nil, syscall.ENOMEM
 	}
-	return &pd{c.object, c.node}, nil
+	return &pd{c.object, c.node, c.strict}, nil
 }
 
 func (p *pd) Close() error {
@@ -47,6 +48,9 @@ func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
 	d := p.dev
 	if err := d.enter(CallCreateAH); err != nil {
 		return nil, err
+	}
+	if d.limits.MaxAH == 0 {
+		return nil, syscall.EOPNOTSUPP
 	}
 	port := d.port(to.Port)
 	if port == nil {

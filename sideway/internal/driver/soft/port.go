@@ -1,6 +1,8 @@
 package soft
 
 import (
+	"cmp"
+	"net/netip"
 	"sync/atomic"
 	"syscall"
 
@@ -15,6 +17,8 @@ type port struct {
 	dev   *Device
 	down  atomic.Bool
 	gids  atomic.Pointer[gid.Table]
+	ipoib netip.Addr // its IP address, if it is an InfiniBand port
+	wire  wire
 
 	// past holds what is counted by no live QP. It is guarded by the device's lock.
 	past counts
@@ -24,7 +28,7 @@ func (p *port) attributes() driver.PortAttributes {
 	attr := driver.PortAttributes{
 		State:          driver.PortActive,
 		Ethernet:       !p.shape.InfiniBand,
-		GRHRequired:    p.shape.GRHRequired || !p.shape.InfiniBand,
+		GRHRequired:    p.needsGRH(),
 		MaxMTU:         mtu.MTU4096,
 		ActiveMTU:      p.shape.MTU,
 		MaxMessageSize: p.shape.MaxMessageSize,
@@ -32,14 +36,23 @@ func (p *port) attributes() driver.PortAttributes {
 		GIDTableLen:    p.shape.GIDTableLen,
 		PKeyTableLen:   len(p.shape.PKeys),
 	}
-	if p.shape.InfiniBand {
+	nic := p.dev.nic
+	_, limit := p.wire.settings()
+	attr.RateMbps = cmp.Or(limit, nic.reportedMbps)
+	attr.OtherLink = nic.unspecifiedLink
+	if p.shape.InfiniBand && !attr.OtherLink {
 		attr.SMLID = 1
+	}
+	if nic.hidesMessageLimit {
+		attr.MaxMessageSize = 0
 	}
 	if p.down.Load() {
 		attr.State = driver.PortDown
 	}
 	return attr
 }
+
+func (p *port) needsGRH() bool { return p.shape.GRHRequired || !p.shape.InfiniBand }
 
 // route checks an address as the kernel would, and returns what packets to it carry.
 func (p *port) route(to ah.Address) (route, error) {
@@ -48,7 +61,7 @@ func (p *port) route(to ah.Address) (route, error) {
 		r.sourceLID, r.destLID = p.shape.LID, to.DestLID
 	}
 	if !to.Global {
-		if p.attributes().GRHRequired {
+		if p.needsGRH() {
 			return r, syscall.EINVAL
 		}
 		return r, nil
@@ -86,7 +99,7 @@ func (p *port) sends(r *route) bool { return p.up() && (r.global == 0 || p.has(&
 
 // hears reports whether a packet is on the port's kind of network.
 func (p *port) hears(r *route) bool {
-	return p.up() && p.shape.InfiniBand == (r.gidType == gid.IB) && (r.global != 0 || !p.attributes().GRHRequired)
+	return p.up() && p.shape.InfiniBand == (r.gidType == gid.IB) && (r.global != 0 || !p.needsGRH())
 }
 
 // isDestination reports whether a unicast packet is addressed to the port.
@@ -112,6 +125,7 @@ const (
 	retriesExceeded
 	rnrRetriesExceeded
 	linkDowned
+	discarded
 	counters
 )
 
@@ -132,6 +146,7 @@ func (c *counts) named() map[string]uint64 {
 		"port_rcv_packets":       c[receivedPackets],
 		"port_xmit_data":         c[sentBytes] / word,
 		"port_rcv_data":          c[receivedBytes] / word,
+		"port_xmit_discards":     c[discarded],
 		"sent_pkts":              c[sentPackets],
 		"rcvd_pkts":              c[receivedPackets],
 		"rdma_sends":             c[sends],

@@ -13,9 +13,13 @@ func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
 	}
 	sq := &q.sq
 	sq.mu.Lock()
-	if state := q.state(); state == qpstate.Reset || state == qpstate.Init || state == qpstate.RTR {
-		sq.mu.Unlock()
-		return 0, syscall.EINVAL
+	stranded := false
+	if state := q.state(); state != qpstate.RTS {
+		if err := q.refusalOfSends(state); err != nil {
+			sq.mu.Unlock()
+			return 0, err
+		}
+		stranded = state == qpstate.Err && sq.wqes.len == 0 && q.strands(sq.slots, &sq.flushing)
 	}
 	free, sges := q.capacity.MaxSendWR-int(sq.slots.used.Load()), list.SGEs
 	for ; posted < len(list.WRs); posted++ {
@@ -31,8 +35,40 @@ func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
 		sges = sges[wr.NumSGE:]
 	}
 	sq.slots.used.Add(int32(posted))
+	if stranded {
+		sq.wqes.len -= posted
+	} else if q.loans != nil {
+		q.lendSends(posted)
+	}
 	q.pumpAndUnlock()
 	return posted, err
+}
+
+// refusalOfSends returns the provider's answer to sends in a state other than RTS.
+func (q *qp) refusalOfSends(state qpstate.State) error {
+	switch {
+	case q.dev.nic.fullUntilRTS && !q.reachedRTS:
+		return syscall.ENOMEM
+	case state == qpstate.Reset, state == qpstate.Init, state == qpstate.RTR, q.refusesInErr():
+		return syscall.EINVAL
+	}
+	return nil
+}
+
+func (q *qp) refusesInErr() bool {
+	return q.known == qpstate.Err && q.dev.nic.postInErr == refusedInErr
+}
+
+// strands reports whether what is now posted to a queue in ERR will keep its slot and never
+// complete. flushing is whether the queue's last request was flushed.
+func (q *qp) strands(queue *slots, flushing *bool) bool {
+	if q.dev.nic.postInErr != flushedIfIdle {
+		return false
+	}
+	if queue.used.Load() == 0 {
+		*flushing = q.known == qpstate.Err // so that the provider asks for another flush
+	}
+	return !*flushing
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
@@ -56,14 +92,17 @@ func (q *qp) enqueue(wr *driver.SendWR, sges []driver.SGE) bool {
 
 // prepare takes what a request may not refer to later: inline data and its address handle.
 func (q *qp) prepare(w *sendWQE) bool {
+	nic := q.dev.nic
 	switch {
 	case !supports(q.transport, w.Op),
 		isAtomic(w.Op) && (w.total != atomicSize || !q.dev.features.Atomics),
 		w.Op == driver.OpRead && w.count > q.dev.limits.MaxReadSGE,
-		isLocal(w.Op) && w.count != 0:
+		isLocal(w.Op) && w.count != 0,
+		w.Op == driver.OpBind && nic.maxBind > 0 && w.Bind.Len > nic.maxBind,
+		nic.onlySignaled && w.Flags&^driver.Inline != driver.Signaled:
 		return false
 	}
-	if fetches(w.Op) {
+	if fetches(w.Op) || nic.ignoresInline {
 		w.Flags &^= driver.Inline
 	}
 	if w.Flags&driver.Inline != 0 {
@@ -90,12 +129,16 @@ func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
 	}
 	q.rq.mu.Lock()
 	state := q.state()
-	if state == qpstate.Reset || q.srq != nil {
+	if state == qpstate.Reset || q.srq != nil || q.refusesInErr() {
 		q.rq.mu.Unlock()
 		return 0, syscall.EINVAL
 	}
+	stranded := state == qpstate.Err && q.strands(q.rq.posted.slots, &q.rq.flushing)
 	posted, err := q.rq.posted.post(list)
-	if state != qpstate.Err {
+	if stranded {
+		q.rq.posted.wqes.len -= posted
+	}
+	if state != qpstate.Err || stranded {
 		q.rq.mu.Unlock()
 		return posted, err
 	}

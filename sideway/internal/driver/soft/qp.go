@@ -2,6 +2,7 @@ package soft
 
 import (
 	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"syscall"
 
@@ -20,6 +21,7 @@ type qp struct {
 	recvCQ    *cq
 	srq       *srq
 	onEvent   func(driver.EventType)
+	loans     *loans // on a strict device
 
 	// current is the state. It is written under rq.mu, as the responder may fail alone.
 	current atomic.Uint32
@@ -30,6 +32,10 @@ type qp struct {
 	port   *port
 	route  route // for UD, only its P_Key
 	closed bool
+	// known is the state as a provider has it: that of the last modify or query.
+	known      qpstate.State
+	reachedRTS bool // since RESET
+	wasReset   bool // by a modify
 
 	_  cacheLine
 	sq requester
@@ -43,7 +49,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if err := d.enter(CallCreateQP); err != nil {
 		return nil, err
 	}
-	if !supports(config.Transport, driver.OpSend) {
+	if !slices.Contains(d.nic.transports, config.Transport) {
 		return nil, syscall.EOPNOTSUPP
 	}
 	q := &qp{object: p.object, pd: p, node: p.node, transport: config.Transport, onEvent: config.OnEvent}
@@ -55,7 +61,16 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if q.sendCQ == nil || q.recvCQ == nil || !d.allows(size) {
 		return nil, syscall.EINVAL
 	}
+	if grant := d.nic.grantQP; grant != nil {
+		var fits bool
+		if size, fits = grant(q.transport, size); !fits {
+			return nil, syscall.EINVAL
+		}
+	}
 	q.capacity = size
+	if p.strict != nil {
+		q.loans = &loans{strictness: p.strict}
+	}
 	q.sq.epoch = rand.Uint32()
 	q.reset()
 
@@ -90,14 +105,15 @@ func (q *qp) Close() error {
 	if err := q.dev.enter(CallClose); err != nil {
 		return err
 	}
-	if q.windows.Load() > 0 || groups.has(q) {
+	if q.windows.Load() > 0 && !q.dev.nic.closesUnderWindows || groups.has(q) {
 		return syscall.EBUSY
 	}
-	qps.remove(q.num)
 	q.lock()
+	q.dropCompletions()
 	q.reset()
 	q.closed = true
 	q.unlock()
+	qps.remove(q.num)
 	q.dev.dropQP(q)
 	return nil
 }
@@ -122,7 +138,11 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 	if err := q.dev.enter(CallQueryQP); err != nil {
 		return qpstate.Attributes{}, err
 	}
+	if q.dev.nic.noQPQuery {
+		return qpstate.Attributes{}, syscall.EOPNOTSUPP
+	}
 	q.lock()
+	q.known = q.state()
 	attr := q.attr
 	attr.State, attr.CurrentState, attr.Draining = q.state(), q.state(), q.sq.draining && q.state() == qpstate.SQD
 	attr.SQPSN, attr.RQPSN, attr.Capacity = qpstate.PSN(q.sq.psn), qpstate.PSN(q.rq.psn), q.capacity
@@ -145,6 +165,9 @@ func (q *qp) Modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	}
 	q.lock()
 	err := q.modify(attr, mask)
+	if err == nil && mask.Has(qpstate.MaskState) {
+		q.known = attr.State
+	}
 	q.rq.mu.Unlock()
 	q.pumpAndUnlock()
 	return err
@@ -159,7 +182,9 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	leaving := to == qpstate.Err || to == qpstate.Reset
 	if qpstate.Check(q.transport, from, to, mask) != nil ||
 		mask.Has(qpstate.MaskCurrentState) && attr.CurrentState != from ||
-		from == qpstate.SQD && q.sq.draining && !leaving {
+		from == qpstate.SQD && q.sq.draining && !leaving ||
+		to == qpstate.SQD && q.dev.nic.noSQD ||
+		to == qpstate.Init && q.wasReset && q.dev.nic.noInitAfterReset {
 		return syscall.EINVAL
 	}
 	switch to {
@@ -167,9 +192,14 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 		if from == qpstate.Err {
 			q.flushSends()
 		}
+		q.dropCompletions()
 		q.reset()
+		q.wasReset = true
 	case qpstate.Err:
 		q.enterError(&q.sq.after)
+		if q.loans != nil {
+			q.loans.settleAll()
+		}
 	default:
 		if err := q.apply(attr, mask); err != nil {
 			return err
@@ -179,6 +209,7 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 			q.attr.SQDAsyncNotify = mask.Has(qpstate.MaskSQDAsyncNotify) && attr.SQDAsyncNotify
 		}
 		q.setState(to)
+		q.reachedRTS = q.reachedRTS || to == qpstate.RTS
 	}
 	return nil
 }
@@ -228,12 +259,26 @@ func (d *Device) accepts(p *port, attr *qpstate.Attributes, mask qpstate.Mask) b
 		int(attr.MaxReadAtomic) <= d.limits.MaxReadAtomic && int(attr.MaxDestReadAtomic) <= d.limits.MaxDestReadAtomic
 }
 
-// reset drops all work without completions. Completions already in a CQ stay there, but
-// free no slot of the new queues.
+// dropCompletions takes the QP's completions out of its CQs, as the providers of NICs do. On a
+// device that is neither strict nor has a profile they stay, as on Soft-RoCE.
+func (q *qp) dropCompletions() {
+	if q.loans == nil && q.dev.nic == plainNIC {
+		return
+	}
+	q.sendCQ.drop(q.num)
+	q.recvCQ.drop(q.num)
+	if q.loans != nil {
+		q.loans.reset()
+	}
+}
+
+// reset drops all work without completions. Any that are still in a CQ free no slot of
+// the new queues.
 func (q *qp) reset() {
 	q.bankCounts()
 	q.setState(qpstate.Reset)
 	q.attr, q.port, q.route = qpstate.Attributes{}, nil, route{}
+	q.reachedRTS = false
 	q.resetRequester()
 	q.resetResponder()
 }

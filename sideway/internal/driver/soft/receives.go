@@ -8,7 +8,8 @@ import (
 )
 
 type recvWQE struct {
-	id uint64
+	id   uint64
+	site *site // on a strict device
 	scatter
 }
 
@@ -23,6 +24,10 @@ type postedReceives struct {
 
 func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
 	free, sges := r.maxWR-int(r.slots.used.Load()), list.SGEs
+	var where *site
+	if r.pd.strict != nil {
+		where = r.pd.strict.currentSite()
+	}
 	for ; posted < len(list.WRs); posted++ {
 		wr := &list.WRs[posted]
 		if posted == free {
@@ -34,7 +39,7 @@ func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
 			break
 		}
 		w := r.wqes.push()
-		w.id = wr.ID
+		w.id, w.site = wr.ID, where
 		w.set(sges[:wr.NumSGE])
 		sges = sges[wr.NumSGE:]
 	}
@@ -66,6 +71,9 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 	d := p.dev
 	if err := d.enter(CallCreateSRQ); err != nil {
 		return nil, err
+	}
+	if d.limits.MaxSRQ == 0 {
+		return nil, syscall.EOPNOTSUPP
 	}
 	if !within(config.MaxWR, 1, d.limits.MaxSRQWR) || !within(config.MaxSGE, 0, d.limits.MaxSRQSGE) {
 		return nil, syscall.EINVAL

@@ -12,6 +12,8 @@ type sendWQE struct {
 	driver.SendWR
 	scatter
 	progress
+	timing
+	loan   uint32 // its number in the ledger, on a strict device
 	inline []byte
 	to     *addressHandle // for UD
 }
@@ -22,6 +24,8 @@ type progress struct {
 	fetched uint32        // bytes of a read that have come back
 	status  driver.Status // a failure, to report once all before it are complete
 	done    bool
+
+	hasPostTime, awaitsAck bool // on an impaired path
 }
 
 // requester is the send half of a QP. Of its wqes the first started have begun, and the
@@ -38,6 +42,7 @@ type requester struct {
 	slots      *slots
 	unsignaled int32 // finished since the last completion
 	draining   bool
+	flushing   bool // the last request was flushed
 
 	timeouts   qpstate.RetryCount // since the last progress
 	notReadies qpstate.RNRRetry
@@ -54,19 +59,21 @@ type requester struct {
 	datagram []byte // gathered from several buffers
 	after    aftermath
 	counts   counts
+	pace     pacer
 }
 
 func (q *qp) resetRequester() {
 	sq := &q.sq
 	q.dropSends()
 	sq.wqes, sq.slots, sq.link = fifo[sendWQE]{}, new(slots), nil
-	sq.psn, sq.unsignaled = 0, 0
+	sq.psn, sq.unsignaled, sq.flushing = 0, 0, false
 }
 
 // dropSends abandons whatever is under way, before the queue is emptied.
 func (q *qp) dropSends() {
 	sq := &q.sq
 	q.stopWaiting()
+	sq.pace.stop()
 	if sq.queuedOn != nil {
 		sq.queuedOn.forget(q)
 		sq.queuedOn = nil
@@ -108,7 +115,8 @@ func (q *qp) pump() {
 			return
 		}
 		if sq.draining && sq.started == 0 {
-			if sq.draining = false; q.attr.SQDAsyncNotify {
+			sq.draining = false
+			if q.attr.SQDAsyncNotify {
 				raise(q.onEvent, driver.EventSQDrained)
 			}
 		}
@@ -118,6 +126,7 @@ func (q *qp) pump() {
 		w := sq.wqes.at(sq.sent)
 		if sq.sent == sq.started {
 			if state != qpstate.RTS || !q.mayStart(w) {
+				w.hasPostTime = false // it is ready for the wire only once it may start
 				return
 			}
 			q.start(w)
@@ -153,7 +162,11 @@ func (q *qp) start(w *sendWQE) {
 	if fetches(w.Op) {
 		sq.fetching++
 	}
-	if w.status = q.check(w); w.status != driver.Success || isLocal(w.Op) {
+	if w.Flags&driver.Fence != 0 && q.loans != nil {
+		q.loans.fenced()
+	}
+	w.status = q.check(w)
+	if w.status != driver.Success || isLocal(w.Op) {
 		w.done = true
 		return
 	}
@@ -191,7 +204,7 @@ func (q *qp) retire() {
 	for sq.started > 0 {
 		w := sq.wqes.at(0)
 		status := w.status
-		if !w.done && status == driver.Success {
+		if status == driver.Success && (!w.done || w.awaitsAck && !q.ackIsBack(w)) {
 			return
 		}
 		sq.started--
@@ -235,6 +248,7 @@ func (q *qp) flushSends() {
 	q.dropSends()
 	for q.sq.wqes.len > 0 {
 		q.completeSend(driver.Flushed)
+		q.sq.flushing = true
 	}
 }
 

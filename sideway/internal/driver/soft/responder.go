@@ -12,8 +12,9 @@ type responder struct {
 	mu     sync.Mutex
 	posted postedReceives
 	// wqe is the receive being filled, if holding. It outlasts a message that is dropped.
-	wqe     recvWQE
-	holding bool
+	wqe      recvWQE
+	holding  bool
+	flushing bool // the last receive was flushed
 
 	psn    uint32 // of the message expected, or under way
 	offset uint32 // bytes of it taken
@@ -37,6 +38,7 @@ func (q *qp) resetResponder() {
 	rq.posted = postedReceives{pd: q.pd, maxWR: q.capacity.MaxRecvWR, maxSGE: q.capacity.MaxRecvSGE, slots: new(slots)}
 	rq.history = fifo[fetched]{}
 	rq.holding, rq.heard, rq.psn, rq.offset = false, false, 0, 0
+	rq.flushing = false
 }
 
 // respond executes a packet. Only an RC requester looks at the reply.
@@ -58,7 +60,8 @@ func (q *qp) respond(p *packet, after *aftermath) reply {
 		return p.answer(verdictAck)
 	}
 	if !rq.heard {
-		if rq.heard = true; q.state() == qpstate.RTR {
+		rq.heard = true
+		if q.state() == qpstate.RTR {
 			raise(q.onEvent, driver.EventCommEstablished)
 		}
 	}
@@ -170,13 +173,17 @@ func (q *qp) holdReceive() bool {
 func (q *qp) completeReceive(outcome driver.Outcome, solicited bool, after *aftermath) bool {
 	q.rq.holding = false
 	outcome.QPNum = q.num
-	e := entry{driver.Completion{ID: q.rq.wqe.id, Outcome: outcome}, q.receives().slots, 1}
+	if q.loans != nil {
+		q.hideReceived(outcome)
+	}
+	e := entry{Completion: driver.Completion{ID: q.rq.wqe.id, Outcome: outcome}, queue: q.receives().slots, frees: 1, receive: true}
 	return q.recvCQ.add(&e, solicited, after)
 }
 
 func (q *qp) flushReceives(after *aftermath) {
 	for rq := &q.rq; rq.holding || rq.posted.take(&rq.wqe); {
 		q.completeReceive(driver.Outcome{Status: driver.Flushed}, false, after)
+		rq.flushing = true
 	}
 }
 

@@ -3,6 +3,7 @@ package soft
 import (
 	"cmp"
 	"encoding/binary"
+	"net/netip"
 	"reflect"
 	"slices"
 
@@ -17,7 +18,8 @@ import (
 // Shape describes a device. A zero field takes a default.
 type Shape struct {
 	Name          string
-	Limits        driver.Limits    // each defaults to soft0's
+	Profile       Profile          // gives the defaults of the rest, in place of those below
+	Limits        driver.Limits    // field by field
 	Features      *driver.Features // atomics and memory windows
 	MaxInlineData int              // 512
 	Ports         []PortShape      // one
@@ -36,6 +38,7 @@ type PortShape struct {
 	GIDs        gid.Table
 	GIDTableLen int      // 256
 	PKeys       []uint16 // 0xffff
+	SpeedMbps   int      // no limit
 }
 
 const (
@@ -69,11 +72,11 @@ var defaultLimits = driver.Limits{
 }
 
 // complete checks s and fills in its defaults, all but those of its ports.
-func (s Shape) complete() (Shape, error) {
+func (s Shape) complete(n *nic) (Shape, error) {
 	// A limit on gather lists bounds the other kinds too, unless they have their own.
 	s.Limits.MaxReadSGE = cmp.Or(s.Limits.MaxReadSGE, s.Limits.MaxSGE)
 	s.Limits.MaxSRQSGE = cmp.Or(s.Limits.MaxSRQSGE, s.Limits.MaxSGE)
-	limits, defaults := reflect.ValueOf(&s.Limits).Elem(), reflect.ValueOf(defaultLimits)
+	limits, defaults := reflect.ValueOf(&s.Limits).Elem(), reflect.ValueOf(n.limits)
 	for i := range limits.NumField() {
 		switch limit := limits.Field(i); {
 		case limit.IsZero():
@@ -82,8 +85,8 @@ func (s Shape) complete() (Shape, error) {
 			return s, errors.Errorf("limit %s is %d: use 1 to 2^30, or 0 for the default", limits.Type().Field(i).Name, limit.Int())
 		}
 	}
-	s.Features = cmp.Or(s.Features, &driver.Features{Atomics: true, MemoryWindows: true})
-	s.MaxInlineData = cmp.Or(s.MaxInlineData, defaultInline)
+	s.Features = cmp.Or(s.Features, &n.features)
+	s.MaxInlineData = cmp.Or(s.MaxInlineData, n.maxInline)
 	if len(s.Ports) == 0 {
 		s.Ports = []PortShape{{}}
 	}
@@ -99,19 +102,27 @@ func (s Shape) complete() (Shape, error) {
 }
 
 // complete checks s and fills in its defaults. No other port of the process has its serial.
-func (s PortShape) complete(serial uint32) (PortShape, error) {
-	if s.InfiniBand {
+func (s PortShape) complete(n *nic, serial uint32) (PortShape, error) {
+	s.InfiniBand = s.InfiniBand || n.port.InfiniBand
+	s.GRHRequired = s.GRHRequired || n.port.GRHRequired
+	s.MTU = cmp.Or(s.MTU, n.port.MTU)
+	if s.InfiniBand && !n.unspecifiedLink {
 		s.MTU = cmp.Or(s.MTU, mtu.MTU4096)
 		s.LID = cmp.Or(s.LID, ah.LID(1+serial%(firstGroupLID-1)))
 	}
 	s.MTU = cmp.Or(s.MTU, mtu.MTU1024)
-	s.MaxMessageSize = cmp.Or(s.MaxMessageSize, maxMessage)
-	s.GIDTableLen = cmp.Or(s.GIDTableLen, defaultGIDSlots)
-	if s.PKeys = slices.Clone(s.PKeys); len(s.PKeys) == 0 {
+	s.MaxMessageSize = cmp.Or(s.MaxMessageSize, n.port.MaxMessageSize, maxMessage)
+	s.GIDTableLen = cmp.Or(s.GIDTableLen, n.port.GIDTableLen, defaultGIDSlots)
+	switch {
+	case len(s.PKeys) > 0:
+		s.PKeys = slices.Clone(s.PKeys)
+	case len(n.port.PKeys) > 0:
+		s.PKeys = n.port.PKeys
+	default:
 		s.PKeys = []uint16{0xffff}
 	}
 	if s.GIDs == nil {
-		s.GIDs = s.defaultGIDs(serial)
+		s.GIDs = s.defaultGIDs(n, serial)
 	}
 	switch {
 	case !s.MTU.Valid():
@@ -122,6 +133,8 @@ func (s PortShape) complete(serial uint32) (PortShape, error) {
 		return s, errors.Errorf("LID %#x is a multicast one: use 1 to %#x", uint16(s.LID), firstGroupLID-1)
 	case s.MaxMessageSize < 0 || s.MaxMessageSize > maxMessage:
 		return s, errors.Errorf("MaxMessageSize is %d: use 1 to 2^31, or 0 for the default", s.MaxMessageSize)
+	case s.SpeedMbps < 0:
+		return s, errors.Errorf("SpeedMbps is %d: use a positive speed, or 0 for no limit", s.SpeedMbps)
 	case s.GIDTableLen < 0:
 		return s, errors.Errorf("GIDTableLen is %d: use a positive length, or 0 for the default", s.GIDTableLen)
 	}
@@ -131,16 +144,27 @@ func (s PortShape) complete(serial uint32) (PortShape, error) {
 // guidOf gives a locally administered EUI-64.
 func guidOf(serial uint32) uint64 { return 0x0250_00ff_fe00_0000 | uint64(serial+1) }
 
-// defaultGIDs are those of a port with one IPv4 address: 127.0.0.1 for serial 0, which is soft0's.
-func (s PortShape) defaultGIDs(serial uint32) gid.Table {
-	linkLocal, ipv4 := gid.GID{0xfe, 0x80}, gid.GID{10: 0xff, 11: 0xff}
+// loopbackOf gives a port its IPv4 address: 127.0.0.1 for serial 0, which is soft0's.
+func loopbackOf(serial uint32) netip.Addr {
+	var ip [4]byte
+	binary.BigEndian.PutUint32(ip[:], 127<<24|(serial+1))
+	return netip.AddrFrom4(ip)
+}
+
+// defaultGIDs are those of a port with one IPv4 address.
+func (s PortShape) defaultGIDs(n *nic, serial uint32) gid.Table {
+	linkLocal, ipv4 := gid.GID{0xfe, 0x80}, gid.FromAddr(loopbackOf(serial))
 	binary.BigEndian.PutUint64(linkLocal[8:], guidOf(serial))
-	binary.BigEndian.PutUint32(ipv4[12:], 127<<24|(serial+1))
 	switch {
 	case s.InfiniBand:
 		return gid.Table{{GID: linkLocal}}
 	case s.GIDTableLen == 1:
 		return gid.Table{{GID: ipv4}}
+	case n.bothRoCEVersions && s.GIDTableLen >= 4:
+		return gid.Table{
+			{Index: 0, GID: linkLocal, Type: gid.RoCEv1}, {Index: 1, GID: linkLocal, Type: gid.RoCEv2},
+			{Index: 2, GID: ipv4, Type: gid.RoCEv1}, {Index: 3, GID: ipv4, Type: gid.RoCEv2},
+		}
 	}
 	return gid.Table{{GID: linkLocal}, {Index: 1, GID: ipv4}}
 }
@@ -151,7 +175,8 @@ func (s PortShape) fitGIDs(port uint8, table gid.Table) (gid.Table, error) {
 	slices.SortFunc(table, func(a, b gid.Entry) int { return cmp.Compare(a.Index, b.Index) })
 	for i := range table {
 		e := &table[i]
-		if e.Port = port; !s.InfiniBand {
+		e.Port = port
+		if !s.InfiniBand {
 			e.Type = cmp.Or(e.Type, gid.RoCEv2)
 		}
 		switch {

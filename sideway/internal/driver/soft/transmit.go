@@ -17,22 +17,44 @@ func (q *qp) mtu() mtu.MTU {
 	return q.attr.PathMTU
 }
 
-// transmit sends the next packet of w, and reports false if it must wait for room.
+// transmit sends the next packet of w, and reports false if it must wait.
 func (q *qp) transmit(w *sendWQE) bool {
-	sq := &q.sq
 	p := q.address(w)
 	peer, limit := qps.get(p.dest), uint32(maxLocalPayload)
 	if peer == nil {
 		limit = maxPayload
 	}
+	if q.dev.impaired.Load() || peer != nil && peer.dev.impaired.Load() {
+		return q.transmitImpaired(w, p, peer, limit)
+	}
+	return q.deliver(w, p, peer, limit, loseNothing)
+}
+
+// loss is what a wire does to one exchange.
+type loss uint8
+
+const (
+	loseNothing loss = iota
+	losePacket
+	loseReply
+)
+
+// deliver sends up to limit bytes of w in p, and reports false if it must wait for room.
+func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) bool {
+	sq := &q.sq
 	pinned, ok := q.load(w, p, limit)
 	if !ok {
 		w.status = driver.LocalProtectionError
 		return true
 	}
+	if q.loans != nil && p.last() {
+		q.loans.sent.Store(w.loan + 1)
+	}
 	r, result := p.answer(verdictLost), sendDropped
 	switch {
-	case !q.port.sends(p.route):
+	case lose == losePacket, !q.port.sends(p.route):
+	case peer != nil && lose == loseReply:
+		peer.respond(p, &sq.after)
 	case peer != nil:
 		r = peer.respond(p, &sq.after)
 	case p.dest != multicastQP:
@@ -40,14 +62,16 @@ func (q *qp) transmit(w *sendWQE) bool {
 	case q.transport == qpstate.UD:
 		result = q.multicast(p)
 	}
-	if p.data = nil; pinned != nil {
+	p.data = nil
+	if pinned != nil {
 		pinned.unpin()
 	}
 	if result == sendFull {
 		q.waitForRoom()
 		return false
 	}
-	if sq.offset += p.size; p.last() {
+	sq.offset += p.size
+	if p.last() {
 		sq.sent, sq.offset = sq.sent+1, 0
 		sq.counts[sentPackets] += uint64(packets(p.total, p.mtu))
 	}
@@ -114,6 +138,9 @@ func (q *qp) load(w *sendWQE, p *packet, limit uint32) (pinned *region, ok bool)
 	if pinned != nil {
 		p.size = min(sge.Len, limit)
 		p.data = p.data[:p.size]
+		if w.Op == driver.OpRead {
+			q.pd.writing(p.data)
+		}
 	}
 	return pinned, pinned != nil
 }

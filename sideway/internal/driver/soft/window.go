@@ -153,10 +153,11 @@ func (q *qp) target(p *packet, need qpstate.Access) (t target, ok bool) {
 		return t, false
 	}
 	t.memory, ok = t.window.slice(p.addr, uint64(p.total), need)
-	if !ok || t.window.key != p.key || t.window.qp != q {
+	if !ok || t.window.key != p.key || t.window.qp != q || !t.window.region.pin() {
 		t.release()
 		return target{}, false
 	}
+	t.region = t.window.region
 	return t, true
 }
 
