@@ -16,6 +16,7 @@ import (
 type AH struct {
 	pd     *PD
 	handle driver.Handle
+	vector uintptr     // the address of its mlx5_wqe_av, on mlx5
 	closed atomic.Bool // read by a post under its queue's lock
 	addr   ah.Address
 	obj    object

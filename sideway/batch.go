@@ -11,7 +11,7 @@ import (
 // device. Each is signaled unless told otherwise, and its mistakes are reported by Post.
 //
 // A batch is reusable, allocates nothing once it has grown, and belongs to one goroutine
-// at a time; several batches may post to one QP at once. It must not be copied.
+// at a time; several batches may post to one QP at once. A copy of a batch is refused.
 type RCBatch struct{ reliableBatch }
 
 // UCBatch is like RCBatch, for a UC queue pair, which has no reads or atomics.
@@ -43,59 +43,11 @@ func (b *connectedBatch) Write(id uint64, buf Buffer, to RemoteBuffer) Request {
 	return b.add(id, driver.OpWrite, buf, to)
 }
 
-// Bind adds the binding of a free window to buf, whose MR needs WindowBind. Access is
-// any of RemoteRead, RemoteWrite, RemoteAtomic and ZeroBased. MW.Remote then gives what
-// the peer needs. The key works through this QP only.
-func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Request {
-	r := b.add(id, driver.OpBind, Buffer{}, anyLength())
-	const allowed = RemoteRead | RemoteWrite | RemoteAtomic | ZeroBased
-	switch err := b.checkBuffer(buf); {
-	case err != nil:
-		b.fail(err)
-	case mw == nil || mw.pd == nil || mw.pd != b.pd:
-		b.failf("the window is nil or of another PD; make it with the queue's PD")
-	case buf.length == 0:
-		b.failf("a window needs a buffer of at least one byte")
-	case buf.mr.access&WindowBind == 0:
-		b.failf("the buffer's MR lacks WindowBind; register it with that access")
-	case access&^allowed != 0:
-		b.failf("access %v does not apply to a window", access&^allowed)
-	case access&(RemoteWrite|RemoteAtomic) != 0 && buf.mr.access&LocalWrite == 0:
-		b.fail(errNotWritable)
-	default:
-		addr := buf.mr.addr + uint64(buf.offset)
-		seen := addr
-		if access&ZeroBased != 0 {
-			seen = 0
-		}
-		bound := mw.rebind(b.Len()-1, seen, buf.length)
-		b.bindings = append(b.bindings, bound)
-		b.latest().Bind = driver.Bind{
-			MW: mw.handle, RKey: uint32(bound.key),
-			MR: buf.mr.drv.Handle(), Addr: addr, Len: uint64(buf.length), Access: uint32(access),
-		}
-		b.guard(&mw.guard)
-		b.guard(&buf.mr.guard)
-	}
-	return r
-}
-
-// Invalidate adds the revoking of the key of one of our own windows, which frees it
-// for another Bind. The window must be bound: Soft-RoCE does not check that.
-func (b *connectedBatch) Invalidate(id uint64, key RKey) Request {
-	r := b.add(id, driver.OpLocalInvalidate, Buffer{}, anyLength())
-	b.latest().Imm = uint32(key)
-	return r
-}
-
 // reliableBatch has the operations of RC.
 type reliableBatch struct{ connectedBatch }
 
 // Read adds a read that fills buf from the start of a remote buffer, which must be at
 // least as long. The MR of buf needs LocalWrite.
-//
-// When packets are lost or reordered, Soft-RoCE can report success for a read that it has cut short,
-// and then stop the QP. There, trust a read once a later one has succeeded, as package endpoint does.
 func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
 	return b.add(id, driver.OpRead, buf, from)
 }
@@ -129,7 +81,7 @@ func (b *sendBatch) atomic(id uint64, op driver.SendOp, old Buffer, target Remot
 // sendTo is to a UD queue pair what add is to a connected one.
 func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
 	l := &b.list
-	if to.AH != b.ah || to.AH == nil || to.QPNum-1 >= MulticastQPNum || !b.usual(buf) || buf.length > b.longest ||
+	if b.ready != &b.gather || to.AH != b.ah || to.AH == nil || to.QPNum-1 >= MulticastQPNum || !b.usual(buf) || buf.length > b.longest ||
 		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.sendToAny(id, buf, to)
 	}
@@ -140,10 +92,11 @@ func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
 	*sge = b.sge(buf)
 	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, driver.OpSend, driver.Signaled
 	wr.SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
+	wr.SetAddressVector(to.AH.vector)
 	return Request{b, b.first + uint64(n)}
 }
 
-// sendToAny is sendTo without its assumptions.
+// sendToAny is the slow path of sendTo, which checks everything.
 func (b *sendBatch) sendToAny(id uint64, buf Buffer, to Destination) Request {
 	r := b.begin(id, driver.OpSend, math.MaxInt)
 	switch {
@@ -157,12 +110,13 @@ func (b *sendBatch) sendToAny(id uint64, buf Buffer, to Destination) Request {
 	case to.QPNum == 0 || to.QPNum > MulticastQPNum:
 		b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", to.QPNum)
 	default:
-		if to.AH != b.ah && b.ah != nil && b.Len() > 1 {
+		if to.AH != b.ah && b.ah != nil && len(b.list.WRs) > 1 {
 			b.earlierAHs = append(b.earlierAHs, b.ah)
 			b.notes |= noteDestinations
 		}
 		b.ah = to.AH
 		b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
+		b.latest().SetAddressVector(to.AH.vector)
 		b.addBuffer(buf)
 	}
 	return r

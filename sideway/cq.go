@@ -5,27 +5,29 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"sync/atomic"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
 )
 
 // CQ is a completion queue. All its methods may be called concurrently; each completion
 // goes to one caller.
 type CQ struct {
-	mu  sync.Mutex // held across each poll, so Close cannot pull the queue away
-	drv driver.CQ
-	// detour is set while a poll has more to do than to call the driver.
-	detour  atomic.Bool
+	mu     fastsync.Mutex // held across each poll, so Close cannot pull the queue away
+	poller driver.Poller
+	// slow is set while a poll may have more to do than to call the poller; see cq_backlog.go.
+	slow    bool
 	closed  bool
+	exposed bool // Raw has been called, so others may poll it
 	failure atomic.Pointer[error]
 	backlog backlog
+	watched driver.Table[QP] // the QPs that must see their completions, by QP number
 	entries int
+	hidden  int // entries that the device has beyond those, for split reads
 	claims  claims
-	// sharers are the queues whose PostAndPoll polls this CQ under their own lock, not mu.
-	sharers queueSet
+	drv     driver.CQ
 
 	bell          bell
 	onNotify      func()
@@ -46,12 +48,15 @@ var errNoRoom error = &RefusedError{Op: "poll", Err: errors.New("the slice for c
 // A request that failed is no error here: see Completion.Err. The error is for a CQ
 // that is closed, or that has failed and given what it had.
 func (cq *CQ) Poll(done []Completion) (int, error) {
-	cq.mu.Lock()
-	if cq.detour.Load() || len(done) == 0 {
-		cq.mu.Unlock()
-		return cq.poll(done, nil)
+	if !cq.mu.TryLock() {
+		cq.mu.Lock()
 	}
-	n, err := cq.drv.Poll(rawCompletions(done))
+	if cq.slow || len(done) == 0 {
+		n, err := cq.pollLocked(done, nil)
+		cq.mu.Unlock()
+		return n, err
+	}
+	n, err := cq.poller.Poll(rawCompletions(done))
 	cq.mu.Unlock()
 	if n > 0 || (err == nil && cq.failure.Load() == nil) {
 		return n, nil
@@ -64,7 +69,9 @@ func (cq *CQ) PollTimestamps(done []Completion, at []Ticks) (int, error) {
 	if err := cq.checkTimestamps(done, at); err != nil {
 		return 0, err
 	}
-	return cq.poll(done, at)
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.pollLocked(done, at)
 }
 
 // Wait is Poll that blocks until there is a completion, the context ends, or the CQ is
@@ -136,16 +143,10 @@ func (cq *CQ) Arm() error {
 }
 
 func (cq *CQ) armLocked() error {
-	if err := cq.drv.Arm(cq.solicitedOnly); err != nil {
+	if err := cq.poller.Arm(cq.solicitedOnly); err != nil {
 		return cq.dev.failed("arm CQ", err, "", nil)
 	}
 	return nil
-}
-
-func (cq *CQ) poll(done []Completion, at []Ticks) (int, error) {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	return cq.pollLocked(done, at)
 }
 
 func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
@@ -154,8 +155,8 @@ func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
 		return 0, &RefusedError{Op: "poll", Err: kindCQ.closed()}
 	case len(done) == 0:
 		return 0, errNoRoom
-	case cq.detour.Load():
-		n, err = cq.pollBacklog(done, at)
+	case cq.slow:
+		n, err = cq.pollSlowly(done, at)
 	default:
 		n, err = cq.pollDriver(done, at)
 	}
@@ -167,9 +168,9 @@ func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
 
 func (cq *CQ) pollDriver(done []Completion, at []Ticks) (int, error) {
 	if at == nil {
-		return cq.drv.Poll(rawCompletions(done))
+		return cq.poller.Poll(rawCompletions(done))
 	}
-	return cq.drv.PollTimestamps(rawCompletions(done), unsafe.Slice((*uint64)(&at[0]), len(done)))
+	return cq.poller.PollTimestamps(rawCompletions(done), unsafe.Slice((*uint64)(&at[0]), len(done)))
 }
 
 // pollError is the error, if any, of a poll that found nothing.
@@ -236,16 +237,37 @@ func (cq *CQ) Resize(entries int) error {
 }
 
 func (cq *CQ) resizeLocked(entries int) error {
-	err := cq.drv.Resize(entries)
-	cq.entries = cq.drv.Entries()
-	return err
+	size := cq.deviceSizeFor(entries)
+	if err := cq.drv.Resize(size); err != nil {
+		return err
+	}
+	granted := cq.drv.Entries()
+	cq.entries = granted
+	if size > entries {
+		cq.entries = entries
+	}
+	cq.hidden = granted - cq.entries
+	return nil
 }
 
 // Device returns the device that the CQ was made on.
 func (cq *CQ) Device() *Device { return cq.dev }
 
-// Raw returns the struct ibv_cq*, on the terms of Device.Raw.
-func (cq *CQ) Raw() (unsafe.Pointer, error) { return cq.object().raw() }
+// Raw returns the struct ibv_cq*, on the terms of Device.Raw. Completions may then be polled
+// behind our back, so the CQ's QPs give up what relies on seeing them all; see docs/verbs.md.
+func (cq *CQ) Raw() (unsafe.Pointer, error) {
+	raw, err := cq.object().raw()
+	if err != nil {
+		return nil, err
+	}
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	cq.exposed = true
+	for _, qp := range cq.watched.All() {
+		qp.stopCounting()
+	}
+	return raw, nil
+}
 
 // Close frees the CQ and wakes its waiters. It is refused while a QP uses the CQ.
 func (cq *CQ) Close() error { return cq.object().close() }
@@ -256,8 +278,7 @@ func (cq *CQ) destroy() error {
 	if err := cq.dev.closeDriver(kindCQ, cq.drv, nil); err != nil {
 		return err
 	}
-	cq.closed, cq.backlog = true, backlog{}
-	cq.detour.Store(true)
+	cq.closed, cq.slow, cq.backlog = true, true, backlog{}
 	cq.dev.cqs.Delete(cq)
 	if cq.channel != nil {
 		cq.channel.remove(cq)

@@ -28,7 +28,7 @@ func TestMarkerThatNeverComesDoesNotSlowTheCQForGood(t *testing.T) {
 			require.NoError(t, end(qp))
 			_, err = cq.Poll(make([]Completion, 1))
 			require.NoError(t, err)
-			require.False(t, cq.detour.Load())
+			require.False(t, cq.slow)
 		})
 	}
 }

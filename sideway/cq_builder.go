@@ -126,7 +126,7 @@ func (b CQBuilder) Build() (*CQ, error) {
 		sent := fmt.Sprintf("%d entries, vector %d, extended %t, timestamps %t", b.entries, b.vector, b.extended, b.timestamps)
 		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
 	}
-	cq.drv, cq.entries = drv, drv.Entries()
+	cq.drv, cq.poller, cq.entries = drv, drv, drv.Entries()
 	dev.obj.adopt(&cq.obj, kindCQ, drv, cq.destroy, &ch.obj)
 	dev.cqs.Store(cq, struct{}{})
 	if cq.channel != nil {

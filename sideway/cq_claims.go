@@ -13,12 +13,14 @@ type claim struct {
 	cq  *CQ
 	srq *SRQ // set for the receives of an SRQ, which count once however many QPs share them
 	depth
+	splitsReads bool // each request may be posted in two parts
 }
 
 // claims add up how many completions the QPs of a CQ can produce.
 type claims struct {
-	total depth
-	srqs  map[*SRQ]int
+	total      depth
+	srqs       map[*SRQ]int
+	splitReads int // the granted depth of the send queues that split their reads
 }
 
 // add counts a claim in, with sign 1, or out, with -1.
@@ -37,6 +39,9 @@ func (c *claims) add(cl claim, sign int) {
 	}
 	c.total.asked += sign * cl.asked
 	c.total.granted += sign * cl.granted
+	if cl.splitsReads {
+		c.splitReads += sign * cl.granted
+	}
 }
 
 // reserve takes room in the CQs for all the claims, or for none. A CQ must hold what
@@ -72,7 +77,7 @@ func (cq *CQ) fitClaims() error {
 	defer cq.mu.Unlock()
 	need := cq.claims.total
 	if need.granted <= cq.entries {
-		return nil
+		return cq.fitSplitReads()
 	}
 	size := need.asked
 	if need.asked <= cq.entries {
@@ -87,14 +92,20 @@ func (cq *CQ) fitClaims() error {
 		"lower MaxSendWR or MaxRecvWR, or set AllowCQOverrun if you bound the requests yourself", size, cq.entries, size)
 }
 
-// fitMarkers grows a CQ that its QPs can fill, where a marker can be posted before the
-// completion whose place it takes has been polled.
-func (cq *CQ) fitMarkers() {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if need := cq.claims.total.granted + len(cq.backlog.markers); need > cq.entries && !cq.closed {
-		_ = cq.resizeLocked(need) // at the device's limit, the sweep that follows must do
+// fitSplitReads grows the device's queue, where it would not hold a flush of both parts of each read.
+func (cq *CQ) fitSplitReads() error {
+	if cq.claims.splitReads == 0 || cq.deviceSizeFor(cq.claims.total.granted) <= cq.entries+cq.hidden {
+		return nil
 	}
+	return cq.resizeLocked(cq.entries)
+}
+
+// deviceSizeFor returns the size that the device's queue needs, for the caller to have so many entries.
+func (cq *CQ) deviceSizeFor(entries int) int {
+	if cq.claims.splitReads == 0 {
+		return entries
+	}
+	return min(entries+cq.claims.splitReads, cq.dev.attrs.Limits.MaxCQEntries)
 }
 
 var resizeHints = hints{syscall.EINVAL: "more completions than that may be waiting in it; poll them first"}

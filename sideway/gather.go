@@ -3,6 +3,7 @@ package sideway
 import (
 	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -27,10 +28,10 @@ const (
 	noteGuards
 	noteDestinations // more than one AH
 	noteShort        // a receive with no room for a UD header
+	noteRest         // it is what a full queue did not take
 )
 
-// noCopy makes go vet report a copy. That of a batch would share the descriptors, but not
-// their count or the note of their links, so either might post the other's buffers.
+// noCopy makes go vet report a copy of a batch, which Post would refuse.
 type noCopy struct{}
 
 func (*noCopy) Lock()   {}
@@ -39,6 +40,10 @@ func (*noCopy) Unlock() {}
 // gather is the part of a batch that checks local buffers and turns them into SGEs.
 type gather struct {
 	_ noCopy
+
+	// ready points to the gather itself while the batch may take the fast paths. It does not in
+	// a copy, in a zero value, and while the batch keeps what a full queue did not take.
+	ready *gather
 
 	// The region of the latest buffer. Buffers mostly share one, from batch to batch,
 	// so what depends only on the region is checked when it changes.
@@ -55,6 +60,64 @@ type gather struct {
 	earlier []*MR // the batch's other regions, kept alive until the post
 	pd      *PD
 	err     error // the first mistake, which Post reports
+
+	// self is where the batch was made. A copy shares the descriptors of its original, but
+	// not their count, so either might post or overwrite the other's requests.
+	self *gather
+}
+
+func (g *gather) init(pd *PD) { g.pd, g.self, g.ready = pd, g, g }
+
+// unusable says why nothing can ever be posted from the batch, or returns nil.
+func (g *gather) unusable() error {
+	switch g.self {
+	case g:
+		return nil
+	case nil:
+		return errNoQueue
+	}
+	return errCopied
+}
+
+// keepsRest reports whether the batch holds the requests that a full queue did not take.
+func (g *gather) keepsRest() bool { return g.self == g && g.ready == nil }
+
+// keepRest sets aside a batch of so many requests, of which a full queue took only some. The
+// others stay for PostRest until the batch is discarded or gets a new request. It returns the
+// batch's SGEs without the first ones, whose regions the caller may now close.
+func (g *gather) keepRest(requests int, sges []driver.SGE, posted int) []driver.SGE {
+	g.ready = nil
+	g.notes |= noteRest
+	g.first += uint64(requests) + 1
+	g.listLatest(len(sges))
+	sges = slices.Delete(sges, 0, posted)
+	g.since = len(sges)
+	g.earlier = stillUsed(g.earlier, sges, func(mr *MR, sge *driver.SGE) bool { return mr.lkey == sge.LKey })
+	return sges
+}
+
+// stillUsed shortens a list of objects, in the order of their use, to those that the last uses need.
+func stillUsed[Object, Use any](objects []Object, uses []Use, matches func(Object, *Use) bool) []Object {
+	first := len(objects)
+	for i := range slices.Backward(uses) {
+		for first > 0 && (first == len(objects) || !matches(objects[first], &uses[i])) {
+			first--
+		}
+	}
+	return slices.Delete(objects, 0, first)
+}
+
+// listLatest adds the latest region to earlier, if one of the batch's SGEs is in it.
+func (g *gather) listLatest(sges int) {
+	if sges > g.since {
+		g.earlier, g.since = append(g.earlier, g.mr), sges
+	}
+}
+
+func refusedForRest(op string, rest int) error {
+	reason := fmt.Errorf("the batch is empty, but its last Post left %d requests that the full queue did not take; "+
+		"call PostRest to post them, or Discard to drop them", rest)
+	return refusedPost(op, rest, reason)
 }
 
 // usual is the quick check of a buffer: of the latest region, in bounds, and not empty.
@@ -125,9 +188,7 @@ func (g *gather) plain(allowed notes) bool {
 // check returns the first mistake of a batch that has so many SGEs. It leaves all the
 // batch's regions in earlier.
 func (g *gather) check(sges int) error {
-	if sges > g.since {
-		g.earlier, g.since = append(g.earlier, g.mr), sges
-	}
+	g.listLatest(sges)
 	switch {
 	case g.err != nil:
 		return g.err
@@ -144,9 +205,7 @@ func (g *gather) check(sges int) error {
 
 // forget undoes what a batch that was not plain has left.
 func (g *gather) forget() {
-	for i := range g.earlier {
-		g.earlier[i] = nil
-	}
+	clear(g.earlier)
 	g.earlier, g.since, g.notes, g.err = g.earlier[:0], 0, 0, nil
 	// An idle batch must not keep the caller's memory alive.
 	if g.mr != nil && g.mr.origin != allocated {
@@ -158,4 +217,8 @@ func refusedPost(op string, requests int, reason error) error {
 	return &PostError{Total: requests, Err: &RefusedError{Op: op, Err: reason}}
 }
 
-const errNoQueue = cause("the batch has no queue; get it from the Batch or RecvBatch method of a live handle")
+const (
+	errNoQueue = cause("the batch has no queue; get it from the Batch or RecvBatch method of a live handle")
+	errCopied  = cause("the batch is a copy of another; keep the pointer that Batch or RecvBatch returned, and pass that around")
+	errNoRest  = cause("requests were added since the queue was full, which dropped the rest of that batch; call Post for the new ones")
+)

@@ -34,7 +34,10 @@ func (g *guard) shut(destroy func() error) error {
 	}
 	err := destroy()
 	if err != nil {
-		g.state.Add(-guardShut)
+		g.reopen()
 	}
 	return err
 }
+
+// reopen lets posts go on after shut.
+func (g *guard) reopen() { g.state.Add(-guardShut) }

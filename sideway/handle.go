@@ -84,7 +84,7 @@ func (h handle) fall(to qpstate.State) (handle, error) {
 }
 
 // Drain takes the QP to ERR, and returns once the device can touch none of its buffers; see QP.Drain.
-func (h handle) Drain(ctx context.Context) error { return h.qp.Drain(ctx) }
+func (h handle) Drain(ctx context.Context) error { return h.drain(ctx) }
 
 func (h handle) prepare(opts ConnectOptions) (next handle, addr QPAddress, err error) {
 	next, err = h.in(opPrepare, qpstate.Reset, func() (err error) {

@@ -139,7 +139,11 @@ func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 		return errOf(writes.PostAndPoll(done))
 	})
 	repeat(func([]sideway.Completion) error {
-		binds.Bind(3, window, a.mr.Range(0, 8), sideway.RemoteRead)
+		// Any other refusal is of an Invalidate whose window has just been closed or revoked.
+		if err := binds.PostRest(); errors.Is(err, sideway.ErrQueueFull) {
+			return err
+		}
+		binds.Bind(3, window, a.mr.All(), sideway.RemoteRead)
 		binds.Invalidate(4, window.Remote().Key())
 		return binds.Post()
 	})
@@ -174,8 +178,8 @@ func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 	for _, half := range [][]io.Closer{objects[:len(objects)/2], objects[len(objects)/2:]} {
 		workers.Go(func() {
 			for _, object := range half {
-				if err := object.Close(); err != nil && !errors.Is(err, sideway.ErrInUse) {
-					assert.ErrorContains(t, err, "window may still be bound")
+				if err := object.Close(); err != nil {
+					assert.ErrorIs(t, err, sideway.ErrInUse)
 				}
 				runtime.Gosched()
 			}

@@ -57,6 +57,8 @@ type MR struct {
 	rkey  RKey
 	drv   driver.MR
 	obj   object
+
+	windows driver.Table[MW] // those bound to it; guarded by PD.windowsMu
 }
 
 // origin says how far an MR's memory can be trusted.
@@ -204,7 +206,10 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 	}
 	pd.obj.adopt(&mr.obj, kindMR, drv, func() error {
 		return mr.guard.shut(func() error {
-			if err := pd.dev.closeDriver(kindMR, drv, deregisterHints); err != nil {
+			if err := pd.revokeWindows(&mr.windows); err != nil {
+				return err
+			}
+			if err := pd.dev.closeDriver(kindMR, drv, nil); err != nil {
 				return err
 			}
 			if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {
@@ -217,10 +222,6 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 	})
 	return mr, nil
 }
-
-const stillBound = "a memory window may still be bound to it; invalidate or close the window first"
-
-var deregisterHints = hints{syscall.EBUSY: stillBound, syscall.EINVAL: stillBound}
 
 func registerHints(cfg driver.MRConfig) hints {
 	if cfg.DMABuf != nil {
@@ -271,7 +272,7 @@ func (mr *MR) Remote() RemoteBuffer {
 func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.object().raw() }
 
 // Close deregisters the region. Once it returns the device no longer touches the memory,
-// and a request that is still posted on it fails. It is refused while a window is bound.
+// and a request that is still posted on it fails. The keys of its windows are revoked.
 //
 // Take receives back first, with QP.Drain or QP.Close: a NIC that carries small messages
 // in their completions may not notice that a posted buffer's region is gone.

@@ -11,82 +11,211 @@ import (
 // QP only, and that a posted request grants and revokes without a system call. Bind it
 // with a batch's Bind; free it with Invalidate, or let the peer do so with
 // Request.Invalidate. After a bind that failed, close the window and make another.
-// All its methods may be called concurrently.
+//
+// Closing its MR, and closing or resetting its QP, revokes a window's key and leaves the
+// window free for another Bind. All its methods may be called concurrently.
 type MW struct {
-	obj    object
-	pd     *PD
-	guard  guard
-	handle driver.Handle
+	obj   object
+	pd    *PD
+	guard guard
 
-	mu     sync.Mutex
-	remote RemoteBuffer
-	issued RKey // the last key given out, even by a bind that was never posted
+	// control orders the calls that make and free the device's window. A window whose MR or
+	// QP went away has none until its next Bind. Changing drv takes PD.windowsMu too.
+	control sync.Mutex
+	drv     driver.MW
+
+	// Guarded by PD.windowsMu.
+	binding     binding
+	remote      RemoteBuffer
+	issued      RKey // the last key given out, even by a bind that was never posted
+	wholeRegion bool
 }
+
+// binding is what the requests posted so far make of a window.
+type binding struct {
+	state bindState
+	key   RKey // the one that the device knows the window by
+	qp    *QP  // nil for a free window, like mr
+	mr    *MR
+}
+
+type bindState uint8
+
+const (
+	windowFree bindState = iota
+	windowBound
+	// windowInvalidating follows the post of an Invalidate. That request may yet be flushed, so
+	// the window's QP and MR still revoke it when they close.
+	windowInvalidating
+)
+
+// index is the part of a window's key that no bind changes.
+func (k RKey) index() uint32 { return uint32(k) >> 8 }
+
+// rebind changes the window's binding, and the tables of the QPs and MRs that it names.
+func (mw *MW) rebind(next binding) {
+	if old := mw.binding; old.state != windowFree {
+		old.qp.windows.Delete(old.key.index(), mw)
+		old.mr.windows.Delete(old.key.index(), mw)
+	}
+	mw.binding = next
+	if next.state != windowFree {
+		next.qp.windows.Put(next.key.index(), mw)
+		next.mr.windows.Put(next.key.index(), mw)
+	}
+}
+
+const opAllocMW = "allocate MW"
 
 // AllocMW makes a window that is not bound yet. Where the device has none, the error
 // matches errors.ErrUnsupported.
 func (pd *PD) AllocMW() (*MW, error) {
-	const op = "allocate MW"
-	if err := pd.object().enter(op); err != nil {
+	if err := pd.object().enter(opAllocMW); err != nil {
 		return nil, err
 	}
 	defer pd.obj.leave()
 	if !pd.dev.attrs.Features.MemoryWindows {
-		return nil, refuse(op, pd.dev.lacks("memory windows of type 2"))
+		return nil, refuse(opAllocMW, pd.dev.lacks("memory windows of type 2"))
 	}
-	drv, err := pd.drv.AllocMW()
-	if err != nil {
-		return nil, pd.dev.failed(op, err, "", nil)
+	mw := &MW{pd: pd, guard: guard{kind: kindMW}}
+	if err := mw.allocate(); err != nil {
+		return nil, err
 	}
-	mw := &MW{pd: pd, guard: guard{kind: kindMW}, handle: drv.Handle(), issued: RKey(drv.RKey())}
+	mw.issued = mw.binding.key
 	mw.remote.key = mw.issued
-	pd.obj.adopt(&mw.obj, kindMW, drv, func() error {
-		return mw.guard.shut(func() error { return pd.dev.closeDriver(kindMW, drv, nil) })
+	pd.obj.adopt(&mw.obj, kindMW, mw.drv, func() error {
+		mw.control.Lock()
+		defer mw.control.Unlock()
+		return mw.guard.shut(mw.deallocate)
 	})
 	return mw, nil
+}
+
+// allocate makes the device's window, unless there is one. The caller holds control.
+func (mw *MW) allocate() error {
+	if mw.drv != nil {
+		return nil
+	}
+	drv, err := mw.pd.drv.AllocMW()
+	if err != nil {
+		return mw.pd.dev.failed(opAllocMW, err, "", nil)
+	}
+	mw.pd.windowsMu.Lock()
+	defer mw.pd.windowsMu.Unlock()
+	mw.drv, mw.obj.drv = drv, drv
+	mw.binding.key = RKey(drv.RKey())
+	// The low byte counts on, in case the device has given out the same index again.
+	mw.issued = mw.binding.key&^0xff | mw.issued&0xff
+	return nil
+}
+
+// deallocate frees the device's window, if there is one. The caller holds control, and has shut the guard.
+func (mw *MW) deallocate() error {
+	if mw.drv == nil {
+		return nil
+	}
+	if err := mw.pd.dev.closeDriver(kindMW, mw.drv, nil); err != nil {
+		return err
+	}
+	mw.pd.windowsMu.Lock()
+	defer mw.pd.windowsMu.Unlock()
+	mw.drv = nil
+	mw.rebind(binding{})
+	return nil
+}
+
+// reallocate gives a window that was revoked a new one on the device.
+func (mw *MW) reallocate() error {
+	if err := mw.object().enter(opAllocMW); err != nil {
+		return err
+	}
+	defer mw.obj.leave()
+	mw.control.Lock()
+	defer mw.control.Unlock()
+	return mw.allocate()
+}
+
+// revokeWindows frees the windows in the table of a QP or an MR, to which nothing can be
+// posted any more. Freeing the device's window is the one way that works in every state.
+func (pd *PD) revokeWindows(bound *driver.Table[MW]) error {
+	pd.windowsMu.Lock()
+	all := bound.All()
+	pd.windowsMu.Unlock()
+	for _, mw := range all {
+		if err := mw.revokeIfIn(bound); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (mw *MW) revokeIfIn(bound *driver.Table[MW]) error {
+	mw.control.Lock()
+	defer mw.control.Unlock()
+	isBound := func() bool {
+		mw.pd.windowsMu.Lock()
+		defer mw.pd.windowsMu.Unlock()
+		return bound.Get(mw.binding.key.index()) == mw
+	}
+	if !isBound() {
+		return nil // it has been closed or bound anew
+	}
+	err := mw.guard.shut(func() error {
+		if !isBound() {
+			return nil
+		}
+		return mw.deallocate()
+	})
+	if err == nil {
+		mw.guard.reopen()
+	}
+	return err
+}
+
+// invalidatedByPeer records that a send with invalidate has arrived.
+func (qp *QP) invalidatedByPeer(key RKey) {
+	qp.pd.windowsMu.Lock()
+	defer qp.pd.windowsMu.Unlock()
+	mw := qp.windows.Get(key.index())
+	if mw != nil && mw.binding.key == key {
+		mw.rebind(binding{key: key})
+	}
+}
+
+// AllowWholeRegion accepts that the window's key may reach all of the region behind it, as it
+// does on Soft-RoCE. Without it, a Bind to part of a region is refused there. Other devices
+// check the window's bounds, whatever is set here.
+func (mw *MW) AllowWholeRegion(on bool) {
+	mw.pd.windowsMu.Lock()
+	defer mw.pd.windowsMu.Unlock()
+	mw.wholeRegion = on
 }
 
 // Remote returns the range and key of the latest Bind, as soon as that is in a batch;
 // so a send later in the same batch can carry it. A Bind that is discarded, or that Post
 // does not take, no longer counts.
 func (mw *MW) Remote() RemoteBuffer {
-	mw.mu.Lock()
-	defer mw.mu.Unlock()
+	if mw.pd == nil {
+		return RemoteBuffer{}
+	}
+	mw.pd.windowsMu.Lock()
+	defer mw.pd.windowsMu.Unlock()
 	return mw.remote
 }
 
-// binding is a Bind in a batch, and what it takes to undo it.
-type binding struct {
-	mw       *MW
-	position int // in the batch
-	key      RKey
-	former   RemoteBuffer
-}
-
-// rebind gives the window a new key, so that the former one stays dead. Only the low
-// byte is ours to choose: a key comes back after 256 binds.
-func (mw *MW) rebind(position int, addr uint64, length int) binding {
-	mw.mu.Lock()
-	defer mw.mu.Unlock()
-	former := mw.remote
-	for fresh := false; !fresh; fresh = mw.issued != former.key {
-		mw.issued = mw.issued&^0xff | (mw.issued+1)&0xff
+// Raw returns the struct ibv_mw*, on the terms of Device.Raw. It is valid until the window is
+// closed, or is revoked with its MR or QP.
+func (mw *MW) Raw() (unsafe.Pointer, error) {
+	if err := mw.reallocate(); err != nil {
+		return nil, err
 	}
-	mw.remote = RemoteBuffer{addr: addr, length: length, key: mw.issued}
-	return binding{mw: mw, position: position, key: mw.issued, former: former}
-}
-
-// undo is for a Bind that the device never saw.
-func (b binding) undo() {
-	b.mw.mu.Lock()
-	defer b.mw.mu.Unlock()
-	if b.mw.remote.key == b.key {
-		b.mw.remote = b.former
+	mw.control.Lock()
+	defer mw.control.Unlock()
+	if mw.drv == nil {
+		return nil, refuse(opAllocMW, kindMW.closed())
 	}
+	return mw.obj.raw()
 }
-
-// Raw returns the struct ibv_mw*, on the terms of Device.Raw.
-func (mw *MW) Raw() (unsafe.Pointer, error) { return mw.object().raw() }
 
 // Close revokes the window's key, and frees the window.
 func (mw *MW) Close() error { return mw.object().close() }

@@ -21,6 +21,8 @@ type PD struct {
 	// datagrams are the queues of the UD queue pairs. Those are few, so closing an AH visits
 	// them all, and spares each post a guard.
 	datagrams queueSet
+	// windowsMu guards the bindings of the PD's windows.
+	windowsMu sync.Mutex
 }
 
 // receivers are the CQs that get the receives into a PD's memory, each with its count of QPs.
@@ -48,7 +50,7 @@ func (r *receivers) collect() {
 	cqs := slices.Collect(maps.Keys(r.cqs))
 	r.mu.Unlock()
 	for _, cq := range cqs {
-		cq.collect()
+		_ = cq.collect() // a CQ that has failed says so at the next poll
 	}
 }
 

@@ -9,6 +9,19 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
+// A send passes through these stages:
+//
+//  1. A method of the batch, such as Write, checks the request and writes its descriptor
+//     (batch.go and request.go). A mistake is kept for Post to report.
+//  2. Post locks the send queue, and checks what depends on the QP's state. Nearly every
+//     batch passes isRoutine, which is a few comparisons; the others go through checkAll.
+//  3. The queue's driver.Sender takes the descriptors. It is the provider's data path, the
+//     software device's, or mlx5's rings, and was chosen when the QP was made. On some
+//     devices sendSlots (slots.go) stands in front of it.
+//
+// The queue's lock is the only guard of a post: it keeps Close and RESET away. Locks are taken
+// in this order: QP.mu, the send queue's, the receive queue's, a CQ's, PD.windowsMu.
+
 const opPostSend = "post sends"
 
 // sendBatch is what all batches of sends are made of.
@@ -32,8 +45,8 @@ type sendBatch struct {
 
 	maxSGE, maxReadSGE, maxInline int
 
-	bindings []binding
-	_        cacheLine
+	windowRequests []windowRequest
+	_              cacheLine
 }
 
 func (h handle) initBatch(b *sendBatch) {
@@ -42,13 +55,15 @@ func (h handle) initBatch(b *sendBatch) {
 		return
 	}
 	attrs := &qp.pd.dev.attrs
-	b.pd, b.queue, b.epoch = qp.pd, &qp.send, h.epoch
+	b.init(qp.pd)
+	b.queue, b.epoch = &qp.send, h.epoch
 	b.list.SGEs = make([]driver.SGE, 0, leastEntries)
 	b.maxSGE, b.maxInline = qp.capacity.MaxSendSGE, qp.capacity.MaxInlineData
 	b.maxReadSGE = attrs.Limits.MaxReadSGE
 	switch qp.transport {
 	case qpstate.RC:
-		if b.ops = outgoing | windows | reads; attrs.Features.Atomics {
+		b.ops = outgoing | windows | reads
+		if attrs.Features.Atomics {
 			b.ops |= atomics
 		}
 	case qpstate.UC:
@@ -61,55 +76,75 @@ func (b *sendBatch) guard(g *guard) {
 	b.notes |= noteGuards
 }
 
-// Len returns the number of requests in the batch.
-func (b *sendBatch) Len() int { return len(b.list.WRs) }
-
-// Discard empties the batch without posting it.
-func (b *sendBatch) Discard() { b.end(0) }
-
-// end empties a batch of which the device has taken so many requests.
-func (b *sendBatch) end(posted int) {
-	b.empty()
-	b.forget()
-	if len(b.earlierAHs) > 0 {
-		clear(b.earlierAHs)
-		b.earlierAHs = b.earlierAHs[:0]
+// Len returns the number of requests that have been added since the last Post.
+func (b *sendBatch) Len() int {
+	if b.keepsRest() {
+		return 0
 	}
-	if len(b.guards) == 0 {
-		return
-	}
-	clear(b.guards)
-	b.guards = b.guards[:0]
-	for i, bound := range slices.Backward(b.bindings) {
-		if bound.position >= posted {
-			bound.undo()
-		}
-		b.bindings[i] = binding{}
-	}
-	b.bindings = b.bindings[:0]
+	return len(b.list.WRs)
 }
 
+// Discard empties the batch without posting it. It also drops what a full queue has left.
+func (b *sendBatch) Discard() {
+	if b.unusable() != nil {
+		b.detach()
+		return
+	}
+	b.withdrawBinds(0)
+	b.reset()
+}
+
+// restart prepares a batch that is off the fast paths for a new request.
+func (b *sendBatch) restart() {
+	switch {
+	case b.keepsRest():
+		b.reset()
+	case b.queue != nil:
+		b.detach()
+	}
+}
+
+// detach makes a copy let go of all that it shares with its original, and keeps it refused.
+func (b *sendBatch) detach() {
+	*b = sendBatch{gather: gather{self: b.self, first: b.first + uint64(len(b.list.WRs)) + 1}}
+}
+
+// reset empties a batch that took a slow path.
+func (b *sendBatch) reset() {
+	b.empty()
+	b.forget()
+	b.ready = &b.gather
+	clear(b.earlierAHs)
+	clear(b.guards)
+	clear(b.windowRequests)
+	b.earlierAHs, b.guards, b.windowRequests = b.earlierAHs[:0], b.guards[:0], b.windowRequests[:0]
+}
+
+// empty empties a routine batch.
 func (b *sendBatch) empty() {
 	b.first += uint64(len(b.list.WRs)) + 1
 	b.list.WRs, b.list.SGEs = b.list.WRs[:0], b.list.SGEs[:0]
 }
 
-// Post hands the requests to the device, and always empties the batch. The error is a
-// *PostError. If any request is wrong, none is posted; a full queue takes those that fit.
+// Post hands the requests to the device, and empties the batch. The error is a *PostError.
+// If any request is wrong, none is posted.
+//
+// A full queue takes those that fit, and the error matches ErrQueueFull. Poll completions, and
+// then either call PostRest, or add the others again and call Post. A Post with nothing added is
+// then an error, so that no request is dropped unnoticed.
 func (b *sendBatch) Post() error {
+	if b.ready != &b.gather {
+		return b.refuseUnready()
+	}
 	q := b.queue
-	if q == nil {
-		return b.refuse(errNoQueue)
+	if !q.mu.TryLock() {
+		q.mu.Lock()
 	}
-	q.mu.Lock()
-	routine := b.plain(noteUnsignaled) && b.suits(q) && !b.mayWedge(q)
-	if !routine {
-		if err := b.checkAll(); err != nil || b.Len() == 0 {
-			return b.abandon(err)
-		}
+	if !b.isRoutine(q) {
+		return b.checkAndPost()
 	}
-	posted, err := q.drv.PostSend(&b.list)
-	if !routine || err != nil {
+	posted, err := q.sender.PostSend(&b.list)
+	if err != nil {
 		return b.finish(posted, err)
 	}
 	b.countUnsignaled(q)
@@ -118,61 +153,69 @@ func (b *sendBatch) Post() error {
 	return nil
 }
 
+// PostRest posts the requests that the last Post or PostRest left because the queue was full.
+// It fails as Post does, so it may have to be called again. With nothing left it does nothing.
+func (b *sendBatch) PostRest() error {
+	if b.keepsRest() {
+		b.ready = &b.gather
+		b.announceBinds()
+	} else if b.ready == &b.gather && len(b.list.WRs) > 0 {
+		return refusedPost(opPostSend, len(b.list.WRs), errNoRest)
+	}
+	return b.Post()
+}
+
 // PostAndPoll is Post and then Poll of the QP's send CQ, in one call into C. An error
 // that is no *PostError comes from the poll, and all the requests were posted.
 func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
-	q := b.queue
-	switch {
-	case q == nil:
-		return 0, b.refuse(errNoQueue)
-	case len(done) == 0:
+	if b.ready != &b.gather {
+		return 0, b.refuseUnready()
+	}
+	if len(done) == 0 {
 		return 0, b.refuse(errors.Unwrap(errNoRoom))
 	}
-	// The queue's lock is the only guard: a CQ cannot close before its QP.
-	q.mu.Lock()
-	if !q.polls && q.closed == nil {
-		q.cq.sharers.add(q)
-		q.polls = true
-	}
-	if b.Len() == 0 || q.cq.detour.Load() {
+	q := b.queue
+	if q.pollingSender != nil {
+		q.mu.Lock()
+		q.cq.mu.Lock()
+		if b.isRoutine(q) && !q.cq.slow {
+			return b.postAndPollLocked(done)
+		}
+		q.cq.mu.Unlock()
 		q.mu.Unlock()
-		if err := b.Post(); err != nil {
-			return 0, err
-		}
-		return q.cq.Poll(done)
 	}
-	routine := b.plain(noteUnsignaled) && b.suits(q) && !b.mayWedge(q)
-	if !routine {
-		if err := b.checkAll(); err != nil {
-			return 0, b.abandon(err)
-		}
+	if err := b.Post(); err != nil {
+		return 0, err
 	}
-	posted, polled, err := q.drv.PostSendAndPoll(&b.list, rawCompletions(done))
-	switch {
-	case posted < b.Len():
+	return q.cq.Poll(done)
+}
+
+// postAndPollLocked posts a routine batch, and unlocks the queue and its CQ.
+func (b *sendBatch) postAndPollLocked(done []Completion) (int, error) {
+	q := b.queue
+	posted, polled, err := q.pollingSender.PostSendAndPoll(&b.list, rawCompletions(done))
+	q.cq.mu.Unlock()
+	if posted < len(b.list.WRs) {
 		return 0, b.finish(posted, err)
-	case routine:
-		b.countUnsignaled(q)
-		q.mu.Unlock()
-		b.empty()
-	default:
-		_ = b.finish(posted, nil) // which has no error of its own
 	}
+	b.countUnsignaled(q)
+	q.mu.Unlock()
+	b.empty()
 	if polled > 0 {
 		return polled, nil
 	}
 	return 0, q.cq.pollError(err)
 }
 
-// suits is the routine check against the locked queue.
-func (b *sendBatch) suits(q *sendQueue) bool {
-	return q.ready && q.epoch == b.epoch && int64(b.longest) <= q.path.maxLen && !q.path.noReads && len(b.list.WRs) > 0 &&
-		(b.ah == nil || b.ah.usableOn(q))
+// isRoutine reports whether the batch can go to the locked queue with no further check.
+func (b *sendBatch) isRoutine(q *sendQueue) bool {
+	return q.ready && q.epoch == b.epoch && int64(b.longest) <= q.path.maxLen && !q.path.noReads &&
+		len(b.list.WRs) > 0 && b.plain(noteUnsignaled) && !b.mayWedge(q) && (b.ah == nil || b.ah.usableOn(q))
 }
 
 // mayWedge reports whether the batch is long enough to fill the queue with unsignaled requests.
 func (b *sendBatch) mayWedge(q *sendQueue) bool {
-	return b.notes&noteUnsignaled != 0 && q.unsignaled+b.Len() >= q.depth
+	return b.notes&noteUnsignaled != 0 && q.unsignaled+len(b.list.WRs) >= q.depth
 }
 
 // countUnsignaled follows the routine post of the whole batch.
@@ -184,7 +227,21 @@ func (b *sendBatch) countUnsignaled(q *sendQueue) {
 	q.unsignaled = run
 }
 
-// checkAll is the full check against the locked queue. If it passes, the batch's guards are entered.
+// checkAndPost is the slow path of Post. It unlocks the queue.
+func (b *sendBatch) checkAndPost() error {
+	q := b.queue
+	if err := b.checkAll(); err != nil {
+		q.mu.Unlock()
+		return b.refuse(err)
+	}
+	if len(b.list.WRs) == 0 {
+		return b.finish(0, nil)
+	}
+	return b.finish(q.sender.PostSend(&b.list))
+}
+
+// checkAll is the full check against the locked queue. If it passes, the batch's guards are
+// entered and its binds are recorded, and finish must follow.
 func (b *sendBatch) checkAll() error {
 	q := b.queue
 	err := b.check(len(b.list.SGEs))
@@ -197,43 +254,85 @@ func (b *sendBatch) checkAll() error {
 	if err == nil && b.mayWedge(q) {
 		err = b.checkSignaling()
 	}
-	if err == nil && b.ah != nil && b.Len() > 0 {
+	if err == nil && b.ah != nil && len(b.list.WRs) > 0 {
 		err = b.checkDestinations()
 	}
-	if err == nil && b.notes&noteGuards != 0 {
-		err = b.enterGuards()
+	if err != nil || b.notes&(noteGuards|noteRest) == 0 {
+		return err
 	}
-	return err
+	if err := b.enterGuards(); err != nil {
+		return err
+	}
+	if err := b.recordWindowRequests(); err != nil {
+		b.leaveGuards()
+		return err
+	}
+	return nil
 }
 
-// abandon unlocks the queue with nothing posted.
-func (b *sendBatch) abandon(reason error) error {
-	b.queue.mu.Unlock()
-	if reason == nil {
-		b.Discard()
-		return nil
-	}
-	return b.refuse(reason)
-}
-
+// refuse empties the batch with nothing posted.
 func (b *sendBatch) refuse(reason error) error {
 	defer b.Discard()
-	return refusedPost(opPostSend, b.Len(), reason)
+	return refusedPost(opPostSend, len(b.list.WRs), reason)
+}
+
+func (b *sendBatch) refuseUnready() error {
+	if b.keepsRest() {
+		return refusedForRest(opPostSend, len(b.list.WRs))
+	}
+	return b.refuse(b.unusable())
 }
 
 // finish takes the driver's answer, unlocks the queue and empties the batch.
 func (b *sendBatch) finish(posted int, err error) error {
 	q := b.queue
 	q.unsignaled = unsignaledAfter(q.unsignaled, b.list.WRs[:posted])
+	b.undoWindowRequests(posted)
 	q.mu.Unlock()
-	for _, g := range b.guards {
-		g.leave()
+	b.leaveGuards()
+	b.withdrawBinds(posted)
+	if err == nil {
+		b.reset()
+		return nil
 	}
-	if err != nil {
-		err = &PostError{Posted: posted, Total: b.Len(), Err: q.driverRefused(opPostSend, err)}
+	failure := &PostError{Posted: posted, Total: len(b.list.WRs), Err: q.driverRefused(opPostSend, err)}
+	if errors.Is(failure, ErrQueueFull) {
+		b.dropPosted(posted)
+	} else {
+		b.reset()
 	}
-	b.end(posted)
-	return err
+	return failure
+}
+
+// dropPosted removes the first requests from the batch, and keeps the others for PostRest.
+func (b *sendBatch) dropPosted(posted int) {
+	l := &b.list
+	sges := 0
+	for i := range posted {
+		sges += int(l.WRs[i].NumSGE)
+	}
+	l.SGEs = b.keepRest(len(l.WRs), l.SGEs, sges)
+	l.WRs, l.Linked = slices.Delete(l.WRs, 0, posted), 0
+	b.earlierAHs = stillUsed(b.earlierAHs, l.WRs, func(a *AH, wr *driver.SendWR) bool {
+		handle, _, _ := wr.Destination()
+		return a.handle == handle
+	})
+	b.windowRequests = slices.DeleteFunc(b.windowRequests, func(r windowRequest) bool { return r.position < posted })
+
+	clear(b.guards)
+	b.guards = b.guards[:0]
+	for i := range b.windowRequests {
+		r := &b.windowRequests[i]
+		r.position -= posted
+		if r.isBind() {
+			b.guards = append(b.guards, &r.mw.guard, &r.mr.guard)
+		}
+	}
+	for _, mr := range b.earlier {
+		if mr.origin == borrowed {
+			b.guards = append(b.guards, &mr.guard) // it may be sent inline
+		}
+	}
 }
 
 // checkEach looks at every request, for what the batch's summary cannot rule out.
@@ -265,7 +364,10 @@ func (b *sendBatch) checkSignaling() error {
 	for i := range b.list.WRs {
 		if b.list.WRs[i].Flags&driver.Signaled != 0 {
 			run = 0
-		} else if run++; run >= q.depth {
+			continue
+		}
+		run++
+		if run >= q.depth {
 			return fmt.Errorf("request %d of the batch: %w: only a completion frees the send queue, which would be stuck for good; signal at least one in every %d", i+1, ErrUnsignaled, q.depth)
 		}
 	}
@@ -306,4 +408,10 @@ func (b *sendBatch) enterGuards() error {
 		}
 	}
 	return nil
+}
+
+func (b *sendBatch) leaveGuards() {
+	for _, g := range b.guards {
+		g.leave()
+	}
 }

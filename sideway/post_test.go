@@ -18,7 +18,7 @@ func TestWrongRequestIsRefusedWithNothingPosted(t *testing.T) {
 	readOnly, closed := must(a.pd.AllocMR(64, 0)), must(a.pd.AllocMR(64, sideway.LocalWrite))
 	require.NoError(t, closed.Close())
 	unchecked := must(a.pd.RegisterUncheckedMR(unsafe.Pointer(&make([]byte, 64)[0]), 64, 0))
-	window, closedWindow := must(a.pd.AllocMW()), must(a.pd.AllocMW())
+	window, closedWindow := a.partialWindow(), a.partialWindow()
 	require.NoError(t, closedWindow.Close())
 	small, remote := a.mr.Range(0, 8), b.mr.Remote()
 	var nilMR *sideway.MR
@@ -154,7 +154,6 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 	requireRefused(t, err, "raise MaxInlineData")
 
 	// The peer has no receives, so these stay in the queue.
-	// Linux 6.1 takes up to twice what it says it granted.
 	var post *sideway.PostError
 	err = a.post(func(s *sideway.Batch) {
 		for range 2*granted.MaxSendWR + 1 {
@@ -163,7 +162,7 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 	})
 	require.ErrorIs(t, err, sideway.ErrQueueFull)
 	require.ErrorAs(t, err, &post)
-	require.GreaterOrEqual(t, post.Posted, granted.MaxSendWR)
+	require.Equal(t, granted.MaxSendWR, post.Posted)
 	require.NoError(t, a.qp.Drain(patient(t)))
 	require.Len(t, pollAll(t, a.sendCQ), post.Posted)
 	requireWords(t, err, "poll completions first", "requests posted")
@@ -175,7 +174,7 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 	err = recvs.Post()
 	require.ErrorIs(t, err, sideway.ErrQueueFull)
 	require.ErrorAs(t, err, &post)
-	require.GreaterOrEqual(t, post.Posted, granted.MaxRecvWR)
+	require.Equal(t, granted.MaxRecvWR, post.Posted)
 	require.NoError(t, b.qp.Drain(patient(t)))
 	require.Len(t, pollAll(t, b.recvCQ), post.Posted)
 }

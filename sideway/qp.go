@@ -2,7 +2,6 @@ package sideway
 
 import (
 	"sync"
-	"syscall"
 	"unsafe"
 
 	"github.com/rdma/rdma/ah"
@@ -27,6 +26,7 @@ type QP struct {
 	srq       *SRQ
 	claims    []claim
 	obj       object
+	windows   driver.Table[MW] // those bound through it; guarded by PD.windowsMu
 
 	// mu orders control calls, and is taken before the queues' locks. It may be held for
 	// the second that address resolution takes, so the data path never asks for it.
@@ -49,9 +49,12 @@ func (qp *QP) init(drv driver.QP) {
 	if qp.srq != nil {
 		c.MaxRecvWR, c.MaxRecvSGE = 0, 0
 	}
+	if splitsReads(&qp.pd.dev.quirks, qp.transport) {
+		c.MaxSendWR /= 2
+	}
 	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
-	qp.send = sendQueue{drv: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
-	qp.recv = recvQueue{drv: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: max(c.MaxRecvSGE, 1)}}
+	qp.send = sendQueue{sender: drv, pollingSender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
+	qp.recv = recvQueue{receiver: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: max(c.MaxRecvSGE, 1)}}
 	if qp.transport == qpstate.UD {
 		qp.recv.minLen = ah.GRHLen
 	}
@@ -138,6 +141,9 @@ func (qp *QP) Query() (qpstate.Attributes, error) {
 	if err != nil {
 		return qpstate.Attributes{}, qp.pd.dev.failed(op, err, "", nil)
 	}
+	if splitsReads(&qp.pd.dev.quirks, qp.transport) {
+		attrs.Capacity.MaxSendWR = qp.capacity.MaxSendWR
+	}
 	qp.sawState(attrs.State)
 	return attrs, nil
 }
@@ -175,11 +181,34 @@ func (qp *QP) setState(state qpstate.State) {
 		qp.life = life{epoch: qp.life.epoch + 1}
 		qp.send.epoch, qp.recv.epoch = qp.life.epoch, qp.life.epoch
 		qp.send.unsignaled, qp.send.path = 0, sendPath{}
-		qp.forgetMarkers()
+		qp.send.reachedRTS = false
+		qp.endLife()
 	}
 	qp.state = state
-	qp.send.ready = takesSends(state)
+	if takesSends(state) && state != qpstate.Err {
+		qp.send.reachedRTS = true
+	}
+	qp.send.ready = takesSends(state) && !qp.send.neverTakesSends()
 	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
+}
+
+// prepareFor does what must come before the device is told to move the QP to a state.
+// For RESET, the caller has locked the queues.
+func (qp *QP) prepareFor(state qpstate.State) error {
+	switch {
+	case state == qpstate.Reset:
+		return qp.pd.revokeWindows(&qp.windows)
+	case state == qpstate.Err && qp.send.slots != nil:
+		qp.send.slots.flushing.Store(true)
+	}
+	return nil
+}
+
+// endLife empties the queues after the device has reset or destroyed the QP.
+func (qp *QP) endLife() {
+	qp.sendCQ.settle(qp)
+	qp.recvCQ.settle(qp)
+	qp.freeSlots()
 }
 
 // takesSends includes the states in which a send waits or is flushed.
@@ -198,13 +227,20 @@ func (qp *QP) unlockQueues() {
 }
 
 // Raw returns the struct ibv_qp*, on the terms of Device.Raw. After changing its state
-// that way, call QueryState.
-func (qp *QP) Raw() (unsafe.Pointer, error) { return qp.object().raw() }
+// that way, call QueryState. Requests may then be posted behind our back, so the QP gives up
+// what relies on seeing them all; see docs/verbs.md.
+func (qp *QP) Raw() (unsafe.Pointer, error) {
+	raw, err := qp.object().raw()
+	if err == nil {
+		qp.stopCounting()
+	}
+	return raw, err
+}
 
 // Close leaves the QP's multicast groups and frees it. Once it returns, the device
 // touches none of its buffers. Requests still posted give no completion, and a NIC also
 // drops the QP's completions that have not been polled; Drain first to get them all.
-// A device may refuse while a memory window is bound through the QP.
+// The keys of windows that are bound through the QP are revoked.
 func (qp *QP) Close() error { return qp.object().close() }
 
 func (qp *QP) destroy() error {
@@ -213,14 +249,18 @@ func (qp *QP) destroy() error {
 	}
 	qp.lockQueues()
 	defer qp.unlockQueues()
-	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, hints{syscall.EBUSY: stillBound}); err != nil {
+	if err := qp.pd.revokeWindows(&qp.windows); err != nil {
+		return err
+	}
+	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, nil); err != nil {
 		return err
 	}
 	qp.send.shut(kindQP)
 	qp.recv.shut(kindQP)
-	qp.sendCQ.sharers.remove(&qp.send)
 	qp.pd.datagrams.remove(&qp.send)
-	qp.forgetMarkers()
+	qp.endLife()
+	qp.sendCQ.unwatch(qp)
+	qp.recvCQ.unwatch(qp)
 	qp.countAsReceiver(-1)
 	release(qp.claims)
 	return nil

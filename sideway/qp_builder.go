@@ -155,6 +155,9 @@ func (b QPBuilder) Build() (*QP, error) {
 	dev := b.pd.dev
 	qp := &QP{pd: b.pd, transport: b.transport, sendCQ: b.sendCQ, recvCQ: b.recvCQ, srq: b.srq}
 	cfg.OnEvent = func(event driver.EventType) { dev.events.push(Event{Type: EventType(event), QP: qp}) }
+	if splitsReads(&dev.quirks, b.transport) {
+		cfg.Capacity.MaxSendWR *= 2
+	}
 	drv, err := b.pd.drv.CreateQP(cfg)
 	if err != nil {
 		return nil, dev.failed(op, err, fmt.Sprintf("%v, %v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
@@ -165,6 +168,7 @@ func (b QPBuilder) Build() (*QP, error) {
 		_ = drv.Close() // a QP that was never used has nothing to keep it
 		return nil, refuse(op, err)
 	}
+	qp.countSlots(b.extended)
 	qp.countAsReceiver(1)
 	if qp.transport == qpstate.UD {
 		b.pd.datagrams.add(&qp.send)
@@ -215,7 +219,9 @@ func (b QPBuilder) claims(granted qpstate.Capacity) []claim {
 	if b.srq != nil {
 		recv.srq, recv.depth = b.srq, b.srq.depth
 	}
-	return []claim{{cq: b.sendCQ, depth: depth{b.capacity.MaxSendWR, granted.MaxSendWR}}, recv}
+	send := claim{cq: b.sendCQ, depth: depth{b.capacity.MaxSendWR, granted.MaxSendWR}}
+	send.splitsReads = splitsReads(&b.pd.dev.quirks, b.transport)
+	return []claim{send, recv}
 }
 
 // createHints finds the field that the driver refused, by trying smaller QPs: the inline

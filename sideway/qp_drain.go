@@ -3,9 +3,11 @@ package sideway
 import (
 	"context"
 	"errors"
+	"time"
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
 const opDrain = "drain QP"
@@ -28,16 +30,24 @@ func (qp *QP) WaitPaused(ctx context.Context) error {
 // can be polled as usual. Receives on an SRQ are the SRQ's, and stay posted.
 //
 // If Drain fails, the promise does not hold; Close always keeps it.
-func (qp *QP) Drain(ctx context.Context) error {
-	h := qp.handle()
+func (qp *QP) Drain(ctx context.Context) error { return qp.handle().drain(ctx) }
+
+// drain has two ways to know that a queue is empty. On most devices it posts a marker in ERR
+// and waits for that to be flushed, since queues complete in order. Where no marker would come
+// out, the QP counts its slots, and drain waits until all are free.
+func (h handle) drain(ctx context.Context) error {
+	qp := h.qp
 	life, err := h.flush()
 	if err != nil || life.port == 0 {
 		return err // in RESET, nothing is posted
 	}
-	// Queues complete in order, so a marker that has come out of one proves it empty.
-	// ERR takes sends, so even a QP that never reached RTS may have some.
-	if err := h.drainSends(ctx, life.port); err != nil {
-		return err
+	if drainsByCount(&qp.pd.dev.quirks) && !qp.send.slots.stopped.Load() {
+		return h.drainByCount(ctx)
+	}
+	if qp.mayHaveSends() {
+		if err := h.drainSends(ctx, life.port); err != nil {
+			return err
+		}
 	}
 	if qp.srq != nil {
 		return nil
@@ -50,17 +60,60 @@ func (qp *QP) Drain(ctx context.Context) error {
 	})
 }
 
-// flush moves the QP to ERR, unless it is in RESET or has been there since h was made.
+// drainsByCount reports whether a marker that is posted in ERR may never complete.
+func drainsByCount(quirks *driver.Quirks) bool {
+	return quirks.RefusesPostInErr || quirks.MayNotFlushPostInErr
+}
+
+// mayHaveSends reports whether the QP can have taken a send. Most devices take them in ERR
+// even on a QP that never reached RTS.
+func (qp *QP) mayHaveSends() bool {
+	qp.send.mu.Lock()
+	defer qp.send.mu.Unlock()
+	return !qp.send.neverTakesSends()
+}
+
+// flush moves the QP to ERR, unless it is in RESET or ERR. It fails if the QP has been closed
+// or reset since h was made.
 func (h handle) flush() (life, error) {
 	qp := h.qp
 	if err := h.lock(opDrain); err != nil {
 		return life{}, err
 	}
 	defer qp.unlock()
-	if qp.state == qpstate.Reset {
+	switch {
+	case qp.state == qpstate.Reset:
 		return life{}, nil
+	case qp.state == qpstate.Err && !qp.pd.dev.quirks.NeedsRepeatedErr:
+		return qp.life, nil
 	}
 	return qp.life, qp.modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
+}
+
+// unsignaledFlushTime is how long drainByCount waits for the flush of unsignaled requests at the
+// end of a queue. One that had finished before the move to ERR gives no completion, so nothing
+// but time tells it from one whose flush is on its way.
+const unsignaledFlushTime = 50 * time.Millisecond
+
+func (h handle) drainByCount(ctx context.Context) error {
+	qp := h.qp
+	var signaledDone time.Time
+	return until(ctx, func() (bool, error) {
+		if _, err := h.flush(); err != nil {
+			return false, err
+		}
+		failure := errors.Join(qp.sendCQ.collect(), qp.recvCQ.collect())
+		qp.send.mu.Lock()
+		sends, unsignaled := int(qp.send.slots.taken()), qp.send.unsignaled
+		qp.send.mu.Unlock()
+		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.taken.Load() > 0) {
+			return false, failure
+		}
+		if signaledDone.IsZero() {
+			signaledDone = time.Now()
+		}
+		return sends == 0 || time.Since(signaledDone) >= unsignaledFlushTime, nil
+	})
 }
 
 func (h handle) drainSends(ctx context.Context, port uint8) error {
@@ -88,16 +141,11 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 			cq.forgetMarker(marker)
 		}
 	}()
-	if cq.dev.quirks.FreesSlotsEarly {
-		cq.fitMarkers()
-		if _, err := cq.sweep(marker); err != nil {
-			return err
-		}
-	}
 	return until(ctx, func() (bool, error) {
 		if !posted {
 			err := post(marker)
-			if posted = err == nil; !posted && !errors.Is(err, ErrQueueFull) {
+			posted = err == nil
+			if !posted && !errors.Is(err, ErrQueueFull) {
 				return false, err
 			}
 		}
@@ -105,13 +153,12 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 		if _, err := h.flush(); err != nil {
 			return false, err
 		}
-		return cq.sweep(marker)
+		failure := cq.collect()
+		if !cq.awaitsMarker(marker) {
+			return true, nil
+		}
+		return false, failure
 	})
-}
-
-func (qp *QP) forgetMarkers() {
-	qp.sendCQ.forgetMarkersOf(qp)
-	qp.recvCQ.forgetMarkersOf(qp)
 }
 
 // selfAH makes a handle that leads to the port itself, whatever state that is in.

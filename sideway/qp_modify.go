@@ -95,7 +95,10 @@ func (qp *QP) apply(t qpstate.Transition) error {
 	if resets {
 		qp.lockQueues()
 	}
-	err = qp.drv.Modify(&attrs, mask)
+	err = qp.prepareFor(t.To())
+	if err == nil {
+		err = qp.drv.Modify(&attrs, mask)
+	}
 	if !resets {
 		qp.lockQueues()
 	}

@@ -10,13 +10,14 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
 )
 
 // workQueue is the gate in front of a send or receive queue. Its lock is the one guard
 // that a batch takes: it keeps Close and RESET away, and makes posts take turns in Go
 // rather than spin in the provider.
 type workQueue struct {
-	mu     sync.Mutex
+	mu     fastsync.Mutex
 	ready  bool   // open, and in a state that takes requests
 	epoch  uint64 // the QP's life; batches of another are refused
 	closed error
@@ -29,11 +30,14 @@ type workQueue struct {
 
 type sendQueue struct {
 	workQueue
-	drv        driver.QP
-	cq         *CQ
-	unsignaled int // requests posted since the last signaled one
-	path       sendPath
-	polls      bool // it is among its CQ's sharers
+	sender        driver.Sender
+	pollingSender driver.PollingSender // the same, if it gains by posting and polling in one call
+	slots         *sendSlots           // the same, if the queue's slots are counted
+	cq            *CQ
+	unsignaled    int // requests posted since the last signaled one
+	path          sendPath
+	reachedRTS    bool // since the last RESET
+	hasBound      bool // a window has been bound through it, so its receive CQ watches it
 }
 
 // sendPath is what the QP's transitions have fixed for its sends.
@@ -45,11 +49,13 @@ type sendPath struct {
 
 type recvQueue struct {
 	workQueue
-	drv    driver.Receiver
-	minLen int
+	receiver driver.Receiver
+	slots    *recvSlots // the same, if the queue's slots are counted
+	minLen   int
 }
 
-// queueSet holds send queues whose posts use something under no lock but their queue's.
+// queueSet holds the send queues of a PD's UD queue pairs. Their posts use address handles
+// under no lock but their queue's, so closing a handle waits for each.
 type queueSet struct {
 	mu  sync.Mutex // taken after a queue's
 	all map[*sendQueue]struct{}
@@ -100,11 +106,24 @@ func (q *sendQueue) admit(epoch uint64) error {
 		return err
 	}
 	// The QP may have fallen to ERR, where a send is flushed like any other.
-	state, err := q.drv.QueryState()
-	if err != nil || takesSends(state) {
+	state, err := q.qp.drv.QueryState()
+	switch {
+	case err != nil && !errors.Is(err, errors.ErrUnsupported):
 		return err
+	case err != nil:
+		return fmt.Errorf("QP %d is not in RTS, which sends need; connect it first", q.qp.num)
+	case !takesSends(state):
+		return fmt.Errorf("QP %d is in %v, and sends need RTS; connect it first", q.qp.num, state)
+	case q.neverTakesSends():
+		return fmt.Errorf("QP %d is in %v and never reached RTS, so %s takes no send on it; move it to RESET and connect it",
+			q.qp.num, state, q.pd.dev.Name())
 	}
-	return fmt.Errorf("QP %d is in %v, and sends need RTS; connect it first", q.qp.num, state)
+	return nil
+}
+
+// neverTakesSends reports whether the device refuses sends even in ERR, since the QP has not been in RTS.
+func (q *sendQueue) neverTakesSends() bool {
+	return !q.reachedRTS && q.pd.dev.quirks.RefusesSendsBeforeRTS
 }
 
 func (q *recvQueue) admit(epoch uint64) error {

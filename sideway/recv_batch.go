@@ -1,7 +1,9 @@
 package sideway
 
 import (
+	"errors"
 	"fmt"
+	"slices"
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -11,7 +13,7 @@ const opPostRecv = "post receives"
 
 // RecvBatch collects receives, and posts them in one call to the device. It is reusable,
 // allocates nothing once it has grown, and belongs to one goroutine at a time; several
-// batches may post to one queue at once. It must not be copied.
+// batches may post to one queue at once. A copy of a batch is refused.
 type RecvBatch struct {
 	list driver.RecvList
 	gather
@@ -23,14 +25,16 @@ type RecvBatch struct {
 
 func (q *recvQueue) batch(epoch uint64) *RecvBatch {
 	list := driver.RecvList{WRs: make([]driver.RecvWR, 0, leastEntries), SGEs: make([]driver.SGE, 0, leastEntries)}
-	return &RecvBatch{list: list, gather: gather{pd: q.pd}, queue: q, epoch: epoch, minLen: q.minLen}
+	b := &RecvBatch{list: list, queue: q, epoch: epoch, minLen: q.minLen}
+	b.init(q.pd)
+	return b
 }
 
 // Recv adds a receive into buf, whose MR needs LocalWrite. On UD the first ah.GRHLen
 // bytes of buf take the header. A mistake is reported by Post.
 func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
 	l := &b.list
-	if !b.usual(buf) || buf.mr.access&LocalWrite == 0 || uint(buf.length-b.minLen) >= maxRequestLen-ah.GRHLen ||
+	if b.ready != &b.gather || !b.usual(buf) || buf.mr.access&LocalWrite == 0 || uint(buf.length-b.minLen) >= maxRequestLen-ah.GRHLen ||
 		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.recvAny(id, buf)
 	}
@@ -42,8 +46,11 @@ func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
 	return RecvRequest{b, b.first + uint64(n)}
 }
 
-// recvAny is Recv without its assumptions.
+// recvAny is the slow path of Recv, which checks everything.
 func (b *RecvBatch) recvAny(id uint64, buf Buffer) RecvRequest {
+	if b.ready != &b.gather && b.queue != nil {
+		b.Discard()
+	}
 	r := RecvRequest{b, b.first + uint64(len(b.list.WRs))}
 	b.list.WRs = append(b.list.WRs, driver.RecvWR{ID: id})
 	b.list.Linked = 0
@@ -91,15 +98,23 @@ func (r RecvRequest) Add(buf Buffer) RecvRequest {
 	return r
 }
 
-// Len returns the number of requests in the batch.
-func (b *RecvBatch) Len() int { return len(b.list.WRs) }
+// Len returns the number of requests that have been added since the last Post.
+func (b *RecvBatch) Len() int {
+	if b.keepsRest() {
+		return 0
+	}
+	return len(b.list.WRs)
+}
 
-// Post hands the receives to the device, and always empties the batch. The error is a
-// *PostError. If any request is wrong, none is posted; a full queue takes those that fit.
+// Post hands the receives to the device, and empties the batch. The error is a *PostError.
+// If any request is wrong, none is posted.
+//
+// A full queue takes those that fit, and the error matches ErrQueueFull. Poll completions, and
+// then either call PostRest, or add the others again and call Post. A Post with nothing added is
+// then an error, so that no receive is dropped unnoticed.
 func (b *RecvBatch) Post() error {
-	q := b.queue
-	if q == nil {
-		return b.refuse(errNoQueue)
+	if b.ready != &b.gather {
+		return b.refuseUnready()
 	}
 	plain := b.plain(0)
 	if !plain {
@@ -107,17 +122,20 @@ func (b *RecvBatch) Post() error {
 			return b.refuse(err)
 		}
 	}
-	q.mu.Lock()
+	q := b.queue
+	if !q.mu.TryLock() {
+		q.mu.Lock()
+	}
 	if !q.ready || q.epoch != b.epoch {
 		err := q.admit(b.epoch)
 		q.mu.Unlock()
 		return b.refuse(err)
 	}
-	var err error
-	if b.Len() > 0 {
-		var posted int
-		if posted, err = q.drv.PostRecv(&b.list); err != nil {
-			err = &PostError{Posted: posted, Total: b.Len(), Err: q.driverRefused(opPostRecv, err)}
+	if len(b.list.WRs) > 0 {
+		posted, err := q.receiver.PostRecv(&b.list)
+		if err != nil {
+			q.mu.Unlock()
+			return b.failed(posted, err)
 		}
 	}
 	q.mu.Unlock()
@@ -125,7 +143,35 @@ func (b *RecvBatch) Post() error {
 	if !plain {
 		b.forget()
 	}
-	return err
+	return nil
+}
+
+// PostRest posts the receives that the last Post or PostRest left because the queue was full.
+// It fails as Post does, so it may have to be called again. With nothing left it does nothing.
+func (b *RecvBatch) PostRest() error {
+	if b.keepsRest() {
+		b.ready = &b.gather
+	} else if b.ready == &b.gather && len(b.list.WRs) > 0 {
+		return refusedPost(opPostRecv, len(b.list.WRs), errNoRest)
+	}
+	return b.Post()
+}
+
+// failed ends a post of which the driver took only so many receives.
+func (b *RecvBatch) failed(posted int, err error) error {
+	l := &b.list
+	failure := &PostError{Posted: posted, Total: len(l.WRs), Err: b.queue.driverRefused(opPostRecv, err)}
+	if !errors.Is(failure, ErrQueueFull) {
+		b.Discard()
+		return failure
+	}
+	sges := 0
+	for _, wr := range l.WRs[:posted] {
+		sges += int(wr.NumSGE)
+	}
+	l.SGEs = b.keepRest(len(l.WRs), l.SGEs, sges)
+	l.WRs, l.Linked = slices.Delete(l.WRs, 0, posted), 0
+	return failure
 }
 
 func (b *RecvBatch) checkAll() error {
@@ -149,15 +195,29 @@ func totalLen(sges []driver.SGE) (total int64) {
 	return total
 }
 
+// refuse empties the batch with nothing posted.
 func (b *RecvBatch) refuse(reason error) error {
 	defer b.Discard()
-	return refusedPost(opPostRecv, b.Len(), reason)
+	return refusedPost(opPostRecv, len(b.list.WRs), reason)
 }
 
-// Discard empties the batch without posting it.
+func (b *RecvBatch) refuseUnready() error {
+	if b.keepsRest() {
+		return refusedForRest(opPostRecv, len(b.list.WRs))
+	}
+	return b.refuse(b.unusable())
+}
+
+// Discard empties the batch without posting it. It also drops what a full queue has left.
 func (b *RecvBatch) Discard() {
+	if b.unusable() != nil {
+		// A copy lets go of all that it shares with its original, and stays refused.
+		*b = RecvBatch{gather: gather{self: b.self}}
+		return
+	}
 	b.empty()
 	b.forget()
+	b.ready = &b.gather
 }
 
 func (b *RecvBatch) empty() {

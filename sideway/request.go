@@ -33,12 +33,13 @@ var operationNames = [...]string{
 // anyLength is the remote buffer of a request that has none.
 func anyLength() RemoteBuffer { return RemoteBuffer{length: math.MaxInt} }
 
-// add is the way into a batch for a connected QP, and most of the cost of a request. It
-// does the usual request itself, and makes no call that returns to it.
+// add puts a request into a batch for a connected QP. Its fast path takes the usual request:
+// one buffer, in the same MR as the last, and no longer than one that has passed the checks.
+// It leaves all others to addAny as its last step, so that it needs no stack frame of note.
 func (b *sendBatch) add(id uint64, op driver.SendOp, buf Buffer, remote RemoteBuffer) Request {
 	l := &b.list
 	b.length, b.room = buf.length, remote.length // begin sets them again; here they free a register
-	if !b.usual(buf) || !b.usualOps.has(op) || buf.length > b.longest || buf.length > remote.length ||
+	if b.ready != &b.gather || !b.usual(buf) || !b.usualOps.has(op) || buf.length > b.longest || buf.length > remote.length ||
 		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
 		return b.addAny(id, op, buf, remote)
 	}
@@ -52,7 +53,7 @@ func (b *sendBatch) add(id uint64, op driver.SendOp, buf Buffer, remote RemoteBu
 	return Request{b, b.first + uint64(n)}
 }
 
-// addAny is add without its assumptions.
+// addAny is the slow path of add, which checks everything.
 func (b *sendBatch) addAny(id uint64, op driver.SendOp, buf Buffer, remote RemoteBuffer) Request {
 	r := b.begin(id, op, remote.length)
 	b.latest().SetRemote(remote.addr, uint32(remote.key))
@@ -65,6 +66,9 @@ func (b *sendBatch) addAny(id uint64, op driver.SendOp, buf Buffer, remote Remot
 
 // begin adds a request that has no buffer yet, and room for so many bytes.
 func (b *sendBatch) begin(id uint64, op driver.SendOp, room int) Request {
+	if b.ready != &b.gather {
+		b.restart()
+	}
 	n := len(b.list.WRs)
 	b.list.Linked = 0
 	if n < cap(b.list.WRs) {
@@ -98,7 +102,8 @@ func (b *sendBatch) addBuffer(buf Buffer) {
 	wr := b.latest()
 	b.list.Linked = 0
 	added, err := b.take(&b.list.SGEs, buf, incoming.has(wr.Op))
-	if b.usualOps = b.ops; b.mr != nil && b.mr.access&LocalWrite == 0 {
+	b.usualOps = b.ops
+	if b.mr != nil && b.mr.access&LocalWrite == 0 {
 		b.usualOps &^= incoming
 	}
 	if err != nil {
@@ -176,7 +181,7 @@ func (r Request) Add(buf Buffer) Request {
 	return r
 }
 
-// addAny is Add without its assumptions.
+// addAny is the slow path of Add, which checks everything.
 func (r Request) addAny(wr *driver.SendWR, buf Buffer) Request {
 	if wr == nil || !(outgoing | reads).has(wr.Op) {
 		return r.unsuited(wr, "Add")
@@ -187,7 +192,8 @@ func (r Request) addAny(wr *driver.SendWR, buf Buffer) Request {
 	case buf.length != 0 && wr.Op == driver.OpRead && have >= b.maxReadSGE:
 		b.failf("%w: the device allows %d in a read; split the request", ErrTooManySGEs, b.maxReadSGE)
 	default:
-		if b.addBuffer(buf); wr.Flags&driver.Inline != 0 {
+		b.addBuffer(buf)
+		if wr.Flags&driver.Inline != 0 {
 			return r.Inline()
 		}
 	}

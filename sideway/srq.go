@@ -64,7 +64,10 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 		return nil, dev.failed("query SRQ", err, "", nil)
 	}
 	srq.drv, srq.depth = drv, depth{asked: cfg.MaxWR, granted: granted.MaxWR}
-	srq.queue = recvQueue{drv: drv, workQueue: workQueue{pd: pd, ready: true, depth: granted.MaxWR, maxSGE: granted.MaxSGE}}
+	srq.queue = recvQueue{receiver: drv, workQueue: workQueue{pd: pd, ready: true, depth: granted.MaxWR, maxSGE: granted.MaxSGE}}
+	if dev.quirks.FreesSlotsEarly {
+		srq.queue.countSlots()
+	}
 	pd.obj.adopt(&srq.obj, kindSRQ, drv, srq.destroy)
 	return srq, nil
 }

@@ -54,7 +54,8 @@ var statuses = [...]struct{ name, c, cause string }{
 	driver.WindowBindError: {"memory window bind error", "MW_BIND_ERR",
 		"the window was still bound, or the MR does not allow the bind; invalidate a window before binding it again"},
 	driver.BadResponse: {"bad response", "BAD_RESP_ERR",
-		"the peer answered with an unexpected packet; check that both sides agree on the path MTU and the PSNs"},
+		"the peer answered with an unexpected packet; check that both sides agree on the path MTU and the PSNs. " +
+			"Soft-RoCE also gives up a read in this way when packets are lost or reordered"},
 	driver.LocalAccessError: {"local access error", "LOC_ACCESS_ERR",
 		"the peer's write with immediate data broke the rights or bounds of our memory; check the key and range that it was given"},
 	driver.RemoteInvalidRequest: {"remote invalid request", "REM_INV_REQ_ERR",

@@ -181,7 +181,7 @@ func TestWindowGrantsItsRangeUntilInvalidated(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 				private := must(b.pd.AllocMR(4096, sideway.LocalWrite|sideway.WindowBind))
-				window := must(b.pd.AllocMW())
+				window := b.partialWindow()
 				for round := range 3 {
 					b.mustPost(func(s *sideway.Batch) { s.Bind(1, window, private.Range(100*round, 50), sideway.RemoteWrite) })
 					b.sent(1, sideway.OpBind)
@@ -200,7 +200,7 @@ func TestWindowGrantsItsRangeUntilInvalidated(t *testing.T) {
 
 func TestWindowRebindsWithinOneBatch(t *testing.T) {
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
-		window, want := must(b.pd.AllocMW()), b.fill(500, 64)
+		window, want := b.partialWindow(), b.fill(500, 64)
 		b.mustPost(func(s *sideway.Batch) {
 			s.Bind(1, window, b.mr.Range(0, 64), sideway.RemoteRead).Unsignaled()
 			s.Invalidate(2, window.Remote().Key()).Unsignaled()
@@ -210,11 +210,6 @@ func TestWindowRebindsWithinOneBatch(t *testing.T) {
 		a.mustPost(func(s *sideway.Batch) { s.Read(4, a.mr.Range(0, 64), window.Remote()) })
 		a.sent(4, sideway.OpRead)
 		require.Equal(t, want.Bytes(), a.bytes(0, 64))
-
-		requireWords(t, b.mr.Close(), "window may still be bound")
-		exchange(t, a, b)
-		require.NoError(t, window.Close())
-		require.NoError(t, b.mr.Close())
 	})
 }
 
@@ -349,17 +344,21 @@ func TestBindThatIsNotPostedLeavesTheWindowAsItWas(t *testing.T) {
 	require.Equal(t, first, window.Remote())
 
 	taken := move(24)
-	move(32)
+	last := move(32)
 	require.ErrorIs(t, batch.Post(), sideway.ErrQueueFull)
 	require.Equal(t, taken, window.Remote())
 	a.sent(1, sideway.OpLocalInvalidate)
 	a.sent(2, sideway.OpBind)
 	a.sent(1, sideway.OpLocalInvalidate)
+
+	require.NoError(t, batch.PostRest())
+	a.sent(2, sideway.OpBind)
+	require.Equal(t, last, window.Remote())
 }
 
 func TestZeroBasedWindowIsAddressedByOffset(t *testing.T) {
 	a, b := setup{}.pair(t)
-	window := must(b.pd.AllocMW())
+	window := b.partialWindow()
 	b.mustPost(func(s *sideway.Batch) { s.Bind(1, window, b.mr.Range(4096, 64), sideway.RemoteWrite|sideway.ZeroBased) })
 	b.sent(1, sideway.OpBind)
 	require.Zero(t, window.Remote().Addr())

@@ -3,8 +3,11 @@
 //
 // Checks live above this package, once. A driver may assume that no object is
 // used during or after its Close, that children are closed before their parent,
-// and that calls to post on one queue, or to Poll one CQ, come one at a time
-// (PostSendAndPoll may run beside a Poll). Everything else may be concurrent.
+// and that calls to post on one queue, or to poll one CQ, come one at a time.
+// Everything else may be concurrent.
+//
+// Control and data are separate interfaces. Each driver has a data path of its own, and
+// sideway may put mlx5's rings in its place when it makes a queue.
 //
 // A refusal is a bare, positive [syscall.Errno]; sideway adds the words. A missing
 // feature is EOPNOTSUPP. A Close that fails leaves its object usable.
@@ -65,17 +68,17 @@ type CQConfig struct {
 	OnEvent    func(EventType)
 }
 
-// CQ is a completion queue.
+// CQ is a completion queue, with the driver's own data path.
 type CQ interface {
+	CQControl
+	Poller
+}
+
+// CQControl is all of a completion queue but its data path.
+type CQControl interface {
 	Object
 	// Entries returns the size granted.
 	Entries() int
-	// Poll fills the front of done, which is never empty.
-	Poll(done []Completion) (int, error)
-	// PollTimestamps is Poll with the device's clock for each completion. The slices are equally long.
-	PollTimestamps(done []Completion, ticks []uint64) (int, error)
-	// Arm asks for one Notify at the next completion, or the next solicited or failed one.
-	Arm(solicitedOnly bool) error
 	Resize(entries int) error
 }
 
@@ -132,13 +135,6 @@ type AH interface {
 	Handle() Handle
 }
 
-// Receiver is a queue of receives.
-type Receiver interface {
-	// PostRecv posts a list that is never empty, and returns how many requests were
-	// taken. A full queue is ENOMEM.
-	PostRecv(*RecvList) (int, error)
-}
-
 // SRQConfig describes a shared receive queue.
 type SRQConfig struct {
 	MaxWR   int
@@ -153,10 +149,15 @@ type SRQAttributes struct {
 	Limit  int
 }
 
-// SRQ is a shared receive queue.
+// SRQ is a shared receive queue, with the driver's own data path.
 type SRQ interface {
-	Object
+	SRQControl
 	Receiver
+}
+
+// SRQControl is all of a shared receive queue but its data path.
+type SRQControl interface {
+	Object
 	Query() (SRQAttributes, error)
 	SetLimit(limit int) error
 }
@@ -173,10 +174,16 @@ type QPConfig struct {
 	OnEvent   func(EventType)
 }
 
-// QP is a queue pair.
+// QP is a queue pair, with the driver's own data path.
 type QP interface {
-	Object
+	QPControl
+	PollingSender
 	Receiver
+}
+
+// QPControl is all of a queue pair but its data path.
+type QPControl interface {
+	Object
 	Num() qpstate.QPNum
 	// Capacity returns what was granted.
 	Capacity() qpstate.Capacity
@@ -184,11 +191,6 @@ type QP interface {
 	Query() (qpstate.Attributes, error)
 	// QueryState is the cheapest way to the state that the device holds.
 	QueryState() (qpstate.State, error)
-	// PostSend posts a list that is never empty, and returns how many requests were
-	// taken. A full queue is ENOMEM.
-	PostSend(*SendList) (int, error)
-	// PostSendAndPoll is PostSend and, if that took the whole list, Poll of the send CQ.
-	PostSendAndPoll(list *SendList, done []Completion) (posted, polled int, err error)
 	AttachMulticast(group gid.GID, lid ah.LID) error
 	DetachMulticast(group gid.GID, lid ah.LID) error
 }

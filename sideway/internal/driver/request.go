@@ -99,6 +99,20 @@ func (w *SendWR) Destination() (ah Handle, qpNum, qkey uint32) {
 	return Handle(w.union[0]), uint32(w.union[1]), uint32(w.union[1] >> 32)
 }
 
+// SetAddressVector adds to a UD send the address of its AH's mlx5_wqe_av, for mlx5's rings.
+func (w *SendWR) SetAddressVector(av uintptr) { w.union[2] = uint64(av) }
+
+// AddressVector returns what SetAddressVector stored.
+func (w *SendWR) AddressVector() uintptr { return uintptr(w.union[2]) }
+
+// SetBindKeys adds to a bind the key that its window has before it, and the local key of its region.
+func (w *SendWR) SetBindKeys(former, lkey uint32) {
+	w.union[0], w.union[1] = uint64(former), uint64(lkey)
+}
+
+// BindKeys returns what SetBindKeys stored.
+func (w *SendWR) BindKeys() (former, lkey uint32) { return uint32(w.union[0]), uint32(w.union[1]) }
+
 // RecvWR is an ibv_recv_wr.
 type RecvWR struct {
 	ID     uint64
@@ -115,6 +129,10 @@ type SendList struct {
 	// Linked is the cgo core's note that so many descriptors have one SGE each, and the right
 	// links. Whoever moves a slice, or gives a request any other count of SGEs, sets it to 0.
 	Linked int32
+	// Fits says that the caller has counted the queue's free slots, and that there is one for
+	// each request. No other list goes to the ibv_wr_* calls: on a full queue, those of mlx5
+	// write into the request that was posted last.
+	Fits bool
 }
 
 // RecvList is a batch of receive requests, laid out like a SendList.

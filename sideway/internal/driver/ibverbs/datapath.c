@@ -26,6 +26,14 @@ COLD int post_status(int rc)
 	return status == ENOSPC ? ENOMEM : status;
 }
 
+/* Some providers use the first element of a list that has none, so such a list points here. */
+static const struct sw_ibv_sge empty_element;
+
+INLINE const struct sw_ibv_sge *list_of(const struct sw_ibv_sge *sge, int count)
+{
+	return count ? sge : &empty_element;
+}
+
 /* A provider that names no bad request took them all, and then failed to ring its doorbell. */
 #define POSTED(rc, wr, bad, count) \
 	(likely(!(rc)) ? result(count, 0) : result((bad) ? (bad) - (wr) : (count), post_status(rc)))
@@ -44,7 +52,8 @@ INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 
 /*
  * A provider reads the window's present key as it takes a bind, and leaves storing the
- * new one to us. So each bind ends a post.
+ * new one to us. So each bind ends a post. The descriptor has the present key too, since
+ * the last bind may have gone through mlx5's rings.
  */
 COLD sw_result post_with_binds(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
 {
@@ -53,10 +62,12 @@ COLD sw_result post_with_binds(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, 
 	for (int i = 0; i < count; i++) {
 		int bind = wr[i].opcode == SW_IBV_WR_BIND_MW;
 
-		if (bind)
+		if (bind) {
 			wr[i].imm_data = 0; /* rxe refuses a leftover */
-		else if (i < count - 1)
+			((struct sw_ibv_mw *)wr[i].bind_mw.mw)->rkey = wr[i].wr.rdma.remote_addr; /* see SetBindKeys */
+		} else if (i < count - 1) {
 			continue;
+		}
 
 		sw_result r = first + post_linked(qp, wr + first, i + 1 - first);
 
@@ -78,7 +89,7 @@ INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, i
 	if (count > *linked) {
 		for (struct sw_ibv_send_wr *w = wr; w < wr + count; sge += w++->num_sge) {
 			w->next = (uintptr_t)(w + 1);
-			w->sg_list = (uintptr_t)sge;
+			w->sg_list = (uintptr_t)list_of(sge, w->num_sge);
 			irregular |= w->num_sge ^ 1;
 			binds |= w->opcode == SW_IBV_WR_BIND_MW;
 		}
@@ -107,7 +118,7 @@ INLINE void set_data(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, co
 	else if (w->num_sge && inlined)
 		set_inline_list(qp, sge, w->num_sge);
 	else
-		qp->wr_set_sge_list(qp, w->num_sge, sge); /* even an empty list: it finishes the request */
+		qp->wr_set_sge_list(qp, w->num_sge, list_of(sge, w->num_sge)); /* even an empty list: it finishes the request */
 }
 
 INLINE void begin_other(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w)
@@ -185,8 +196,8 @@ INLINE int build_all(const struct sw_sender *sender, const struct sw_ibv_send_wr
 }
 
 /*
- * The ibv_wr_* calls take a whole list or none of it. ibv_post_send may be mixed with them,
- * and gets the lists that they cannot take: for a request's kind, or for want of room.
+ * The ibv_wr_* calls take a whole list or none of it, and the caller has made sure that it fits.
+ * ibv_post_send may be mixed with them, and gets the lists with a request that they lack.
  */
 static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
 			       const struct sw_ibv_sge *sge, int *linked)
@@ -197,13 +208,9 @@ static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_sen
 	if (likely(sender->datagram ? build_all(sender, wr, count, sge, 1) : build_all(sender, wr, count, sge, 0))) {
 		int rc = qp->wr_complete(qp);
 
-		if (likely(!rc))
-			return result(count, 0);
-		if (post_status(rc) != ENOMEM)
-			return result(0, post_status(rc));
-	} else {
-		qp->wr_abort(qp);
+		return likely(!rc) ? result(count, 0) : result(0, post_status(rc));
 	}
+	qp->wr_abort(qp);
 	return post_classic(&qp->qp_base, wr, count, sge, linked);
 }
 
@@ -232,7 +239,7 @@ INLINE sw_result post_receives(struct sw_ibv_qp *qp, struct sw_ibv_srq *srq, str
 
 		for (struct sw_ibv_recv_wr *w = wr; w < wr + count; sge += w++->num_sge) {
 			w->next = (uintptr_t)(w + 1);
-			w->sg_list = (uintptr_t)sge;
+			w->sg_list = (uintptr_t)list_of(sge, w->num_sge);
 			irregular |= w->num_sge ^ 1;
 		}
 		*linked = irregular ? 0 : count;

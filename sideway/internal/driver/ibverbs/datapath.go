@@ -44,12 +44,20 @@ func outcome(r C.sw_result) (int, error) {
 	return int(r), nil
 }
 
+// senderFor keeps a list that may not fit away from the ibv_wr_* calls.
+func (q *qp) senderFor(list *driver.SendList) *C.struct_sw_sender {
+	if list.Fits {
+		return &q.sender
+	}
+	return &q.classic
+}
+
 func (q *qp) PostSend(list *driver.SendList) (int, error) {
-	return outcome(C.sw_post_send(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
+	return outcome(C.sw_post_send(q.senderFor(list), sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
-	r := C.sw_post_and_poll(&q.sender, sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked),
+	r := C.sw_post_and_poll(q.senderFor(list), sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked),
 		&q.sendCQ.poller, completions(done), room(done))
 	if posted, err = outcome(r.posted); err == nil {
 		polled, err = outcome(r.polled)

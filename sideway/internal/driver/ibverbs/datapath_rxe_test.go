@@ -145,6 +145,7 @@ func TestWindowIsBoundTwiceInOneBatch(t *testing.T) {
 		bind := func(n uint32) driver.SendWR {
 			wr := r.request(uint64(n), driver.OpBind, 0)
 			wr.Bind = driver.Bind{MW: window.Handle(), RKey: key(n), MR: r.mr.Handle(), Addr: r.addr(secondHalf), Len: 64, Access: uint32(qpstate.RemoteWrite)}
+			wr.SetBindKeys(key(n-1), r.mr.LKey())
 			return wr
 		}
 		invalidate, write := r.request(10, driver.OpLocalInvalidate, 0), r.request(11, driver.OpWrite, 1)

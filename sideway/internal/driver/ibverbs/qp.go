@@ -21,8 +21,9 @@ import (
 )
 
 type qp struct {
-	sender C.struct_sw_sender
-	sendCQ *cq
+	sender  C.struct_sw_sender
+	classic C.struct_sw_sender // the same, without the ibv_wr_* calls
+	sendCQ  *cq
 	object[C.struct_sw_ibv_qp]
 	owner    owner
 	capacity qpstate.Capacity
@@ -56,6 +57,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 		return nil, err
 	}
 	q.sender.qp = addressOf(q.raw)
+	q.classic.qp = q.sender.qp
 	q.capacity = capacityFromC(attr.cap)
 	if config.Transport == qpstate.UD {
 		q.sender.datagram = 1

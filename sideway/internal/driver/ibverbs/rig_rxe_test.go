@@ -171,7 +171,7 @@ func (r *rig) request(id uint64, op driver.SendOp, sges int) driver.SendWR {
 
 func (r *rig) post(qp driver.QP, sges []driver.SGE, wrs ...driver.SendWR) {
 	r.t.Helper()
-	n, err := qp.PostSend(&driver.SendList{WRs: wrs, SGEs: sges})
+	n, err := qp.PostSend(&driver.SendList{WRs: wrs, SGEs: sges, Fits: true})
 	require.NoError(r.t, err)
 	require.Len(r.t, wrs, n)
 }

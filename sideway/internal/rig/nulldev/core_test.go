@@ -86,7 +86,7 @@ func (c *core) looped(extended bool) (driver.QP, driver.CQ) {
 }
 
 func writes(count int) *driver.SendList {
-	list := &driver.SendList{}
+	list := &driver.SendList{Fits: count <= 16}
 	for i := range count {
 		list.WRs = append(list.WRs, driver.SendWR{ID: uint64(i), Flags: driver.Signaled})
 	}
@@ -219,7 +219,7 @@ func TestExtendedQueuesCarryListsAndTakeWhatFits(t *testing.T) {
 			for count, length := range []uint32{0, 1, 11, 41} {
 				for _, flags := range []driver.SendFlags{0, driver.Inline} {
 					must(qp.PostRecv(&driver.RecvList{WRs: []driver.RecvWR{{ID: 5}}}))
-					must(qp.PostSend(&driver.SendList{SGEs: pieces, WRs: []driver.SendWR{{Op: driver.OpSendImm, Imm: 9, NumSGE: int32(count), Flags: flags}}}))
+					must(qp.PostSend(&driver.SendList{Fits: true, SGEs: pieces, WRs: []driver.SendWR{{Op: driver.OpSendImm, Imm: 9, NumSGE: int32(count), Flags: flags}}}))
 					require.Equal(t, 1, must(cq.Poll(done)))
 					require.Equal(t, []any{uint64(5), length, uint32(9)}, []any{done[0].ID, done[0].Len, done[0].Imm})
 				}
@@ -254,6 +254,7 @@ func TestBindThatIsNotTakenLeavesTheKey(t *testing.T) {
 	list := writes(17)
 	for i, key := range map[int]uint32{3: 1, 15: 2, 16: 3} {
 		list.WRs[i].Op, list.WRs[i].Bind = driver.OpBind, driver.Bind{MW: window.Handle(), RKey: key}
+		list.WRs[i].SetBindKeys(key-1, 0)
 	}
 	posted, err := qp.PostSend(list)
 	require.Equal(t, []any{16, syscall.ENOMEM}, []any{posted, err})

@@ -1,0 +1,53 @@
+package fastsync
+
+import (
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestMutexExcludes(t *testing.T) {
+	const goroutines, rounds = 8, 5000
+	var (
+		mu      Mutex
+		counter int
+		all     sync.WaitGroup
+	)
+	for range goroutines {
+		all.Go(func() {
+			for i := range rounds {
+				mu.Lock()
+				seen := counter
+				if i%500 == 0 {
+					runtime.Gosched()
+				}
+				counter = seen + 1
+				mu.Unlock()
+			}
+		})
+	}
+	all.Wait()
+	require.Equal(t, goroutines*rounds, counter)
+}
+
+func TestWaiterGoesBeforeTheFormerHolder(t *testing.T) {
+	var (
+		mu     Mutex
+		served atomic.Bool
+	)
+	mu.Lock()
+	go func() {
+		mu.Lock()
+		served.Store(true)
+		mu.Unlock()
+	}()
+	for mu.watched.Load() == 0 {
+		runtime.Gosched()
+	}
+	mu.Unlock()
+	mu.Lock()
+	require.True(t, served.Load())
+}
