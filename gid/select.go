@@ -21,7 +21,7 @@ const MaxSourceIndex = 255
 //  1. an entry whose interface is visible;
 //  2. with [ForPeer], the peer's own address, then its subnet, then its IP family;
 //  3. RoCE v2 to RoCE v1;
-//  4. IPv4, then routable IPv6, then link-local IPv6;
+//  4. a routable address to a link-local one, and then IPv4 to IPv6;
 //  5. the lowest port and index, which on InfiniBand is slot 0.
 //
 // The order of the table does not matter. When nothing passes, Select never falls back to slot 0:
@@ -55,25 +55,24 @@ func compare(a, b Entry, peer GID) int {
 }
 
 // rank scores e on each of Select's preferences; lower is better.
-func rank(e Entry, peer GID) [4]int {
+func rank(e Entry, peer GID) [5]int {
 	if e.Type == IB {
-		return [4]int{2} // all alike, so the slot decides
+		return [5]int{2} // all alike, so the slot decides
 	}
-	var hidden, version, scope int
+	var hidden, version, scope, family int
 	if e.Netdev == "" {
 		hidden = 1
 	}
 	if e.Type != RoCEv2 {
 		version = 1
 	}
-	switch {
-	case e.GID.IsIPv4():
-	case e.GID.IsLinkLocal():
-		scope = 2
-	default:
+	if e.GID.IsLinkLocal() {
 		scope = 1
 	}
-	return [4]int{hidden, distance(e, peer), version, scope}
+	if !e.GID.IsIPv4() {
+		family = 1
+	}
+	return [5]int{hidden, distance(e, peer), version, scope, family}
 }
 
 func distance(e Entry, peer GID) int {

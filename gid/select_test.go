@@ -135,3 +135,20 @@ func TestSlotThatNoAddressCanNameIsNotChosen(t *testing.T) {
 	_, err = table.Select(gid.AtIndex(256))
 	require.ErrorContains(t, err, "at index 256 and in a slot up to 255")
 }
+
+func TestLinkLocalComesLastInBothFamilies(t *testing.T) {
+	var table gid.Table
+	for i, address := range []string{"fe80::1", "169.254.3.4", "fd00::1", "192.0.2.1"} {
+		table = append(table, gid.Entry{Port: 1, Index: i, GID: gid.MustParse(address), Type: gid.RoCEv2})
+	}
+	for i := range table { // each is better than all before it
+		best, err := table[:i+1].Select()
+		require.NoError(t, err)
+		require.Equal(t, table[i], best)
+	}
+	for peer, want := range map[string]int{"198.51.100.1": 3, "169.254.9.9": 1, "fe80::2": 0} {
+		best, err := table.Select(gid.ForPeer(gid.MustParse(peer)))
+		require.NoError(t, err)
+		require.Equal(t, table[want], best)
+	}
+}

@@ -33,8 +33,8 @@ type Destination struct {
 // MulticastQPNum is the QP number of a Destination that is a multicast group.
 const MulticastQPNum qpstate.QPNum = 1<<24 - 1
 
-// CreateAH makes an address handle. An address without a port takes that of the first
-// active one. On RoCE this may block for a second while the peer's MAC address is found.
+// CreateAH makes an address handle. An address without a port takes the first active
+// one that can use it. On RoCE this may block for a second while the peer's MAC address is found.
 func (pd *PD) CreateAH(addr ah.Address) (*AH, error) {
 	return pd.createAH(addr, (*Device).resolveAddress)
 }
@@ -71,16 +71,7 @@ func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error
 	if err := addr.Validate(); err != nil {
 		return addr, err
 	}
-	port := addr.Port
-	if port == 0 {
-		if port, err = d.activePort(); err != nil {
-			return addr, err
-		}
-	}
-	err = d.withPort(port, func(p *portFacts) (err error) {
-		if err := p.checkActive(d.Name()); err != nil {
-			return err
-		}
+	err = d.withActivePort(addr.Port, func(p *portFacts) (err error) {
 		resolved, err = p.resolve(addr)
 		return err
 	})

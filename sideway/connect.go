@@ -21,8 +21,9 @@ const errUnprepared = cause("the QP has no address of its own yet; call Prepare 
 // preparation is what Prepare chose, and Connect must keep to.
 type preparation struct {
 	QPAddress
-	source gid.Entry
-	opts   ConnectOptions
+	source    gid.Entry // its Index may be out of date
+	pkeyIndex uint16
+	opts      ConnectOptions
 }
 
 // Prepare chooses the QP's port, source GID and first PSN, and returns the address to
@@ -56,14 +57,14 @@ func (qp *QP) Address() (QPAddress, error) {
 
 func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 	if qp.state != qpstate.Reset && qp.state != qpstate.Init {
-		return QPAddress{}, refusef(opPrepare, "QP %d is in %v; move it to RESET first", qp.num, qp.state)
+		return QPAddress{}, refusef(opPrepare, "QP %d is in %v; %s", qp.num, qp.state, qp.reuseRemedy())
 	}
 	prep, err := qp.plan(opts)
 	if err != nil {
 		return QPAddress{}, refuse(opPrepare, err)
 	}
 	next := qpstate.NewQueuePairAttribute()
-	steps := []qpstate.QueuePairAttribute{next.State(qpstate.Init).Port(prep.opts.Port).PKeyIndex(opts.PKeyIndex)}
+	steps := []qpstate.QueuePairAttribute{next.State(qpstate.Init).Port(prep.source.Port).PKeyIndex(prep.pkeyIndex)}
 	if qp.transport == qpstate.UD {
 		steps[0] = steps[0].QKey(prep.QKey)
 		steps = append(steps, next.State(qpstate.RTR), next.State(qpstate.RTS).SQPSN(prep.PSN))
@@ -79,14 +80,17 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 
 func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 	dev := qp.pd.dev
-	if opts.Port = cmp.Or(opts.Port, qp.life.port); opts.Port == 0 {
-		if opts.Port, err = dev.activePort(); err != nil {
-			return nil, err
-		}
+	// A QP stays on its port, unless an earlier Prepare was free to choose that.
+	former := qp.life.prepped
+	if former != nil {
+		opts.Port = cmp.Or(opts.Port, former.opts.Port)
+	} else {
+		opts.Port = cmp.Or(opts.Port, qp.life.port)
 	}
-	err = dev.withPort(opts.Port, func(p *portFacts) (err error) {
-		if err = p.checkActive(dev.Name()); err == nil {
-			prep, err = p.localAddress(opts.GIDFilters)
+	err = dev.withActivePort(opts.Port, func(p *portFacts) (err error) {
+		prep, err = p.localAddress(opts.GIDFilters)
+		if err == nil {
+			prep.pkeyIndex, err = dev.choosePKeyIndex(p, &opts)
 		}
 		return err
 	})
@@ -95,7 +99,7 @@ func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 	}
 	prep.opts, prep.Transport, prep.QPNum = opts, qp.transport, qp.num
 	psn := qpstate.RandomPSN()
-	if former := qp.life.prepped; former != nil {
+	if former != nil {
 		psn = former.PSN
 	}
 	prep.PSN = valueOr(opts.PSN, psn)
@@ -150,7 +154,7 @@ func (qp *QP) connect(peer QPAddress) error {
 	case err != nil:
 		return refuse(opConnect, err)
 	case qp.state != qpstate.Init:
-		return refusef(opConnect, "QP %d is in %v, not in INIT; to connect again, move it to RESET and Prepare it", qp.num, qp.state)
+		return refusef(opConnect, "QP %d is in %v, not in INIT; %s", qp.num, qp.state, qp.reuseRemedy())
 	case !peer.MTU.Valid():
 		return refusef(opConnect, "the peer's address has no valid MTU; pass what its Prepare returned")
 	}
@@ -199,7 +203,7 @@ func (qp *QP) pathTo(peer QPAddress) (addr ah.Address, err error) {
 	case peer.QPNum == 0 || peer.QPNum > MulticastQPNum:
 		return addr, fmt.Errorf("the peer's QP number is %d, but must be from 1 to 2^24-1", peer.QPNum)
 	}
-	err = qp.pd.dev.withPort(prep.opts.Port, func(p *portFacts) (err error) {
+	err = qp.pd.dev.withPort(prep.source.Port, func(p *portFacts) (err error) {
 		addr, err = prep.pathTo(p, peer, &prep.opts)
 		return err
 	})
@@ -212,7 +216,11 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 	sameSubnet := peer.GID.IsZero() || [8]byte(peer.GID[:8]) == [8]byte(prep.GID[:8])
 	wantsHeader := opts.TrafficClass != 0 || opts.FlowLabel != 0 || opts.HopLimit != 0
 	if p.LinkLayer == Ethernet || p.GRHRequired || !sameSubnet || wantsHeader {
-		b = b.SourceGID(prep.source).DestGID(peer.GID).TrafficClass(opts.TrafficClass).FlowLabel(opts.FlowLabel)
+		source, err := p.findAgain(prep.source)
+		if err != nil {
+			return ah.Address{}, err
+		}
+		b = b.SourceGID(source).DestGID(peer.GID).TrafficClass(opts.TrafficClass).FlowLabel(opts.FlowLabel)
 		if peer.GIDType != gid.IB {
 			b = b.DestGIDType(peer.GIDType)
 		}
@@ -225,6 +233,19 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 		return addr, err
 	}
 	return p.resolve(addr)
+}
+
+// findAgain returns the slot that holds an address now. The kernel gives an address that
+// is removed and added again another slot, if some QP still uses the old one.
+func (p *portFacts) findAgain(source gid.Entry) (gid.Entry, error) {
+	for _, e := range p.gids {
+		isSame := e.GID == source.GID && e.Type == source.Type
+		if isSame && (e.Index == source.Index || e.Netdev == source.Netdev) {
+			return e, nil
+		}
+	}
+	return source, fmt.Errorf("the GID table has changed: port %d no longer has %v, which Prepare chose; add that address again, "+
+		"or Prepare again and tell the peer; filled slots: %v", p.Num, source.GID, p.gids)
 }
 
 // ConnectPair connects two RC or UC queue pairs of this process to each other, from

@@ -22,11 +22,15 @@ const (
 type ConnectOptions struct {
 	// Access is what the peer may do through this QP, to memory that allows it too. By default, nothing.
 	Access Access
-	// Port is by default the first active one.
+	// Port is by default the first active one that has a GID which passes GIDFilters.
 	Port uint8
 	// GIDFilters narrow the choice of the source GID, as for gid.Table.Select.
 	GIDFilters []gid.Filter
-	// PKeyIndex chooses the partition.
+	// PKey chooses an InfiniBand partition by its key, with or without the membership bit.
+	// By default it is the one at index 0; but where the port is only a limited member of
+	// that, it is the first of which the port is a full member, if there is one.
+	PKey PKey
+	// PKeyIndex, unless it is 0, chooses the partition by its place in the port's table instead.
 	PKeyIndex uint16
 	// MTU is an upper bound: the path MTU is the smallest of both sides' bounds and their ports'
 	// active MTUs. One above the port's is no error, so one setting serves every machine.

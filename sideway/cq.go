@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"sync/atomic"
+	"time"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -31,6 +32,7 @@ type CQ struct {
 
 	bell          bell
 	onNotify      func()
+	pollTimer     *time.Timer        // stands in for the notification on a device that has none
 	channel       *CompletionChannel // nil on the device's own
 	place         *list.Element      // guarded by channel.mu
 	timestamps    bool
@@ -143,6 +145,10 @@ func (cq *CQ) Arm() error {
 }
 
 func (cq *CQ) armLocked() error {
+	if cq.pollTimer != nil {
+		cq.pollTimer.Reset(pollInterval)
+		return nil
+	}
 	if err := cq.poller.Arm(cq.solicitedOnly); err != nil {
 		return cq.dev.failed("arm CQ", err, "", nil)
 	}

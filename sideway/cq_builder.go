@@ -2,12 +2,20 @@ package sideway
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
+	"math"
+	"syscall"
+	"time"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-const defaultCQEntries = 256
+const (
+	defaultCQEntries = 256
+	// pollInterval is how often a waiter polls a CQ that cannot announce its completions.
+	pollInterval = time.Millisecond
+)
 
 // CQBuilder describes a completion queue. It is a value: each setter returns a changed
 // copy, and a wrong value is reported by Build.
@@ -113,15 +121,22 @@ func (b CQBuilder) Build() (*CQ, error) {
 
 	cq := &CQ{dev: dev, channel: b.channel, timestamps: b.timestamps, solicitedOnly: b.solicitedOnly, onNotify: b.onNotify}
 	cq.bell.init()
-	drv, err := dev.drv.CreateCQ(driver.CQConfig{
-		Entries:    b.entries,
+	cfg := driver.CQConfig{
+		Entries:    dev.withRoomForRounding(b.entries),
 		Channel:    ch.drv,
 		Vector:     b.vector,
 		Extended:   b.extended || b.timestamps,
 		Timestamps: b.timestamps,
 		Notify:     cq.notify,
 		OnEvent:    cq.onEvent,
-	})
+	}
+	drv, err := dev.drv.CreateCQ(cfg)
+	if dev.quirks.MayLackChannels && errors.Is(err, syscall.EOPNOTSUPP) {
+		cfg.Channel = nil
+		drv, err = dev.drv.CreateCQ(cfg)
+		cq.pollTimer = time.AfterFunc(math.MaxInt64, cq.notify)
+		cq.pollTimer.Stop()
+	}
 	if err != nil {
 		sent := fmt.Sprintf("%d entries, vector %d, extended %t, timestamps %t", b.entries, b.vector, b.extended, b.timestamps)
 		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
@@ -133,6 +148,15 @@ func (b CQBuilder) Build() (*CQ, error) {
 		cq.channel.add(cq)
 	}
 	return cq, nil
+}
+
+// withRoomForRounding returns the size to make a CQ. Devices round the depths of a QP up, to
+// a power of two and to a minimum. A CQ that cannot grow later needs that room from the start.
+func (d *Device) withRoomForRounding(entries int) int {
+	if !d.quirks.NoCQResize {
+		return entries
+	}
+	return min(max(2*entries, defaultCQEntries), d.attrs.Limits.MaxCQEntries)
 }
 
 func (b CQBuilder) check() problems {

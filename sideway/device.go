@@ -1,8 +1,10 @@
 package sideway
 
 import (
+	"errors"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -17,6 +19,7 @@ type Device struct {
 	info   DeviceInfo
 	attrs  DeviceAttributes
 	quirks driver.Quirks
+	opener credentials
 	inline inlineLimit
 	ports  portCache
 	events eventQueue
@@ -81,7 +84,7 @@ type Features struct {
 }
 
 func openDriver(name string, open driver.Opener) (*Device, error) {
-	d := &Device{}
+	d := &Device{opener: currentCredentials()}
 	d.tree.changed.L = &d.tree.mu
 	d.events.bell.init()
 	drv, err := open(d.onEvent)
@@ -149,5 +152,8 @@ func (d *Device) closeDriver(k kind, drv driver.Object, likely hints) error {
 
 // failed makes the DriverError of a call on this device.
 func (d *Device) failed(op string, err error, sent string, likely hints) error {
+	if errors.Is(err, syscall.EACCES) && likely[syscall.EACCES] == "" {
+		likely = hints{syscall.EACCES: d.credentialsHint()}
+	}
 	return driverError(d.Name(), op, err, sent, likely)
 }

@@ -163,6 +163,7 @@ var generalHints = hints{
 	syscall.ENODEV:     "the device or its network interface is gone; see `rdma link`",
 	syscall.EOPNOTSUPP: "this device, its provider or this version of rdma-core lacks the feature",
 	syscall.EMFILE:     "the process is out of file descriptors; raise `ulimit -n`",
+	syscall.ENFILE:     "the system is out of open files; raise `sysctl fs.file-max`",
 	syscall.ENOMEM:     "the device or the process is out of resources; close objects that are not needed",
 	syscall.EAGAIN:     "the RDMA cgroup's limit may be reached; see rdma.max",
 }

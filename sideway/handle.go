@@ -42,7 +42,7 @@ func (h handle) lock(op string) error {
 	}
 	if h.epoch != h.qp.life.epoch {
 		h.qp.unlock()
-		return refusef(op, "the handle is %w: QP %d has been through RESET since; go on from the handle that ToReset returned", ErrStale, h.qp.num)
+		return refusef(op, "the handle is %w: QP %d has been through RESET since; go on from the handle that ToReset returned, or get a new one with As", ErrStale, h.qp.num)
 	}
 	return nil
 }
@@ -70,10 +70,10 @@ func (h handle) advance(t qpstate.Transition, err error) (handle, error) {
 	return h.in(opModify, t.From(), func() error { return h.qp.apply(t) })
 }
 
-// fall moves the QP to ERR or RESET, which any handle may do.
+// fall moves the QP to ERR or RESET, which a handle may do whatever its state.
 func (h handle) fall(to qpstate.State) (handle, error) {
 	qp := h.qp
-	if err := qp.lock(opModify); err != nil {
+	if err := h.lock(opModify); err != nil {
 		return handle{}, err
 	}
 	defer qp.unlock()
@@ -84,6 +84,7 @@ func (h handle) fall(to qpstate.State) (handle, error) {
 }
 
 // Drain takes the QP to ERR, and returns once the device can touch none of its buffers; see QP.Drain.
+// A handle from before a RESET is refused with ErrStale.
 func (h handle) Drain(ctx context.Context) error { return h.drain(ctx) }
 
 func (h handle) prepare(opts ConnectOptions) (next handle, addr QPAddress, err error) {

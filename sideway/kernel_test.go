@@ -6,7 +6,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"os"
-	"os/exec"
 	"syscall"
 	"testing"
 	"unsafe"
@@ -87,11 +86,7 @@ func TestOpenPassesOverADeviceThatIsDownAndExplainsAHiddenOne(t *testing.T) {
 }
 
 func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
-	const child = "SIDEWAY_TEST_CHILD"
-	if os.Getenv(child) == "" {
-		cmd := exec.Command(os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
-		cmd.Env = append(os.Environ(), child+"=1")
-		require.Contains(t, rxetest.StartCommand(t, cmd).Wait(), "--- PASS")
+	if !inOwnProcess(t) {
 		return
 	}
 	pd := must(sidewaytest.Open(t).AllocPD())

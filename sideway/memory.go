@@ -8,6 +8,7 @@ import (
 // memory is what AllocMR registers.
 type memory struct {
 	bytes   []byte
+	mapped  int    // the length of the whole pages under bytes, if they are huge ones
 	retire  func() // after Close, when callers may still hold the bytes
 	discard func() // when no caller has seen them
 }

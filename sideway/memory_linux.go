@@ -40,6 +40,7 @@ func allocHugeMemory(size int) (memory, error) {
 	if err != nil {
 		return memory{}, fmt.Errorf("the system cannot give %d huge pages of 2 MiB: %w; reserve more with `sysctl vm.nr_hugepages`", pages, err)
 	}
+	mem.mapped = int(pages * hugePage)
 	return mem, nil
 }
 

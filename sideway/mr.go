@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"os"
 	"runtime"
 	"sync"
 	"sync/atomic"
@@ -80,6 +81,9 @@ func (pd *PD) AllocMR(size int, access Access) (*MR, error) {
 
 // AllocHugeMR is AllocMR on the system's huge pages, which spare the device address
 // translations in a large pool. They must have been reserved (vm.nr_hugepages). Linux only.
+//
+// With RDMAV_FORK_SAFE set, only whole pages can be registered, so the key also reaches the
+// unused rest of the last one.
 func (pd *PD) AllocHugeMR(size int, access Access) (*MR, error) {
 	return pd.allocMR(size, access, allocHugeMemory)
 }
@@ -108,6 +112,14 @@ func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, err
 	}
 	cfg := driver.MRConfig{Addr: unsafe.Pointer(&mem.bytes[0]), Len: size, Access: access}
 	mr, err := pd.register(op, cfg, allocated, mem.retire)
+	if errors.Is(err, syscall.EINVAL) && mem.mapped > size {
+		// In fork-safe mode libibverbs calls madvise on the range, which fails on part of a huge page.
+		cfg.Len = mem.mapped
+		mr, err = pd.register(op, cfg, allocated, mem.retire)
+		if err == nil {
+			mr.length, mr.bytes = size, mem.bytes
+		}
+	}
 	if err != nil {
 		mem.discard()
 	}
@@ -232,6 +244,10 @@ func registerHints(cfg driver.MRConfig) hints {
 	}
 	likely := lockedMemoryHints(fmt.Sprintf("%d bytes", cfg.Len))
 	likely[syscall.EFAULT] = "the memory is not mapped, is read-only though LocalWrite was asked for, or is a file's that cannot be pinned"
+	if os.Getenv("RDMAV_FORK_SAFE") != "" || os.Getenv("IBV_FORK_SAFE") != "" {
+		likely[syscall.EINVAL] = "RDMAV_FORK_SAFE is set, which refuses part of a huge page; if the memory is on huge pages, " +
+			"register whole ones or set RDMAV_HUGEPAGES_SAFE=1"
+	}
 	return likely
 }
 
@@ -274,6 +290,6 @@ func (mr *MR) Raw() (unsafe.Pointer, error) { return mr.object().raw() }
 // Close deregisters the region. Once it returns the device no longer touches the memory,
 // and a request that is still posted on it fails. The keys of its windows are revoked.
 //
-// Take receives back first, with QP.Drain or QP.Close: a NIC that carries small messages
-// in their completions may not notice that a posted buffer's region is gone.
+// The remote key is dead from then on. mlx5 would give the same key to the next region, so
+// there it is held back until 256 more have been closed; docs/memory.md has the limits.
 func (mr *MR) Close() error { return mr.object().close() }

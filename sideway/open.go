@@ -1,9 +1,11 @@
 package sideway
 
 import (
+	stderrors "errors"
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 
 	"github.com/pkg/errors"
 
@@ -58,7 +60,8 @@ func Devices() ([]DeviceInfo, error) {
 
 func noDevice(why error) error {
 	if ibverbs.Exhausted(why) { // there may well be one, so nobody should fall back
-		return errors.Wrap(why, "sideway: cannot look for devices")
+		errno, _ := stderrors.AsType[syscall.Errno](why)
+		return errors.WithStack(fmt.Errorf("sideway: cannot look for devices: %w: %s", why, generalHints[errno]))
 	}
 	return errors.WithStack(fmt.Errorf("sideway: %w: %w; to run without one, set %s=%s", ErrNoDevice, why, DeviceEnv, SoftDevice))
 }
@@ -88,6 +91,9 @@ func Open(name string) (*Device, error) {
 func findDevice(name string) (string, error) {
 	op := fmt.Sprintf("open device %q", name)
 	found, err := ibverbs.List()
+	if ibverbs.Exhausted(err) {
+		return "", noDevice(err)
+	}
 	if len(found) == 0 {
 		return "", refusef(op, "%w; the only device here is %s", err, SoftDevice)
 	}
@@ -120,10 +126,14 @@ func openFirstActive() (*Device, error) {
 	for _, info := range infos {
 		dev, err := openDriver(info.Name, ibverbs.Opener(info.Name))
 		if err == nil {
-			if _, err = dev.activePort(); err == nil {
+			err = dev.withActivePort(0, func(*portFacts) error { return nil })
+			if err == nil {
 				return dev, nil
 			}
 			reasons = reasons.with(dev.Close())
+		}
+		if ibverbs.Exhausted(err) { // this may be the right device, so do not settle for the next
+			return nil, err
 		}
 		reasons = reasons.with(err)
 	}

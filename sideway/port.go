@@ -1,6 +1,7 @@
 package sideway
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -58,8 +59,8 @@ func (l LinkLayer) String() string {
 // MarshalText gives the link layer's name.
 func (l LinkLayer) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
 
-// PKey is a partition key. Its top bit marks full membership.
-type PKey uint16
+// largestMessage is the most that the transport allows.
+const largestMessage = 1 << 31
 
 // PortAttributes are the facts of a port at one moment.
 type PortAttributes struct {
@@ -69,7 +70,7 @@ type PortAttributes struct {
 	GRHRequired    bool // every address needs a GID, even on InfiniBand
 	MaxMTU         mtu.MTU
 	ActiveMTU      mtu.MTU
-	MaxMessageSize int64  // bytes in one request
+	MaxMessageSize int64  // bytes in one request; 2 GiB where the device does not say
 	LID            ah.LID // 0 on Ethernet
 	SMLID          ah.LID // of the subnet manager
 	LMC            uint8  // low LID bits that select a path
@@ -115,7 +116,7 @@ func (d *Device) QueryPort(port uint8) (PortAttributes, error) {
 		GRHRequired:    raw.GRHRequired,
 		MaxMTU:         raw.MaxMTU,
 		ActiveMTU:      raw.ActiveMTU,
-		MaxMessageSize: raw.MaxMessageSize,
+		MaxMessageSize: cmp.Or(raw.MaxMessageSize, largestMessage),
 		LID:            raw.LID,
 		SMLID:          raw.SMLID,
 		LMC:            raw.LMC,
@@ -174,28 +175,6 @@ func addSubnets(table gid.Table) {
 	}
 }
 
-// QueryPKeys returns a port's partition keys. A QP's PKeyIndex is an index into them.
-func (d *Device) QueryPKeys(port uint8) ([]PKey, error) {
-	const op = "query P_Keys"
-	if err := d.enterPort(op, port); err != nil {
-		return nil, err
-	}
-	defer d.obj.leave()
-	attrs, err := d.QueryPort(port)
-	if err != nil {
-		return nil, err
-	}
-	keys := make([]PKey, attrs.PKeyTableLen)
-	for i := range keys {
-		key, err := d.drv.QueryPKey(port, i)
-		if err != nil {
-			return nil, d.failed(op, err, fmt.Sprintf("port %d, index %d", port, i), nil)
-		}
-		keys[i] = PKey(key)
-	}
-	return keys, nil
-}
-
 // QueryCounters returns a port's standard and vendor counters, under their sysfs names.
 func (d *Device) QueryCounters(port uint8) (map[string]uint64, error) {
 	const op = "query counters"
@@ -230,15 +209,36 @@ func (d *Device) checkPortNum(port uint8) error {
 	return nil
 }
 
-// activePort returns the first port that is active, or the state of each.
-func (d *Device) activePort() (uint8, error) {
+// withActivePort runs check on the given port, which must be active. For port 0, it tries the
+// active ports in order until one passes, and otherwise gives the reason of each.
+func (d *Device) withActivePort(port uint8, check func(*portFacts) error) error {
+	anyActive := false
+	checkActive := func(p *portFacts) error {
+		if err := p.checkActive(d.Name()); err != nil {
+			return err
+		}
+		anyActive = true
+		return check(p)
+	}
+	if port != 0 {
+		return d.withPort(port, checkActive)
+	}
 	var reasons problems
 	for i := range d.attrs.Ports {
-		err := d.withPort(i+1, func(p *portFacts) error { return p.checkActive(d.Name()) })
+		err := d.withPort(i+1, checkActive)
 		if err == nil {
-			return i + 1, nil
+			return nil
 		}
 		reasons = reasons.with(err)
 	}
-	return 0, fmt.Errorf("no port is active: %w", reasons)
+	switch {
+	case !anyActive:
+		return fmt.Errorf("no port is active: %w", reasons)
+	case len(reasons) == 1:
+		return reasons[0]
+	}
+	for i, reason := range reasons {
+		reasons[i] = fmt.Errorf("[port %d] %w", i+1, reason)
+	}
+	return fmt.Errorf("no port will do: %w", reasons)
 }

@@ -14,8 +14,9 @@ const portFactsLife = time.Second
 // portFacts are what values are held against before they go to the device. They are never changed.
 type portFacts struct {
 	PortAttributes
-	gids gid.Table
-	read time.Time
+	gids             gid.Table
+	defaultPKeyIndex uint16
+	read             time.Time
 }
 
 // portCache spares each transition the queries that would double its cost.
@@ -60,6 +61,10 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 	if facts != nil && time.Since(facts.read) < portFactsLife && check(facts) == nil {
 		return nil
 	}
+	if err := d.obj.enter("query port"); err != nil {
+		return err
+	}
+	defer d.obj.leave()
 	attrs, err := d.QueryPort(port)
 	if err != nil {
 		return err
@@ -68,7 +73,7 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 	if err != nil {
 		return err
 	}
-	facts = &portFacts{PortAttributes: attrs, gids: gids, read: time.Now()}
+	facts = &portFacts{PortAttributes: attrs, gids: gids, defaultPKeyIndex: d.defaultPKeyIndex(&attrs), read: time.Now()}
 	d.ports.put(facts, changes)
 	return check(facts)
 }

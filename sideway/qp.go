@@ -42,6 +42,7 @@ type life struct {
 	port    uint8
 	qkey    qpstate.QKey
 	prepped *preparation
+	sent    qpstate.Attributes // the answer to Query on a device that has none
 }
 
 func (qp *QP) init(drv driver.QP) {
@@ -51,6 +52,9 @@ func (qp *QP) init(drv driver.QP) {
 	}
 	if splitsReads(&qp.pd.dev.quirks, qp.transport) {
 		c.MaxSendWR /= 2
+	}
+	if qp.pd.dev.quirks.IgnoresInline {
+		c.MaxInlineData = 0
 	}
 	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
 	qp.send = sendQueue{sender: drv, pollingSender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
@@ -91,6 +95,7 @@ func (qp *QP) Num() qpstate.QPNum {
 func (qp *QP) Transport() qpstate.Transport { return qp.transport }
 
 // Capacity returns the sizes that the device granted, which are at least those asked for.
+// The exception is MaxInlineData, which is 0 on a device that cannot send inline.
 func (qp *QP) Capacity() qpstate.Capacity {
 	if qp == nil {
 		return qpstate.Capacity{}
@@ -131,12 +136,18 @@ func (qp *QP) handle() handle {
 }
 
 // Query asks the device for the QP's state and attributes. Devices may round read depths up.
+// Where the device cannot be asked, as on MANA, Query and QueryState give what was last set.
 func (qp *QP) Query() (qpstate.Attributes, error) {
 	const op = "query QP"
 	if err := qp.lock(op); err != nil {
 		return qpstate.Attributes{}, err
 	}
 	defer qp.unlock()
+	if qp.pd.dev.quirks.NoQPQuery {
+		attrs := qp.life.sent
+		attrs.State, attrs.Capacity = qp.state, qp.capacity
+		return attrs, nil
+	}
 	attrs, err := qp.drv.Query()
 	if err != nil {
 		return qpstate.Attributes{}, qp.pd.dev.failed(op, err, "", nil)
@@ -159,6 +170,9 @@ func (qp *QP) QueryState() (qpstate.State, error) {
 }
 
 func (qp *QP) refreshState() error {
+	if qp.pd.dev.quirks.NoQPQuery {
+		return nil
+	}
 	state, err := qp.drv.QueryState()
 	if err != nil {
 		return qp.pd.dev.failed("query QP", err, "", nil)

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"sort"
 	"syscall"
 
 	"github.com/rdma/rdma/qpstate"
@@ -231,7 +230,7 @@ func (b QPBuilder) createHints(cfg driver.QPConfig, err error) hints {
 	if !errors.Is(err, syscall.EINVAL) {
 		return likely
 	}
-	cfg.OnEvent = func(driver.EventType) {}
+	cfg.OnEvent = ignoreEvent
 	c := &cfg.Capacity
 	for _, field := range []struct {
 		setter string
@@ -245,13 +244,13 @@ func (b QPBuilder) createHints(cfg driver.QPConfig, err error) hints {
 		{"MaxRecvWR", &c.MaxRecvWR, 1},
 	} {
 		asked := *field.value
-		refused := func(value int) bool {
+		try := func(value int) error {
 			*field.value = value
-			qp, err := b.pd.drv.CreateQP(cfg)
-			return err != nil || qp.Close() != nil
+			return tryQP(b.pd.drv, cfg)
 		}
-		if asked > field.least && !refused(field.least) {
-			if most := sort.Search(asked+1, func(v int) bool { return v > field.least && refused(v) }) - 1; most < asked {
+		if asked > field.least && try(field.least) == nil {
+			most, err := largestAccepted(field.least, asked, try)
+			if err == nil && most < asked {
 				likely[syscall.EINVAL] = fmt.Sprintf("%s is %d, but the device takes at most %d for such a QP", field.setter, asked, most)
 			}
 			break

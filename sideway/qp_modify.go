@@ -67,24 +67,37 @@ func (qp *QP) inState(check func(qpstate.State) error) error {
 func (qp *QP) expectState(what string, want qpstate.State) error {
 	return qp.inState(func(state qpstate.State) error {
 		if state != want {
-			return fmt.Errorf("the %s is %w: it is for %v, but QP %d is in %v; %s", what, ErrStale, want, qp.num, state, stateRemedy(state))
+			return fmt.Errorf("the %s is %w: it is for %v, but QP %d is in %v; %s", what, ErrStale, want, qp.num, state, qp.stateRemedy(state))
 		}
 		return nil
 	})
 }
 
-func stateRemedy(state qpstate.State) string {
+func (qp *QP) stateRemedy(state qpstate.State) string {
 	switch state {
 	case qpstate.Err:
-		return "its first failed completion tells why; move it to RESET to use it again"
+		return "its first failed completion tells why; " + qp.reuseRemedy()
 	case qpstate.SQE:
 		return "a send has failed; move it from SQE to RTS to go on"
 	}
 	return "go on from that state"
 }
 
+const noReuse = "this device cannot use a QP again after RESET, so close it and build another"
+
+// reuseRemedy says how to start again.
+func (qp *QP) reuseRemedy() string {
+	if qp.pd.dev.quirks.NoInitAfterReset {
+		return noReuse
+	}
+	return "to use it again, move it to RESET first"
+}
+
 // apply takes a transition that suits the QP's state through the device's facts, and to the device.
 func (qp *QP) apply(t qpstate.Transition) error {
+	if t.From() == qpstate.Reset && t.To() == qpstate.Reset {
+		return nil // there is nothing to undo, and some devices would refuse INIT afterwards
+	}
 	attrs, mask := t.Attributes(), t.Mask()
 	path, err := qp.checkFacts(&attrs, mask)
 	if err != nil {
@@ -115,6 +128,7 @@ func (qp *QP) apply(t qpstate.Transition) error {
 
 func (qp *QP) remember(attrs *qpstate.Attributes, mask qpstate.Mask, path sendPath) {
 	qp.send.path = path
+	qp.life.sent = qp.life.sent.Merge(*attrs, mask)
 	if mask&qpstate.MaskPort != 0 {
 		qp.life.port = attrs.Port
 	}
@@ -133,7 +147,9 @@ func (qp *QP) modifyHints(t qpstate.Transition, attrs *qpstate.Attributes) hints
 	}
 	switch {
 	case qp.refreshState() == nil && qp.state != t.From():
-		likely[syscall.EINVAL] = fmt.Sprintf("the QP had left %v for %v on its own; %s", t.From(), qp.state, stateRemedy(qp.state))
+		likely[syscall.EINVAL] = fmt.Sprintf("the QP had left %v for %v on its own; %s", t.From(), qp.state, qp.stateRemedy(qp.state))
+	case t.From() == qpstate.Reset && qp.life.epoch > 0 && qp.pd.dev.quirks.NoInitAfterReset:
+		likely[syscall.EINVAL] = noReuse
 	case t.From() == qpstate.SQD:
 		likely[syscall.EINVAL] = "the send queue may still be draining; call WaitPaused first"
 	case t.To() == qpstate.SQD:

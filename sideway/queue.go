@@ -142,5 +142,5 @@ func (q *workQueue) driverRefused(op string, err error) error {
 	if errors.Is(err, syscall.ENOMEM) {
 		return fmt.Errorf("sideway: cannot %s: the %w at %d requests; poll completions first, or build it deeper", op, ErrQueueFull, q.depth)
 	}
-	return explain(&DriverError{Op: op, Device: q.pd.dev.Name(), Err: err}, nil)
+	return q.pd.dev.failed(op, err, "", nil)
 }

@@ -23,7 +23,7 @@ func List() ([]driver.DeviceInfo, error) {
 	var infos []driver.DeviceInfo
 	err := withDevices(func(devices []*C.struct_sw_ibv_device) error {
 		if len(devices) == 0 {
-			return thisHost.whyNone(nil)
+			return thisHost().whyNone(nil)
 		}
 		for _, raw := range devices {
 			infos = append(infos, describe(raw))
@@ -44,11 +44,11 @@ func Opener(name string) driver.Opener {
 					continue
 				}
 				if d.context, err = C.sw_open_device(raw); d.context == nil {
-					return thisHost.whyNotOpened(name, refusal(err))
+					return thisHost().whyNotOpened(name, refusal(err))
 				}
 				return nil
 			}
-			return thisHost.whyUnlisted(name, len(devices))
+			return thisHost().whyUnlisted(name, len(devices))
 		})
 		if err != nil {
 			return nil, err
@@ -59,25 +59,6 @@ func Opener(name string) driver.Opener {
 		}
 		return d, nil
 	}
-}
-
-// withDevices lends the library's device list to use.
-func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
-	if err := loadVerbs(); Exhausted(err) {
-		return err
-	} else if err != nil {
-		return thisHost.whyNone(err)
-	}
-	var count C.int
-	list, err := C.sw_get_device_list(&count)
-	if list == nil {
-		if Exhausted(err) {
-			return err
-		}
-		return use(nil) // how the library says that the kernel lacks something
-	}
-	defer C.sw_free_device_list(list)
-	return use(unsafe.Slice(list, count))
 }
 
 func describe(raw *C.struct_sw_ibv_device) driver.DeviceInfo {

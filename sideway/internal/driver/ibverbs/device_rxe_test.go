@@ -228,7 +228,7 @@ func TestPortThatGoesDownIsReportedAndADeletedDeviceIsUnknown(t *testing.T) {
 func TestMissingNodeIsNamedAndHidesNoOtherDevice(t *testing.T) {
 	link := rxetest.NewLink(t)
 	hide := func(name string) {
-		node := "/dev/infiniband/" + thisHost.nodeName(name)
+		node := "/dev/infiniband/" + thisHost().nodeName(name)
 		require.NoError(t, os.Rename(node, node+".hidden"))
 		t.Cleanup(func() { require.NoError(t, os.Rename(node+".hidden", node)) })
 	}

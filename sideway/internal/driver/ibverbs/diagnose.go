@@ -3,6 +3,7 @@
 package ibverbs
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -14,14 +15,32 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// host is the root of a machine's /sys and /dev. libibverbs leaves out every device that
-// it cannot use and gives no reason, so we look for the reason there.
-type host string
+// host is where a machine shows its devices. libibverbs leaves out every device that it
+// cannot use and gives no reason, so we look for the reason there.
+type host struct {
+	sys       string
+	dev       string
+	providers func() (providers, error)
+}
 
-const thisHost host = "/"
+// thisHost finds sysfs where libibverbs does.
+func thisHost() host {
+	return host{sys: cmp.Or(os.Getenv("SYSFS_PATH"), "/sys"), dev: "/dev", providers: loadProviders}
+}
 
-func (h host) path(name ...string) string {
-	return filepath.Join(append([]string{string(h)}, name...)...)
+// class returns a path under /sys/class.
+func (h host) class(name ...string) string {
+	return filepath.Join(append([]string{h.sys, "class"}, name...)...)
+}
+
+// countOffered returns how many devices the kernel offers to programs. Its error is a shortage.
+func (h host) countOffered() (int, error) {
+	entries, err := os.ReadDir(h.class("infiniband_verbs"))
+	if Exhausted(err) {
+		return 0, errnoIn(err)
+	}
+	isOther := func(entry os.DirEntry) bool { return !strings.HasPrefix(entry.Name(), "uverbs") }
+	return len(slices.DeleteFunc(entries, isOther)), nil
 }
 
 // whyNone explains an empty list. library is why libibverbs did not load, if it did not.
@@ -30,14 +49,22 @@ func (h host) whyNone(library error) error {
 	if library != nil {
 		reasons = append(reasons, library.Error())
 	}
-	devices, err := os.ReadDir(h.path("sys/class/infiniband"))
+	devices, err := os.ReadDir(h.class("infiniband"))
 	switch {
+	case Exhausted(err):
+		return errnoIn(err)
+	case errors.Is(err, os.ErrPermission):
+		reasons = append(reasons, fmt.Sprintf("the kernel's devices cannot be seen (%v): allow this process to read that folder", err))
 	case err != nil:
 		reasons = append(reasons, "the kernel has no RDMA support loaded: load the NIC's RDMA driver with modprobe, or rdma_rxe for Soft-RoCE")
 	case len(devices) == 0:
 		reasons = append(reasons, "the kernel has no RDMA device: load the NIC's RDMA driver, or add Soft-RoCE with `rdma link add rxe0 type rxe netdev INTERFACE`")
 	case library == nil:
-		reasons = append(reasons, h.whyHidden(devices[0].Name()).Error())
+		why := h.whyHidden(devices[0].Name())
+		if Exhausted(why) {
+			return why
+		}
+		reasons = append(reasons, why.Error())
 		if len(devices) > 1 {
 			reasons[0] += fmt.Sprintf(" (the first of %d unusable devices)", len(devices))
 		}
@@ -48,10 +75,11 @@ func (h host) whyNone(library error) error {
 // WhyUnlisted explains why List lacks a device that the kernel has. It returns nil if the
 // kernel has none of that name.
 func WhyUnlisted(name string) error {
-	if !thisHost.has(name) {
+	h := thisHost()
+	if !h.has(name) {
 		return nil
 	}
-	return thisHost.whyHidden(name)
+	return h.whyHidden(name)
 }
 
 // whyUnlisted explains why a list of some length lacks a name.
@@ -67,7 +95,7 @@ func (h host) whyUnlisted(name string, listed int) error {
 
 // has reports whether sysfs shows the device. The name is the user's, so it goes into no path.
 func (h host) has(name string) bool {
-	devices, _ := os.ReadDir(h.path("sys/class/infiniband"))
+	devices, _ := os.ReadDir(h.class("infiniband"))
 	return slices.ContainsFunc(devices, func(device os.DirEntry) bool { return device.Name() == name })
 }
 
@@ -77,8 +105,19 @@ func (h host) whyHidden(name string) error {
 		return err
 	}
 	kind := ""
-	if link, err := os.Readlink(h.path("sys/class/infiniband", name, "device/driver")); err == nil {
+	if link, err := os.Readlink(h.class("infiniband", name, "device/driver")); err == nil {
 		kind = " (driver " + filepath.Base(link) + ")"
+	}
+	found, err := h.providers()
+	switch {
+	case err != nil:
+		return err
+	case len(found.broken) > 0:
+		return missing("no provider that loads accepts %s%s, and %d installed ones do not load (%v): install providers of the same release as libibverbs, and the libraries that they need",
+			name, kind, len(found.broken), found.broken[0])
+	case len(found.loaded) > 0:
+		return missing("none of the installed providers (%s) accepts %s%s: install a newer rdma-core, or the vendor's provider for this device and kernel driver",
+			strings.Join(found.loaded, ", "), name, kind)
 	}
 	return missing("libibverbs has no provider for %s%s: install ibverbs-providers (Debian, Ubuntu), libibverbs (RHEL, Fedora) or the vendor's package", name, kind)
 }
@@ -98,16 +137,21 @@ func (h host) whyNotOpened(name string, errno error) error {
 func (h host) checkNode(name string) error {
 	uverbs := h.nodeName(name)
 	if uverbs == "" {
-		if _, err := os.Stat(h.path("sys/class/infiniband_verbs")); err != nil {
+		if err := checkSpareDescriptors(); err != nil {
+			return err
+		}
+		if _, err := os.Stat(h.class("infiniband_verbs")); err != nil {
 			return missing("the kernel offers %s to no program: run `modprobe ib_uverbs`", name)
 		}
 		return missing("the kernel's driver offers %s to no program: check `rdma link` and the driver's messages in dmesg", name)
 	}
 	node := "/dev/infiniband/" + uverbs
-	fd, err := unix.Open(h.path(node), unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(filepath.Join(h.dev, "infiniband", uverbs), unix.O_RDWR|unix.O_CLOEXEC, 0)
 	switch {
 	case err == nil:
 		_ = unix.Close(fd) // nothing was written
+	case Exhausted(err):
+		return err
 	case errors.Is(err, syscall.ENOENT):
 		return missing("%s has no device node %s: in a container pass it in (--device %s), otherwise run `udevadm trigger`", name, node, node)
 	case errors.Is(err, syscall.EACCES):
@@ -120,7 +164,7 @@ func (h host) checkNode(name string) error {
 
 // nodeName returns the device's name under /dev/infiniband, or nothing if the kernel gave it none.
 func (h host) nodeName(name string) string {
-	class := h.path("sys/class/infiniband_verbs")
+	class := h.class("infiniband_verbs")
 	nodes, _ := os.ReadDir(class)
 	for _, node := range nodes {
 		if readAttribute(class, node.Name(), "ibdev") == name {

@@ -35,6 +35,17 @@ func tree(t *testing.T, entries ...string) string {
 	return root
 }
 
+// fakeHost is a machine with those files, whose providers are in the folder "providers".
+func fakeHost(t *testing.T, entries ...string) host {
+	t.Helper()
+	root := tree(t, entries...)
+	return host{
+		sys:       filepath.Join(root, "sys"),
+		dev:       filepath.Join(root, "dev"),
+		providers: func() (providers, error) { return loadProvidersIn(filepath.Join(root, "providers")) },
+	}
+}
+
 const (
 	fakeDevice = "sys/class/infiniband/mlx5_0/device/driver->../../bus/pci/drivers/mlx5_core"
 	fakeUverbs = "sys/class/infiniband_verbs/uverbs3/ibdev=mlx5_0"
@@ -51,17 +62,30 @@ func TestEmptyListNamesTheMissingPiece(t *testing.T) {
 		"no provider for mlx5_0 (driver mlx5_core): install ibverb": {fakeDevice, fakeUverbs, fakeNode},
 		"(the first of 2 unusable devices)":                         {fakeDevice, fakeUverbs, "sys/class/infiniband/mlx5_1/"},
 	} {
-		err := host(tree(t, entries...)).whyNone(nil)
+		err := fakeHost(t, entries...).whyNone(nil)
 		require.ErrorContains(t, err, want)
 		require.ErrorIs(t, err, syscall.ENODEV)
 	}
 }
 
+func TestInstalledProviderIsNotCalledMissing(t *testing.T) {
+	broken := fakeHost(t, fakeDevice, fakeUverbs, fakeNode, "providers/libmlx5-rdmav34.so=junk").whyNone(nil)
+	require.ErrorContains(t, broken, "1 installed ones do not load (")
+	require.ErrorContains(t, broken, "libmlx5-rdmav34.so")
+
+	unwilling := fakeHost(t, fakeDevice, fakeUverbs, fakeNode)
+	unwilling.providers = func() (providers, error) { return providers{loaded: []string{"mlx4", "mlx5"}}, nil }
+	require.ErrorContains(t, unwilling.whyNone(nil), "none of the installed providers (mlx4, mlx5) accepts mlx5_0")
+
+	unwilling.providers = func() (providers, error) { return providers{}, syscall.EMFILE }
+	require.ErrorIs(t, unwilling.whyNone(nil), syscall.EMFILE)
+}
+
 func TestMissingLibraryIsNamedWithWhatElseIsMissing(t *testing.T) {
 	_, absent := openLibrary("libabsent.so.1")
 	const want = "libabsent.so.1 is not installed: install libabsent1 (Debian, Ubuntu) or libabsent (RHEL, Fedora)"
-	require.EqualError(t, host(tree(t, fakeDevice)).whyNone(absent), want)
-	require.ErrorContains(t, host(tree(t)).whyNone(absent), want+"; also, the kernel has no RDMA support")
+	require.EqualError(t, fakeHost(t, fakeDevice).whyNone(absent), want)
+	require.ErrorContains(t, fakeHost(t).whyNone(absent), want+"; also, the kernel has no RDMA support")
 
 	_, damaged := openLibrary(filepath.Join(tree(t, "lib=junk"), "lib"))
 	require.ErrorContains(t, damaged, "does not load (")
@@ -77,11 +101,11 @@ func TestOnlyARequiredSymbolFailsALibrary(t *testing.T) {
 }
 
 func TestFailedOpenIsDiagnosed(t *testing.T) {
-	noNode, whole := host(tree(t, fakeDevice, fakeUverbs)), host(tree(t, fakeDevice, fakeUverbs, fakeNode))
+	noNode, whole := fakeHost(t, fakeDevice, fakeUverbs), fakeHost(t, fakeDevice, fakeUverbs, fakeNode)
 	require.ErrorContains(t, noNode.whyUnlisted("mlx5_0", 1), "no device node")
 	require.ErrorContains(t, whole.whyUnlisted("mlx5_0", 1), "no provider")
 	require.Equal(t, syscall.ENODEV, whole.whyUnlisted("../infiniband/mlx5_0", 1))
-	require.ErrorContains(t, host(tree(t)).whyUnlisted("mlx5_0", 0), "no RDMA support")
+	require.ErrorContains(t, fakeHost(t).whyUnlisted("mlx5_0", 0), "no RDMA support")
 
 	require.ErrorContains(t, noNode.whyNotOpened("mlx5_0", syscall.ENOENT), "no device node")
 	require.Equal(t, syscall.EMFILE, noNode.whyNotOpened("mlx5_0", syscall.EMFILE))

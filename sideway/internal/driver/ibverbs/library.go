@@ -20,6 +20,13 @@ static void *sw_open_library(const char *name, char *reason, size_t room)
 	return handle;
 }
 
+static const char *sw_file_of(void *symbol)
+{
+	Dl_info info;
+
+	return dladdr(symbol, &info) ? info.dli_fname : NULL;
+}
+
 // libibverbs exports most names twice, with different ABIs. musl knows only the newer.
 static void *sw_find_symbol(void *handle, const char *name, const char *version)
 {
@@ -53,25 +60,40 @@ type symbol struct {
 	optional      bool // leave the slot nil if the library lacks it
 }
 
-func openLibrary(soname string) (library, error) {
-	name := C.CString(soname)
+// dlopen loads a library. Its error is a shortage, or else the loader's own words.
+func dlopen(file string) (unsafe.Pointer, error) {
+	name := C.CString(file)
 	defer C.free(unsafe.Pointer(name))
 	var text [512]C.char
 	if handle := C.sw_open_library(name, &text[0], C.size_t(len(text))); handle != nil {
-		return library{soname, handle}, nil
+		return handle, nil
 	}
-	stem, _, _ := strings.Cut(soname, ".")
-	remedy := "install " + stem + "1 (Debian, Ubuntu) or " + stem + " (RHEL, Fedora)"
 	reason := C.GoString(&text[0])
 	for _, errno := range shortages {
 		if strings.HasSuffix(strings.ToLower(reason), errno.Error()) { // dlopen sets no errno
-			return library{}, &problem{"cannot load " + soname + ": " + errno.Error(), errno}
+			return nil, &problem{"cannot load " + file + ": " + errno.Error(), errno}
 		}
 	}
-	if strings.HasPrefix(reason, soname+": cannot open") {
+	return nil, errors.New(reason)
+}
+
+// openLibrary is dlopen with a remedy in its error.
+func openLibrary(soname string) (library, error) {
+	handle, err := dlopen(soname)
+	if err == nil || Exhausted(err) {
+		return library{soname, handle}, err
+	}
+	stem, _, _ := strings.Cut(soname, ".")
+	remedy := "install " + stem + "1 (Debian, Ubuntu) or " + stem + " (RHEL, Fedora)"
+	if strings.HasPrefix(err.Error(), soname+": cannot open") && !strings.HasSuffix(err.Error(), "Permission denied") {
 		return library{}, missing("%s is not installed: %s", soname, remedy)
 	}
-	return library{}, missing("%s does not load (%s): re%s", soname, reason, remedy)
+	return library{}, missing("%s does not load (%v): re%s", soname, err, remedy)
+}
+
+// verbsPath returns the file that libibverbs was loaded from, or nothing if it is not loaded.
+func verbsPath() string {
+	return C.GoString(C.sw_file_of(unsafe.Pointer(C.sw_verbs.ibv_get_device_list)))
 }
 
 func (l library) resolve(symbols []symbol) error {

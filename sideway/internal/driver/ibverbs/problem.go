@@ -26,6 +26,11 @@ var shortages = []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM}
 
 // Exhausted reports whether err is a shortage.
 func Exhausted(err error) bool {
+	return slices.Contains(shortages, errnoIn(err))
+}
+
+// errnoIn returns the errno that err wraps, or 0.
+func errnoIn(err error) syscall.Errno {
 	errno, _ := errors.AsType[syscall.Errno](err)
-	return slices.Contains(shortages, errno)
+	return errno
 }

@@ -1,0 +1,150 @@
+//go:build rxe
+
+package sideway_test
+
+// These tests change the process or the machine under the library.
+
+import (
+	"os"
+	"os/exec"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
+)
+
+// inOwnProcess runs the test again in a new process, and reports whether this is that process.
+func inOwnProcess(t *testing.T, env ...string) bool {
+	const child = "SIDEWAY_TEST_CHILD"
+	if os.Getenv(child) != "" {
+		return true
+	}
+	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
+	cmd.Env = append(append(os.Environ(), child+"=1"), env...)
+	out, err := cmd.CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	require.Contains(t, string(out), "--- PASS")
+	return false
+}
+
+func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
+	rxetest.Require(t)
+	if !inOwnProcess(t, "RDMAV_FORK_SAFE=1") {
+		return
+	}
+	require.NoError(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("2"), 0))
+	a, b := setup{}.pair(t)
+	b.mr = must(b.pd.AllocHugeMR(3<<20, sideway.LocalWrite))
+	require.Equal(t, []int{3 << 20, 3 << 20, 3 << 20}, []int{b.mr.Len(), cap(b.mr.Bytes()), b.mr.Remote().Len()})
+	exchange(t, a, b)
+	require.NoError(t, b.mr.Close())
+
+	own := must(unix.Mmap(-1, 0, 2<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_HUGETLB))
+	requireWords(t, errOf(b.pd.RegisterMR(own[:4096], 0)), "RDMAV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE=1")
+}
+
+func TestPostAfterSetuidNamesIt(t *testing.T) {
+	rxetest.Require(t)
+	if !inOwnProcess(t) {
+		return
+	}
+	a, _ := setup{}.pair(t)
+	post := func() error { return a.post(func(s *sideway.Batch) { s.Send(1, sideway.Buffer{}) }) }
+	require.NoError(t, syscall.Setresuid(65534, 65534, 0))
+	err := post()
+	require.ErrorIs(t, err, syscall.EACCES)
+	requireWords(t, err, "from 0:0 to 65534:0 after the device was opened", "start the process as")
+
+	require.NoError(t, syscall.Setresuid(0, 0, 0))
+	err = post()
+	requireWords(t, err, "Setuid", "start the process as")
+	require.NotContains(t, err.Error(), "after the device was opened")
+}
+
+func TestConnectSurvivesItsAddressBeingAddedAgain(t *testing.T) {
+	rxetest.Require(t)
+	const address = "192.0.2.77/32"
+	dev := openNamed(t, rxetest.Device)
+	netdev := must(dev.QueryGIDs(1))[rxetest.GIDIndex].Netdev
+	s := setup{dev: dev, opts: inSubnet(address)}
+	// change returns the address's slot once the kernel has followed, or -1 if it has none.
+	change := func(verb string) (slot int) {
+		rxetest.Run(t, "ip", "address", verb, address, "dev", netdev)
+		awaitEvent(t, dev, sideway.EventGIDChange)
+		entry, err := must(dev.QueryGIDs(1)).Select(s.opts.GIDFilters...)
+		if err != nil {
+			return -1
+		}
+		return entry.Index
+	}
+	first := change("add")
+	defer change("del")
+	s.pair(t) // these hold the first slot
+	a, b := s.prepared(t), s.prepared(t)
+	require.Equal(t, -1, change("del"))
+	require.Greater(t, change("add"), first)
+
+	require.NoError(t, a.qp.Connect(b.addr))
+	require.NoError(t, b.qp.Connect(a.addr))
+	exchange(t, a, b)
+}
+
+// withFreeDescriptors calls f while the process can open only so many more files.
+func withFreeDescriptors(t *testing.T, free int, f func() error) error {
+	var limit syscall.Rlimit
+	require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 64, Max: limit.Max}))
+	defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
+	var taken []int
+	for {
+		fd, err := syscall.Dup(0)
+		if err != nil {
+			break
+		}
+		taken = append(taken, fd)
+	}
+	for _, fd := range taken[:free] {
+		require.NoError(t, syscall.Close(fd))
+	}
+	for _, fd := range taken[free:] {
+		defer syscall.Close(fd)
+	}
+	return f()
+}
+
+func TestFirstUseWithFewDescriptorsSaysSoAndRecovers(t *testing.T) {
+	rxetest.Require(t)
+	for free, name := range []string{"none", "one", "two", "three"} {
+		t.Run(name, func(t *testing.T) {
+			if !inOwnProcess(t) {
+				return
+			}
+			err := withFreeDescriptors(t, free, func() error { return errOf(sideway.Devices()) })
+			if err != nil || free == 0 {
+				require.ErrorIs(t, err, syscall.EMFILE)
+				require.NotErrorIs(t, err, sideway.ErrNoDevice)
+			}
+			openNamed(t, rxetest.Device)
+			// By name, and with the library loaded.
+			require.ErrorIs(t, withFreeDescriptors(t, min(free, 1), func() error { return errOf(sideway.Open(rxetest.Device)) }), syscall.EMFILE)
+		})
+	}
+}
+
+// cover hides a folder behind an empty one until the test ends.
+func cover(t *testing.T, dir string) {
+	require.NoError(t, unix.Mount("none", dir, "tmpfs", 0, ""))
+	t.Cleanup(func() { require.NoError(t, unix.Unmount(dir, unix.MNT_DETACH)) })
+}
+
+func TestProviderIsFoundWithoutItsConfiguration(t *testing.T) {
+	rxetest.Require(t)
+	if inOwnProcess(t) {
+		cover(t, "/etc/libibverbs.d")
+		openNamed(t, rxetest.Device)
+	}
+}
