@@ -1,0 +1,23 @@
+package sideway_test
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+func TestSendPostedDuringAPauseGoesWhenThatEnds(t *testing.T) {
+	a, b := setup{}.pair(t)
+	for id := range uint64(3) {
+		exchange(t, a, b)
+		require.NoError(t, a.qp.Modify(to(qpstate.SQD)))
+		require.NoError(t, a.qp.WaitPaused(patient(t)))
+		a.writeEmpty(id)
+		require.Never(t, func() bool { return len(pollAll(t, a.sendCQ)) > 0 }, 20*tick, tick)
+		require.NoError(t, a.qp.Modify(to(qpstate.RTS)))
+		a.sent(id, sideway.OpWrite)
+	}
+}
