@@ -10,7 +10,8 @@ import (
 )
 
 func TestSendPostedDuringAPauseGoesWhenThatEnds(t *testing.T) {
-	a, b := setup{}.pair(t)
+	// With no timeout, no timer runs the queue by chance.
+	a, b := setup{opts: sideway.ConnectOptions{Timeout: new(qpstate.Timeout(0))}}.pair(t)
 	for id := range uint64(3) {
 		exchange(t, a, b)
 		require.NoError(t, a.qp.Modify(to(qpstate.SQD)))

@@ -78,6 +78,8 @@ type Quirks struct {
 	// NeedsRepeatedReset: after one move to RESET, the slots of dropped sends would run as
 	// blank requests on the next connection (Linux 6.12).
 	NeedsRepeatedReset bool
+	// PauseNeedsDoorbell: the send queue notices a move into or out of SQD only at its next doorbell.
+	PauseNeedsDoorbell bool
 	// NoQPQuery: the state and attributes of a QP cannot be queried.
 	NoQPQuery bool
 	// IgnoresInline: inline data is granted, but the inline flag of a request has no effect.
@@ -137,6 +139,7 @@ var quirks = map[Provider]Quirks{
 		FreesSlotsEarly:    true,
 		NeedsRepeatedErr:   true,
 		NeedsRepeatedReset: true,
+		PauseNeedsDoorbell: true,
 		CutsReads:          true,
 		UsesThreads:        true,
 		PostsByWrite:       true,

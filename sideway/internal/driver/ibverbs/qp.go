@@ -127,15 +127,21 @@ func (q *qp) Capacity() qpstate.Capacity { return q.capacity }
 func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 	attr := attributesToC(attrs)
 	err := errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
-	if err != nil || !mask.Has(qpstate.MaskState) || attrs.State != qpstate.Reset {
+	if err != nil || !mask.Has(qpstate.MaskState) {
 		return err
 	}
-	// Soft-RoCE in Linux 6.12 notes where its send queue starts before it drops the unfinished
-	// sends, and would run their blank slots after the next connect. A second RESET notes it again.
-	if device, err := q.device.attributes(); err != nil || !device.Quirks.NeedsRepeatedReset {
+	device, err := q.device.attributes()
+	switch {
+	case err != nil:
 		return err
+	case attrs.State == qpstate.Reset && device.Quirks.NeedsRepeatedReset:
+		// Soft-RoCE notes where its send queue starts before it drops the unfinished sends.
+		// A second RESET notes it again.
+		return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
+	case (attrs.State == qpstate.SQD || attrs.State == qpstate.RTS) && device.Quirks.PauseNeedsDoorbell:
+		C.sw_ring_rxe_doorbell(q.raw)
 	}
-	return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
+	return nil
 }
 
 // everyAttribute leaves out the rate limit, which a query refuses.

@@ -328,6 +328,15 @@ int sw_modify_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask)
 	return STATUS(sw_verbs.ibv_modify_qp(qp, attr, mask));
 }
 
+/* Soft-RoCE's provider refuses an atomic with no buffer, queues nothing, and rings all the same. */
+void sw_ring_rxe_doorbell(struct sw_ibv_qp *qp)
+{
+	struct sw_ibv_send_wr invalid = { .opcode = SW_IBV_WR_ATOMIC_FETCH_AND_ADD };
+	struct sw_ibv_send_wr *refused;
+
+	qp->context->ops.post_send(qp, &invalid, &refused);
+}
+
 int sw_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask)
 {
 	struct sw_ibv_qp_init_attr created = { 0 };

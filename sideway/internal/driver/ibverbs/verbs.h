@@ -81,6 +81,7 @@ _Bool sw_mlx5_is_supported(struct sw_ibv_device *device);
 struct sw_ibv_qp *sw_create_qp(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv);
 struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr, _Bool mlx5dv);
 int sw_modify_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
+void sw_ring_rxe_doorbell(struct sw_ibv_qp *qp);
 int sw_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
 int sw_destroy_qp(struct sw_ibv_qp *qp);
 int sw_attach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid);
