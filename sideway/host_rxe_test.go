@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 // inOwnProcess runs the test again in a new process, and reports whether this is that process.
@@ -32,7 +32,7 @@ func inOwnProcess(t *testing.T, env ...string) bool {
 }
 
 func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	if !inOwnProcess(t, "RDMAV_FORK_SAFE=1") {
 		return
 	}
@@ -48,7 +48,7 @@ func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 }
 
 func TestPostAfterSetuidNamesIt(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	if !inOwnProcess(t) {
 		return
 	}
@@ -66,14 +66,14 @@ func TestPostAfterSetuidNamesIt(t *testing.T) {
 }
 
 func TestConnectSurvivesItsAddressBeingAddedAgain(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	const address = "192.0.2.77/32"
-	dev := openNamed(t, rxetest.Device)
-	netdev := must(dev.QueryGIDs(1))[rxetest.GIDIndex].Netdev
+	dev := openNamed(t, testbed.Device)
+	netdev := must(dev.QueryGIDs(1))[testbed.GIDIndex].Netdev
 	s := setup{dev: dev, opts: inSubnet(address)}
 	// change returns the address's slot once the kernel has followed, or -1 if it has none.
 	change := func(verb string) (slot int) {
-		rxetest.Run(t, "ip", "address", verb, address, "dev", netdev)
+		testbed.Run(t, "ip", "address", verb, address, "dev", netdev)
 		awaitEvent(t, dev, sideway.EventGIDChange)
 		entry, err := must(dev.QueryGIDs(1)).Select(s.opts.GIDFilters...)
 		if err != nil {
@@ -117,7 +117,7 @@ func withFreeDescriptors(t *testing.T, free int, f func() error) error {
 }
 
 func TestFirstUseWithFewDescriptorsSaysSoAndRecovers(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	for free, name := range []string{"none", "one", "two", "three"} {
 		t.Run(name, func(t *testing.T) {
 			if !inOwnProcess(t) {
@@ -128,9 +128,9 @@ func TestFirstUseWithFewDescriptorsSaysSoAndRecovers(t *testing.T) {
 				require.ErrorIs(t, err, syscall.EMFILE)
 				require.NotErrorIs(t, err, sideway.ErrNoDevice)
 			}
-			openNamed(t, rxetest.Device)
+			openNamed(t, testbed.Device)
 			// By name, and with the library loaded.
-			require.ErrorIs(t, withFreeDescriptors(t, min(free, 1), func() error { return errOf(sideway.Open(rxetest.Device)) }), syscall.EMFILE)
+			require.ErrorIs(t, withFreeDescriptors(t, min(free, 1), func() error { return errOf(sideway.Open(testbed.Device)) }), syscall.EMFILE)
 		})
 	}
 }
@@ -142,9 +142,9 @@ func cover(t *testing.T, dir string) {
 }
 
 func TestProviderIsFoundWithoutItsConfiguration(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	if inOwnProcess(t) {
 		cover(t, "/etc/libibverbs.d")
-		openNamed(t, rxetest.Device)
+		openNamed(t, testbed.Device)
 	}
 }

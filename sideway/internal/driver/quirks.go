@@ -84,7 +84,7 @@ type Quirks struct {
 	NoQPQuery bool
 	// IgnoresInline: inline data is granted, but the inline flag of a request has no effect.
 	IgnoresInline bool
-	// NoCQResize: a CQ keeps the size that it was made with.
+	// NoCQResize: a CQ keeps the size that it was made with (bnxt_re only in older rdma-core).
 	NoCQResize bool
 	// MayLackChannels: some models refuse a CQ that has a completion channel, so a waiter must poll.
 	MayLackChannels bool
@@ -126,7 +126,7 @@ var quirks = map[Provider]Quirks{
 		MisreportsWindows:    true,
 		NoInitAfterReset:     true,
 	},
-	ProviderBnxtRE: {RefusesPostInErr: true, MisreportsWindows: true, BrokenBuilders: true},
+	ProviderBnxtRE: {RefusesPostInErr: true, MisreportsWindows: true, BrokenBuilders: true, NoCQResize: true},
 	ProviderEFA:    {RefusesPostInErr: true, NoCQResize: true, MayLackChannels: true, NoRC: true},
 	ProviderMANA:   {RefusesPostInErr: true, NoCQResize: true, NoQPQuery: true, IgnoresInline: true},
 	ProviderERDMA:  {ReadsFirstElement: true, NoCQResize: true},

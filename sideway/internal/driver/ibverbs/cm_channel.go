@@ -27,6 +27,10 @@ var loadCM = untilLoaded(func() error {
 	if err := loadVerbs(); err != nil {
 		return err
 	}
+	// librdmacm lists the devices too, and could not make up for a provider that failed to load.
+	if _, err := List(); Exhausted(err) {
+		return err
+	}
 	lib, err := openLibrary("librdmacm.so.1")
 	if err != nil {
 		return err
