@@ -221,6 +221,7 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 			if err := pd.revokeWindows(&mr.windows); err != nil {
 				return err
 			}
+			mr.holdKeyIfNeeded()
 			if err := pd.dev.closeDriver(kindMR, drv, nil); err != nil {
 				return err
 			}
@@ -233,6 +234,16 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 		})
 	})
 	return mr, nil
+}
+
+// holdKeyIfNeeded comes before deregistration. A peer, or a receive that is still posted, may
+// have the region's key, and must not reach the next region with it.
+func (mr *MR) holdKeyIfNeeded() {
+	holder, canHold := mr.drv.(driver.KeyHolder)
+	mayBeUsed := mr.access&(RemoteRead|RemoteWrite|RemoteAtomic) != 0 || mr.received.Load()
+	if canHold && mayBeUsed && mr.pd.dev.quirks.ReusesKeys {
+		holder.HoldKey()
+	}
 }
 
 func registerHints(cfg driver.MRConfig) hints {

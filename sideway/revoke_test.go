@@ -54,3 +54,17 @@ func TestPollDoesNotWriteToAClosedMR(t *testing.T) {
 		require.Equal(t, reused, memory)
 	})
 }
+
+func TestReceiveOnAClosedMRDoesNotLandInItsNextRegistration(t *testing.T) {
+	a, b := setup{}.pair(t)
+	pooled := make([]byte, 8)
+	first := must(b.pd.RegisterMR(pooled, sideway.LocalWrite))
+	b.recv(1, first.All())
+	require.NoError(t, first.Close())
+	second := must(b.pd.RegisterMR(pooled, sideway.LocalWrite))
+
+	a.mustPost(func(s *sideway.Batch) { s.Send(2, a.fill(0, 8)) })
+	require.Error(t, sidewaytest.Next(t, b.recvCQ).Err())
+	require.NoError(t, second.Close())
+	require.Equal(t, make([]byte, 8), pooled)
+}

@@ -120,6 +120,12 @@ type MR interface {
 	RKey() uint32
 }
 
+// KeyHolder is an MR whose driver can make up for Quirks.ReusesKeys.
+type KeyHolder interface {
+	// HoldKey asks that Close keep the region's key from being given out again soon.
+	HoldKey()
+}
+
 // MW is a memory window.
 type MW interface {
 	Object

@@ -56,7 +56,7 @@ type Quirks struct {
 	// this off for its QPs does so, and clears the quirk.
 	CopiesOnPoll bool
 	// ReusesKeys: the key of a region that was just released is the next one given out.
-	// The cgo core holds the keys of closed MRs back for a while.
+	// See KeyHolder.
 	ReusesKeys bool
 	// SlowRegistration: every registration and release on the device waits on one queue.
 	SlowRegistration bool

@@ -2,13 +2,14 @@
 
 package ibverbs
 
-// This file keeps a revoked remote key from coming back at once.
+// This file keeps a revoked key from coming back at once.
 //
 // The mlx5 kernel driver keeps released keys on a stack, and gives the top one, unchanged, to
 // the next registration of a similar size. A program that exports a pooled buffer, closes the
-// MR and exports the buffer again would so hand it to whoever knew the first key.
+// MR and exports the buffer again would so hand it to whoever knew the first key. A receive
+// that is still posted with that key would also land in the buffer.
 //
-// So closing an MR that has remote rights does not release its key. Re-registration moves the
+// So closing an MR after HoldKey does not release its key. Re-registration moves the
 // MR, in place, to a spare page in a spare PD. The kernel unpins the caller's memory, as it does
 // on deregistration, and no QP can use the key, since none is in that PD. The key is released
 // when enough later ones are held, or when the device closes.

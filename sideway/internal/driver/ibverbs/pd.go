@@ -37,10 +37,9 @@ func (p *pd) Close() error { return p.device.released(C.sw_dealloc_pd(p.raw)) }
 
 type mr struct {
 	object[C.struct_sw_ibv_mr]
-	holdsKey bool // Close must keep the remote key from being given out again
+	isMovable bool // the kernel can re-register it in place
+	holdsKey  bool
 }
-
-const remoteAccess = qpstate.RemoteRead | qpstate.RemoteWrite | qpstate.RemoteAtomic
 
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	attrs, err := p.device.attributes()
@@ -62,12 +61,13 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 		return nil, refusal(err)
 	}
 	isMovable := config.DMABuf == nil && config.Access&qpstate.OnDemand == 0
-	holdsKey := attrs.Quirks.ReusesKeys && config.Access&remoteAccess != 0 && isMovable
-	return &mr{object[C.struct_sw_ibv_mr]{p.device, raw}, holdsKey}, nil
+	return &mr{object: object[C.struct_sw_ibv_mr]{p.device, raw}, isMovable: isMovable}, nil
 }
 
 func (m *mr) LKey() uint32 { return uint32(m.raw.lkey) }
 func (m *mr) RKey() uint32 { return uint32(m.raw.rkey) }
+
+func (m *mr) HoldKey() { m.holdsKey = m.isMovable }
 
 func (m *mr) Close() error {
 	if m.holdsKey && m.device.revoked.hold(m.raw) {
