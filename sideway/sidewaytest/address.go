@@ -2,8 +2,10 @@ package sidewaytest
 
 import (
 	"bytes"
+	"fmt"
 	"net"
 	"net/netip"
+	"os"
 	"testing"
 
 	"github.com/rdma/rdma/gid"
@@ -49,7 +51,17 @@ func addressOf(t testing.TB, dev *sideway.Device, entry gid.Entry) netip.Addr {
 	if software, ok := bridge.DriverOf(dev).(interface{ IPoIB(port uint8) netip.Addr }); ok {
 		return software.IPoIB(entry.Port)
 	}
+	if addr, ok := modelAddress(dev); ok {
+		return addr
+	}
 	return ipoibAddress(t, entry.GID)
+}
+
+// modelAddress returns the address that the command mlx5model gives a device. No interface has it.
+func modelAddress(dev *sideway.Device) (addr netip.Addr, ok bool) {
+	var index byte
+	_, err := fmt.Sscanf(dev.Name(), "mlx5_%d", &index)
+	return netip.AddrFrom4([4]byte{127, 5, 0, index + 1}), err == nil && os.Getenv("MLX5MODEL") != ""
 }
 
 // ipoibAddress finds the interface whose hardware address ends in a port's GUID.

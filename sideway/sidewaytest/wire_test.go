@@ -60,7 +60,7 @@ func TestAPortHasItsSpeed(t *testing.T) {
 			c, d := sidewaytest.PairOn(t, h.near.Device, h.far.Device, sideway.ConnectOptions{})
 			writeMegabytes(t, h.a, h.b, 2)
 			writeMegabytes(t, c, d, 2)
-			succeed(t, h.a, 2) // the first to post gets only its share
+			succeed(t, h.a, 2)                      // the first to post gets only its share
 			return 4*perMegabyte - time.Millisecond // the other has one slice to go
 		},
 		"a read goes the other way": func(t *testing.T, h hosts) time.Duration {

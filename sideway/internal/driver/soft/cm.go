@@ -160,7 +160,8 @@ func (id *cmID) Close() error {
 		id.enter(cmEnded)
 		delete(n.listeners, id)
 		users := n.devices[id.dev]
-		if delete(users.ids, id); len(users.ids) == 0 {
+		delete(users.ids, id)
+		if len(users.ids) == 0 {
 			users.unwatch()
 			delete(n.devices, id.dev)
 		}

@@ -122,7 +122,8 @@ func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 			return nil
 		}
 		p.remove(b)
-		if tries--; tries == 0 {
+		tries--
+		if tries == 0 {
 			return err
 		}
 		time.Sleep(rand.N(2 * time.Millisecond))

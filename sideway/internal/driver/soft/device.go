@@ -49,7 +49,6 @@ type Device struct {
 	mu       sync.Mutex // taken last
 	qps      map[*qp]struct{}
 	watchers map[*watcher]struct{}
-	freeKeys []uint32 // of closed regions, if the device reuses them
 }
 
 // quota counts the objects of one kind.
@@ -118,7 +117,8 @@ func build(shape Shape, nextSerial func() uint32) (*Device, error) {
 		if i == 0 {
 			d.info = driver.DeviceInfo{Name: cmp.Or(shape.Name, fmt.Sprint("soft", serial)), GUID: guidOf(serial), NUMANode: -1}
 		}
-		if s, err = s.complete(nic, serial); err == nil {
+		s, err = s.complete(nic, serial)
+		if err == nil {
 			s.GIDs, err = s.fitGIDs(uint8(i+1), s.GIDs)
 		}
 		if err != nil {
@@ -220,8 +220,8 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 		Firmware: "software", VendorID: d.nic.vendorID, PartID: d.nic.partID, Ports: uint8(len(d.ports)),
 		Limits: d.limits, Features: d.features, Provider: d.nic.provider, Quirks: d.nic.provider.Quirks(),
 	}
-	// These are of the provider's library, which is not here.
-	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll = false, false
+	// The cgo core deals with these, so nothing above a driver meets them.
+	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll, attrs.Quirks.ReusesKeys = false, false, false
 	if d.nic.wrongWindowsFlag {
 		attrs.Features.MemoryWindows = !d.nic.features.MemoryWindows
 	}

@@ -20,7 +20,8 @@ func applyAtomic(target *uint64, p *packet) (old uint64) {
 		return atomic.AddUint64(target, p.operand) - p.operand
 	}
 	for {
-		if old = atomic.LoadUint64(target); old != p.operand || atomic.CompareAndSwapUint64(target, old, p.swap) {
+		old = atomic.LoadUint64(target)
+		if old != p.operand || atomic.CompareAndSwapUint64(target, old, p.swap) {
 			return old
 		}
 	}

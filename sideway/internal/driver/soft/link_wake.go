@@ -43,13 +43,15 @@ func (l *link) run() {
 	for timedOut := false; ; {
 		nap := l.serve(timedOut)
 		if nap || !deadline.IsZero() {
-			if deadline = (time.Time{}); nap {
+			deadline = time.Time{}
+			if nap {
 				deadline = time.Now().Add(napTime)
 			}
 			_ = l.conn.SetReadDeadline(deadline) // fails only once closed, as Read then does
 		}
 		_, err := l.conn.Read(rings[:])
-		if timedOut = errors.Is(err, os.ErrDeadlineExceeded); err != nil && !timedOut {
+		timedOut = errors.Is(err, os.ErrDeadlineExceeded)
+		if err != nil && !timedOut {
 			return
 		}
 	}
@@ -80,7 +82,8 @@ func (l *link) serve(timedOut bool) (nap bool) {
 func (l *link) startNap(foundWork bool) bool {
 	nap := l.polls >= l.pollsToNap
 	if l.napping.Load() {
-		if nap = l.polls >= 2*minPollsToNap; nap {
+		nap = l.polls >= 2*minPollsToNap
+		if nap {
 			l.pollsToNap = minPollsToNap
 		} else if foundWork {
 			l.pollsToNap = min(4*l.pollsToNap, maxPollsToNap)
@@ -88,7 +91,8 @@ func (l *link) startNap(foundWork bool) bool {
 		l.polls = 0
 	}
 	// Either this sees an Arm that runs beside it, or that Arm sees the nap.
-	if l.napping.Store(nap); l.noticeArm() || !nap {
+	l.napping.Store(nap)
+	if l.noticeArm() || !nap {
 		l.napping.Store(false)
 		return false
 	}
@@ -151,7 +155,8 @@ func (l *link) help() {
 
 // stopNapping is called when a poller is about to park.
 func (l *link) stopNapping() {
-	if l.armed.Store(true); !l.napping.Load() {
+	l.armed.Store(true)
+	if !l.napping.Load() {
 		return
 	}
 	l.inMu.Lock()

@@ -87,31 +87,12 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 		return nil, syscall.EFAULT
 	}
 	r := &region{object: p.object, pd: p, extent: extent{memory, uint64(uintptr(config.Addr)), access}}
-	if !d.mrs.admit(d.limits.MaxMR, r.takeKey) {
+	if !d.mrs.admit(d.limits.MaxMR, func() bool {
+		return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
+	}) {
 		return nil, syscall.ENOMEM
 	}
 	return r, nil
-}
-
-// takeKey gives r a key, and reports whether there was one.
-func (r *region) takeKey() bool {
-	if key, ok := r.dev.lastFreeKey(); ok {
-		if regions.add(&span{first: key >> keyShift, size: 1}, r, func(uint32) { r.key = key }) {
-			return true
-		}
-	}
-	return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
-}
-
-func (d *Device) lastFreeKey() (key uint32, ok bool) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
-	last := len(d.freeKeys) - 1
-	if last < 0 {
-		return 0, false
-	}
-	key, d.freeKeys = d.freeKeys[last], d.freeKeys[:last]
-	return key, true
 }
 
 func (r *region) Handle() driver.Handle { return driver.Handle(r.key) }
@@ -137,11 +118,6 @@ func (r *region) Close() error {
 	r.mu.Unlock()
 	if inUse {
 		<-r.unpinned
-	}
-	if d := r.dev; d.nic.reusesKeys {
-		d.mu.Lock()
-		d.freeKeys = append(d.freeKeys, r.key)
-		d.mu.Unlock()
 	}
 	r.dev.mrs.give()
 	return nil

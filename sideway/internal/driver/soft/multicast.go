@@ -82,7 +82,8 @@ func (q *qp) DetachMulticast(group gid.GID, lid ah.LID) error {
 	}
 	a := list[i]
 	list = slices.Concat(list[:i], list[i+1:])
-	if groups.attached[group] = list; len(list) == 0 {
+	groups.attached[group] = list
+	if len(list) == 0 {
 		delete(groups.attached, group)
 	}
 	decrement(groups.perQP, q)
@@ -96,7 +97,8 @@ func (q *qp) DetachMulticast(group gid.GID, lid ah.LID) error {
 func (a attachment) sameDevice(other attachment) bool { return a.qp.dev == other.qp.dev }
 
 func decrement[K comparable](counts map[K]int, key K) {
-	if counts[key]--; counts[key] == 0 {
+	counts[key]--
+	if counts[key] == 0 {
 		delete(counts, key)
 	}
 }

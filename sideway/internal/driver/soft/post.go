@@ -72,7 +72,8 @@ func (q *qp) strands(queue *slots, flushing *bool) bool {
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
-	if posted, err = q.PostSend(list); err == nil {
+	posted, err = q.PostSend(list)
+	if err == nil {
 		polled, err = q.sendCQ.Poll(done)
 	}
 	return posted, polled, err

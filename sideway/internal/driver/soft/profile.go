@@ -68,7 +68,6 @@ type nic struct {
 	noCQChannel      bool // a channel can be made, but no CQ takes it
 	noCM             bool
 
-	reusesKeys         bool
 	closesUnderWindows bool // a region or QP can be closed while a window is bound to it
 	wrongWindowsFlag   bool
 	maxBind            uint64
@@ -143,7 +142,6 @@ func connectX(port PortShape) *nic {
 		grantCQ:            func(entries int) int { return powerOfTwo(entries+1) - 1 },
 		fullUntilRTS:       true,
 		noSQD:              true,
-		reusesKeys:         true,
 		closesUnderWindows: true,
 		maxBind:            2 << 30,
 		bothRoCEVersions:   true,

@@ -61,6 +61,7 @@ func TestTheTableOfQuirksNamesWhatEachProfileDoes(t *testing.T) {
 			"NoInitAfterReset":      {n.noInitAfterReset, quirks.NoInitAfterReset},
 			"NoQPQuery":             {n.noQPQuery, quirks.NoQPQuery},
 			"IgnoresInline":         {n.ignoresInline, quirks.IgnoresInline},
+			"NoCQResize":            {n.noCQResize, quirks.NoCQResize},
 		} {
 			require.Equal(t, both[0], both[1], "%s of %s", name, profile)
 		}
@@ -153,13 +154,6 @@ func TestTheWindowsFlagIsWrongOnTwoProviders(t *testing.T) {
 	require.NoError(t, must(intel.pd.AllocMW()).Close())
 	require.True(t, must(broadcom.ctx.Query()).Features.MemoryWindows)
 	require.ErrorIs(t, errOf(broadcom.pd.AllocMW()), syscall.EOPNOTSUPP)
-}
-
-func TestConnectXGivesAFreedKeyOutNext(t *testing.T) {
-	p := onProfile(t, ConnectX)
-	first := must(p.register(0))
-	require.NoError(t, first.Close())
-	require.Equal(t, first.RKey(), keep(p.Host, must(p.register(0))).RKey())
 }
 
 func TestConnectXClosesARegionUnderAWindow(t *testing.T) {

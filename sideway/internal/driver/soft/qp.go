@@ -55,7 +55,8 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	q := &qp{object: p.object, pd: p, node: p.node, transport: config.Transport, onEvent: config.OnEvent}
 	q.sendCQ, _ = config.SendCQ.(*cq)
 	q.recvCQ, _ = config.RecvCQ.(*cq)
-	if q.srq, _ = config.SRQ.(*srq); q.srq != nil {
+	q.srq, _ = config.SRQ.(*srq)
+	if q.srq != nil {
 		size.MaxRecvWR, size.MaxRecvSGE = 0, 0
 	}
 	if q.sendCQ == nil || q.recvCQ == nil || !d.allows(size) {
@@ -63,7 +64,8 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	}
 	if grant := d.nic.grantQP; grant != nil {
 		var fits bool
-		if size, fits = grant(q.transport, size); !fits {
+		size, fits = grant(q.transport, size)
+		if !fits {
 			return nil, syscall.EINVAL
 		}
 	}

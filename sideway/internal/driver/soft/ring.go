@@ -57,7 +57,8 @@ func (w *ringWriter) hasRoom() bool {
 	if w.fits() {
 		return true
 	}
-	if w.read = w.head.Load(); w.fits() {
+	w.read = w.head.Load()
+	if w.fits() {
 		return true
 	}
 	w.starved.Store(1)

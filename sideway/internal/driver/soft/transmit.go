@@ -102,7 +102,8 @@ func (q *qp) address(w *sendWQE) *packet {
 	case q.transport == qpstate.UD:
 		_, p.dest, p.key = w.Destination()
 		const controlled = 1 << 31 // such a key stands for the QP's own
-		if p.dest &= multicastQP; p.key&controlled != 0 {
+		p.dest &= multicastQP
+		if p.key&controlled != 0 {
 			p.key = uint32(q.attr.QKey)
 		}
 		sq.route, p.route = w.to.route, &sq.route
@@ -149,7 +150,8 @@ func (q *qp) load(w *sendWQE, p *packet, limit uint32) (pinned *region, ok bool)
 func (q *qp) sendTo(to block, p *packet) sendResult {
 	sq := &q.sq
 	if sq.link == nil || sq.link.to != to {
-		if sq.link = q.node.linkTo(to); sq.link == nil {
+		sq.link = q.node.linkTo(to)
+		if sq.link == nil {
 			return sendDropped
 		}
 	}

@@ -149,7 +149,8 @@ func (q *qp) target(p *packet, need qpstate.Access) (t target, ok bool) {
 		t.memory, t.region = q.pd.pin(p.key, p.addr, uint64(p.total), need)
 		return t, t.region != nil
 	}
-	if t.window = q.lockWindow(p.key); t.window == nil {
+	t.window = q.lockWindow(p.key)
+	if t.window == nil {
 		return t, false
 	}
 	t.memory, ok = t.window.slice(p.addr, uint64(p.total), need)
