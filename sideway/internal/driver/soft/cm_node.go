@@ -16,6 +16,10 @@ import (
 
 const (
 	cmSocketPrefix = "cm-"
+	// cmPrivateSuffix ends the socket's name while only private devices have had ids. Such a socket
+	// shows that the process lives, but takes no calls. So no goroutine waits in the network, and
+	// private devices work under testing/synctest.
+	cmPrivateSuffix = "~"
 
 	// cmWriteTimeout is how long a process may leave its socket full before it counts as dead.
 	cmWriteTimeout = 10 * time.Second
@@ -36,6 +40,7 @@ type cmNode struct {
 	// Callbacks run under it; socket writes never do.
 	mu        sync.Mutex
 	closed    bool
+	public    bool // other processes can call
 	serial    uint64
 	links     map[*cmLink]struct{}
 	called    map[string]*cmLink
@@ -80,11 +85,28 @@ func startCMNode() (*cmNode, error) {
 		listeners: map[*cmID]struct{}{},
 		devices:   map[*Device]*cmUsers{},
 	}
-	if n.listener, err = net.ListenUnix("unix", n.socket(n.name)); err != nil {
+	n.listener, err = net.ListenUnix("unix", n.socket(n.name+cmPrivateSuffix))
+	if err != nil {
 		return nil, err
 	}
-	n.routines.Go(func() { acceptAll(n.listener, func(conn *net.UnixConn) { n.serve(conn, "") }) })
 	return n, nil
+}
+
+// publish lets other processes call, once a device that they share has an id.
+func (n *cmNode) publish() error {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	for dev := range n.devices {
+		if !dev.shared || n.public {
+			continue
+		}
+		if err := os.Rename(n.socket(n.name+cmPrivateSuffix).Name, n.socket(n.name).Name); err != nil {
+			return err
+		}
+		n.public = true
+		n.routines.Go(func() { acceptAll(n.listener, func(conn *net.UnixConn) { n.serve(conn, "") }) })
+	}
+	return nil
 }
 
 func (n *cmNode) socket(name string) *net.UnixAddr {
@@ -99,6 +121,7 @@ func (n *cmNode) release() {
 	}
 	cmProcess.node = nil
 	_ = n.listener.Close()
+	_ = os.Remove(n.socket(n.name).Name) // the listener knows only its private name
 	n.mu.Lock()
 	n.closed = true
 	for link := range n.links {
@@ -117,6 +140,11 @@ func (n *cmNode) call(name string) (*cmLink, error) {
 	n.mu.Unlock()
 	if link != nil {
 		return link, nil
+	}
+	if name == n.name {
+		caller, callee := net.Pipe()
+		n.serve(callee, "")
+		return n.serve(caller, name), nil
 	}
 	conn, err := dial(n.socket(name))
 	if err != nil {

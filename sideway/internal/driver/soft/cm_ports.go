@@ -113,6 +113,9 @@ func (p cmPort) remove(b cmBinding) {
 func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 	n.claiming.Lock()
 	defer n.claiming.Unlock()
+	if err := n.publish(); err != nil {
+		return err
+	}
 	for {
 		if err := p.add(b); err != nil {
 			return err
@@ -165,10 +168,12 @@ func (n *cmNode) claimAny(space driver.PortSpace, b cmBinding) (uint16, error) {
 
 // alive reports whether the process behind a socket still runs. A busy one counts.
 func (n *cmNode) alive(node string) bool {
-	if node == n.name {
-		return true
-	}
-	conn, err := net.DialUnix("unix", nil, n.socket(node))
+	// The socket's name only ever changes from the first to the second.
+	return node == n.name || n.listens(node+cmPrivateSuffix) || n.listens(node)
+}
+
+func (n *cmNode) listens(socket string) bool {
+	conn, err := net.DialUnix("unix", nil, n.socket(socket))
 	if err != nil {
 		return !nobodyListens(err)
 	}
@@ -197,6 +202,7 @@ func (n *cmNode) sweep() {
 			if !alive[b.node] {
 				// A node that has claimed a port was listening by then, so this is no newborn.
 				_ = os.Remove(filepath.Join(n.dir, b.node))
+				_ = os.Remove(filepath.Join(n.dir, b.node+cmPrivateSuffix))
 				p.remove(b)
 			}
 		}

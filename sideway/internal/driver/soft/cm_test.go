@@ -201,6 +201,7 @@ func TestCMPortGoesToOneOfThoseThatRace(t *testing.T) {
 
 func TestCMSweepsTheSocketOfADeadProcessThatHeldNoPort(t *testing.T) {
 	n := cmTestID(t, driver.PortSpaceTCP, func(driver.CMEvent) {}).node
+	require.NoError(t, n.publish())
 	// Until it listens, a socket that is being made looks like one that was left.
 	deaf := func(name string) string {
 		socket := must(net.ListenUnix("unix", n.socket(cmSocketPrefix+name)))
