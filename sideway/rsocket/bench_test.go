@@ -6,7 +6,7 @@ import (
 	"net"
 	"testing"
 
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 )
 
@@ -24,7 +24,7 @@ type implementation struct {
 // baseline is loopback TCP, or rstream in the virtual machine.
 var baseline = implementation{"tcp", func(b *testing.B, w workload) { runGo(b, w, "127.0.0.1:0") }}
 
-var ours = implementation{"ours", func(b *testing.B, w workload) { runGo(b, w, rsocket.Prefix+linktest.Address(b)) }}
+var ours = implementation{"ours", func(b *testing.B, w workload) { runGo(b, w, rsocket.Prefix+enginetest.Address(b)) }}
 
 func BenchmarkStreaming(b *testing.B) {
 	for _, w := range []workload{

@@ -2,6 +2,7 @@ package rsocket
 
 import (
 	"cmp"
+	"log/slog"
 	"net"
 	"time"
 
@@ -9,8 +10,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // The sizes of a connection's buffers, in bytes.
@@ -18,12 +18,6 @@ const (
 	DefaultBuffer = 128 << 10
 	MinBuffer     = 2 << 10
 	MaxBuffer     = 1 << 30
-)
-
-const (
-	defaultLinger  = 10 * time.Second
-	defaultBacklog = 1024
-	maxBacklog     = 1 << 20
 )
 
 // Config describes connections and listeners. The zero value works, and the two ends of a
@@ -37,8 +31,9 @@ type Config struct {
 	Resolver *net.Resolver
 
 	// ReadBuffer and WriteBuffer are locked in memory for each connection: from MinBuffer to
-	// MaxBuffer bytes, and DefaultBuffer by default. A peer can always write at least half of
-	// ReadBuffer ahead of the reader, and never more than all of it.
+	// MaxBuffer bytes. The default is DefaultBuffer, and more on a port above 50 Gb/s if the
+	// locked-memory limit allows. A peer can always write at least half of ReadBuffer ahead of the
+	// reader, and never more than all of it.
 	ReadBuffer, WriteBuffer int
 	// NoDelay sends each Write by itself, even while earlier ones are in flight. Merging waits only
 	// for the peer's device, never for a timer or the peer's program, so this is seldom needed.
@@ -53,56 +48,52 @@ type Config struct {
 	AckTimeout qpstate.Timeout
 	// TOS is the type of service that a dialer asks for. On RoCE v2 it is the DSCP times 4.
 	TOS uint8
+	// Polling is how long a call that must wait polls before it parks, PollBriefly by default.
+	Polling Polling
+	// Logger gets what has no caller to tell: failed handshakes, port and address events, and why
+	// a connection ended. If nil, nothing is logged.
+	Logger *slog.Logger
 
 	// Backlog is how many connections may wait for Accept, 1,024 by default and 1,048,576 at most.
 	// Further ones are refused.
 	Backlog int
 }
 
-// KeepAlive says when a silent peer is dead: after Idle + Interval × Count. The peer's device
-// answers the probes, so a peer that is only slow to read is not dead.
-type KeepAlive struct {
-	Disable  bool
-	Idle     time.Duration // the silence before the first probe, 2 s by default
-	Interval time.Duration // how long each probe has for its answer, 1 s by default
-	Count    int           // 2 by default
-}
+// KeepAlive says when a silent peer is dead: after Idle + Interval × Count, which are 2 s, 1 s and
+// 2 by default. Disable turns it off. The peer's device answers the probes, so a peer that is only
+// slow to read is not dead. While data is in flight, Config.AckTimeout decides instead.
+type KeepAlive = engine.KeepAlive
 
-// complete checks c and fills in its defaults.
+// Polling says how long a call that must wait polls for completions before it parks.
+type Polling = engine.Polling
+
+// The choices of Polling.
+const (
+	// PollBriefly polls for up to 100 µs, and seldom on a connection where that is in vain.
+	PollBriefly = engine.PollBriefly
+	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
+	PollNever = engine.PollNever
+	// PollAlways never parks, so each call that waits keeps a processor busy.
+	PollAlways = engine.PollAlways
+)
+
+// complete checks c and fills in its defaults, but for the buffers', which depend on the port.
 func (c Config) complete() (Config, error) {
-	c.ReadBuffer, c.WriteBuffer = cmp.Or(c.ReadBuffer, DefaultBuffer), cmp.Or(c.WriteBuffer, DefaultBuffer)
-	c.Backlog = cmp.Or(c.Backlog, defaultBacklog)
-	if c.Backlog < 0 || c.Backlog > maxBacklog {
-		return c, errors.Errorf("the Backlog of %d is outside 1 to %d; 0 takes the default", c.Backlog, maxBacklog)
-	}
-	linger := defaultLinger
-	if c.Linger != nil {
-		linger = *c.Linger
-	}
-	c.Linger = &linger
-	return c, cmp.Or(checkBuffer("ReadBuffer", c.ReadBuffer), checkBuffer("WriteBuffer", c.WriteBuffer), checkLinger(linger))
+	shared, err := c.engine().Complete()
+	c.Linger = shared.Linger
+	return c, cmp.Or(err, checkBuffer("ReadBuffer", c.ReadBuffer), checkBuffer("WriteBuffer", c.WriteBuffer))
 }
 
 func checkBuffer(name string, size int) error {
-	if size < MinBuffer || size > MaxBuffer {
+	if size != 0 && (size < MinBuffer || size > MaxBuffer) {
 		return errors.Errorf("the %s of %d bytes is outside %d to %d; 0 takes the default", name, size, MinBuffer, MaxBuffer)
 	}
 	return nil
 }
 
-func checkLinger(d time.Duration) error {
-	if d < 0 {
-		return errors.Errorf("the linger time of %v is negative; 0 makes Close reset the connection at once", d)
-	}
-	return nil
-}
-
-func (c Config) link() link.Config {
-	return link.Config{
-		CM: cm.Config{
-			Device: c.Device, Source: c.Source, Resolver: c.Resolver, AckTimeout: c.AckTimeout, TOS: c.TOS,
-			Backlog: max(c.Backlog, defaultBacklog), // these hold no buffers yet
-		},
-		KeepAlive: link.KeepAlive(c.KeepAlive),
+func (c Config) engine() engine.Config {
+	return engine.Config{
+		Device: c.Device, Source: c.Source, Resolver: c.Resolver, TOS: c.TOS, AckTimeout: c.AckTimeout, KeepAlive: c.KeepAlive,
+		Linger: c.Linger, Polling: c.Polling, Backlog: c.Backlog, Logger: c.Logger, QueuesRequests: true,
 	}
 }

@@ -11,7 +11,7 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // ErrWouldBlock is what TryRead and TryWrite return, unwrapped, when they would have to wait.
@@ -25,7 +25,7 @@ var (
 // Conn is a net.Conn over RDMA. Its errors are io.EOF, ErrWouldBlock, or a *net.OpError.
 // All its methods may be called concurrently.
 type Conn struct {
-	link          *link.Conn // also the lock of every field that is not constant or atomic
+	rc            *engine.Conn // the reliable connection, which is also the lock of every field that is not constant or atomic
 	local, remote Addr
 	closed        atomic.Bool
 
@@ -61,6 +61,9 @@ func (c *Conn) LocalAddr() net.Addr { return c.local }
 // RemoteAddr returns the peer's Addr.
 func (c *Conn) RemoteAddr() net.Addr { return c.remote }
 
+// Stats returns the connection's statistics. It may be called after Close.
+func (c *Conn) Stats() Stats { return c.rc.Stats() }
+
 func (c *Conn) opError(op string, err error) error {
 	if err == nil || err == io.EOF || err == ErrWouldBlock { //nolint:errorlint // these two are never wrapped
 		return err
@@ -68,13 +71,14 @@ func (c *Conn) opError(op string, err error) error {
 	return &net.OpError{Op: op, Net: network, Source: c.local, Addr: c.remote, Err: err}
 }
 
-// locked runs f with the lock, unless the connection is closed.
+// locked runs f with the lock, unless the connection is closed, and wakes the calls that f has released.
 func (c *Conn) locked(op string, f func() error) error {
-	c.link.Lock()
-	defer c.link.Unlock()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	if c.closed.Load() {
 		return c.opError(op, net.ErrClosed)
 	}
+	defer c.rc.Wake()
 	return c.opError(op, f())
 }
 
@@ -109,7 +113,7 @@ func (c *Conn) SetNoDelay(on bool) error {
 // SetLinger changes Config.Linger.
 func (c *Conn) SetLinger(d time.Duration) error {
 	return c.locked("set", func() error {
-		err := checkLinger(d)
+		err := engine.CheckLinger(d)
 		if err == nil {
 			c.linger = d
 		}
@@ -119,7 +123,7 @@ func (c *Conn) SetLinger(d time.Duration) error {
 
 // SetKeepAlive changes Config.KeepAlive, and counts the silence anew.
 func (c *Conn) SetKeepAlive(k KeepAlive) error {
-	return c.locked("set", func() error { return c.link.SetKeepAlive(link.KeepAlive(k)) })
+	return c.locked("set", func() error { return c.rc.SetKeepAlive(k) })
 }
 
 // WaitReadable waits until a read would not block: no other is in progress, and there are bytes or
@@ -133,7 +137,7 @@ func (c *Conn) await(ctx context.Context, g *gate) error {
 	g.queued.Add(1)
 	defer g.queued.Add(-1)
 	return c.locked("wait", func() error {
-		if !c.link.Wait((*passable)(g), ctx.Done()) {
+		if !c.rc.Wait((*passable)(g), ctx.Done()) {
 			return ctx.Err()
 		}
 		return g.err()
@@ -152,7 +156,7 @@ func (c *Conn) CloseWrite() error {
 		if c.peerClosed || c.in.eof && c.out.undelivered() == 0 {
 			return nil
 		}
-		return c.link.Err()
+		return c.rc.Err()
 	})
 }
 
@@ -171,14 +175,15 @@ func (c *Conn) Close() error {
 		c.reading.setDeadline(time.Time{})
 		c.writing.setDeadline(time.Time{})
 		c.out.stop(net.ErrClosed)
+		c.rc.Wake()
 		cause = c.sayFarewell()
 		return nil
 	}); err != nil {
 		return err
 	}
-	err := c.link.Close()
-	c.link.Lock()
-	defer c.link.Unlock()
+	err := c.rc.Close()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	if lost := c.out.undelivered(); lost > 0 {
 		err = fmt.Errorf("the last %d bytes may not have reached the peer: %w", lost, cause)
 	}
@@ -199,13 +204,13 @@ func (c *Conn) sayFarewell() error {
 		ctx, cancel := context.WithTimeout(context.Background(), patience)
 		defer cancel()
 		c.transmit(true)
-		c.link.Wait((*flushed)(c), ctx.Done())
+		c.rc.Wait((*flushed)(c), ctx.Done())
 	}
 	switch {
 	case c.peerClosed:
 		return errPeerClosed
-	case c.link.Err() != nil:
-		return c.link.Err()
+	case c.rc.Err() != nil:
+		return c.rc.Err()
 	}
 	return fmt.Errorf("%w: the linger time of %v has passed", syscall.ETIMEDOUT, c.linger)
 }
@@ -214,5 +219,5 @@ func (c *Conn) sayFarewell() error {
 type flushed Conn
 
 func (c *flushed) Ready() bool {
-	return c.link.Err() != nil || c.posted == 0 && c.out.farewell == 0
+	return c.rc.Err() != nil || c.posted == 0 && c.out.farewell == 0
 }

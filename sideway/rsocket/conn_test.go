@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -102,7 +102,7 @@ func TestSlowReaderSlowsTheWriter(t *testing.T) {
 
 	const half = rsocket.DefaultBuffer / 2
 	requireSame(t, data[:half], readN(t, server, half))
-	require.NoError(t, client.WaitWritable(linktest.Context(t)))
+	require.NoError(t, client.WaitWritable(enginetest.Context(t)))
 	n, err := client.TryWrite(data)
 	require.Equal(t, half, n)
 	require.Equal(t, rsocket.ErrWouldBlock, err)
@@ -117,7 +117,7 @@ func TestWaitWritableWaitsForAnotherWritersTurn(t *testing.T) {
 	defer cancel()
 	require.ErrorIs(t, client.WaitWritable(brief), context.DeadlineExceeded)
 
-	writable := inBackground(func() error { return client.WaitWritable(linktest.Context(t)) })
+	writable := inBackground(func() error { return client.WaitWritable(enginetest.Context(t)) })
 	require.NoError(t, errors.Join(feed.Close(), copied(), writable()))
 	require.NoError(t, errOf(client.TryWrite([]byte{2})))
 }
@@ -131,10 +131,10 @@ func TestTryReadNeverBlocks(t *testing.T) {
 	require.NoError(t, server.SetReadDeadline(time.Time{}))
 
 	must(client.Write([]byte("abc")))
-	require.NoError(t, server.WaitReadable(linktest.Context(t)))
+	require.NoError(t, server.WaitReadable(enginetest.Context(t)))
 	require.Equal(t, "abc", string(p[:must(server.TryRead(p))]))
 	require.NoError(t, client.CloseWrite())
-	require.NoError(t, server.WaitReadable(linktest.Context(t)))
+	require.NoError(t, server.WaitReadable(enginetest.Context(t)))
 	require.Equal(t, io.EOF, errOf(server.TryRead(p)))
 }
 

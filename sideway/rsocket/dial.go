@@ -10,7 +10,7 @@ import (
 	"syscall"
 
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // Dial connects to a "host:port", with the zero Config.
@@ -42,15 +42,17 @@ func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, 
 	if inFamily == nil {
 		return nil, setupError(ctx, "dial", net.UnknownNetworkError(network))
 	}
-	if c, err = c.complete(); err != nil {
+	c, err = c.complete()
+	if err != nil {
 		return nil, setupError(ctx, "dial", err)
 	}
 	hostPort, _ := CutPrefix(address)
-	_, err = link.Dial(ctx, c.link(), hostPort, func(l *link.Conn) (err error) {
+	_, err = engine.Dial(ctx, c.engine(), hostPort, func(l *engine.Conn) (err error) {
 		if addr := l.RemoteAddr().Addr(); !inFamily(addr) {
 			return &net.AddrError{Err: "not of the network " + network, Addr: addr.String()}
 		}
-		if conn, err = newConn(l, c); err != nil {
+		conn, err = newConn(ctx, l, c)
+		if err != nil {
 			return err
 		}
 		if err := l.Connect(ctx, conn.hello()); err != nil {
@@ -80,8 +82,8 @@ func Probe(ctx context.Context, address string) error { return Config{}.Probe(ct
 // Its request is one that listeners turn down, so their Accept never sees it.
 func (c Config) Probe(ctx context.Context, address string) error {
 	hostPort, _ := CutPrefix(address)
-	l, err := link.Dial(ctx, c.link(), hostPort, func(l *link.Conn) error {
-		if _, err := l.Open(link.Queues{Sends: 1, Recvs: 1}); err != nil {
+	l, err := engine.Dial(ctx, c.engine(), hostPort, func(l *engine.Conn) error {
+		if _, err := l.Open(ctx, engine.Queues{Sends: 1, Recvs: 1}); err != nil {
 			return err
 		}
 		return l.Connect(ctx, nil)
@@ -107,7 +109,8 @@ func setupError(ctx context.Context, op string, err error) error {
 	}
 	e := &net.OpError{Op: op, Net: network, Err: err}
 	if step, ok := errors.AsType[*cm.Error](err); ok {
-		if e.Err = step.Err; step.Addr.IsValid() {
+		e.Err = step.Err
+		if step.Addr.IsValid() {
 			e.Addr = Addr{step.Addr}
 		}
 	}

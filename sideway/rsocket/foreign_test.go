@@ -13,7 +13,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -76,7 +76,7 @@ func dialForeign(t *testing.T, l *rsocket.Listener, change func(hello []byte)) (
 	check(recvs.Post())
 	hello := f.hello()
 	change(hello)
-	if err := id.Connect(linktest.Context(t), cm.Params{}.PrivateData(hello)); err != nil {
+	if err := id.Connect(enginetest.Context(t), cm.Params{}.PrivateData(hello)); err != nil {
 		return nil, err
 	}
 	p := id.Peer().PrivateData
@@ -126,10 +126,10 @@ func TestOffersFollowThePeersByteOrderAndSlotCount(t *testing.T) {
 }
 
 func TestDialerChoosesTheTrafficClass(t *testing.T) {
-	l := must(cm.Listen(linktest.Address(t)))
+	l := must(cm.Listen(enginetest.Address(t)))
 	defer l.Close()
 	dialed := inBackground(func() error { return errOf(rsocket.Config{TOS: 104}.Dial(t.Context(), l.Addr().String())) })
-	id := must(l.Next(linktest.Context(t)))
+	id := must(l.Next(enginetest.Context(t)))
 	require.EqualValues(t, 104, must(id.QPAttributes(qpstate.RTR)).Attributes().AddressVector.TrafficClass)
 	require.NoError(t, id.Reject(nil))
 	require.ErrorIs(t, dialed(), syscall.ECONNREFUSED)
@@ -151,6 +151,32 @@ func TestSenderKeepsWithinItsCredits(t *testing.T) {
 	f.say(opCredit | (foreignCredits + usable))
 	require.EqualValues(t, total-usable, f.next(), "the rest has waited, and comes as one")
 	require.Equal(t, data, f.mr.Bytes()[:total])
+}
+
+// A plain write and then an empty one with the immediate data look like one write to a device that
+// reports no length.
+func TestLengthOfAWriteIsNotNeeded(t *testing.T) {
+	f, conn := foreignPair(t, listen(t, calm))
+	f.next() // the second half
+	writeWithNoLength := func(imm uint32, data []byte, to sideway.RemoteBuffer) {
+		b := f.qp.Batch()
+		b.Write(0, f.mr.Range(scratchAt, copy(f.mr.Bytes()[scratchAt:], data)), to)
+		check(b.Post())
+		sidewaytest.Next(t, f.sendCQ)
+		f.say(imm)
+	}
+	const offerAt, offered = 6000, 100
+	own := f.mr.Remote()
+	writeWithNoLength(opCredit|foreignCredits, appendSlot(nil, binary.NativeEndian, own.Addr()+offerAt, own.Key(), offered), f.slots.Range(16, 16))
+	writeWithNoLength(5, []byte("hello"), f.buffer)
+	require.Equal(t, "hello", string(readN(t, conn, 5)))
+
+	data := noise(slotsAt + offered)
+	must(conn.Write(data))
+	for got := uint32(0); got < slotsAt+offered; {
+		got += f.next()
+	}
+	require.Equal(t, data[slotsAt:], f.mr.Bytes()[offerAt:][:offered])
 }
 
 func TestCloseTellsWhatHasArrivedAndThenEnds(t *testing.T) {
@@ -180,7 +206,7 @@ func TestWrongGreetingIsRejected(t *testing.T) {
 }
 
 func TestDialRefusesAnotherKindOfServer(t *testing.T) {
-	l := must(cm.Listen(linktest.Address(t)))
+	l := must(cm.Listen(enginetest.Address(t)))
 	defer l.Close()
 	served := inBackground(func() error {
 		id := must(l.Next(t.Context()))
@@ -197,8 +223,7 @@ func TestWrongMessageEndsThatConnectionOnly(t *testing.T) {
 	l := listen(t, withBuffers(2*half, 0))
 	bystander, served := dial(t, calm, l.Addr().String()), accept(t, l)
 	for words, misbehave := range map[string]func(f *foreigner){
-		"announced 1000 bytes, but wrote 0": func(f *foreigner) { f.say(1000) },
-		"announced 536870911 bytes":         func(f *foreigner) { f.write(1<<29-1, []byte{1}, f.buffer) },
+		"wrote 536870911 bytes": func(f *foreigner) { f.write(1<<29-1, []byte{1}, f.buffer) },
 		"had room for 2046": func(f *foreigner) {
 			f.write(2*half, make([]byte, 2*half), sideway.NewRemoteBuffer(f.buffer.Addr(), 2*half, f.buffer.Key()))
 		},
@@ -208,7 +233,6 @@ func TestWrongMessageEndsThatConnectionOnly(t *testing.T) {
 		"offers 4294967295 bytes":  func(f *foreigner) { f.offer(1, 4096, math.MaxUint32) },
 		"at 0xffffffffffffffff":    func(f *foreigner) { f.offer(1, math.MaxUint64, 16) },
 		"not yet full":             func(f *foreigner) { f.offer(1, 4096, 16); f.offer(0, 4096, 16) },
-		"in 3 bytes":               func(f *foreigner) { f.write(opCredit|foreignCredits, []byte{1, 2, 3}, f.slots) },
 		"unknown message 0xa0":     func(f *foreigner) { f.say(5 << 29) },
 		"unknown message 0xe0":     func(f *foreigner) { f.say(opControl | 9) },
 		"no write": func(f *foreigner) {

@@ -6,7 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // gate lets one reader, or one writer, in at a time, and holds their deadline. Unlike a mutex, it
@@ -14,7 +14,7 @@ import (
 // writers, the stream has stopped.
 type gate struct {
 	conn    *Conn
-	behind  link.Condition // what a call waits for once it is in
+	behind  engine.Condition // what a call waits for once it is in
 	taken   atomic.Bool
 	queued  atomic.Int32
 	expired atomic.Bool
@@ -60,20 +60,23 @@ func (g *gate) enter(block bool) error {
 			return ErrWouldBlock
 		}
 		g.queued.Add(1)
-		g.conn.link.Lock()
-		g.conn.link.Wait(g, nil)
+		g.conn.rc.Lock()
+		g.conn.rc.Wait(g, nil)
 		err := g.stopped()
-		g.conn.link.Unlock()
-		if g.queued.Add(-1); err != nil {
+		g.conn.rc.Unlock()
+		g.queued.Add(-1)
+		if err != nil {
 			return err
 		}
 	}
 }
 
 func (g *gate) leave() {
-	if g.taken.Store(false); g.queued.Load() > 0 {
-		g.conn.link.Lock()
-		g.conn.link.Unlock() //nolint:staticcheck // which wakes them
+	g.taken.Store(false)
+	if g.queued.Load() > 0 {
+		g.conn.rc.Lock()
+		g.conn.rc.Wake()
+		g.conn.rc.Unlock()
 	}
 }
 
@@ -89,11 +92,13 @@ func (g *gate) setDeadline(t time.Time) {
 	}
 	now := time.Now()
 	left := t.Sub(now)
-	if g.expired.Store(left <= 0); left <= 0 {
+	g.expired.Store(left <= 0)
+	if left <= 0 {
 		return
 	}
 	// A time without a monotonic reading gets one, lest the timer and expire disagree.
-	if g.deadline = now.Add(left); g.timer == nil {
+	g.deadline = now.Add(left)
+	if g.timer == nil {
 		g.timer = time.AfterFunc(left, g.expire)
 	} else {
 		g.timer.Reset(left)
@@ -102,9 +107,10 @@ func (g *gate) setDeadline(t time.Time) {
 
 // expire may be the late call for a deadline that has been moved since.
 func (g *gate) expire() {
-	g.conn.link.Lock()
-	defer g.conn.link.Unlock()
+	g.conn.rc.Lock()
+	defer g.conn.rc.Unlock()
 	if !g.deadline.IsZero() && !time.Now().Before(g.deadline) {
 		g.expired.Store(true)
+		g.conn.rc.Wake()
 	}
 }

@@ -3,9 +3,11 @@ package rsocket_test
 import (
 	"context"
 	"errors"
+	"io"
 	"math"
 	"net"
-
+	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 	"time"
@@ -13,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -35,7 +37,7 @@ func TestProbeSaysWhetherAListenerAnswers(t *testing.T) {
 
 func TestPrefixChoosesBetweenRDMAAndTCP(t *testing.T) {
 	for prefix, network := range map[string]string{"": "tcp", "RDMA@": "rdma", " rdma@ ": "rdma"} {
-		address := map[string]string{"tcp": "127.0.0.1:0", "rdma": linktest.Address(t)}[network]
+		address := map[string]string{"tcp": "127.0.0.1:0", "rdma": enginetest.Address(t)}[network]
 		l := must(rsocket.ListenAuto(prefix + address))
 		client := must(rsocket.DialAuto(t.Context(), prefix+l.Addr().String()+"\n"))
 		server := must(l.Accept())
@@ -46,7 +48,7 @@ func TestPrefixChoosesBetweenRDMAAndTCP(t *testing.T) {
 }
 
 func TestWrongSettingsAreRefused(t *testing.T) {
-	address := linktest.Address(t)
+	address := enginetest.Address(t)
 	for words, cfg := range map[string]rsocket.Config{
 		"ReadBuffer of 1 bytes":   {ReadBuffer: 1},
 		"WriteBuffer of -1 bytes": {WriteBuffer: -1},
@@ -54,6 +56,7 @@ func TestWrongSettingsAreRefused(t *testing.T) {
 		"linger":                  {Linger: new(-time.Second)},
 		"keepalive":               {KeepAlive: rsocket.KeepAlive{Idle: -1}},
 		"ACK timeout":             {AckTimeout: 32},
+		"Polling":                 {Polling: 3},
 		"Backlog":                 {Backlog: -1},
 		"Backlog of 2147483647":   {Backlog: math.MaxInt32},
 	} {
@@ -66,7 +69,7 @@ func TestWrongSettingsAreRefused(t *testing.T) {
 }
 
 func TestDialEndsWithItsContext(t *testing.T) {
-	deaf := must(cm.Listen(linktest.Address(t)))
+	deaf := must(cm.Listen(enginetest.Address(t)))
 	defer deaf.Close()
 	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
 	defer cancel()
@@ -94,7 +97,7 @@ func TestFullBacklogRefuses(t *testing.T) {
 	cfg := calm
 	cfg.Backlog = 1
 	l := listen(t, cfg)
-	// The listener may still be busy with the first handshake, which then gives way.
+	// The first handshake gives way if the listener has not seen its end in time.
 	var err error
 	for tries := 0; err == nil && tries < 100; tries++ {
 		var c *rsocket.Conn
@@ -103,6 +106,7 @@ func TestFullBacklogRefuses(t *testing.T) {
 		}
 	}
 	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.ErrorContains(t, err, "backlog is full")
 	accept(t, l)
 	dial(t, calm, l.Addr().String())
 }
@@ -115,7 +119,7 @@ func TestSilentDialersHoldUpNobody(t *testing.T) {
 		id := must(cm.Config{}.Resolve(t.Context(), l.Addr().String()))
 		// With a QP of its own, an id leaves the last word of the handshake to its caller.
 		f := newForeigner(t, id)
-		require.NoError(t, id.Connect(linktest.Context(t), cm.Params{}.PrivateData(f.hello()).QPNum(f.qp.Num())))
+		require.NoError(t, id.Connect(enginetest.Context(t), cm.Params{}.PrivateData(f.hello()).QPNum(f.qp.Num())))
 	}
 	client := dial(t, calm, l.Addr().String())
 	require.Equal(t, client.LocalAddr(), accept(t, l).RemoteAddr())
@@ -132,11 +136,47 @@ func TestWantOfResourcesRefusesOneDialer(t *testing.T) {
 
 	cfg.Device = sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device
 	dev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
-	require.ErrorIs(t, errOf(cfg.Dial(t.Context(), l.Addr().String())), syscall.ECONNREFUSED)
+	err := errOf(cfg.Dial(t.Context(), l.Addr().String()))
+	require.ErrorIs(t, err, syscall.ECONNREFUSED)
+	require.ErrorContains(t, err, "locked memory")
 	var op *net.OpError
 	require.ErrorAs(t, errOf(l.Accept()), &op)
 	require.ErrorIs(t, op, syscall.ENOMEM)
 	require.True(t, op.Temporary(), "so that http.Serve goes on")
 	dial(t, cfg, l.Addr().String())
 	accept(t, l)
+}
+
+func TestDialerThatSawNoErrorIsAccepted(t *testing.T) {
+	cfg := withBuffers(rsocket.MinBuffer, rsocket.MinBuffer)
+	cfg.Backlog = 8
+	l := listen(t, cfg)
+	var arrived, delivered atomic.Int32
+	served := inBackground(func() error {
+		for {
+			conn, err := l.Accept()
+			if err != nil {
+				return err
+			}
+			got, err := io.ReadAll(conn)
+			if err == nil && string(got) == "hello" {
+				arrived.Add(1)
+			}
+			_ = conn.Close() // the dialer's Close is what counts
+		}
+	})
+	var dialers sync.WaitGroup
+	for range scaled(200, 60) {
+		dialers.Go(func() {
+			conn, err := cfg.Dial(t.Context(), l.Addr().String())
+			if err == nil && errors.Join(errOf(conn.Write([]byte("hello"))), conn.Close()) == nil {
+				delivered.Add(1)
+			}
+		})
+	}
+	dialers.Wait()
+	require.Positive(t, delivered.Load())
+	require.Eventually(t, func() bool { return arrived.Load() >= delivered.Load() }, 10*time.Second, tick)
+	require.NoError(t, l.Close())
+	require.ErrorIs(t, served(), net.ErrClosed)
 }

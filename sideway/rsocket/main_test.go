@@ -20,20 +20,21 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const (
-	patience = linktest.Patience
+	patience = enginetest.Patience
 	tick     = time.Millisecond
 	// childEnv holds the job of a test binary that runs as another test's peer.
 	childEnv = "RSOCKET_TEST_CHILD"
 )
 
 // calm is for tests that are not about the keepalive, on a machine that may stall for seconds.
-var calm = rsocket.Config{KeepAlive: rsocket.KeepAlive{Count: 20}, Linger: new(patience)}
+// Its buffers are the same on every port.
+var calm = rsocket.Config{ReadBuffer: rsocket.DefaultBuffer, WriteBuffer: rsocket.DefaultBuffer, KeepAlive: rsocket.KeepAlive{Count: 20}, Linger: new(patience)}
 
 func TestMain(m *testing.M) {
 	if text := os.Getenv(childEnv); text != "" {
@@ -42,7 +43,7 @@ func TestMain(m *testing.M) {
 		roles[j.Role](j)
 		return
 	}
-	linktest.Main(m)
+	enginetest.Main(m)
 }
 
 func must[T any](v T, err error) T {
@@ -60,7 +61,7 @@ func errOf[T any](_ T, err error) error { return err }
 
 // scaled picks a count for the software device, or for the virtual machine.
 func scaled(soft, kernel int) int {
-	if linktest.OnSoft() {
+	if enginetest.OnSoft() {
 		return soft
 	}
 	return kernel
@@ -68,7 +69,7 @@ func scaled(soft, kernel int) int {
 
 func withBuffers(read, write int) rsocket.Config {
 	cfg := calm
-	cfg.ReadBuffer, cfg.WriteBuffer = read, write
+	cfg.ReadBuffer, cfg.WriteBuffer = cmp.Or(read, cfg.ReadBuffer), cmp.Or(write, cfg.WriteBuffer)
 	return cfg
 }
 
@@ -88,19 +89,19 @@ func listenAt(t testing.TB, cfg rsocket.Config, address string) *rsocket.Listene
 
 func listen(t testing.TB, cfg rsocket.Config) *rsocket.Listener {
 	if cfg.Device != nil {
-		return listenAt(t, cfg, linktest.AddressOf(t, cfg.Device))
+		return listenAt(t, cfg, sidewaytest.HostPort(t, cfg.Device))
 	}
-	return listenAt(t, cfg, linktest.Address(t))
+	return listenAt(t, cfg, enginetest.Address(t))
 }
 
 func dial(t testing.TB, cfg rsocket.Config, address string) *rsocket.Conn {
-	c, err := cfg.Dial(linktest.Context(t), address)
+	c, err := cfg.Dial(enginetest.Context(t), address)
 	require.NoError(t, err)
 	return keep(t, c)
 }
 
 func accept(t testing.TB, l *rsocket.Listener) *rsocket.Conn {
-	c, err := l.AcceptContext(linktest.Context(t))
+	c, err := l.AcceptContext(enginetest.Context(t))
 	require.NoError(t, err)
 	return keep(t, c)
 }
@@ -230,7 +231,7 @@ type child struct {
 
 func startChild(t testing.TB, j job, env ...string) child {
 	if j.Address == "" {
-		j.Address = rsocket.Prefix + linktest.Address(t)
+		j.Address = rsocket.Prefix + enginetest.Address(t)
 	}
 	cmd := j.command(env...)
 	cmd.Stderr = os.Stderr

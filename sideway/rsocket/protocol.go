@@ -1,59 +1,79 @@
 package rsocket
 
 import (
+	"cmp"
+	"context"
 	"encoding/binary"
+	"errors"
+	"net"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
-// queues stay just below powers of two, to which devices round them up; the link adds a send.
-var queues = link.Queues{Sends: 62, Recvs: 255, Inline: 64}
+// queues fill the rings that devices make, whose sizes are powers of two. Some keep one receive's place empty.
+var queues = engine.Queues{Sends: 64, Recvs: 255, Inline: 64}
 
 // recvID is the id of every receive. That of a send is its message.
 const recvID = 1 << 32
 
 // newConn readies a connection for its handshake. It has a PD and fresh memory of its own, so
 // that no other peer's key reaches it, and no former connection's bytes are in it.
-func newConn(l *link.Conn, cfg Config) (*Conn, error) {
-	granted, err := l.Open(queues)
+func newConn(ctx context.Context, l *engine.Conn, cfg Config) (*Conn, error) {
+	granted, err := l.Open(ctx, queues)
 	if err != nil {
 		return nil, err
 	}
-	c := &Conn{link: l, sends: l.QP().Batch(), depth: granted.Sends, inline: granted.Inline, linger: *cfg.Linger}
+	c := &Conn{rc: l, sends: l.QP().Batch(), depth: granted.Sends, inline: granted.Inline, linger: *cfg.Linger}
 	c.reading.conn, c.reading.behind = c, (*readable)(c)
 	c.writing.conn, c.writing.behind = c, (*writable)(c)
 	c.out.noDelay = cfg.NoDelay
-	return c, link.Control(func() error {
-		if err := c.out.init(l, cfg.WriteBuffer); err != nil {
+	return c, l.Control(ctx, func() error {
+		window := l.Window(DefaultBuffer)
+		if err := c.out.init(l, cmp.Or(cfg.WriteBuffer, window)); err != nil {
 			return err
 		}
-		return c.in.init(l, cfg.ReadBuffer, granted.Recvs)
+		return c.in.init(l, cmp.Or(cfg.ReadBuffer, window), granted.Recvs)
 	})
+}
+
+// register makes one of a connection's buffers. It is on the heap, where it stays valid after
+// Close for a caller that is just copying, and for an io.Reader or io.Writer that was lent a part.
+// Ordering can be relaxed, since no byte is used before its completion.
+func register(l *engine.Conn, size int, access sideway.Access) (*sideway.MR, error) {
+	mr, err := l.PD().RegisterMR(make([]byte, size), access|sideway.RelaxedOrdering)
+	if err != nil {
+		return nil, err
+	}
+	l.Lock()
+	defer l.Unlock()
+	l.Counters.Registrations++
+	l.Counters.LockedBytes += int64(size)
+	return mr, nil
 }
 
 func (c *Conn) hello() []byte {
 	return hello{
 		bigEndian: hostIsBigEndian,
 		credits:   c.in.credits,
-		slots:     c.in.mr.Remote().Range(len(c.in.ring), slotCount*slotSize),
+		slots:     c.in.mr.Remote().Range(c.in.slotsAt(), slotCount*slotSize),
 		buffer:    c.in.half(0),
 	}.marshal()
 }
 
 // start follows the handshake.
 func (c *Conn) start(peer hello) error {
-	c.local, c.remote = Addr{c.link.LocalAddr()}, Addr{c.link.RemoteAddr()}
+	c.local, c.remote = Addr{c.rc.LocalAddr()}, Addr{c.rc.RemoteAddr()}
 	c.out.meet(peer)
 	c.in.peerSlots = peer.slots
 	for i := range slotCount {
 		putSlot(c.offer(i).Bytes(), peer.order(), c.in.half(i))
 	}
-	if err := c.link.Start((*handler)(c)); err != nil {
+	if err := c.rc.Start((*handler)(c)); err != nil {
 		return err
 	}
-	c.link.Lock()
-	defer c.link.Unlock()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	c.transmit(false) // the second half of the buffer
 	return nil
 }
@@ -64,7 +84,7 @@ func (c *Conn) offer(half int) sideway.Buffer {
 	return c.out.mr.Range(len(c.out.ring)+half*slotSize, slotSize)
 }
 
-// handler is a Conn as its link sees it.
+// handler is a Conn as the engine sees it.
 type handler Conn
 
 func (h *handler) Completed(done []sideway.Completion) {
@@ -74,25 +94,30 @@ func (h *handler) Completed(done []sideway.Completion) {
 		case d.Status() != sideway.StatusSuccess:
 		case d.ID != recvID:
 			c.posted--
-			if m := message(d.ID); m.kind() == kindData {
+			m := message(d.ID)
+			if m.kind() == kindData {
 				c.out.completed(m.value())
 			}
 		case !c.refused:
 			if err := c.received(d); err != nil {
 				c.refused = true
-				c.link.Fail(err)
+				c.rc.Fail(err)
 			}
 		}
 	}
 	c.transmit(false)
 }
 
-func (h *handler) Ended(err error) {
+func (h *handler) InFlight() bool { return h.posted > 0 }
+
+func (h *handler) Ended(err error) (orderly bool) {
 	h.ended = err
 	h.out.stop(err)
+	return (h.peerClosed || errors.Is(err, net.ErrClosed)) && h.out.undelivered() == 0
 }
 
-// received checks and takes one message of the peer's.
+// received checks and takes one message of the peer's. It does not use the completion's length,
+// which a device need not report for a write.
 func (c *Conn) received(d *sideway.Completion) error {
 	c.in.spent++
 	imm, _ := d.Imm()
@@ -101,9 +126,11 @@ func (c *Conn) received(d *sideway.Completion) error {
 	case d.Opcode() != sideway.OpRecvWriteImm:
 		return violation("it sent a message that is no write")
 	case m.kind() == kindData:
-		return c.in.arrived(m.value(), d.Len())
+		c.rc.Counters.MessagesReceived++
+		c.rc.Counters.BytesReceived += uint64(m.value())
+		return c.in.arrived(m.value())
 	case m.kind() == kindCredit:
-		return c.credited(m, d.Len())
+		return c.credited(m)
 	case m == msgShutdown:
 		c.in.eof = true
 	case m == msgDisconnect:
@@ -116,14 +143,15 @@ func (c *Conn) received(d *sideway.Completion) error {
 	return nil
 }
 
-func (c *Conn) credited(m message, written int) error {
-	if err := c.out.credit(uint16(m.value())); err != nil || written == 0 {
+// credited takes a grant, and the offer that may have come with it.
+func (c *Conn) credited(m message) error {
+	if err := c.out.credit(uint16(m.value())); err != nil {
 		return err
 	}
-	if written != slotSize {
-		return violation("it offers a buffer in %d bytes, not %d", written, slotSize)
+	slot, filled := c.in.takeSlot(c.out.nextSlot())
+	if !filled {
+		return nil
 	}
-	slot := c.in.mr.Bytes()[len(c.in.ring)+c.out.nextSlot()*slotSize:]
 	part, err := parseSlot(slot, binary.NativeEndian, 1)
 	if err != nil {
 		return err
@@ -142,8 +170,8 @@ func (c *Conn) flush() {
 // transmit posts, with one doorbell, all that is due: credits, data and the farewell.
 // With now, data does not wait for what is in flight.
 func (c *Conn) transmit(now bool) {
-	if c.link.Err() != nil {
-		c.out.stop(c.link.Err())
+	if c.rc.Err() != nil {
+		c.out.stop(c.rc.Err())
 		return
 	}
 	err := c.addCredits()
@@ -159,18 +187,19 @@ func (c *Conn) transmit(now bool) {
 		err = c.sends.Post()
 	}
 	if err != nil {
-		c.link.Fail(err)
+		c.rc.Fail(err)
 		c.out.stop(err)
 	}
 	c.out.updateLimit()
+	c.rc.Stall(c.out.stalled())
 	waiting := c.out.merging.Load() || c.out.unsent() > 0 && !c.peerClosed
-	c.link.Attend(waiting || c.posted == c.depth)
+	c.rc.Attend(waiting || c.posted == c.depth)
 }
 
 func (c *Conn) add(m message, buf sideway.Buffer, to sideway.RemoteBuffer) {
 	c.posted++
 	r := c.sends.Write(uint64(m), buf, to).Imm(uint32(m))
-	if n := buf.Len(); n > 0 && n <= c.inline {
+	if buf.Len() > 0 && buf.Len() <= c.inline {
 		r.Inline()
 	}
 }
@@ -181,6 +210,8 @@ func (c *Conn) addData() {
 		if buf.Len() == 0 {
 			return
 		}
+		c.rc.Counters.MessagesSent++
+		c.rc.Counters.BytesSent += uint64(buf.Len())
 		c.add(kindData|message(buf.Len()), buf, to)
 	}
 }

@@ -28,7 +28,8 @@ func (c *Conn) read(p []byte, block bool) (n int, err error) {
 	for ; len(data) > 0; data = c.in.unread() {
 		copied := copy(p[n:], data)
 		c.consume(data, copied)
-		if n += copied; n == len(p) {
+		n += copied
+		if n == len(p) {
 			break
 		}
 	}
@@ -56,9 +57,11 @@ func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 			return total, c.opError("writeto", errBadCount)
 		}
 		c.consume(data, n)
-		if total += int64(n); err != nil {
+		total += int64(n)
+		if err != nil {
 			return total, err
-		} else if n < size {
+		}
+		if n < size {
 			return total, io.ErrShortWrite
 		}
 	}
@@ -69,13 +72,13 @@ func (c *Conn) awaitData(block bool) ([]byte, error) {
 	if data := c.in.unread(); len(data) > 0 {
 		return data, c.reading.err()
 	}
-	c.link.Lock()
-	defer c.link.Unlock()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	if block {
 		c.flush() // the answer may depend on it
-		c.link.Wait((*readable)(c), nil)
+		c.rc.Wait((*readable)(c), nil)
 	} else {
-		c.link.Poll()
+		c.rc.Poll()
 	}
 	switch data, err := c.in.unread(), c.reading.err(); {
 	case err != nil || len(data) > 0:
@@ -90,10 +93,11 @@ func (c *Conn) awaitData(block bool) ([]byte, error) {
 
 // consume frees the first n bytes of what unread has given. The last of a half frees that for the peer.
 func (c *Conn) consume(data []byte, n int) {
-	if c.in.consumed.Add(uint64(n)); n == cap(data) {
-		c.link.Lock()
+	c.in.consumed.Add(uint64(n))
+	if n == cap(data) {
+		c.rc.Lock()
 		c.transmit(false)
-		c.link.Unlock()
+		c.rc.Unlock()
 	}
 }
 

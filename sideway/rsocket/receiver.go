@@ -1,10 +1,11 @@
 package rsocket
 
 import (
+	"encoding/binary"
 	"sync/atomic"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // receiver is the state of the stream from the peer. Positions count bytes from its start:
@@ -18,6 +19,7 @@ type receiver struct {
 	halves   uint64 // offered so far
 	eof      bool
 
+	slot       [slotSize]byte // a copy of ours, which the peer cannot change
 	peerSlots  sideway.RemoteBuffer
 	credits    int    // data messages that the peer may send ahead
 	messages   uint16 // that it has sent
@@ -28,18 +30,34 @@ type receiver struct {
 	batchSize int
 }
 
-func (r *receiver) init(l *link.Conn, size, depth int) (err error) {
+func (r *receiver) init(l *engine.Conn, size, depth int) (err error) {
 	size += size % slotCount
-	// Memory of the heap keeps its bytes after Close, for a reader that is just copying them.
-	memory := make([]byte, size+slotCount*slotSize)
-	if r.mr, err = l.PD().RegisterMR(memory, sideway.RemoteWrite); err != nil {
+	r.mr, err = register(l, alignSlots(size)+slotCount*slotSize, sideway.RemoteWrite)
+	if err != nil {
 		return err
 	}
-	r.ring, r.halves = memory[:size:size], 1
+	r.ring, r.halves = r.mr.Bytes()[:size:size], 1
 	// What is not granted is for control messages, and for receives that wait to make a batch.
 	r.credits, r.batchSize = depth-depth/8, max(depth/16, 1)
 	r.recvs, r.spent = l.QP().RecvBatch(), depth
 	return r.repost(1)
+}
+
+func alignSlots(offset int) int { return (offset + slotSize - 1) / slotSize * slotSize }
+
+func (r *receiver) slotsAt() int { return alignSlots(len(r.ring)) }
+
+// takeSlot empties a slot of ours if the peer has filled it. The write of a later message may be
+// landing just now. A device writes each aligned half whole, so the slot is filled once both are.
+func (r *receiver) takeSlot(i int) (slot []byte, filled bool) {
+	place := r.mr.Bytes()[r.slotsAt()+i*slotSize:][:slotSize]
+	r.slot = [slotSize]byte(place)
+	slot = r.slot[:]
+	if binary.NativeEndian.Uint64(slot[:8]) == 0 || binary.NativeEndian.Uint64(slot[8:]) == 0 {
+		return slot, false
+	}
+	clear(place)
+	return slot, true
 }
 
 // repost posts the spent receives again, if there are at least so many. They have no buffer:
@@ -73,13 +91,12 @@ func (r *receiver) offerHalf() (half int, slot sideway.RemoteBuffer) {
 	return int(n % slotCount), r.peerSlots.Range(int(place)*slotSize, slotSize)
 }
 
-// arrived takes a data message that claims a length, and whose write had one.
-func (r *receiver) arrived(claimed, written int) error {
-	switch room := r.offered() - r.received.Load(); {
+// arrived takes a data message.
+func (r *receiver) arrived(written int) error {
+	room := r.offered() - r.received.Load()
+	switch {
 	case r.eof:
 		return violation("it sent data after the end of its stream")
-	case claimed != written:
-		return violation("it announced %d bytes, but wrote %d", claimed, written)
 	case uint64(written) > room:
 		return violation("it wrote %d bytes, where it had room for %d", written, room)
 	}

@@ -5,7 +5,7 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 const (
@@ -39,6 +39,7 @@ type sender struct {
 	inFlight int // data messages
 	lastPost time.Time
 	noDelay  bool
+	blocked  bool // a writer waits for space
 
 	parts   [slotCount]sideway.RemoteBuffer // what is left of the peer's offers, as in our slots
 	current int                             // the one being filled
@@ -54,11 +55,13 @@ type sender struct {
 	farewell message // to follow the data, unless 0
 }
 
-func (s *sender) init(l *link.Conn, size int) (err error) {
-	memory := make([]byte, size+slotCount*slotSize)
-	s.ring = memory[:size:size]
-	s.mr, err = l.PD().RegisterMR(memory, 0)
-	return err
+func (s *sender) init(l *engine.Conn, size int) (err error) {
+	s.mr, err = register(l, size+slotCount*slotSize, 0)
+	if err != nil {
+		return err
+	}
+	s.ring = s.mr.Bytes()[:size:size]
+	return nil
 }
 
 func (s *sender) stagingBuffer() []byte {
@@ -151,11 +154,12 @@ func (s *sender) next() (sideway.Buffer, sideway.RemoteBuffer) {
 	part := &s.parts[s.current]
 	start := int(s.sent.Load() % uint64(len(s.ring)))
 	n := min(int(s.unsent())-len(s.overflow), len(s.ring)-start, part.Len(), maxMessage)
-	if n == 0 || s.uncredited >= s.credits-min(spareCredits, s.credits/2) {
+	if n == 0 || s.outOfCredits() {
 		return sideway.Buffer{}, sideway.RemoteBuffer{}
 	}
 	to := *part
-	if *part = to.Range(n, to.Len()-n); part.Len() == 0 {
+	*part = to.Range(n, to.Len()-n)
+	if part.Len() == 0 {
 		s.current = (s.current + 1) % slotCount
 	}
 	s.sent.Add(uint64(n))
@@ -163,6 +167,14 @@ func (s *sender) next() (sideway.Buffer, sideway.RemoteBuffer) {
 	s.uncredited++
 	s.inFlight++
 	return s.mr.Range(start, n), to
+}
+
+func (s *sender) outOfCredits() bool { return s.uncredited >= s.credits-min(spareCredits, s.credits/2) }
+
+// stalled reports whether data waits for the peer, and not merely for the device.
+func (s *sender) stalled() bool {
+	wantsRoom := s.blocked || len(s.overflow) > 0
+	return wantsRoom && s.taken.Load() >= s.room || s.outOfCredits() && s.unsent() > 0
 }
 
 func (s *sender) completed(length int) {

@@ -71,9 +71,11 @@ func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
 		if err := commit(n); err != nil {
 			return total, c.opError("readfrom", err)
 		}
-		if total += int64(n); readErr == io.EOF { // a wrapped one is a failure, as in io.Copy
+		total += int64(n)
+		if readErr == io.EOF { // a wrapped one is a failure, as in io.Copy
 			return total, nil
-		} else if readErr != nil {
+		}
+		if readErr != nil {
 			return total, readErr
 		}
 	}
@@ -88,8 +90,8 @@ func (c *Conn) commitStaged(n int) error {
 	if space := c.out.space(); n <= len(space) {
 		return c.commitRead(copy(space, staged))
 	}
-	c.link.Lock()
-	defer c.link.Unlock()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	if c.out.stopped != nil {
 		return c.out.stopped
 	}
@@ -110,12 +112,15 @@ func (c *Conn) awaitSpace(block bool) ([]byte, error) {
 	if space := c.out.space(); len(space) > 0 {
 		return space, c.writing.err()
 	}
-	c.link.Lock()
-	defer c.link.Unlock()
-	if c.flush(); block {
-		c.link.Wait((*writable)(c), nil)
+	c.rc.Lock()
+	defer c.rc.Unlock()
+	c.flush()
+	if block {
+		c.setBlocked(true)
+		c.rc.Wait((*writable)(c), nil)
+		c.setBlocked(false)
 	} else {
-		c.link.Poll()
+		c.rc.Poll()
 	}
 	switch space, err := c.out.space(), c.writing.err(); {
 	case err != nil || len(space) > 0:
@@ -124,6 +129,11 @@ func (c *Conn) awaitSpace(block bool) ([]byte, error) {
 		return nil, c.out.stopped
 	}
 	return nil, ErrWouldBlock
+}
+
+func (c *Conn) setBlocked(blocked bool) {
+	c.out.blocked = blocked
+	c.rc.Stall(c.out.stalled())
 }
 
 // commit adds the first n bytes of the space to the stream. Small ones may be merged, which
@@ -135,8 +145,8 @@ func (c *Conn) commit(n int, small bool) error {
 	if n == 0 || mergeable && out.merging.Load() {
 		return nil
 	}
-	c.link.Lock()
-	defer c.link.Unlock()
+	c.rc.Lock()
+	defer c.rc.Unlock()
 	switch {
 	case out.stopped != nil && end > out.final && c.closed.Load():
 		return c.writing.err()
@@ -149,8 +159,9 @@ func (c *Conn) commit(n int, small bool) error {
 		if !small {
 			out.merging.Store(false)
 		}
-		if c.transmit(true); out.unsent() > 0 {
-			c.link.Poll() // for room in the queue, or credits
+		c.transmit(true)
+		if out.unsent() > 0 {
+			c.rc.Poll() // for room in the queue, or credits
 		}
 		if small && out.inFlight >= eagerMessages {
 			out.lastPost = time.Now()
@@ -163,13 +174,14 @@ func (c *Conn) commit(n int, small bool) error {
 func (c *Conn) merge() {
 	out := &c.out
 	out.merging.Store(true)
-	c.link.Attend(true)
+	c.rc.Attend(true)
 	if time.Since(out.lastPost) < burstGap {
 		// Some devices finish a message within its post, so a writer that polled would never merge.
-		c.link.Kick()
+		c.rc.Kick()
 		return
 	}
-	if c.link.Poll(); out.unsent() == 0 {
+	c.rc.Poll()
+	if out.unsent() == 0 {
 		c.flush()
 	}
 	out.lastPost = time.Now()

@@ -45,6 +45,9 @@ type Quirks struct {
 	CutsReads bool
 	// UsesThreads: a post leaves its work to kernel threads, which may wait for the poster's processor.
 	UsesThreads bool
+	// RetriesForever: a retry count of 7 never runs out, and a lower one runs out under loss even
+	// while data gets through. The device cannot be left to notice a dead peer.
+	RetriesForever bool
 	// PostsByWrite: a post of sends is a write system call, which the kernel refuses once
 	// the thread's credentials are not those that opened the device.
 	PostsByWrite bool
@@ -140,6 +143,7 @@ var quirks = map[Provider]Quirks{
 		NeedsRepeatedErr:   true,
 		NeedsRepeatedReset: true,
 		PauseNeedsDoorbell: true,
+		RetriesForever:     true,
 		CutsReads:          true,
 		UsesThreads:        true,
 		PostsByWrite:       true,

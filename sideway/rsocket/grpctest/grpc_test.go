@@ -16,11 +16,11 @@ import (
 	"google.golang.org/grpc/credentials/insecure"
 	"google.golang.org/protobuf/types/known/wrapperspb"
 
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 )
 
-func TestMain(m *testing.M) { linktest.Main(m) }
+func TestMain(m *testing.M) { enginetest.Main(m) }
 
 var echo = grpc.StreamDesc{
 	StreamName: "Echo", ServerStreams: true, ClientStreams: true,
@@ -40,7 +40,7 @@ var echo = grpc.StreamDesc{
 }
 
 func TestStreamRunsOverRDMA(t *testing.T) {
-	l, err := rsocket.Listen(linktest.Address(t))
+	l, err := rsocket.Listen(enginetest.Address(t))
 	require.NoError(t, err)
 	server := grpc.NewServer()
 	server.RegisterService(&grpc.ServiceDesc{ServiceName: "Test", Streams: []grpc.StreamDesc{echo}}, nil)
@@ -53,7 +53,7 @@ func TestStreamRunsOverRDMA(t *testing.T) {
 			return rsocket.DialContext(ctx, "rdma", address)
 		}))
 	require.NoError(t, err)
-	stream, err := client.NewStream(linktest.Context(t), &echo, "/Test/Echo")
+	stream, err := client.NewStream(enginetest.Context(t), &echo, "/Test/Echo")
 	require.NoError(t, err)
 
 	random := rand.NewChaCha8([32]byte{})

@@ -1,0 +1,212 @@
+package engine
+
+// A caller that waits polls first, and then parks until a notification or another goroutine
+// wakes it. It releases the lock between polls, and while it is parked.
+//
+// Polling must not keep a processor from the goroutine that is waited for. So a poller lets other
+// goroutines run every yieldInterval, and after every poll if there are more waiters that could
+// run than processors. Those then take turns in the scheduler's queue, which is what makes many
+// connections fair.
+
+import (
+	"runtime"
+	"slices"
+	"sync/atomic"
+	"time"
+)
+
+const (
+	// pollTime outlasts the wake-up of a peer that has parked.
+	pollTime = 100 * time.Microsecond
+	// maxPolls ends the polling where the clock stands still, as it does under testing/synctest.
+	maxPolls = 4096
+	// yieldInterval is above a round trip, because a yield may wake a thread.
+	yieldInterval = 20 * time.Microsecond
+	// maxSkips is how many waits at most park at once after polling was in vain.
+	maxSkips = 127
+)
+
+var (
+	// runnable counts the waiters of the process that are polling, or have been woken and are yet to run.
+	runnable atomic.Int32
+	// processors is GOMAXPROCS, which takes a lock to read.
+	processors atomic.Int32
+
+	epoch = time.Now()
+)
+
+func countProcessors() { processors.Store(int32(runtime.GOMAXPROCS(0))) }
+
+// clock reads only the monotonic clock, where time.Now reads two.
+func clock() time.Duration { return time.Since(epoch) }
+
+// Condition is what a caller waits for. Ready is called with the lock held, on any goroutine.
+// It must come true when the connection ends, if the wait is to end with it.
+type Condition interface{ Ready() bool }
+
+// Wait makes progress until cond is ready, and reports false if cancel, which may be nil, is
+// closed first. It needs the lock, and releases it meanwhile. It allocates nothing if cond is a pointer.
+func (c *Conn) Wait(cond Condition, cancel <-chan struct{}) bool {
+	return cond.Ready() || c.Spin(cond) || c.Park(cond, cancel)
+}
+
+// Spin is the first half of Wait, for a cond that is not ready. It polls for a moment, and reports
+// whether cond came true. If not, Park must follow.
+func (c *Conn) Spin(cond Condition) bool {
+	var ready bool
+	switch {
+	case c.drain() && cond.Ready():
+		ready = true
+	case c.pollers.Load() > 0 || c.state != running:
+		// Another caller polls already, or there is nothing to poll for.
+	case c.cfg.Polling == PollNever || c.backoff.skips():
+		ready = c.pollFor(0, cond)
+	default:
+		ready = c.pollFor(pollTime, cond)
+		c.backoff.record(ready)
+	}
+	if ready {
+		c.callerLeaves()
+	}
+	return ready
+}
+
+// pollFor polls until cond is ready or the time is up, and at least once.
+func (c *Conn) pollFor(limit time.Duration, cond Condition) bool {
+	c.pollers.Add(1)
+	runnable.Add(1)
+	defer c.pollers.Add(-1)
+	defer runnable.Add(-1)
+	var start, yielded time.Duration
+	for polls := range maxPolls {
+		c.Unlock()
+		now := clock()
+		if polls == 0 {
+			start, yielded = now, now
+		}
+		if now-yielded >= yieldInterval || runnable.Load() > processors.Load() {
+			runtime.Gosched()
+			yielded = now
+		}
+		c.Lock()
+		c.drain()
+		if cond.Ready() {
+			return true
+		}
+		if now-start >= limit {
+			break
+		}
+	}
+	return false
+}
+
+// backoff makes polling rare on a connection where it is in vain: because its peer answers late,
+// or because the peer's process needs the very processor that the poller holds.
+type backoff struct {
+	skip int // waits that are still to park at once
+	next int // what skip becomes at the next failure
+}
+
+func (b *backoff) skips() bool {
+	if b.skip == 0 {
+		return false
+	}
+	b.skip--
+	return true
+}
+
+func (b *backoff) record(succeeded bool) {
+	if succeeded {
+		b.next /= 2
+		return
+	}
+	b.skip = b.next
+	b.next = min(2*b.next+1, maxSkips)
+}
+
+// Park is the second half of Wait.
+func (c *Conn) Park(cond Condition, cancel <-chan struct{}) bool {
+	defer c.callerLeaves()
+	for !cond.Ready() {
+		select {
+		case <-cancel:
+			return false
+		default:
+		}
+		if c.cfg.Polling == PollAlways && c.state == running {
+			c.pollFor(pollTime, cond)
+			c.keepAlive.noteTime()
+		} else {
+			c.sleep(cond, cancel)
+			c.drain()
+		}
+	}
+	return true
+}
+
+// waiter is a parked caller. Waiters are reused, so a wake-up may be meant for an earlier one.
+type waiter struct {
+	cond   Condition
+	asleep atomic.Bool
+	woken  chan struct{} // gets one value for each sleep
+}
+
+// wake reports whether the waiter was asleep. It needs no lock.
+func (w *waiter) wake() bool {
+	if !w.asleep.CompareAndSwap(true, false) {
+		return false
+	}
+	runnable.Add(1)
+	w.woken <- struct{}{}
+	return true
+}
+
+func (c *Conn) sleep(cond Condition, cancel <-chan struct{}) {
+	w := c.newWaiter()
+	w.cond = cond
+	w.asleep.Store(true)
+	c.setParked(append(c.parked, w))
+	c.armIfNeeded()
+	c.Unlock()
+	select {
+	case <-w.woken:
+	case <-cancel:
+		w.wake()
+		<-w.woken
+	}
+	runnable.Add(-1)
+	c.Lock()
+	i := slices.Index(c.parked, w)
+	c.setParked(slices.Delete(c.parked, i, i+1))
+	w.cond = nil
+	c.spare = append(c.spare, w)
+}
+
+func (c *Conn) newWaiter() *waiter {
+	last := len(c.spare) - 1
+	if last < 0 {
+		return &waiter{woken: make(chan struct{}, 1)}
+	}
+	w := c.spare[last]
+	c.spare = c.spare[:last]
+	return w
+}
+
+func (c *Conn) setParked(parked []*waiter) {
+	c.parked = parked
+	var first *waiter
+	if len(parked) > 0 {
+		first = parked[0]
+	}
+	c.firstParked.Store(first)
+}
+
+// Wake wakes the parked callers whose conditions have come true. It needs the lock. The engine
+// calls it after each call of the Handler, and after Fail.
+func (c *Conn) Wake() {
+	for _, w := range c.parked {
+		if w.asleep.Load() && w.cond.Ready() {
+			w.wake()
+		}
+	}
+}

@@ -1,0 +1,6 @@
+package throttle
+
+const (
+	Slots    = slots
+	SlowCall = slowCall
+)
