@@ -39,7 +39,8 @@ Without HOST it is the server, and takes the test's settings from its client.
 sideway perf; it does not talk to perftest. Anyone who can reach the TCP port can run a test.
 
 As in perftest, latency is half a round trip, except for reads and atomics, and -n counts
-for each QP. Each size is warmed up first, and its data is verified afterwards.`,
+for each QP. Each size is warmed up first, and its data is verified afterwards. The flags
+are perftest's, and a long one may be cut to a unique prefix.`,
 		Example: `  sideway perf write_bw --loopback -s 64,4K,1M
   sideway perf server                          on one machine
   sideway perf send_lat node1 -n 100000        on another

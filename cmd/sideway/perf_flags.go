@@ -3,6 +3,7 @@ package main
 import (
 	"encoding"
 	"fmt"
+	"net/netip"
 	"regexp"
 	"slices"
 	"strconv"
@@ -23,9 +24,10 @@ type perfFlags struct {
 	plan perf.Plan
 	side perf.Side
 
-	all, loopback, gbits bool
-	device, bind         string
-	port                 uint16
+	all, loopback, gbits, ipv6 bool
+	gidIndex                   gid.Filter
+	device, bind               string
+	port                       uint16
 }
 
 func newPerfFlags(set *pflag.FlagSet) *perfFlags {
@@ -43,9 +45,10 @@ func newPerfFlags(set *pflag.FlagSet) *perfFlags {
 		if err != nil {
 			return errors.New("give an index from 0, as `sideway gids` lists them")
 		}
-		opts.GIDFilters = []gid.Filter{gid.AtIndex(int(index))}
+		f.gidIndex = gid.AtIndex(int(index))
 		return nil
 	})
+	set.BoolVar(&f.ipv6, "ipv6", false, "use an IPv6 GID, unless -x names one")
 	set.FuncP("mtu", "m", "largest path MTU in `bytes` (default the port's)", fromText(&opts.MTU))
 	set.FuncP("qp-timeout", "u", "ACK timeout `code`, 4.096 us times 2^code (default 16)", func(text string) error {
 		code, err := strconv.ParseUint(text, 0, 5)
@@ -53,6 +56,14 @@ func newPerfFlags(set *pflag.FlagSet) *perfFlags {
 			return errors.New("give a code from 0 to 31")
 		}
 		opts.Timeout = new(qpstate.Timeout(code))
+		return nil
+	})
+	set.Func("retry-count", "`number` of times that a packet is sent again (default 6)", func(text string) error {
+		count, err := strconv.ParseUint(text, 0, 3)
+		if err != nil {
+			return errors.New("give a number from 0 to 7")
+		}
+		opts.RetryCount = new(qpstate.RetryCount(count))
 		return nil
 	})
 	set.Uint8VarP(&opts.ReadDepth, "outs", "o", 0, "`number` of reads and atomics in flight (default the device's limit)")
@@ -63,7 +74,8 @@ func newPerfFlags(set *pflag.FlagSet) *perfFlags {
 	set.StringVar(&f.bind, "bind", "", "`address` that the server listens on (default all)")
 	set.Var(seconds{&f.side.Timeout}, "timeout", "give up on a silent peer after this `time`")
 	set.BoolVar(&f.gbits, "report-gbits", false, "show bandwidth in Gbit/s instead of MiB/s")
-	set.BoolP("cpu-freq", "F", false, "ignored, for scripts written for perftest")
+	set.BoolVar(&f.side.StrictOrdering, "disable-pcie-relaxed", false, "register a bandwidth test's memory without relaxed ordering")
+	defineIgnored(set)
 	return f
 }
 
@@ -72,6 +84,8 @@ func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
 	set.VarP(sizes{&p.Sizes}, "size", "s", "message `sizes`, such as 64K or 64,4K,1M (default 64K, and 2 for latency)")
 	set.Int64VarP(&p.Iterations, "iters", "n", p.Iterations, "`count` of messages for each QP and size (default 1000, and 5000 for write_bw)")
 	set.VarP(seconds{&p.Duration}, "duration", "D", "run each size for this `time`: seconds, or such as 500ms")
+	set.BoolVarP(&p.Bidirectional, "bidirectional", "b", p.Bidirectional, "send both ways at once, and add the two rates")
+	set.BoolVarP(&p.CM, "rdma-cm", "R", p.CM, "connect the queue pairs through the connection manager")
 	set.VarP(transport{&p.Transport}, "connection", "c", "`transport`: RC, UC or UD")
 	set.IntVarP(&p.QPs, "qp", "q", p.QPs, "`number` of queue pairs")
 	set.IntVarP(&p.TxDepth, "tx-depth", "t", p.TxDepth, "`depth` of each send queue")
@@ -81,29 +95,36 @@ func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
 	set.IntVarP(&p.Inline, "inline-size", "I", p.Inline, "send up to so many `bytes` inline; -1 is 220 for latency if the device can, else 0")
 	set.VarP(atomicKind{&p.CompareSwap}, "atomic-type", "A", "`kind` of atomic: FETCH_AND_ADD or CMP_AND_SWAP")
 	set.Uint8Var((*uint8)(&p.TrafficClass), "tclass", uint8(p.TrafficClass), "traffic `class`, which is DSCP times 4")
+	set.Uint8VarP((*uint8)(&p.TrafficClass), "tos", "T", uint8(p.TrafficClass), "type of `service`, which is the traffic class")
 	set.Uint32Var((*uint32)(&p.FlowLabel), "flow-label", uint32(p.FlowLabel), "flow `label`")
 	set.Uint8VarP((*uint8)(&p.ServiceLevel), "sl", "S", uint8(p.ServiceLevel), "service `level`")
 }
 
 // verbsOnly are the flags that have no meaning for a stream or an endpoint.
 var verbsOnly = []string{
-	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "tclass", "flow-label", "sl",
-	"mtu", "qp-timeout", "outs", "hop-limit", "pkey-index", "events",
+	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "tclass", "tos", "flow-label", "sl",
+	"mtu", "qp-timeout", "retry-count", "outs", "hop-limit", "pkey-index", "events",
 }
+
+// ofTheRoute are the flags whose values the connection manager takes from the route instead.
+var ofTheRoute = []string{"mtu", "sl", "flow-label", "hop-limit", "pkey-index"}
 
 // check completes the plan, once its test is set.
 func (f *perfFlags) check() error {
 	switch {
-	case f.all && f.set.Changed("size"):
-		return errors.New("give either -a or -s")
 	case f.set.Changed("iters") && f.plan.Iterations <= 0:
 		return errors.New("the count (-n) must be at least 1")
 	case f.set.Changed("atomic-type") && f.plan.Test.Operation != perf.Atomic:
 		return errors.Errorf("-A does not apply to %v", f.plan.Test)
 	case f.set.Changed("tx-depth") && f.plan.Test.Operation == perf.Stream:
 		return errors.Errorf("-t does not apply to %v", f.plan.Test)
-	case f.all:
+	}
+	// As in perftest, -a takes the place of -s, and -D that of -n.
+	if f.all {
 		f.plan.Sizes, f.side.Trim = perf.AllSizes(), true
+	}
+	if f.plan.Duration != 0 {
+		f.plan.Iterations = 0
 	}
 	for _, name := range verbsOnly {
 		if f.set.Changed(name) && !f.plan.Test.Verbs() {
@@ -117,7 +138,14 @@ func (f *perfFlags) check() error {
 	return f.checkSide()
 }
 
+// checkSide completes the settings that are this side's own.
 func (f *perfFlags) checkSide() error {
+	switch {
+	case f.set.Changed("gid-index"):
+		f.side.Options.GIDFilters = []gid.Filter{f.gidIndex}
+	case f.ipv6:
+		f.side.Options.GIDFilters = []gid.Filter{gid.InSubnet(netip.MustParsePrefix("::/0"))}
+	}
 	if f.side.Timeout < perf.MinTimeout {
 		return errors.Errorf("--timeout must be at least %v", perf.MinTimeout)
 	}

@@ -35,6 +35,11 @@ func (p *perfCommand) watch(side *perf.Side, r *perfReport) {
 	side.Started = func(plan perf.Plan) {
 		run = &perfRun{Plan: plan, Results: []perf.Result{}}
 		r.Runs = append(r.Runs, run)
+		for _, name := range ofTheRoute {
+			if plan.CM && p.set.Changed(name) {
+				p.notef("--%s has no effect with -R, which takes it from the route", name)
+			}
+		}
 	}
 	side.Finished = func(result perf.Result) {
 		if len(run.Results) == 0 {
@@ -58,6 +63,12 @@ func (r *perfRun) title(device string, first perf.Result) string {
 	}
 	if r.Test.Verbs() && !r.Test.Latency {
 		parts = append(parts, fmt.Sprintf("QPs %d, depth %d, post list %d", r.QPs, r.TxDepth, r.PostList))
+	}
+	if r.Bidirectional {
+		parts = append(parts, "both ways")
+	}
+	if r.CM && r.Test.Verbs() {
+		parts = append(parts, "rdma_cm")
 	}
 	return strings.Join(parts, ", ")
 }

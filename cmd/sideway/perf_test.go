@@ -57,10 +57,31 @@ func TestAnAtomicByItsOpcode(t *testing.T) {
 	}
 }
 
-func TestBindServesALoopbackTestWhoseGIDHasNoAddress(t *testing.T) {
-	line := strings.Fields("perf stream_lat --loopback -d soft0 -x 0 -n 1")
-	require.Contains(t, command(t, line...).exits(t, exitFailure).stderr, "name one with --bind")
-	command(t, append(line, "--bind", "127.0.0.1")...).exits(t, 0)
+func TestCommandLinesWrittenForPerftest(t *testing.T) {
+	run := func(line string) *perfRun {
+		t.Helper()
+		return decoded[perfReport](t, command(t, strings.Fields("perf --loopback --json -s 64 -n 5 "+line)...).exits(t, 0)).Runs[0]
+	}
+	run("ib_write_bw --report_gbit --noPeak -N --CPU-freq --perform_warm_up --use_old_post_send --force-link=Ethernet -f 1 -z")
+	run("ib_read_bw --ib-d=" + device() + " --outs=2 --retry_count 7 --disable_pcie_relaxed")
+	require.Equal(t, 3, run("ib_send_bw --post 3 --qp 1 --qp-t 14").PostList)
+	require.Zero(t, run("ib_write_bw -D 10ms").Iterations)
+	require.Len(t, run("ib_send_bw -c UD -m 256 -a").Sizes, 8)
+
+	both := run("ib_write_bw -b -R -T 104 -q 2")
+	require.EqualValues(t, 104, both.TrafficClass)
+	require.EqualValues(t, 5*2*2, both.Results[0].Messages)
+}
+
+func TestTwoProcessesSendBothWaysThroughTheConnectionManager(t *testing.T) {
+	server, address := serve(t, "send_bw", "-b", "-R", "--json")
+	client := command(t, "perf", "send_bw", "-b", "-R", "-m", "512", "-s", "100", "-n", "10", "-r", "16", "--json", address).exits(t, 0)
+	require.JSONEq(t, client.stdout, server.wait().exits(t, 0).stdout)
+	require.Contains(t, client.stderr, "--mtu has no effect with -R")
+}
+
+func TestALinkLocalGIDCarriesAStream(t *testing.T) {
+	command(t, "perf", "stream_lat", "--loopback", "-x", "0", "-n", "1").exits(t, 0)
 }
 
 func TestBothSidesReportTheResult(t *testing.T) {

@@ -10,8 +10,8 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// flood keeps every send queue full until the round is over and all of it has completed.
-func (v *verbs) flood(ctx context.Context, m *meter) (tally, error) {
+// sendAll keeps every send queue full until the round is over and all of it has completed.
+func (v *verbs) sendAll(ctx context.Context, m *meter) (tally, error) {
 	list, signalEvery := int64(v.plan.PostList), int64(v.plan.signalEvery(v.size))
 	busy, ending, messages := len(v.lanes), false, int64(0)
 	m.start()
@@ -30,6 +30,9 @@ func (v *verbs) flood(ctx context.Context, m *meter) (tally, error) {
 			continue
 		}
 		if !ending && m.timeUp.Load() {
+			if ctx.Err() != nil {
+				return tally{}, context.Cause(ctx)
+			}
 			ending = true
 			for i := range v.lanes {
 				l := &v.lanes[i]
@@ -37,8 +40,15 @@ func (v *verbs) flood(ctx context.Context, m *meter) (tally, error) {
 			}
 		}
 		for i := range done {
+			if done[i].Opcode() == sideway.OpRecv { // in a bidirectional test
+				if err := v.replace(done, i); err != nil {
+					return tally{}, err
+				}
+				continue
+			}
 			l, ended := v.complete(done[i].ID)
-			if messages += ended; l.completed == l.limit {
+			messages += ended
+			if l.completed == l.limit {
 				busy--
 			} else if err := v.refill(l, list, signalEvery); err != nil {
 				return tally{}, err
@@ -69,50 +79,60 @@ func (v *verbs) refill(l *lane, list, signalEvery int64) error {
 		if err := l.sends.Post(); err != nil {
 			return err
 		}
-		v.poller.busy(int(list) * v.size)
 	}
 }
 
-// sink takes the client's sends, and returns how many never came.
-func (v *verbs) sink(ctx context.Context, client *answer) (lost int64, err error) {
-	var received int64
-	if err := v.take(client.arrived, &received, math.MaxInt64); !errors.Is(err, errArrived) {
+// receiveAll takes the peer's sends, and returns how many never came.
+func (v *verbs) receiveAll(ctx context.Context, peer *answer) (lost int64, err error) {
+	if err := v.take(peer.arrived, math.MaxInt64); !errors.Is(err, errArrived) {
 		return 0, err
 	}
-	sent, reliable, patience := client.Tally.Messages, v.plan.Transport == qpstate.RC, straggle
+	sent, reliable, patience := peer.Tally.Messages, v.plan.Transport == qpstate.RC, straggle
 	if reliable {
 		patience = v.Timeout
 	}
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if err := v.take(ctx, &received, sent); err != nil && !errors.Is(err, context.DeadlineExceeded) {
+	if err := v.take(ctx, sent); err != nil && !errors.Is(err, context.DeadlineExceeded) {
 		return 0, err
 	}
-	if reliable && received != sent {
-		return 0, errors.Errorf("the client sent %d messages, but %d arrived; suspect the device or its driver", sent, received)
+	if reliable && v.received != sent {
+		return 0, errors.Errorf("the %s sent %d messages, but %d arrived; suspect the device or its driver", v.peer, sent, v.received)
 	}
-	return max(sent-received, 0), nil
+	return max(sent-v.received, 0), nil
 }
 
 // take counts receives up to a limit, and posts them again.
-func (v *verbs) take(ctx context.Context, received *int64, limit int64) error {
-	for *received < limit {
+func (v *verbs) take(ctx context.Context, limit int64) error {
+	for v.received < limit {
+		if ctx.Err() != nil { // the CQ may never be empty
+			return context.Cause(ctx)
+		}
 		done, err := v.poller.poll(ctx)
 		if err != nil {
 			return err
 		}
 		for i := range done {
-			l, err := v.accept(&done[i])
-			if err == nil && (i+1 == len(done) || done[i+1].QPNum() != done[i].QPNum()) {
-				err = l.receives.Post()
-			}
-			if err != nil {
+			if err := v.replace(done, i); err != nil {
 				return err
 			}
 		}
-		*received += int64(len(done))
 	}
 	return nil
+}
+
+// replace books the receive done[i]. The receives that take the place of a run of one QP's are
+// posted together, at the last of the run.
+func (v *verbs) replace(done []sideway.Completion, i int) error {
+	l, err := v.accept(&done[i])
+	if err != nil {
+		return err
+	}
+	v.received++
+	if i+1 < len(done) && done[i+1].QPNum() == done[i].QPNum() && done[i+1].Opcode() == sideway.OpRecv {
+		return nil
+	}
+	return l.receives.Post()
 }
 
 // accept books a receive, and adds the one that takes its place to its lane's batch.

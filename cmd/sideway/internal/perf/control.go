@@ -17,7 +17,7 @@ import (
 
 const (
 	// protocol changes whenever two versions of this package could not work together.
-	protocol = "sideway perf 1"
+	protocol = "sideway perf 2"
 	// A frame is an 8-byte little-endian length and that much JSON, as in package connecter,
 	// whose own frames share the connection.
 	headerLen = 8
@@ -60,6 +60,8 @@ type control struct {
 type answer struct {
 	arrived context.Context
 	message
+	// sendEarly sends our own message before our work is over, in place of the one that it returns.
+	sendEarly func(message) error
 }
 
 var errArrived = errors.New("the peer has finished its part")
@@ -88,14 +90,27 @@ func (c *control) step(parent context.Context, work func(context.Context, *answe
 			fail(err)
 		}
 	})
+	sent := false
+	send := func(ours message) error {
+		if sent {
+			return nil
+		}
+		sent = true
+		stopBeats()
+		err := c.send(ours, c.timeout)
+		if err != nil {
+			awaitReason(arrived)
+		}
+		return err
+	}
+	theirs.sendEarly = send
 	ours, err := work(ctx, theirs)
 	stopBeats()
 	if err == nil && ctx.Err() == nil {
-		if err = c.send(ours, c.timeout); err == nil {
-			<-arrived.Done()
-		} else {
-			awaitReason(arrived)
-		}
+		err = send(ours)
+	}
+	if err == nil {
+		<-arrived.Done()
 	}
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -132,10 +147,10 @@ func every(interval time.Duration, f func()) (stop func()) {
 			}
 		}
 	})
-	return func() {
+	return sync.OnceFunc(func() {
 		close(stopped)
 		running.Wait()
-	}
+	})
 }
 
 func (c *control) send(m message, limit time.Duration) error {

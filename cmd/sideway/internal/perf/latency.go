@@ -9,8 +9,8 @@ import (
 )
 
 const (
-	// rallySignal is how many sends of a rally share a completion, which only frees the queue.
-	rallySignal = 16
+	// latencySignal is how many sends of a latency test share a completion, which only frees the queue.
+	latencySignal = 16
 	// glances is how often a side looks at memory between two polls.
 	glances = 64
 )
@@ -27,7 +27,7 @@ func (v *verbs) serve() error {
 		v.beacon.sent = next(v.beacon.sent)
 		v.source.Bytes()[v.size-1] = v.beacon.sent
 	}
-	v.add(l, v.plan.Test.fetches() || l.unsignaled+1 == min(rallySignal, v.depth))
+	v.add(l, v.plan.Test.fetches() || l.unsignaled+1 == min(latencySignal, v.depth))
 	return l.sends.Post()
 }
 
@@ -42,7 +42,7 @@ func (v *verbs) await(ctx context.Context) error {
 	}
 	for come := false; !come || l.posted-l.completed == v.depth; {
 		if v.op == Write && !come && v.written() {
-			come, v.poller.empty = true, 0
+			come = true
 			continue
 		}
 		done, err := v.poller.poll(ctx)
@@ -83,7 +83,7 @@ func (v *verbs) written() bool {
 
 // echo answers each message, until the context ends.
 func (v *verbs) echo(ctx context.Context) error {
-	for {
+	for ctx.Err() == nil {
 		if err := v.await(ctx); err != nil {
 			return err
 		}
@@ -91,4 +91,5 @@ func (v *verbs) echo(ctx context.Context) error {
 			return err
 		}
 	}
+	return context.Cause(ctx)
 }

@@ -15,7 +15,8 @@ const warmUp = 16
 // Result is the outcome for one size. Its data has been verified.
 type Result struct {
 	Size int `json:"bytes"`
-	// Messages counts those of all QPs. In a latency test, a message and its answer are one.
+	// Messages counts those of all QPs, and of both sides in a bidirectional test, whose rates are
+	// the sums of the two sides' own. In a latency test, a message and its answer are one.
 	Messages int64   `json:"messages"`
 	Seconds  float64 `json:"seconds"`
 	// Lost is how many sends on UC or UD did not arrive. The rates leave them out.
@@ -39,9 +40,10 @@ type Progress struct {
 
 // tally is what a side knows of a round.
 type tally struct {
-	Messages int64 `json:"messages"`
-	Fewest   int64 `json:"fewest"` // that any one QP sent
-	Lost     int64 `json:"lost"`
+	Messages int64         `json:"messages"`
+	Fewest   int64         `json:"fewest"` // that any one QP sent
+	Elapsed  time.Duration `json:"elapsed_ns"`
+	Lost     int64         `json:"lost"` // of the peer's messages
 }
 
 // A workload is one side of a test at one size.
@@ -51,10 +53,10 @@ type workload interface {
 	connect(ctx context.Context, address string) error
 	// prepare fills the buffers with bytes that differ from those of the round before.
 	prepare(round int)
-	// lead is the client's part of a round. It starts and stops the meter.
+	// lead is the part of a side that initiates. It starts and stops the meter.
 	lead(ctx context.Context, m *meter) (tally, error)
-	// follow is the server's part. The client's tally arrives when its part is over.
-	follow(ctx context.Context, client *answer) (lost int64, err error)
+	// follow is the part of a side that responds. The peer's tally arrives when it has led.
+	follow(ctx context.Context, peer *answer) (lost int64, err error)
 	// verify checks the bytes that arrived.
 	verify(ctx context.Context, sent tally) error
 	describe(*Result)
@@ -103,37 +105,54 @@ func (s *session) round(ctx context.Context, w workload, number int, m *meter) (
 	if err != nil {
 		return Result{}, err
 	}
-	var ours message
-	theirs, err := s.step(ctx, func(ctx context.Context, client *answer) (_ message, err error) {
-		if s.client {
-			ours.Tally, err = s.lead(ctx, w, m)
-		} else {
-			ours.Tally.Lost, err = w.follow(ctx, client)
-		}
-		return ours, err
-	})
+	ours, peers, err := s.transfer(ctx, w, m)
 	if err != nil {
 		return Result{}, err
 	}
-	sent := theirs.Tally
-	if s.client {
-		sent = ours.Tally
-		ours.Result = m.result(s.plan.Test, sent.Messages, min(max(theirs.Tally.Lost, 0), sent.Messages))
-		w.describe(ours.Result)
+	landed := peers // of the messages whose data is on this side
+	if !s.responds() || s.plan.Test.Operation == Read {
+		landed = ours
 	}
-	theirs, err = s.step(ctx, func(ctx context.Context, _ *answer) (message, error) { return ours, w.verify(ctx, sent) })
+	var result *Result
+	if s.client {
+		result = m.result(s.plan.Test, ours, peers)
+		w.describe(result)
+	}
+	theirs, err := s.step(ctx, func(ctx context.Context, _ *answer) (message, error) {
+		return message{Result: result}, w.verify(ctx, landed)
+	})
 	switch {
 	case err != nil:
 		return Result{}, err
 	case s.client:
-		return *ours.Result, nil
+		return *result, nil
 	case theirs.Result == nil || theirs.Result.Size != m.size || s.plan.Test.Latency != (theirs.Result.Latency != nil):
 		return Result{}, s.stranger()
 	}
 	return *theirs.Result, nil
 }
 
-// lead runs the client's part, reports its progress, and ends it if it makes none.
+// transfer runs this side's parts of a round, and returns both sides' tallies.
+func (s *session) transfer(ctx context.Context, w workload, m *meter) (ours, theirs tally, err error) {
+	got, err := s.step(ctx, func(ctx context.Context, peer *answer) (_ message, err error) {
+		if s.initiates() {
+			ours, err = s.lead(ctx, w, m)
+		}
+		if err == nil && s.plan.Bidirectional { // each side follows until the other has led
+			err = peer.sendEarly(message{Tally: ours})
+		}
+		if err == nil && s.responds() {
+			ours.Lost, err = w.follow(ctx, peer)
+		}
+		return message{Tally: ours}, err
+	})
+	if err == nil && s.plan.Bidirectional { // the tallies went before the losses were known
+		got, err = s.step(ctx, func(context.Context, *answer) (message, error) { return message{Tally: ours}, nil })
+	}
+	return ours, got.Tally, err
+}
+
+// lead runs the initiator's part, reports its progress, and ends it if it makes none.
 func (s *session) lead(ctx context.Context, w workload, m *meter) (tally, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
@@ -156,7 +175,10 @@ func (s *session) lead(ctx context.Context, w workload, m *meter) (tally, error)
 		}
 	})()
 	defer m.disarm()
+	// The loops look at the context only while they wait, which a fast device never makes them.
+	defer context.AfterFunc(ctx, func() { m.timeUp.Store(true) })()
 	sent, err := w.lead(ctx, m)
+	sent.Elapsed = m.elapsed
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
@@ -208,9 +230,9 @@ func (m *meter) disarm() {
 // last reports whether message n, counted from 1, ends the round.
 func (m *meter) last(n int64) bool { return n >= m.count || m.timeUp.Load() }
 
-// rally times exchanges, one at a time, with one reading of the clock for each.
+// timeExchanges times exchanges, one at a time, with one reading of the clock for each.
 // The book-keeping of one is done while the next is in flight.
-func (m *meter) rally(serve func(last bool) error, await func() error) (tally, error) {
+func (m *meter) timeExchanges(serve func(last bool) error, await func() error) (tally, error) {
 	var sample time.Duration
 	m.start()
 	for n := int64(1); ; n++ {
@@ -234,9 +256,17 @@ func (m *meter) rally(serve func(last bool) error, await func() error) (tally, e
 	}
 }
 
-func (m *meter) result(test Test, messages, lost int64) *Result {
-	r := &Result{Size: m.size, Messages: messages, Lost: lost, Seconds: max(m.elapsed, 1).Seconds()}
-	r.MessageRate = float64(messages-lost) / r.Seconds
+// rate returns how many of a side's messages were lost, as its peer says, and the rate of the others.
+func (t tally) rate(peer tally) (lost int64, perSecond float64) {
+	lost = min(max(peer.Lost, 0), t.Messages)
+	return lost, float64(t.Messages-lost) / max(t.Elapsed, 1).Seconds()
+}
+
+func (m *meter) result(test Test, ours, theirs tally) *Result {
+	r := &Result{Size: m.size, Messages: ours.Messages + theirs.Messages, Seconds: max(ours.Elapsed, theirs.Elapsed, 1).Seconds()}
+	lostOut, rateOut := ours.rate(theirs)
+	lostIn, rateIn := theirs.rate(ours)
+	r.Lost, r.MessageRate = lostOut+lostIn, rateOut+rateIn
 	r.MiBPerSec = r.MessageRate * float64(m.size) / (1 << 20)
 	r.GbitPerSec = r.MessageRate * float64(m.size) * 8 / 1e9
 	switch {

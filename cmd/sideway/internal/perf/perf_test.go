@@ -13,9 +13,11 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -150,13 +152,13 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 		require.Zero(t, testing.AllocsPerRun(20, func() {
 			if test.Latency {
 				m.elapsed = 0
-				must(m.rally(func(bool) error { return client.serve() }, await))
+				must(m.timeExchanges(func(bool) error { return client.serve() }, await))
 				return
 			}
 			client.lanes[0].posted, client.lanes[0].completed = 0, 0
-			if must(client.flood(ctx, m)); test.Operation == Send {
-				var received int64
-				must(0, server.take(ctx, &received, count))
+			if must(client.sendAll(ctx, m)); test.Operation == Send {
+				server.received = 0
+				must(0, server.take(ctx, count))
 			}
 		}), test)
 	}
@@ -188,10 +190,58 @@ func TestOnlyTheNeededRightIsGranted(t *testing.T) {
 	}
 }
 
-func TestAnAddressOffTheRDMANetworkYieldsToTheGID(t *testing.T) {
+func TestAnAddressOffTheRDMANetworkYieldsToThePorts(t *testing.T) {
 	server := side(t)
 	server.Address = netip.MustParseAddr("127.0.0.9")
-	source := must(must(server.Device.QueryGIDs(1)).Select()).GID.Addr()
-	p := piped{session: &session{Side: server, port: must(server.Device.QueryPort(1))}}
-	require.Equal(t, source, must(p.localAddr(netip.Addr{})))
+	conn, _ := net.Pipe()
+	s := server.session(conn, false)
+	s.port = must(s.choosePort())
+	require.Equal(t, must(cm.PortAddr(s.Device, 1)), must(s.localAddr(netip.Addr{})))
+}
+
+func TestTheServersZoneGivesWayToTheClients(t *testing.T) {
+	gids := gid.Table{{GID: gid.MustParse("10.9.0.1"), Type: gid.RoCEv2, Netdev: "near0"}, {Index: 1, GID: gid.MustParse("fe80::1"), Type: gid.RoCEv2, Netdev: "near0"}}
+	conn, _ := net.Pipe()
+	s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{GIDs: gids}}}).Device}.session(conn, true)
+	s.port = must(s.choosePort())
+	source, server, err := s.dialAddrs("[fe80::2%far7]:9")
+	require.NoError(t, err)
+	require.Equal(t, "fe80::1%near0 [fe80::2%near0]:9", fmt.Sprint(source, " ", server))
+}
+
+func TestBothWaysAndThroughTheConnectionManager(t *testing.T) {
+	for _, c := range []struct {
+		test      string
+		transport qpstate.Transport
+	}{
+		{"send_bw", qpstate.RC}, {"write_bw", qpstate.RC}, {"read_bw", qpstate.RC}, {"atomic_bw", qpstate.RC},
+		{"send_bw", qpstate.UD}, {"send_lat", qpstate.UD}, {"write_lat", qpstate.RC}, {"read_lat", qpstate.RC},
+	} {
+		for _, byCM := range []bool{false, true} {
+			t.Run(fmt.Sprint(c, byCM), func(t *testing.T) {
+				plan := planOf(c.test, func(p *Plan) { p.Transport, p.CM, p.Sizes = c.transport, byCM, []int{8} })
+				want := plan.Iterations
+				if !plan.Test.Latency {
+					plan.Bidirectional, plan.QPs = true, 2
+					want *= 4
+				}
+				r := loopback(t, side(t), plan)[0]
+				require.Equal(t, want, r.Messages)
+				require.Zero(t, r.Lost)
+				require.Positive(t, r.MTU)
+			})
+		}
+	}
+}
+
+func TestBothWaysReceivesAreReplacedWhileSending(t *testing.T) {
+	plan := planOf("send_bw", func(p *Plan) { p.Bidirectional, p.Sizes, p.RxDepth, p.Iterations = true, []int{8}, 16, 100 })
+	require.EqualValues(t, 200, loopback(t, side(t), plan)[0].Messages)
+}
+
+func TestBothWaysTheRatesAreAdded(t *testing.T) {
+	client := tally{Messages: 100, Elapsed: time.Second, Lost: 20}
+	server := tally{Messages: 100, Elapsed: 2 * time.Second, Lost: 10}
+	r := (&meter{size: 1 << 20}).result(Test{Operation: Send}, client, server)
+	require.Equal(t, Result{Size: 1 << 20, Messages: 200, Seconds: 2, Lost: 30, MessageRate: 90 + 40, MiBPerSec: 130, GbitPerSec: r.GbitPerSec}, *r)
 }

@@ -3,12 +3,9 @@ package perf
 import (
 	"context"
 	"net/netip"
-	"slices"
 	"sync"
 
 	"github.com/pkg/errors"
-
-	"github.com/rdma/rdma/gid"
 )
 
 // A pipe is a connection of package rsocket or endpoint, with its buffers.
@@ -37,37 +34,15 @@ type piped struct {
 	closing  sync.Once
 }
 
-// localAddr returns this side's address on the RDMA network, if the GID or Address tells it.
-func (p *piped) localAddr(peer netip.Addr) (netip.Addr, error) {
-	table, err := p.Device.QueryGIDs(p.port.Num)
-	if err != nil {
-		return netip.Addr{}, err
-	}
-	if slices.ContainsFunc(table, func(e gid.Entry) bool { return e.GID.Addr() == p.Address }) {
-		return p.Address, nil
-	}
-	source, err := table.Select(append([]gid.Filter{gid.ForPeer(gid.FromAddr(peer))}, p.Options.GIDFilters...)...)
-	if err != nil || source.Type == gid.IB || source.GID.IsLinkLocal() {
-		return p.Address, err
-	}
-	return source.GID.Addr(), nil
-}
-
 func (p *piped) open(ctx context.Context) (string, error) {
 	if p.client {
 		return "", nil
 	}
-	addr, err := p.localAddr(netip.Addr{})
+	addr, err := p.listenAddr()
 	if err != nil {
 		return "", err
 	}
-	if !addr.IsValid() { // on InfiniBand, the client has most likely come over IPoIB
-		control, err := netip.ParseAddrPort(p.conn.LocalAddr().String())
-		if addr = control.Addr().Unmap(); err != nil {
-			return "", errors.Errorf("the GID of %s gives no IP address to listen on; name one with --bind", p.Device.Name())
-		}
-	}
-	return p.listen(ctx, netip.AddrPortFrom(addr, 0))
+	return p.listen(ctx, addr)
 }
 
 func (p *piped) connect(ctx context.Context, address string) error {
@@ -76,17 +51,11 @@ func (p *piped) connect(ctx context.Context, address string) error {
 		defer cancel()
 		source, to := "", ""
 		if p.client {
-			server, err := netip.ParseAddrPort(address)
-			if err != nil {
-				return message{}, p.stranger()
-			}
-			local, err := p.localAddr(server.Addr())
+			local, server, err := p.dialAddrs(address)
 			if err != nil {
 				return message{}, err
 			}
-			if to = server.String(); local.IsValid() {
-				source = local.String()
-			}
+			source, to = local.String(), server.String()
 		}
 		p.out, err = p.pipe.connect(ctx, source, to, p.size)
 		return message{}, err
@@ -113,7 +82,7 @@ func (p *piped) guard(ctx context.Context) (release func(*error)) {
 func (p *piped) lead(ctx context.Context, m *meter) (_ tally, err error) {
 	defer p.guard(ctx)(&err)
 	if p.plan.Test.Latency {
-		return m.rally(func(last bool) error { return p.put(ctx, last) }, func() error { return p.take(ctx) })
+		return m.timeExchanges(func(last bool) error { return p.put(ctx, last) }, func() error { return p.take(ctx) })
 	}
 	m.start()
 	for n := int64(1); ; n++ {

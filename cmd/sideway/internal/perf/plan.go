@@ -49,7 +49,10 @@ type Plan struct {
 	PostList    int           `json:"post_list"`
 	SignalEvery int           `json:"cq_mod"` // 0 chooses by size
 	Inline      int           `json:"inline_size"`
-	CompareSwap bool          `json:"compare_swap"` // rather than fetch and add
+	// Bidirectional has the server send too. CM connects the QPs through the connection manager.
+	Bidirectional bool `json:"bidirectional"`
+	CM            bool `json:"rdma_cm"`
+	CompareSwap   bool `json:"compare_swap"` // rather than fetch and add
 
 	TrafficClass ah.TrafficClass `json:"traffic_class"`
 	FlowLabel    ah.FlowLabel    `json:"flow_label"`
@@ -106,6 +109,10 @@ func (p *Plan) Check() error {
 		return errors.New("give either a count (-n) or a duration (-D)")
 	case !slices.Contains(op.transports(), p.Transport):
 		return errors.Errorf("%v does not run on %v; with -c, choose among %v", p.Test, p.Transport, op.transports())
+	case p.Bidirectional && (p.Test.Latency || !p.Test.Verbs()):
+		return errors.Errorf("%v does not run both ways at once; drop -b", p.Test)
+	case p.CM && p.Transport == qpstate.UC:
+		return errors.New("the connection manager has RC and UD only; drop -R or -c")
 	case op == Atomic && !slices.Equal(p.Sizes, []int{atomicSize}):
 		return errors.Errorf("an atomic is always %d bytes; drop -s and -a", atomicSize)
 	case p.Test.Latency && (p.QPs > 1 || p.PostList > 1):

@@ -30,8 +30,10 @@ type Side struct {
 	Options sideway.ConnectOptions
 	// Events sleeps until each completion, instead of polling.
 	Events bool
-	// Address is this side's in a stream or endpoint test, if it is one of the port's GIDs or the
-	// GID gives none. Otherwise the GID's is taken.
+	// StrictOrdering registers the memory of a bandwidth test without relaxed ordering.
+	StrictOrdering bool
+	// Address is this side's with the connection manager, if it is one of the port's or none of
+	// those can be found.
 	Address netip.Addr
 	// Timeout is how long the peer may stay silent, and a test stand still.
 	Timeout time.Duration
@@ -84,7 +86,7 @@ func (s Side) Loopback(ctx context.Context, plan Plan) error {
 	near, far := net.Pipe()
 	client, server := s.session(near, true), s.session(far, false)
 	client.plan, client.alone, server.alone = plan, true, true
-	server.Started, server.Finished = nil, nil
+	server.Started, server.Progress, server.Finished = nil, nil, nil
 	var serving sync.WaitGroup
 	var served error
 	serving.Go(func() { served = server.run(ctx) })
@@ -156,6 +158,12 @@ func (s *session) agree(ctx context.Context) error {
 	return err
 }
 
+// initiates reports whether this side posts the requests that are timed.
+func (s *session) initiates() bool { return s.client || s.plan.Bidirectional }
+
+// responds reports whether the peer does.
+func (s *session) responds() bool { return !s.client || s.plan.Bidirectional }
+
 func (s *session) soft() bool { return s.Device.Name() == sideway.SoftDevice }
 
 func (s *session) checkPeer(ours, theirs message) error {
@@ -200,7 +208,7 @@ func (s *session) largest() int64 {
 	case !s.plan.Test.Verbs():
 		return MaxSize
 	case s.plan.Transport != qpstate.UD:
-		return s.port.MaxMessageSize
+		return cmp.Or(s.port.MaxMessageSize, MaxSize) // some devices state none
 	case s.Options.MTU.Valid():
 		return int64(min(s.port.ActiveMTU, s.Options.MTU).Bytes())
 	}

@@ -3,6 +3,7 @@ package perf
 import (
 	"context"
 	"encoding/binary"
+	stderrors "errors"
 	"math/bits"
 	"time"
 
@@ -11,7 +12,7 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/connecter"
+	"github.com/rdma/rdma/sideway/cm"
 )
 
 const (
@@ -29,23 +30,25 @@ type verbs struct {
 	*session
 	size int
 
-	pd     *sideway.PD
-	mr     *sideway.MR
-	cq     *sideway.CQ
-	poller *poller
-	lanes  []lane
+	pd       *sideway.PD
+	mr       *sideway.MR
+	cq       *sideway.CQ
+	poller   *poller
+	lanes    []lane
+	listener *cm.Listener // of a server with Plan.CM
 
-	op      Operation
-	inline  bool
-	mtu     int
-	header  int  // bytes that the device puts in front of a message
-	stride  int  // from one slot to the next
-	shift   uint // each QP has 1<<shift slots
-	depth   int64
-	source  sideway.Buffer
-	slots   []sideway.Buffer
-	targets []sideway.RemoteBuffer // what each slot's request names at the peer
-	filled  []bool                 // the slots that took a receive in this round
+	op       Operation
+	inline   bool
+	mtu      int
+	header   int  // bytes that the device puts in front of a message
+	stride   int  // from one slot to the next
+	shift    uint // each QP has 1<<shift slots
+	depth    int64
+	source   sideway.Buffer
+	slots    []sideway.Buffer
+	targets  []sideway.RemoteBuffer // what each slot's request names at the peer
+	filled   []bool                 // the slots that took a receive in this round
+	received int64                  // in this round
 
 	beacon beacon
 }
@@ -53,6 +56,7 @@ type verbs struct {
 // lane is one QP and how far it has come.
 type lane struct {
 	qp       *sideway.QP
+	id       *cm.ID // with Plan.CM
 	sends    *sideway.Batch
 	receives *sideway.RecvBatch
 	peer     sideway.Destination // on UD
@@ -62,7 +66,7 @@ type lane struct {
 	unsignaled               int64
 }
 
-func (v *verbs) open(context.Context) (_ string, err error) {
+func (v *verbs) open(ctx context.Context) (_ string, err error) {
 	v.op, v.inline, v.depth = v.plan.Test.Operation, v.plan.inlines(v.size), int64(v.plan.TxDepth)
 	if v.plan.Transport == qpstate.UD {
 		v.header = ah.GRHLen
@@ -75,14 +79,21 @@ func (v *verbs) open(context.Context) (_ string, err error) {
 		return "", err
 	}
 	slots := v.plan.QPs << v.shift
-	if v.mr, err = v.pd.AllocMR((1+slots)*v.stride, sideway.LocalWrite|v.granted()); err != nil {
+	access := sideway.LocalWrite | v.granted()
+	if !v.plan.Test.Latency && !v.StrictOrdering {
+		access |= sideway.RelaxedOrdering
+	}
+	if v.mr, err = v.pd.AllocMR((1+slots)*v.stride, access); err != nil {
 		return "", err
 	}
 	v.source, v.filled = v.mr.Range(0, v.size), make([]bool, slots)
 	for slot := range slots {
 		v.slots = append(v.slots, v.mr.Range((1+slot)*v.stride, v.header+v.size))
 	}
-	return "", v.openQueues()
+	if err := v.openQueues(); err != nil || !v.plan.CM || v.client {
+		return "", err
+	}
+	return v.listenByCM(ctx)
 }
 
 // granted is the one right that the peer needs.
@@ -90,9 +101,9 @@ func (v *verbs) granted() sideway.Access {
 	switch {
 	case v.op == Write && v.takesData():
 		return sideway.RemoteWrite
-	case v.op == Read && !v.client:
+	case v.op == Read && v.responds():
 		return sideway.RemoteRead
-	case v.op == Atomic && !v.client:
+	case v.op == Atomic && v.responds():
 		return sideway.RemoteAtomic
 	}
 	return 0
@@ -100,10 +111,10 @@ func (v *verbs) granted() sideway.Access {
 
 // takesData reports whether the test's data lands on this side.
 func (v *verbs) takesData() bool {
-	if v.plan.Test.fetches() {
-		return v.client == (v.op == Read)
+	if v.op == Read {
+		return v.initiates()
 	}
-	return !v.client || v.plan.Test.Latency
+	return v.responds() || v.plan.Test.Latency && v.op != Atomic
 }
 
 func (v *verbs) receiveDepth() int {
@@ -115,7 +126,7 @@ func (v *verbs) receiveDepth() int {
 
 func (v *verbs) openQueues() (err error) {
 	sends, receives := v.plan.TxDepth, max(v.receiveDepth(), 1)
-	if !v.client && !v.plan.Test.Latency {
+	if !v.initiates() && !v.plan.Test.Latency {
 		sends = 1
 	}
 	if v.cq, err = v.Device.CQBuilder().Entries(v.plan.QPs * (sends + receives)).Build(); err != nil {
@@ -137,45 +148,6 @@ func (v *verbs) openQueues() (err error) {
 			return err
 		}
 		v.lanes = append(v.lanes, lane{qp: qp, first: i << v.shift})
-	}
-	return nil
-}
-
-func (v *verbs) connect(ctx context.Context, _ string) error {
-	opts := connecter.Options{ConnectOptions: v.Options}
-	opts.Port, opts.Access = v.port.Num, v.granted()
-	opts.TrafficClass, opts.FlowLabel, opts.ServiceLevel = v.plan.TrafficClass, v.plan.FlowLabel, v.plan.ServiceLevel
-	if limits := v.Device.Attributes().Limits; v.plan.Test.fetches() && opts.ReadDepth == 0 {
-		opts.ReadDepth = uint8(min(limits.MaxReadAtomic, limits.MaxDestReadAtomic, 255))
-	}
-	for i := range v.lanes {
-		l := &v.lanes[i]
-		opts.BeforeReady = func(qp *sideway.QP) error {
-			l.receives = qp.RecvBatch()
-			for n := range v.receiveDepth() {
-				v.receive(l, v.slotOf(l, int64(n)))
-			}
-			return l.receives.Post()
-		}
-		link, err := v.setup.Connect(ctx, l.qp, opts)
-		if err != nil {
-			return err
-		}
-		l.sends, l.peer, v.mtu = l.qp.Batch(), link.Destination, link.MTU().Bytes()
-	}
-	remote, err := v.setup.SwapBuffers(ctx, v.mr.Remote())
-	if err != nil {
-		return err
-	}
-	if remote.Len() != v.mr.Len() {
-		return errors.Errorf("the %s offers %d bytes of memory, where the plan needs %d", v.peer, remote.Len(), v.mr.Len())
-	}
-	for _, slot := range v.slots {
-		offset := slot.Offset()
-		if v.op == Read {
-			offset = v.source.Offset()
-		}
-		v.targets = append(v.targets, remote.Range(offset, v.size))
 	}
 	return nil
 }
@@ -204,9 +176,9 @@ func (v *verbs) add(l *lane, signaled bool) {
 	case v.op == Read:
 		request = l.sends.Read(id, v.slots[slot], v.targets[slot])
 	case v.plan.CompareSwap:
-		request = l.sends.CompareSwap(id, v.slots[slot], v.targets[slot], turn, turn+1)
+		request = l.sends.CompareSwap(id, v.oldValue(slot), v.targets[slot], turn, turn+1)
 	default:
-		request = l.sends.FetchAdd(id, v.slots[slot], v.targets[slot], 1)
+		request = l.sends.FetchAdd(id, v.oldValue(slot), v.targets[slot], 1)
 	}
 	if v.inline {
 		request.Inline()
@@ -216,6 +188,14 @@ func (v *verbs) add(l *lane, signaled bool) {
 	} else {
 		request.Unsignaled()
 	}
+}
+
+// oldValue returns where an atomic's answer goes. In a bidirectional test the slots are the peer's counters.
+func (v *verbs) oldValue(slot int) sideway.Buffer {
+	if v.plan.Bidirectional {
+		return v.source
+	}
+	return v.slots[slot]
 }
 
 // complete books a send's completion, and returns its lane and how many requests it ends.
@@ -229,6 +209,7 @@ func (v *verbs) complete(id uint64) (*lane, int64) {
 func (v *verbs) prepare(round int) {
 	fill(v.source.Bytes(), round)
 	clear(v.filled)
+	v.received = 0
 	if v.op == Atomic {
 		clear(v.mr.Bytes())
 	}
@@ -241,23 +222,23 @@ func (v *verbs) prepare(round int) {
 
 func (v *verbs) lead(ctx context.Context, m *meter) (tally, error) {
 	if v.plan.Test.Latency {
-		return m.rally(func(bool) error { return v.serve() }, func() error { return v.await(ctx) })
+		return m.timeExchanges(func(bool) error { return v.serve() }, func() error { return v.await(ctx) })
 	}
-	return v.flood(ctx, m)
+	return v.sendAll(ctx, m)
 }
 
-func (v *verbs) follow(ctx context.Context, client *answer) (lost int64, err error) {
+func (v *verbs) follow(ctx context.Context, peer *answer) (lost int64, err error) {
 	switch {
 	case v.plan.Test.Latency && !v.plan.Test.fetches():
-		err = v.echo(client.arrived)
+		err = v.echo(peer.arrived)
 	case v.op == Send:
-		return v.sink(ctx, client)
+		return v.receiveAll(ctx, peer)
 	case v.soft() && !v.alone: // its process answers fastest while it polls
 		for err == nil {
-			_, err = v.poller.poll(client.arrived)
+			_, err = v.poller.poll(peer.arrived)
 		}
 	default:
-		<-client.arrived.Done()
+		<-peer.arrived.Done()
 	}
 	if errors.Is(err, errArrived) {
 		err = nil
@@ -317,11 +298,9 @@ func (v *verbs) verifySum(sent int64) error {
 func (v *verbs) describe(r *Result) { r.MTU, r.Inline = v.mtu, v.inline }
 
 func (v *verbs) Close() error {
-	if v.pd == nil {
-		return nil
+	errs := []error{v.listener.Close()}
+	for i := range v.lanes {
+		errs = append(errs, v.lanes[i].id.Close())
 	}
-	if err := v.pd.Close(); err != nil || v.cq == nil {
-		return err
-	}
-	return v.cq.Close()
+	return stderrors.Join(append(errs, v.pd.Close(), v.cq.Close())...)
 }
