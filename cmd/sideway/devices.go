@@ -131,7 +131,7 @@ func (r *devicesReport) print(w io.Writer, verbose bool) {
 		for _, p := range d.Ports {
 			var netdev, index, address string
 			if e := p.ChosenGID; e != nil {
-				netdev, index, address = e.Netdev, strconv.Itoa(e.Index), e.GID.Addr().String()
+				netdev, index, address = e.Netdev, strconv.Itoa(e.Index), addressOf(*e)
 			}
 			t.row(d.Name, fmt.Sprint(p.Port), p.State, p.LinkLayer, unlessZero(float64(p.RateMbps)/1000),
 				strconv.Itoa(p.ActiveMTU), unlessZero(p.LID), netdev, index, address, d.GUID)

@@ -127,3 +127,56 @@ func TestGIDsAgreeWithSysfs(t *testing.T) {
 		require.Equal(t, i == 1, e.Chosen)
 	}
 }
+
+func TestDoctorFindsThatNoConnectionCanBeMadeAfterALinkWasDown(t *testing.T) {
+	addDevice(t)
+	awaitPort := func(file, want string) {
+		require.Eventually(t, func() bool {
+			text, _ := os.ReadFile("/sys/class/infiniband/rxe1/ports/1/" + file)
+			return strings.Contains(string(text), want)
+		}, time.Minute, 10*time.Millisecond)
+	}
+	breaks(t, "ip address add 198.51.100.1/24 dev spare", "true")
+	awaitPort("gids/1", ":ffff:")
+	require.Equal(t, doctor.OK, examine(t, 0, "rxe1")["rxe1 cm"].Status)
+
+	breaks(t, "ip link set spare down", "true")
+	awaitPort("state", "DOWN")
+	breaks(t, "ip link set spare up", "true")
+	awaitPort("state", "ACTIVE")
+	awaitPort("gids/1", ":ffff:")
+	if os.Getenv("RXEVM") == "6.1" { // which stops only at a connection message on the dead link
+		require.Equal(t, doctor.OK, examine(t, 0, "rxe1")["rxe1 cm"].Status)
+		return
+	}
+	all := examine(t, exitFailure, "rxe1")
+	require.Equal(t, doctor.OK, all["rxe1 transfer"].Status)
+	requireFinding(t, all["rxe1 cm"], doctor.Fail, "no answer", "`rdma link delete rxe1` and `rdma link add rxe1 type rxe netdev spare`")
+
+	breaks(t, "rdma link delete rxe1; rdma link add rxe1 type rxe netdev spare", "true")
+	awaitPort("gids/1", ":ffff:")
+	require.Equal(t, doctor.OK, examine(t, 0, "rxe1")["rxe1 cm"].Status, "the fix works")
+}
+
+func TestDoctorFindsThatTheInterfaceIsInAnotherNamespace(t *testing.T) {
+	cmd := exec.CommandContext(bounded(t), "/proc/self/exe", "doctor", "--json", "rxe0")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Cloneflags: syscall.CLONE_NEWNET}
+	all := findings(t, startCmd(t, cmd).wait())
+	requireFinding(t, all["rxe0 gid"], doctor.Warn, "another network namespace", "--network host")
+	requireFinding(t, all["rxe0 cm"], doctor.Warn, "in this network namespace", "--network host")
+}
+
+func TestAZoneGoesInAndComesOut(t *testing.T) {
+	entries := decoded[gidsReport](t, command(t, "gids", "rxe0", "--json", "--peer", "fe80::5%eth0").exits(t, 0)).GIDs
+	linkLocal := entries[0].GID.Addr().String() + "%eth0"
+	require.Equal(t, linkLocal, entries[0].Address)
+	require.True(t, entries[0].Chosen)
+	require.Contains(t, command(t, "gids", "rxe0", "--peer", "fe80::5%lo").exits(t, 0).stderr, "lo")
+
+	for _, test := range [][]string{{"stream_lat"}, {"write_bw", "-R"}} {
+		server := start(t, "sideway", "perf", "server", "--bind", linkLocal, "-p", "0")
+		address, _, _ := strings.Cut(server.await(t, "waiting for a client on "), ",")
+		require.Contains(t, address, "%eth0]:")
+		command(t, append([]string{"perf", "-n", "2", "-s", "64"}, append(test, address)...)...).exits(t, 0)
+	}
+}

@@ -3,6 +3,7 @@ package main
 import (
 	"os"
 	"path/filepath"
+	"runtime"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -44,4 +45,16 @@ func TestDoctorTellsWhenTheSoftwareDeviceIsAlone(t *testing.T) {
 	requireFinding(t, all["soft0 processes"], doctor.Warn, "cannot reach other processes", "SIDEWAY_SOFT_DIR")
 	require.Equal(t, doctor.OK, all["soft0 transfer"].Status)
 	require.Contains(t, start(t, "sideway", "perf", "server", "-d", "soft0", "--bind", "127.0.0.1").wait().exits(t, exitFailure).stderr, "this process only")
+}
+
+func TestDoctorFollowsSysfsPath(t *testing.T) {
+	if runtime.GOOS != "linux" {
+		t.Skip("only Linux has sysfs")
+	}
+	root := t.TempDir()
+	require.NoError(t, os.MkdirAll(filepath.Join(root, "class/infiniband/moved0"), 0o700))
+	t.Setenv("SYSFS_PATH", root)
+	all := findings(t, start(t, "sideway", "doctor", "--json", "moved0").wait().exits(t, exitFailure))
+	requireFinding(t, all[" kernel"], doctor.OK, "has moved0", "")
+	requireFinding(t, all["moved0 node"], doctor.Fail, "to no program", "ib_uverbs")
 }

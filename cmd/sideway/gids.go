@@ -4,7 +4,9 @@ import (
 	"cmp"
 	"fmt"
 	"io"
+	"net/netip"
 	"strconv"
+	"strings"
 
 	"github.com/spf13/cobra"
 
@@ -35,8 +37,11 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
   sideway gids mlx5_0 --peer 2001:db8::7
   sideway gids mlx5_0 --json | jq '.gids[] | select(.chosen).index'`,
 	}
-	var peer gid.GID
-	command.Flags().Func("peer", "choose for a peer at this `address` or GID", func(text string) error { return peer.UnmarshalText([]byte(text)) })
+	var forPeer []gid.Filter
+	command.Flags().Func("peer", "choose for a peer at this `address` or GID", func(text string) (err error) {
+		forPeer, err = peerFilters(text)
+		return err
+	})
 	return takesDevices(command, func(_ *cobra.Command, names []string) error {
 		r := &gidsReport{GIDs: []gidEntry{}, Broken: []deviceEntry{}}
 		a.report = r
@@ -46,12 +51,12 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 				if failure = cmp.Or(failure, err); err != nil {
 					continue
 				}
-				chosen, err := table.Select(gid.ForPeer(peer))
+				chosen, err := table.Select(forPeer...)
 				if err != nil {
 					a.notef("%s port %d: %v", dev.Name(), i+1, err)
 				}
 				for _, e := range table {
-					r.GIDs = append(r.GIDs, gidEntry{dev.Name(), e, e.GID.Addr().String(), err == nil && e == chosen})
+					r.GIDs = append(r.GIDs, gidEntry{dev.Name(), e, addressOf(e), err == nil && e == chosen})
 				}
 			}
 			return failure
@@ -61,6 +66,25 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 		r.print(a.text())
 		return err
 	})
+}
+
+// peerFilters choose the source for a peer, on the interface that its zone names if it has one.
+func peerFilters(text string) ([]gid.Filter, error) {
+	peer, err := gid.Parse(text)
+	filters := []gid.Filter{gid.ForPeer(peer)}
+	addr, _ := netip.ParseAddr(strings.Trim(text, "[] ")) // a GID in another form has no zone
+	if addr.Zone() != "" {
+		filters = append(filters, gid.OnInterface(addr.Zone()))
+	}
+	return filters, err
+}
+
+// addressOf gives an entry's IP address as it can be dialed, so a link-local one has its zone.
+func addressOf(e gid.Entry) string {
+	if e.GID.IsLinkLocal() {
+		return e.GID.Addr().WithZone(e.Netdev).String()
+	}
+	return e.GID.Addr().String()
 }
 
 func (r *gidsReport) print(w io.Writer) {

@@ -37,14 +37,15 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 	if err != nil {
 		return netip.Addr{}, err
 	}
+	addr := withZone(entry.GID.Addr(), entry.Netdev)
 	switch {
 	case entry.Type == gid.IB:
 		return m.ipoibAddr(port)
-	case entry.Netdev == "" && !m.soft:
+	case entry.Netdev == "" && !m.soft && !m.leadsTo(addr, port):
 		return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
 			"use the host's network, or move in a macvlan or a virtual function of that interface", entry.GID.Addr()))
 	}
-	return withZone(entry.GID.Addr(), entry.Netdev), nil
+	return addr, nil
 }
 
 // ipoibAddr finds the address of an InfiniBand port, whose GIDs hold none. It binds each of this
@@ -53,23 +54,30 @@ func (m manager) ipoibAddr(port uint8) (netip.Addr, error) {
 	if m.soft {
 		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil
 	}
+	probe, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	defer probe.Close() // until then it keeps the event channel open
 	for _, local := range localAddrs() {
-		if local.addr.IsLoopback() {
-			continue
-		}
-		id, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
-		if err != nil {
-			return netip.Addr{}, err
-		}
 		addr := withZone(local.addr, local.link)
-		route, err := id.Bind(netip.AddrPortFrom(addr, 0))
-		_ = id.Close() // it holds nothing but the port
-		if err == nil && isDevice(m.device, route) && route.Port == port {
+		if m.leadsTo(addr, port) {
 			return addr, nil
 		}
 	}
 	return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
 		"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
+}
+
+// leadsTo reports whether an id that is bound to addr is tied to that port of the manager's device.
+func (m manager) leadsTo(addr netip.Addr, port uint8) bool {
+	id, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
+	if err != nil {
+		return false
+	}
+	defer id.Close()
+	route, err := id.Bind(netip.AddrPortFrom(addr, 0))
+	return err == nil && isDevice(m.device, route) && route.Port == port
 }
 
 // localAddr is an address of one of this machine's interfaces.

@@ -114,9 +114,6 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	switch {
 	case !addr.IsValid():
 		return errors.New("the address is the zero value; for any address use 0.0.0.0 or ::")
-	case ip.IsLoopback() && !id.manager.soft:
-		// The kernel would take it as any address, and let the whole network in.
-		return hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("no RDMA device has the address %v; %s", ip, id.manager.whatToUse()))
 	case ip.Is6() && ip.IsUnspecified():
 		if err := id.drv.SetOption(driver.OptionIPv6Only, flag(id.cfg.IPv6Only)); err != nil {
 			return err
@@ -125,6 +122,11 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	route, err := id.drv.Bind(addr)
 	if err != nil {
 		return id.manager.explainBind(ip, err)
+	}
+	if ip.IsLoopback() && route.Device == "" {
+		// The kernel has taken it as any address, and a listener would let the whole network in.
+		why := hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("no RDMA device has the address %v; %s", ip, id.manager.whatToUse()))
+		return id.fail("bind", failure("bind", addr, why))
 	}
 	route.Remote = netip.AddrPort{} // the kernel gives the unspecified address
 	id.mu.Lock()

@@ -2,21 +2,23 @@ package doctor
 
 import (
 	"context"
-	"net/netip"
+	stderrors "errors"
 	"syscall"
 
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/cmd/sideway/internal/perf"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 )
 
 const (
-	checkPort    = "port"
-	raiseMemlock = "`ulimit -l unlimited` in a shell (see memlock in /etc/security/limits.conf), LimitMEMLOCK=infinity in a systemd unit, or --ulimit memlock=-1 for a container"
-	readDmesg    = "read the driver's messages in dmesg"
+	checkPort      = "port"
+	raiseMemlock   = "`ulimit -l unlimited` in a shell (see memlock in /etc/security/limits.conf), LimitMEMLOCK=infinity in a systemd unit, or --ulimit memlock=-1 for a container"
+	enterNamespace = "run in the network namespace that has the port's interface (for a container, --network host), or move in a macvlan or a virtual function of it and give that an address"
+	readDmesg      = "read the driver's messages in dmesg"
 )
 
 // examineDevice reports whether data went through one of the device's ports.
@@ -38,15 +40,49 @@ func (e *exam) examineDevice(ctx context.Context) (works bool) {
 func (e *exam) ports(ctx context.Context, dev *sideway.Device) (works bool) {
 	for i := range dev.Attributes().Ports {
 		e.port = i + 1
-		if source, ok := e.usablePort(dev); ok && ctx.Err() == nil && e.transfer(ctx, dev) {
-			works = true
-			e.connectionManager(ctx, dev, source)
-		}
+		works = e.examinePort(ctx, dev) || works
 	}
-	if e.port = 0; works {
+	e.port = 0
+	if works {
 		e.excusePorts(func(f Finding) bool { return f.Device == e.device })
 	}
 	return works
+}
+
+// examinePort reports whether data went through the port.
+func (e *exam) examinePort(ctx context.Context, dev *sideway.Device) (works bool) {
+	port, usable := e.usablePort(dev)
+	if !usable || ctx.Err() != nil {
+		return false
+	}
+	if lacksRC(dev) {
+		works = e.transfer(ctx, dev, port, qpstate.UD)
+		e.add(Warn, "rc", "use UD queue pairs, set up by package connecter",
+			"the device has no RC queue pairs, so packages rsocket and endpoint will not work")
+		return works
+	}
+	if !e.transfer(ctx, dev, port, qpstate.RC) {
+		return false
+	}
+	e.connectionManager(ctx, dev, port.LinkLayer)
+	return true
+}
+
+// lacksRC reports whether the device refuses an RC queue pair as unsupported, as EFA does. Any other
+// failure is left for the transfer to report.
+func lacksRC(dev *sideway.Device) bool {
+	cq, err := dev.CQBuilder().Build()
+	if err != nil {
+		return false
+	}
+	defer cq.Close()
+	pd, err := dev.AllocPD()
+	if err != nil {
+		return false
+	}
+	defer pd.Close()
+	_, err = pd.QPBuilder().SendCQ(cq).RecvCQ(cq).BuildRC()
+	return errors.Is(err, stderrors.ErrUnsupported)
 }
 
 // sharing tells whether the software device reaches other processes.
@@ -59,12 +95,13 @@ func (e *exam) sharing(dev *sideway.Device) {
 	}
 }
 
-func (e *exam) usablePort(dev *sideway.Device) (source gid.Entry, ok bool) {
+func (e *exam) usablePort(dev *sideway.Device) (port sideway.PortAttributes, usable bool) {
 	port, err := dev.QueryPort(e.port)
 	if err != nil {
 		e.add(Fail, checkPort, readDmesg, "%s", reason(err))
-		return source, false
+		return port, false
 	}
+	var source gid.Entry
 	table, err := dev.QueryGIDs(e.port)
 	if err == nil {
 		source, err = table.Select()
@@ -82,7 +119,7 @@ func (e *exam) usablePort(dev *sideway.Device) (source gid.Entry, ok bool) {
 			}
 		}
 		e.add(Fail, checkPort, fix, "port %d is %v", e.port, port.State)
-		return source, false
+		return port, false
 	}
 	e.ok(checkPort, "port %d is %v, %v, MTU %v", e.port, port.State, port.LinkLayer, port.ActiveMTU)
 
@@ -92,6 +129,8 @@ func (e *exam) usablePort(dev *sideway.Device) (source gid.Entry, ok bool) {
 		e.add(Fail, "gid", addAddress, "port %d has no GID", e.port)
 	case err != nil:
 		e.add(Fail, "gid", readDmesg, "%s", reason(err))
+	case source.Type != gid.IB && inOtherNamespace(dev, e.port):
+		e.add(Warn, "gid", enterNamespace, "the port's addresses are on an interface in another network namespace: %v", source)
 	case source.Type != gid.IB && source.GID.IsLinkLocal():
 		e.add(Warn, "gid", addAddress, "only a link-local one, which reaches no IPv4 peer and crosses no router: %v", source)
 	case source.Type == gid.RoCEv1:
@@ -99,44 +138,49 @@ func (e *exam) usablePort(dev *sideway.Device) (source gid.Entry, ok bool) {
 	default:
 		e.ok("gid", "%v", source)
 	}
-	return source, err == nil
+	return port, err == nil
 }
 
-// transfer moves verified messages of more than one packet, and waits for them by interrupt.
-func (e *exam) transfer(ctx context.Context, dev *sideway.Device) bool {
-	const size = 4097
+func inOtherNamespace(dev *sideway.Device, port uint8) bool {
+	_, err := cm.PortAddr(dev, port)
+	return errors.Is(err, syscall.EADDRNOTAVAIL)
+}
+
+// transfer moves verified messages, and waits for them by interrupt. On RC they take more than one packet.
+func (e *exam) transfer(ctx context.Context, dev *sideway.Device, port sideway.PortAttributes, transport qpstate.Transport) bool {
+	size, ops, what := 4097, []perf.Operation{perf.Send, perf.Write, perf.Read}, "send, write and read"
+	if transport == qpstate.UD {
+		size, ops, what = port.ActiveMTU.Bytes(), ops[:1], "UD send"
+	}
 	side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: e.port}, Events: true}
-	for _, op := range []perf.Operation{perf.Send, perf.Write, perf.Read} {
+	for _, op := range ops {
 		plan := perf.NewPlan()
-		plan.Test.Operation, plan.Sizes, plan.Iterations, plan.TxDepth, plan.RxDepth = op, []int{size}, 4, 4, 32
+		plan.Test.Operation, plan.Transport, plan.Sizes = op, transport, []int{size}
+		plan.Iterations, plan.TxDepth, plan.RxDepth = 4, 4, 32
 		if err := side.Loopback(ctx, plan); err != nil {
-			fix := "let UDP port 4791 through the firewall on RoCE, check the interface's address, and " + readDmesg
-			if errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM) {
-				fix = raiseMemlock
-			}
-			e.add(Fail, "transfer", fix, "a %s from port %d to itself failed: %s", op, e.port, reason(err))
+			e.add(Fail, "transfer", fixForTransfer(err, port.LinkLayer), "a %s from port %d to itself failed: %s", op, e.port, reason(err))
 			return false
 		}
 	}
-	e.ok("transfer", "send, write and read of %d bytes from port %d to itself, verified", size, e.port)
+	e.ok("transfer", "%s of %d bytes from port %d to itself, verified", what, size, e.port)
 	return true
 }
 
-// connectionManager binds an address, which needs librdmacm and the kernel's half of it.
-func (e *exam) connectionManager(ctx context.Context, dev *sideway.Device, source gid.Entry) {
-	address := ":0"
-	if source.Type != gid.IB && !source.GID.IsLinkLocal() {
-		address = netip.AddrPortFrom(source.GID.Addr(), 0).String()
+func lacksMemory(err error) bool {
+	return errors.Is(err, syscall.ENOMEM) || errors.Is(err, syscall.EPERM)
+}
+
+// fixForTransfer speaks of the network only if a packet was sent and got no answer.
+func fixForTransfer(err error, link sideway.LinkLayer) string {
+	var failed *sideway.CompletionError
+	unanswered := errors.As(err, &failed) && failed.Status == sideway.StatusRetryExceeded
+	switch {
+	case lacksMemory(err):
+		return raiseMemlock
+	case unanswered && link == sideway.InfiniBand:
+		return "check that the subnet manager has made the port a full member of a partition, and " + readDmesg
+	case unanswered:
+		return "let UDP port 4791 through the firewall, check the interface's address, and " + readDmesg
 	}
-	listener, err := cm.Config{Device: dev}.Listen(ctx, address)
-	if err != nil {
-		fix := "install librdmacm1 (Debian, Ubuntu) or librdmacm (RHEL, Fedora), run `modprobe rdma_ucm`, and give this user /dev/infiniband/rdma_cm"
-		if isSoft(e.device) {
-			fix = "see the check of processes"
-		}
-		e.add(Warn, "cm", fix, "packages cm, rsocket and endpoint will not work: %s", reason(err))
-		return
-	}
-	defer listener.Close()
-	e.ok("cm", "the connection manager can listen")
+	return readDmesg
 }

@@ -15,15 +15,29 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-const (
-	deviceClass = "/sys/class/infiniband"
-	verbsClass  = "/sys/class/infiniband_verbs"
-	nodeFolder  = "/dev/infiniband"
-)
+const nodeFolder = "/dev/infiniband"
+
+// sysfs returns a path under /sys/class. Like libibverbs, it follows $SYSFS_PATH unless the program is setuid.
+func sysfs(path ...string) string {
+	root := os.Getenv("SYSFS_PATH")
+	if root == "" || os.Getuid() != os.Geteuid() {
+		root = "/sys"
+	}
+	return filepath.Join(append([]string{root, "class"}, path...)...)
+}
+
+// readSysfs returns "" for a file that cannot be read.
+func readSysfs(path ...string) string {
+	text, _ := os.ReadFile(sysfs(path...))
+	return strings.TrimSpace(string(text))
+}
+
+// softRoCEParent names the interface under a Soft-RoCE device. Other devices have no such file.
+func softRoCEParent(device string) string { return readSysfs("infiniband", device, "parent") }
 
 // KernelDevices names the devices that the kernel has, also those that libibverbs leaves out.
 func KernelDevices() (names []string) {
-	entries, _ := os.ReadDir(deviceClass) // without the folder there are none
+	entries, _ := os.ReadDir(sysfs("infiniband")) // without the folder there are none
 	for _, entry := range entries {
 		names = append(names, entry.Name())
 	}
@@ -34,7 +48,7 @@ func KernelDevices() (names []string) {
 // unlisted is the error of sideway.Devices, which has tried to load it.
 func (e *exam) machine(unlisted error) (loaded bool) {
 	const softRoCE = "for Soft-RoCE, `modprobe rdma_rxe` and `rdma link add rxe0 type rxe netdev INTERFACE`"
-	if _, err := os.Stat(deviceClass); err != nil {
+	if _, err := os.Stat(sysfs("infiniband")); err != nil {
 		e.add(Fail, "kernel", "load the NIC's RDMA driver with modprobe; "+softRoCE, "no RDMA support is loaded")
 	} else if names := KernelDevices(); len(names) == 0 {
 		e.add(Fail, "kernel", "load the NIC's RDMA driver, or give this network namespace a device; "+softRoCE, "there is no RDMA device")
@@ -70,7 +84,7 @@ func (e *exam) reachable(listed []sideway.DeviceInfo, loaded bool) bool {
 		return false
 	}
 	if !slices.ContainsFunc(listed, func(info sideway.DeviceInfo) bool { return info.Name == e.device }) {
-		driver, _ := os.Readlink(filepath.Join(deviceClass, e.device, "device/driver")) // a software device has none
+		driver, _ := os.Readlink(sysfs("infiniband", e.device, "device/driver")) // a software device has none
 		e.add(Fail, "provider", "install ibverbs-providers (Debian, Ubuntu), libibverbs (RHEL, Fedora) or the vendor's package, of the same version as libibverbs",
 			"libibverbs has none for the driver of %s", filepath.Base(cmp.Or(driver, e.device)))
 		return false
@@ -80,17 +94,14 @@ func (e *exam) reachable(listed []sideway.DeviceInfo, loaded bool) bool {
 }
 
 func (e *exam) node() bool {
-	owners, _ := filepath.Glob(verbsClass + "/*/ibdev") // the pattern is right
-	i := slices.IndexFunc(owners, func(path string) bool {
-		owner, _ := os.ReadFile(path)
-		return strings.TrimSpace(string(owner)) == e.device
-	})
+	nodes, _ := os.ReadDir(sysfs("infiniband_verbs")) // without the folder there are none
+	i := slices.IndexFunc(nodes, func(node os.DirEntry) bool { return readSysfs("infiniband_verbs", node.Name(), "ibdev") == e.device })
 	if i < 0 {
 		e.add(Fail, "node", "run `modprobe ib_uverbs`, and read the driver's messages in dmesg", "the kernel offers the device to no program")
 		return false
 	}
-	node := filepath.Join(nodeFolder, filepath.Base(filepath.Dir(owners[i])))
-	file, err := os.OpenFile(node, os.O_RDWR, 0)
+	node := filepath.Join(nodeFolder, nodes[i].Name())
+	err := e.openNode(node)
 	if errors.Is(err, os.ErrNotExist) {
 		e.add(Fail, "node", "in a container, pass it in with --device "+node+"; otherwise run `udevadm trigger`", "%s is missing", node)
 		return false
@@ -102,10 +113,23 @@ func (e *exam) node() bool {
 	case err != nil:
 		e.add(Fail, "permission", "allow the node with --device for a container, or DeviceAllow= for a service", "%v", err)
 	default:
-		_ = file.Close() // nothing was written
 		e.ok("permission", "user %d may open it", os.Geteuid())
 	}
 	return err == nil
+}
+
+// openNode returns why this process cannot open the device's node. libibverbs may find the node under
+// another name, so a device that it opens is proof enough.
+func (e *exam) openNode(node string) error {
+	file, err := os.OpenFile(node, os.O_RDWR, 0)
+	if err == nil {
+		return file.Close()
+	}
+	dev, unopened := sideway.Open(e.device)
+	if unopened == nil {
+		return dev.Close()
+	}
+	return err
 }
 
 // lockedMemory tries to pass a small limit, since a capability may lift it.

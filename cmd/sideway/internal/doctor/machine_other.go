@@ -20,3 +20,5 @@ func (e *exam) machine(error) (loaded bool) {
 func (e *exam) reachable([]sideway.DeviceInfo, bool) bool { return false }
 
 func (e *exam) lockedMemory(*sideway.Device) {}
+
+func softRoCEParent(string) string { return "" }
