@@ -12,8 +12,10 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"os"
 	"os/signal"
+	"regexp"
 	"strings"
 	"time"
 
@@ -52,7 +54,7 @@ func serve(ctx context.Context, cfg rsocket.Config, address string, out io.Write
 	if err != nil {
 		return err
 	}
-	fmt.Fprintf(out, "Serving http://%v/ over RDMA\n", listener.Addr())
+	fmt.Fprintf(out, "Serving %v over RDMA\n", &url.URL{Scheme: "http", Host: listener.Addr().String(), Path: "/"})
 	server := &http.Server{Handler: http.HandlerFunc(greet), ReadHeaderTimeout: 10 * time.Second}
 	defer server.Close()
 	failed := make(chan error, 1)
@@ -70,13 +72,18 @@ func greet(w http.ResponseWriter, r *http.Request) {
 	fmt.Fprintf(w, "Hello, %s. You asked for %q.\n", r.RemoteAddr, r.URL.Path)
 }
 
-func get(ctx context.Context, cfg rsocket.Config, url string, out io.Writer) error {
+// zone finds the start of the zone in http://[fe80::1%eth0]/, whose % a URL must write as %25.
+var zone = regexp.MustCompile(`^(\w+://\[[^]%]*)%(25)?`)
+
+func get(ctx context.Context, cfg rsocket.Config, target string, out io.Writer) error {
 	client := &http.Client{Transport: &http.Transport{DialContext: cfg.DialContext}}
 	defer client.CloseIdleConnections()
-	if url, _ = rsocket.CutPrefix(url); !strings.Contains(url, "://") {
-		url = "http://" + url
+	target, _ = rsocket.CutPrefix(target)
+	if !strings.Contains(target, "://") {
+		target = "http://" + target
 	}
-	request, err := http.NewRequestWithContext(ctx, http.MethodGet, url, nil)
+	target = zone.ReplaceAllString(target, "${1}%25")
+	request, err := http.NewRequestWithContext(ctx, http.MethodGet, target, nil)
 	if err != nil {
 		return err
 	}

@@ -47,3 +47,26 @@ func TestClientFetchesFromServer(t *testing.T) {
 func TestWrongArgumentsGetTheUsage(t *testing.T) {
 	require.ErrorContains(t, run(t.Context(), []string{"put", "x"}, io.Discard), "serve HOST:PORT or get URL")
 }
+
+func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
+	t.Setenv(sideway.DeviceEnv, sideway.SoftDevice)
+	table, err := sidewaytest.Open(t).QueryGIDs(1)
+	require.NoError(t, err)
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	printed, out := io.Pipe()
+	served := make(chan error, 1)
+	go func() {
+		defer out.Close()
+		served <- run(ctx, []string{"serve", "[" + table[0].GID.String() + "%eth0]:0"}, out)
+	}()
+	var url string
+	_, err = fmt.Fscanf(printed, "Serving %s over RDMA\n", &url)
+	require.NoError(t, err)
+	require.Contains(t, url, "%25eth0]")
+	for _, spelling := range []string{url, strings.Replace(url, "%25", "%", 1)} {
+		require.NoError(t, run(ctx, []string{"get", spelling}, io.Discard))
+	}
+	stop()
+	require.NoError(t, <-served)
+}

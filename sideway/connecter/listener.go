@@ -33,7 +33,9 @@ func (cfg Config) Listen(ctx context.Context, address string) (*Listener, error)
 	var inner net.Listener
 	host, port, err := readAddress(ctx, address)
 	if err == nil {
-		inner, err = new(net.ListenConfig).Listen(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(port)))
+		var plain net.ListenConfig
+		plain.SetMultipathTCP(false) // whose sockets lose the zone of their address
+		inner, err = plain.Listen(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(port)))
 	}
 	if err != nil {
 		return nil, errors.Wrapf(err, "connecter: cannot listen on %s", spell.Quote(address))

@@ -220,12 +220,15 @@ func TestBothWaysAndThroughTheConnectionManager(t *testing.T) {
 		for _, byCM := range []bool{false, true} {
 			t.Run(fmt.Sprint(c, byCM), func(t *testing.T) {
 				plan := planOf(c.test, func(p *Plan) { p.Transport, p.CM, p.Sizes = c.transport, byCM, []int{8} })
+				plan.Iterations, plan.RxDepth = 5, 32
 				want := plan.Iterations
 				if !plan.Test.Latency {
 					plan.Bidirectional, plan.QPs = true, 2
 					want *= 4
 				}
-				r := loopback(t, side(t), plan)[0]
+				s := side(t)
+				s.Events = c.test != "write_lat"
+				r := loopback(t, s, plan)[0]
 				require.Equal(t, want, r.Messages)
 				require.Zero(t, r.Lost)
 				require.Positive(t, r.MTU)
