@@ -17,11 +17,20 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
+// explainReport has the first answer at its top, and all of them in Answers if there are several.
 type explainReport struct {
+	answerEntry
+	Answers []answerEntry `json:"answers,omitempty"`
+	outcome
+}
+
+type answerEntry struct {
+	Line        int               `json:"line,omitempty"`
+	Note        string            `json:"note,omitempty"`
+	Problem     string            `json:"problem,omitempty"`
 	Status      *statusEntry      `json:"status,omitempty"`
 	Mask        *maskEntry        `json:"mask,omitempty"`
 	Transitions []transitionEntry `json:"transitions,omitempty"`
-	outcome
 }
 
 type statusEntry struct {
@@ -59,8 +68,8 @@ func (a *app) explain() *cobra.Command {
 		Long: `Say what a transition needs and allows, what is wrong with a mask for it, or what a
 completion status means. It needs no device.
 
-Names may be C's, the kernel's or this library's, in any letter case, and C code or a line
-of a log can be pasted whole; "-" reads it from stdin. The transport is RC unless named.
+Names may be C's, the kernel's or this library's, in any letter case, and C code or a log
+can be pasted whole; "-" reads it from stdin. Each call or message gets its own answer. The transport is RC unless named.
 A number on its own is a status if there is one with that number, and otherwise a mask.
 It exits with 1 if the transition or the mask is wrong.`,
 		Example: `  sideway explain rc init rtr               what the transition takes
@@ -79,11 +88,11 @@ It exits with 1 if the transition or the mask is wrong.`,
 				}
 				text = strings.Join(append(args[:last], string(input)), " ")
 			}
-			q, err := explain.Parse(text)
+			questions, err := explain.Parse(text)
 			if err != nil {
 				return usageError{err}
 			}
-			r, err := answer(q)
+			r, err := answerAll(questions)
 			a.report = r
 			r.print(a.text())
 			return err
@@ -108,9 +117,35 @@ func readAll(ctx context.Context, r io.Reader) ([]byte, error) {
 	}
 }
 
-// answer returns a report, and an error too if the question has a wrong transition or mask.
-func answer(q explain.Question) (*explainReport, error) {
+// answerAll returns a report, and an error too if a question has a wrong transition or mask.
+func answerAll(questions []explain.Question) (*explainReport, error) {
+	if len(questions) == 1 {
+		only, err := answer(questions[0])
+		return &explainReport{answerEntry: only}, err
+	}
 	r := new(explainReport)
+	var problems []string
+	for _, q := range questions {
+		entry, err := answer(q)
+		entry.Line = q.Line
+		if err != nil {
+			entry.Problem = err.Error()
+			problems = append(problems, fmt.Sprintf("line %d: %v", q.Line, err))
+		}
+		r.Answers = append(r.Answers, entry)
+	}
+	r.answerEntry = r.Answers[0]
+	if len(problems) > 0 {
+		return r, errors.New(strings.Join(problems, "; "))
+	}
+	return r, nil
+}
+
+func answer(q explain.Question) (answerEntry, error) {
+	r := answerEntry{Note: q.Note}
+	if q.Note != "" && q.Mask == nil && len(q.States) == 0 {
+		return r, nil
+	}
 	if s := q.Status; s != nil {
 		r.Status = &statusEntry{uint32(*s), s.VerbsName(), s.String(), s.Cause()}
 		return r, nil
@@ -197,6 +232,22 @@ func (t transitionEntry) problem() error {
 }
 
 func (r *explainReport) print(w io.Writer) {
+	if len(r.Answers) == 0 {
+		r.answerEntry.print(w)
+	}
+	for i, entry := range r.Answers {
+		if i > 0 {
+			fmt.Fprintln(w)
+		}
+		fmt.Fprintf(w, "== Line %d\n", entry.Line)
+		entry.print(w)
+	}
+}
+
+func (r answerEntry) print(w io.Writer) {
+	if r.Note != "" {
+		fmt.Fprintf(w, "Note: %s.\n", printable(r.Note))
+	}
 	if s := r.Status; s != nil {
 		fmt.Fprintf(w, "%s (%d): %s\n%s.\n", s.Name, s.Number, s.Text, strings.ToUpper(s.Cause[:1])+s.Cause[1:])
 		if s.Number != uint32(sideway.StatusSuccess) && s.Number != uint32(sideway.StatusFlushed) {
@@ -207,7 +258,10 @@ func (r *explainReport) print(w io.Writer) {
 	if r.Mask != nil {
 		fmt.Fprintf(w, "%#x is %s\n\n", r.Mask.Number, r.Mask.Value.CString())
 	}
-	if len(r.Transitions) == 1 {
+	switch len(r.Transitions) {
+	case 0:
+		return
+	case 1:
 		r.Transitions[0].print(w)
 		return
 	}

@@ -285,3 +285,18 @@ func TestExplain(t *testing.T) {
 		 "missing": `+state+`, "surplus": `+none+`, "fixed": `+state+`}]}`,
 		command(t, "explain", "uc", "rts", "err", "0", "--json").exits(t, exitFailure).stdout)
 }
+
+func TestExplainJudgesEachCallByItself(t *testing.T) {
+	const code = `a.qp_state = IBV_QPS_INIT;
+		ibv_modify_qp(qp, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS);
+		a.qp_state = IBV_QPS_ERR;
+		ibv_modify_qp(qp, &a, IBV_QP_STATE);`
+	require.Regexp(t, `(?s)^== Line 2\n.*The mask is right.*\n== Line 4\n.*The mask is right`, command(t, "explain", code).exits(t, 0).stdout)
+
+	wrong := command(t, "explain", "--json", strings.Replace(code, "| IBV_QP_PORT ", "", 1)).exits(t, exitFailure)
+	require.Equal(t, "sideway: line 2: RC RESET -> INIT: add IBV_QP_PORT, which gives 0x39\n", wrong.stderr)
+	answers := decoded[explainReport](t, wrong).Answers
+	require.Len(t, answers, 2)
+	require.NotEmpty(t, answers[0].Problem)
+	require.Empty(t, answers[1].Problem)
+}

@@ -5,26 +5,22 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway"
 )
 
-func (q Question) short() string {
-	if q.Status != nil {
-		return fmt.Sprint("status ", uint32(*q.Status))
+// asked returns the questions of a text, one after another.
+func asked(t *testing.T, text string) string {
+	t.Helper()
+	questions, err := Parse(text)
+	require.NoError(t, err, text)
+	var all []string
+	for _, q := range questions {
+		all = append(all, strings.TrimSpace(q.String()+" "+q.Note))
 	}
-	text := ""
-	if q.Transport != 0 {
-		text = q.Transport.String()
-	}
-	for _, state := range q.States {
-		text += " " + state.String()
-	}
-	if q.Mask != nil {
-		text += fmt.Sprintf(" %#x", uint32(*q.Mask))
-	}
-	return strings.TrimSpace(text)
+	return strings.Join(all, "; ")
 }
 
 var spellings = map[string]string{
@@ -78,44 +74,48 @@ var spellings = map[string]string{
 
 func TestSpellings(t *testing.T) {
 	for text, want := range spellings {
-		q, err := Parse(text)
-		require.NoError(t, err, text)
-		require.Equal(t, want, q.short(), text)
+		assert.Equal(t, want, asked(t, text), text)
 	}
 }
 
 func TestEveryStatusIsFoundInALine(t *testing.T) {
 	for s := sideway.StatusSuccess + 1; s.VerbsName() != ""; s++ {
 		for _, name := range []string{s.String(), s.VerbsName()} {
-			q, err := Parse("poll 7 failed: " + name + " on QP 9")
-			require.NoError(t, err)
-			require.Equal(t, &s, q.Status, name)
+			want := fmt.Sprint("status ", uint32(s))
+			assert.Equal(t, want, asked(t, "poll 7 failed: "+name+" on QP 9"))
+			assert.Equal(t, want, asked(t, "starting\ncompletion failed: "+name+"\n"))
 		}
 	}
 }
 
 func TestMistakes(t *testing.T) {
 	for text, want := range map[string]string{
-		" ":                                 "nothing to explain",
-		"rc ud":                             "one transport",
-		"reset init rtr":                    "3 states",
-		"rtr IBV_QP_STATE|IBV_QP_PATHMUT":   `"IBV_QP_PATHMUT" is no`,
-		"rc int2 rtr IBV_QP_STATE":          `"int2" is no`,
-		"rtr 0x100000000":                   "32-bit mask",
-		"rtr -1":                            "give the mask's value",
-		"rtr 1<<7":                          "give the mask's value",
-		"IBV_QP_STATE & ~IBV_QP_AV":         "give the mask's value",
-		"rtr IBV_QP_STATE & IBV_QP_AV":      "give the mask's value",
-		"rtr 0x129181 - 0x80":               "give the mask's value",
-		"rts 0x12e01^1":                     "give the mask's value",
-		"ibv_reg_mr failed with error 12":   `"ibv_reg_mr" is no`,
-		"create failed, status=-12":         `"create" is no`,
-		"RDMA_CM_EVENT_REJECTED (status 8)": `"RDMA_CM_EVENT_REJECTED" is no`,
-		"status 99":                         "not a completion status",
-		strings.Repeat("1|", MaxLen):        "over the limit",
+		" ":                                     "nothing to explain",
+		"rc ud":                                 "one transport",
+		"reset init rtr":                        "3 states",
+		"rtr IBV_QP_STATE|IBV_QP_PATHMUT":       `"IBV_QP_PATHMUT" is no`,
+		"rc int2 rtr IBV_QP_STATE":              `"int2" is no`,
+		"rtr 0x100000000":                       "32-bit mask",
+		"rtr -1":                                "give the mask's value",
+		"rtr 1<<7":                              "give the mask's value",
+		"IBV_QP_STATE & ~IBV_QP_AV":             "give the mask's value",
+		"rtr IBV_QP_STATE & IBV_QP_AV":          "give the mask's value",
+		"rtr 0x129181 - 0x80":                   "give the mask's value",
+		"rts 0x12e01^1":                         "give the mask's value",
+		"ibv_reg_mr failed with error 12":       `"ibv_reg_mr" is no`,
+		"create failed, status=-12":             `"create" is no`,
+		"RDMA_CM_EVENT_REJECTED (status 8)":     `"RDMA_CM_EVENT_REJECTED" is no`,
+		"status 99":                             "not a completion status",
+		"12:30:01 rtr":                          "several numbers",
+		"[2027-01-03 10:00:01] node7: starting": `"node7" is no`,
+		"job 7 started\njob 7 ended with status 1\nfatal error: out of disk":         "no line has",
+		"node7:12 [0] WARN Call to ibv_modify_qp failed with error Invalid argument": "does not say which move",
+		"ibv_modify_qp(qp, attr, mask);":                                             "mask is not set in this code",
+		"ibv_modify_qp(qp, attr, IBV_QP_STATE | IBV_QP_PATHMUT);":                    `"IBV_QP_PATHMUT" is no`,
+		strings.Repeat("1", MaxLen+1):                                                "over the limit",
 	} {
 		_, err := Parse(text)
-		require.ErrorContains(t, err, want, "%.40s", text)
+		assert.ErrorContains(t, err, want, "%.40s", text)
 	}
 }
 
@@ -123,9 +123,14 @@ func FuzzParse(f *testing.F) {
 	for text := range spellings {
 		f.Add(text)
 	}
+	for text := range programs {
+		f.Add(text)
+	}
 	f.Fuzz(func(t *testing.T, text string) {
-		if q, err := Parse(text); err == nil {
-			require.NotEmpty(t, q.short())
+		questions, err := Parse(text)
+		require.Equal(t, err == nil, len(questions) > 0)
+		for _, q := range questions {
+			require.NotEmpty(t, q.String()+q.Note)
 			require.Contains(t, []int{0, 2}, len(q.States))
 		}
 	})

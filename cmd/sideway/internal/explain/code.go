@@ -1,0 +1,336 @@
+package explain
+
+// C code is read from top to bottom, as far as it takes to know the state and the mask of each call
+// that modifies a QP. Variables are followed through =, |= and &= ~. One that was set in a branch
+// is unknown once the branch has ended. A call that uses an unknown value gets a note, and no verdict.
+
+import (
+	"cmp"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/qpstate"
+)
+
+var (
+	maskName    = regexp.MustCompile(`\bIBV?_QP_[A-Z]`)
+	modifyName  = regexp.MustCompile(`ibv?_(?:exp_)?modify_qp(?:_ex)?\b`)
+	notModifies = regexp.MustCompile(`^(?:if|while|for|switch|return|sizeof|assert)$|query|print`)
+	// castWords may stand in a mask without changing it.
+	castWords = []string{"(", ")", "|", "int", "unsigned", "uint32_t", "enum", "ibv_qp_attr_mask", "static_cast", "<", ">"}
+
+	errInBranch = errors.New("it depends on a branch")
+)
+
+// variable is what the code has assigned to a mask, or to the state in a struct ibv_qp_attr.
+type variable struct {
+	mask    qpstate.Mask
+	state   qpstate.State
+	named   bool  // the mask was written with IBV_QP_ names, and so is not just any number
+	unknown error // why the value could not be worked out
+	depth   int   // of the block with the assignment
+}
+
+// field is qp_state or cur_qp_state of one struct.
+type field struct{ owner, name string }
+
+// call is one modify, as the code has it.
+type call struct {
+	Question
+	qp string
+}
+
+type codeReader struct {
+	tokens
+	masks  map[string]*variable
+	states map[field]*variable
+	// inBlocks are the variables that were assigned in blocks that are still open, innermost last.
+	inBlocks []*variable
+	// braces has an entry for each open brace: true for a block, and false for an initializer.
+	braces []bool
+	depth  int
+	// guarded is set in a statement that follows an if or an else with no braces.
+	guarded    bool
+	assignee   string // the latest name that was assigned to, and so the owner of an initializer
+	stateOwner string // the latest struct whose state was assigned
+
+	transports []qpstate.Transport
+	calls      []call
+	assigned   []call // the masks that were assigned, for code that has no call
+}
+
+// readCode returns no question and no error for a text that is not C code about a QP's attributes.
+func readCode(text string) ([]Question, error) {
+	if !strings.ContainsAny(text, "=;(#") || !maskName.MatchString(text) && !modifyName.MatchString(text) {
+		return nil, nil
+	}
+	typed, text := readPrefix(text)
+	r := codeReader{tokens: tokenize(text), masks: map[string]*variable{}, states: map[field]*variable{}}
+	for i := range r.text {
+		r.read(i)
+	}
+	if len(r.calls) == 0 {
+		r.calls = r.assigned
+	}
+	return r.questions(typed)
+}
+
+func (r *codeReader) read(i int) {
+	text, next := r.at(i), r.at(i+1)
+	switch {
+	case text == "{":
+		isBlock := next != "." && r.at(i-1) != "="
+		r.braces = append(r.braces, isBlock)
+		if isBlock {
+			r.depth++
+			r.guarded = false
+		}
+	case text == "}" && len(r.braces) > 0:
+		if r.braces[len(r.braces)-1] {
+			r.endBranch()
+			r.depth--
+		}
+		r.braces = r.braces[:len(r.braces)-1]
+	case text == "case" || text == "default":
+		r.endBranch()
+	case text == "if" || text == "else":
+		r.guarded = true
+	case text == ";":
+		r.guarded = false
+	case strings.HasPrefix(text, "IBV_QPT_") || strings.HasPrefix(text, "IB_QPT_"):
+		transport, err := qpstate.ParseTransport(text)
+		if err == nil && !slices.Contains(r.transports, transport) {
+			r.transports = append(r.transports, transport)
+		}
+	case !cName.MatchString(text):
+	case next == "=" && (text == "qp_state" || text == "cur_qp_state"):
+		r.assignState(i)
+	case slices.Contains([]string{"=", "|=", "&=", "^=", "+=", "-="}, next):
+		r.assignMask(i)
+	case next == "(":
+		r.readCall(i)
+	}
+}
+
+// endBranch forgets what was assigned in the innermost block.
+func (r *codeReader) endBranch() {
+	for len(r.inBlocks) > 0 && r.inBlocks[len(r.inBlocks)-1].depth >= r.depth {
+		r.inBlocks[len(r.inBlocks)-1].unknown = errInBranch
+		r.inBlocks = r.inBlocks[:len(r.inBlocks)-1]
+	}
+}
+
+// assign places a value in the current block.
+func (r *codeReader) assign(v variable) *variable {
+	v.depth = r.depth
+	if r.guarded {
+		v.unknown = errInBranch
+	}
+	if r.depth > 0 {
+		r.inBlocks = append(r.inBlocks, &v)
+	}
+	return &v
+}
+
+func (r *codeReader) assignState(i int) {
+	r.stateOwner = r.assignee
+	isMember := r.at(i-1) == "." || r.at(i-1) == "->"
+	if isMember && cName.MatchString(r.at(i-2)) {
+		r.stateOwner = r.at(i - 2)
+	}
+	r.states[field{r.stateOwner, r.at(i)}] = r.assign(stateOf(r.expression(i + 2)))
+}
+
+func stateOf(expr []string) variable {
+	name := lastName(expr)
+	state, err := qpstate.ParseState(name)
+	if err != nil || !strings.Contains(name, "_QPS_") || slices.Contains(expr, "?") {
+		return variable{unknown: errors.New("it is no IBV_QPS_ constant")}
+	}
+	return variable{state: state}
+}
+
+func (r *codeReader) assignMask(i int) {
+	name, operator, expr := r.at(i), r.at(i+1), r.expression(i+2)
+	if r.at(i-1) != "." {
+		r.assignee = name
+	}
+	v := r.maskOf(expr)
+	if operator != "=" {
+		v = r.combine(name, operator, expr)
+	}
+	r.masks[name] = r.assign(v)
+	if !v.named || v.unknown != nil && slices.Contains(expr, "(") { // such as the result of a call
+		return
+	}
+	if operator != "=" && len(r.assigned) > 0 {
+		r.assigned = r.assigned[:len(r.assigned)-1] // which this completes
+	}
+	r.assigned = append(r.assigned, r.callWith(i, r.stateOwner, *r.masks[name]))
+}
+
+// combine works out an assignment such as |=.
+func (r *codeReader) combine(name, operator string, expr []string) variable {
+	before := r.maskOf([]string{name})
+	clears := operator == "&=" && len(expr) > 1 && expr[0] == "~" && (len(expr) == 2 || expr[1] == "(")
+	if clears {
+		expr = expr[1:]
+	}
+	v := r.maskOf(expr)
+	v.named, v.unknown = v.named || before.named, cmp.Or(before.unknown, v.unknown)
+	switch {
+	case clears:
+		v.mask = before.mask &^ v.mask
+	case operator == "|=":
+		v.mask |= before.mask
+	default:
+		v.unknown = errArithmetic
+	}
+	return v
+}
+
+// maskOf works out names, numbers and variables that are joined by |.
+func (r *codeReader) maskOf(expr []string) (v variable) {
+	for _, text := range expr {
+		var term variable
+		switch known := r.masks[text]; {
+		case slices.Contains(castWords, text):
+		case known != nil:
+			term = *known
+		case maskName.MatchString(text) || cNumber.MatchString(text):
+			term.named = maskName.MatchString(text)
+			term.mask, term.unknown = parseBits(text)
+		case cName.MatchString(text):
+			term.unknown = errors.Errorf("%.60s is not set in this code", text)
+		case text == "?" || text == ":":
+			term.unknown = errInBranch
+		default:
+			term.unknown = errArithmetic
+		}
+		v.mask, v.named, v.unknown = v.mask|term.mask, v.named || term.named, cmp.Or(v.unknown, term.unknown)
+	}
+	if strings.Contains(strings.Join(expr, ""), "<<") {
+		v.unknown = errArithmetic
+	}
+	return v
+}
+
+// readCall takes ibv_modify_qp, and any function of the program's own whose last argument is a mask.
+func (r *codeReader) readCall(i int) {
+	args := r.arguments(i + 1)
+	mask := r.maskOf(args[len(args)-1])
+	isVerb := modifyName.MatchString(r.at(i)) && len(args) >= 3 && len(args[0]) > 0 && args[0][0] != "struct"
+	switch {
+	case isVerb:
+		mask = r.maskOf(args[2])
+	case !mask.named || mask.unknown != nil || notModifies.MatchString(r.at(i)):
+		return
+	}
+	owner := r.stateOwner
+	if len(args) > 1 {
+		attr := args[min(len(args)-2, 1)]
+		if at := slices.Index(attr, "qp_state"); at >= 0 { // a compound literal
+			state := stateOf(attr[min(at+2, len(attr)):min(at+3, len(attr))])
+			owner = ""
+			r.states[field{owner, "qp_state"}] = &state
+		} else if isVerb || r.states[field{lastName(attr), "qp_state"}] != nil {
+			owner = lastName(attr)
+		}
+	}
+	c := r.callWith(i, owner, mask)
+	c.qp = strings.Join(args[0], "")
+	r.calls = append(r.calls, c)
+	delete(r.states, field{owner, "cur_qp_state"})
+}
+
+// callWith pairs a mask with the states that a struct has now.
+func (r *codeReader) callWith(i int, owner string, mask variable) (c call) {
+	c.Line = r.line[i]
+	if mask.unknown == nil {
+		c.Mask = &mask.mask
+	} else {
+		c.Note = "the mask is not judged: " + mask.unknown.Error()
+	}
+	from, to := r.states[field{owner, "cur_qp_state"}], r.states[field{owner, "qp_state"}]
+	switch {
+	case to == nil:
+	case to.unknown != nil:
+		c.Note = cmp.Or(c.Note, "the state is not known: "+to.unknown.Error())
+	case from != nil && from.unknown == nil:
+		c.States = []qpstate.State{from.state, to.state}
+	default:
+		c.States = []qpstate.State{to.state}
+	}
+	return c
+}
+
+// questions gives each call its transport, and the state that it comes from.
+func (r *codeReader) questions(typed Question) (questions []Question, err error) {
+	if len(r.calls) > 1 && len(typed.States) > 0 {
+		return nil, errors.New("the code has several calls, each with its own state; name only the transport")
+	}
+	transports := r.candidateTransports(typed.Transport)
+	reached := map[string]qpstate.State{}
+	for _, c := range r.calls {
+		q := c.Question
+		q.States = joinStates(typed.States, q.States)
+		origins := q.States[:min(len(q.States), 1)]
+		if len(q.States) == 1 {
+			origins = []qpstate.State{usualOrigin(q.States[0])}
+			if before, found := reached[c.qp]; found {
+				origins = append(origins, before)
+			}
+		}
+		q.States, err = transition(q.States)
+		if err != nil {
+			return nil, err
+		}
+		q.Transport = transports[0]
+		if len(q.States) > 0 {
+			q = bestFit(q, transports, origins)
+			reached[c.qp] = q.States[1]
+		}
+		questions = append(questions, q)
+	}
+	if len(questions) == 1 && questions[0].Mask == nil && len(questions[0].States) == 0 {
+		return nil, errors.New(questions[0].Note)
+	}
+	return questions, nil
+}
+
+// candidateTransports returns at least one, which is 0 if nothing tells of any.
+func (r *codeReader) candidateTransports(typed qpstate.Transport) []qpstate.Transport {
+	hasQKey := func(c call) bool { return c.Mask != nil && c.Mask.Has(qpstate.MaskQKey) }
+	switch {
+	case typed == 0 && len(r.transports) > 0:
+		return r.transports
+	case typed == 0 && len(r.calls) > 1 && slices.ContainsFunc(r.calls, hasQKey):
+		return []qpstate.Transport{qpstate.UD, qpstate.RC}
+	}
+	return []qpstate.Transport{typed}
+}
+
+// bestFit returns q with the first transport and origin that its mask is right for, or else as it is.
+func bestFit(q Question, transports []qpstate.Transport, origins []qpstate.State) Question {
+	for _, from := range origins {
+		for _, transport := range transports {
+			if q.Mask != nil && qpstate.Check(cmp.Or(transport, qpstate.RC), from, q.States[1], *q.Mask) == nil {
+				q.Transport, q.States = transport, []qpstate.State{from, q.States[1]}
+				return q
+			}
+		}
+	}
+	return q
+}
+
+// joinStates puts the states that were typed before those of the code, unless both end alike.
+func joinStates(typed, coded []qpstate.State) []qpstate.State {
+	n := min(len(typed), len(coded))
+	if slices.Equal(typed[len(typed)-n:], coded[len(coded)-n:]) {
+		typed = typed[:len(typed)-n]
+	}
+	return slices.Concat(typed, coded)
+}
