@@ -39,10 +39,11 @@ func (c *checker) checkSetterArgument(call *ssa.Call) {
 	if !ok || mayBeReplaced(call, fn.Name(), map[ssa.Value]bool{}) {
 		return
 	}
-	switch fn.Pkg().Path() {
-	case qpstatePath, cmPath:
+	path := fn.Pkg().Path()
+	switch {
+	case path == qpstatePath, path == cmPath && typeName(call.Call.Args[1].Type(), qpstatePath) != "":
 		c.reportValue(call.Pos(), queuePairVerdict(fn.Name(), value))
-	case ahPath:
+	case path == ahPath:
 		c.reportValue(call.Pos(), addressVerdict(fn.Name(), value))
 	}
 }

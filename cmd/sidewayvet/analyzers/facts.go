@@ -122,6 +122,10 @@ func (f facts) after(instruction ssa.Instruction) facts {
 		}
 	case *ssa.Call:
 		f = f.withoutVariables()
+		holds, known := f.evaluate(passedOn(instruction))
+		if known && isError(instruction.Type()) {
+			return f.with(instruction, holds)
+		}
 	}
 	v, ok := instruction.(ssa.Value)
 	if ok {

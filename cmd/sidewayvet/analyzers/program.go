@@ -247,7 +247,8 @@ func captured(closure *ssa.MakeClosure, variable ssa.Value) ssa.Value {
 	return closure.Fn.(*ssa.Function).FreeVars[slices.Index(closure.Bindings, variable)]
 }
 
-// returnedArgument returns the argument that a call always gives back as the result at index, or nil.
+// returnedArgument returns the argument that a call always gives back untouched as the result at
+// index, or nil.
 func returnedArgument(call *ssa.CallCommon, index int) ssa.Value {
 	fn := body(call)
 	if fn == nil {
@@ -266,6 +267,12 @@ func returnedArgument(call *ssa.CallCommon, index int) ssa.Value {
 		position := slices.Index(fn.Params, parameter)
 		if position < 0 || (argument != nil && argument != call.Args[position]) {
 			return nil
+		}
+		for _, user := range users(parameter) {
+			_, isReturn := user.(*ssa.Return)
+			if !isReturn {
+				return nil
+			}
 		}
 		argument = call.Args[position]
 	}

@@ -26,7 +26,7 @@ After a RESET, so do ToErr, ToReset, Drain, and the posts of its batches. A retr
 failure, Close, the queries, and batches of the same life work, and are not reported.`, checkStaleHandles)
 
 // maxPaths bounds the work for one handle. Past it the check is silent about that handle.
-const maxPaths = 100_000
+const maxPaths = 20_000
 
 func checkStaleHandles(c *checker) {
 	for _, fn := range c.functions {
@@ -43,7 +43,10 @@ func checkStaleHandles(c *checker) {
 			}
 		}
 		for _, first := range firsts {
-			search := staleSearch{first: first, calls: calls, seen: map[pathKey]bool{}, arrivals: map[*ssa.Call][]pathState{}}
+			search := staleSearch{
+				first: first, calls: calls,
+				seen: map[pathKey]bool{}, arrivals: map[*ssa.Call][]pathState{}, reachedOnFailure: map[*ssa.BasicBlock]bool{},
+			}
 			if !search.run(fn) {
 				continue
 			}
@@ -81,9 +84,13 @@ type pathKey struct {
 type staleSearch struct {
 	first    *handleCall // whose subject is the handle or batch
 	calls    map[*ssa.Call]*handleCall
-	pending  []path
+	pending  []path // those on which the handle is good come first, so that reachedOnFailure is complete for the rest
 	seen     map[pathKey]bool
 	arrivals map[*ssa.Call][]pathState
+
+	// reachedOnFailure holds the blocks that a failed transition runs through. An error that is
+	// tested there may be that of the transition, in another form.
+	reachedOnFailure map[*ssa.BasicBlock]bool
 }
 
 // run reports whether it has followed every path.
@@ -99,8 +106,13 @@ func (s *staleSearch) run(fn *ssa.Function) bool {
 
 func (s *staleSearch) push(p path) {
 	key := pathKey{p.pathState, p.facts.key(), p.block, p.index}
-	if !s.seen[key] {
-		s.seen[key] = true
+	if s.seen[key] {
+		return
+	}
+	s.seen[key] = true
+	if p.cause == nil {
+		s.pending = slices.Insert(s.pending, 0, p)
+	} else {
 		s.pending = append(s.pending, p)
 	}
 }
@@ -135,7 +147,7 @@ func (s *staleSearch) follow(p path) {
 // split continues a path past a transition, for its success and for its failure.
 func (s *staleSearch) split(p path, h *handleCall, effect staleness) {
 	// Code that drops the error and uses the new handle counts on success.
-	if errorResult(h.Call) != nil || result(h.Call, 0) == nil {
+	if errorResult(h.Call) != nil || !usesNewHandle(h.Call) {
 		failure := p
 		failure.failed = true
 		failure.facts = p.facts.with(h.Call, true)
@@ -150,6 +162,17 @@ func (s *staleSearch) split(p path, h *handleCall, effect staleness) {
 	}
 	p.facts = p.facts.with(h.Call, false)
 	s.push(p)
+}
+
+// usesNewHandle reports whether the handle that a transition returns is more than compared or shown.
+func usesNewHandle(transition *ssa.Call) bool {
+	return slices.ContainsFunc(users(result(transition, 0)), func(user ssa.Instruction) bool {
+		switch user.(type) {
+		case *ssa.MakeInterface, *ssa.BinOp:
+			return false
+		}
+		return true
+	})
 }
 
 // refreshes reports whether the subject may be good again after an instruction.
@@ -227,13 +250,16 @@ func callsMethodOfSideway(fn *ssa.Function) bool {
 
 // branch continues a path into the blocks that can follow its own.
 func (s *staleSearch) branch(p path) {
+	if p.failed && p.cause == nil {
+		s.reachedOnFailure[p.block] = true
+	}
 	successors := p.facts.successors(p.block)
 	for i, block := range successors {
 		next := path{pathState: p.pathState, facts: p.facts, block: block}
 		if len(successors) > 1 && p.cause != nil && p.doubt == nil {
 			tested := comparedWithNil(condition(p.block))
 			switch {
-			case tested != nil && isErrorOfLaterCall(tested, p.cause.Call):
+			case tested != nil && !s.reachedOnFailure[p.block] && isErrorOfLaterCall(tested, p.cause.Call):
 				isNotEqual := condition(p.block).(*ssa.BinOp).Op == token.NEQ
 				next.facts = p.facts.with(tested, isNotEqual == (i == 0))
 			case !repeatsLoopAround(p.block, p.cause.Call):
@@ -258,11 +284,7 @@ func isErrorOfLaterCall(v ssa.Value, transition *ssa.Call) bool {
 		v = extract.Tuple
 	}
 	call, ok := v.(*ssa.Call)
-	if !ok || !dominates(transition, call) {
-		return false
-	}
-	// A call that is given an error may only be wrapping it.
-	return !slices.ContainsFunc(call.Call.Args, func(argument ssa.Value) bool { return isError(argument.Type()) })
+	return ok && dominates(transition, call)
 }
 
 // repeatsLoopAround reports whether a block ends with the condition of a range loop or a counting

@@ -38,7 +38,7 @@ func (c *checker) judgeUse(use *handleCall, arrivals []pathState) {
 		repeats := arrival.cause == use
 		switch {
 		case arrival.doubt != nil:
-		case repeats && (!isRetry || result(use.Call, 0) != nil):
+		case repeats && (!isRetry || usesNewHandle(use.Call)):
 			c.report(use.Pos(), c.staleMessage(use, arrival, "has succeeded in an earlier round of the loop"))
 			return
 		case !isRetry:

@@ -103,3 +103,13 @@ func modify(pd *sideway.PD, given *sideway.QP, rts sideway.UCRTS) {
 	func() { helper.Take(inClosure) }()
 	check(inClosure.Modify(attr.State(SQD)))
 }
+
+func connected(qp *sideway.QP) *sideway.QP {
+	check(sideway.ConnectPair(qp, qp, sideway.ConnectOptions{}))
+	return qp
+}
+
+func movedByAHelper(pd *sideway.PD) {
+	qp := connected(must(pd.QPBuilder().Build()))
+	check(qp.Modify(NewQueuePairAttribute().State(SQD)))
+}

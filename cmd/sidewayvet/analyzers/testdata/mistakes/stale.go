@@ -44,7 +44,7 @@ func successKnownFromHelpers(t *testing.T, tb testing.TB, a, b, c, d, e, f, g ve
 	e.ToInit(toInit) // want `ErrStale`
 
 	init, _ := f.ToInit(toInit)
-	helper.Take(init)
+	defer init.Close()
 	f.ToInit(toInit) // want `ErrStale`
 
 	_, err = g.ToInit(toInit)
@@ -335,4 +335,39 @@ func assignedInAClosure(reset verbs.RCReset, b verbs.QPBuilder) {
 	must(reset.ToInit(toInit))
 	renew()
 	must(reset.ToInit(toInit))
+}
+
+func errOf[T any](_ T, err error) error { return err }
+
+func errorPassedOn(t *testing.T, reset verbs.RCReset) {
+	require.NoError(t, errOf(reset.ToInit(toInit)))
+	reset.ToInit(toInit) // want `ErrStale`
+}
+
+func errorTestedIndirectly(init verbs.RCInit) {
+	for {
+		rts, err := init.Connect(peer)
+		helper.Take(rts)
+		if errors.Join(err, helper.Try()) == nil {
+			return
+		}
+	}
+}
+
+func refusalGivesAZeroHandle(t *testing.T, reset verbs.RCReset) {
+	init, _ := reset.ToInit(toInit)
+	require.Zero(t, init)
+	reset.ToInit(toInit)
+}
+
+func otherWaysToCall[T any](reset *verbs.RCReset, wrapped struct{ verbs.RCReset }, all func(func(T) bool)) {
+	move := wrapped.ToInit
+	must(move(toInit))
+	must(verbs.RCReset.ToErr(wrapped.RCReset))
+	defer wrapped.ToReset()
+	for range all {
+		must(reset.ToInit(toInit))
+		reset.ToInit(toInit) // want `ErrStale`
+		must(reset.ToErr())
+	}
 }
