@@ -212,11 +212,14 @@ func mayHoldHandle(t types.Type) bool {
 	return false
 }
 
+// passiveMethods are methods of package sideway that leave a QP in its state.
+var passiveMethods = []string{"Batch", "RecvBatch", "Num", "Query", "QueryState", "WaitPaused"}
+
 // isHarmless reports whether a call is known to move no QP and assign no handle.
 func isHarmless(call *ssa.Call) bool {
 	_, isBuiltin := call.Call.Value.(*ssa.Builtin)
 	fn := callee(&call.Call)
-	if isBuiltin || methodName(&call.Call, sidewayPath) == "WaitPaused" {
+	if isBuiltin || slices.Contains(passiveMethods, methodName(&call.Call, sidewayPath)) {
 		return true
 	}
 	if fn != nil && fn.Pkg() != nil && slices.Contains([]string{qpstatePath, ahPath, "fmt", "log", "errors"}, fn.Pkg().Path()) {
