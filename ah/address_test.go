@@ -25,6 +25,7 @@ var (
 	blank = ah.NewAddressHandleAttribute()
 )
 
+//sidewayvet:ignore badattribute It shows the refusal.
 func Example() {
 	address, err := ah.NewAddressHandleAttribute().DestGID(gid.MustParse("192.0.2.2")).TrafficClass(106).Build()
 	fmt.Println(address, err)
@@ -54,6 +55,7 @@ func TestTheLastSourceSetCounts(t *testing.T) {
 	require.Equal(t, ah.Address{Global: true, DestGID: peer4, SourceGIDIndex: 1, SourceGIDSet: true, HopLimit: 64}, got)
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestBuildRefusesWhatNoDeviceTakes(t *testing.T) {
 	good := blank.DestGID(peer4)
 	for want, builder := range map[string]ah.AddressHandleAttribute{

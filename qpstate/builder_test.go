@@ -25,6 +25,7 @@ func invalidValues(t *testing.T, b qpstate.QueuePairAttribute) []qpstate.Invalid
 	return refusal.Invalid
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestValuesAreRefusedJustPastTheirRange(t *testing.T) {
 	onPort2 := address
 	onPort2.Port = 2
@@ -60,6 +61,7 @@ func TestValuesAreRefusedJustPastTheirRange(t *testing.T) {
 	}
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestBuildReportsEveryProblemAtOnce(t *testing.T) {
 	transition, err := blank.State(qpstate.RTS).Timeout(40).RetryCount(9).RNRRetry(7).SQPSN(1).QKey(1).Build(qpstate.RC, qpstate.RTR)
 	require.EqualError(t, err, "qpstate: RC RTR -> RTS: missing MaxReadAtomic (set it); surplus QKey (remove it); "+

@@ -55,6 +55,7 @@ func TestBringUpTowardsAPeerThatDoesNotExist(t *testing.T) {
 	require.Equal(t, first.Index, got.AddressVector.SourceGIDIndex)
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestRefusedTransitionNeverReachesTheDriver(t *testing.T) {
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	s := setup{dev: dev.Device}
@@ -108,6 +109,7 @@ func TestDriverRefusalCarriesErrnoAndValues(t *testing.T) {
 	require.NoError(t, errOf(reset.ToInit(rcToInit)), "the handle stays good")
 }
 
+//sidewayvet:ignore stalehandle The test wants the refusal.
 func TestHandleOfAnEarlierStateGoesNoFurtherButStillServes(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	reset := typedRC(dev)
@@ -127,6 +129,7 @@ func TestHandleOfAnEarlierStateGoesNoFurtherButStillServes(t *testing.T) {
 	require.NoError(t, reset.Close())
 }
 
+//sidewayvet:ignore stalehandle The test wants the refusal.
 func TestNothingFromBeforeAResetReachesTheNextPeer(t *testing.T) {
 	s := setup{dev: sidewaytest.Open(t)}
 	a, _ := s.pair(t)
@@ -269,6 +272,7 @@ func TestMTUOptionIsAnUpperBound(t *testing.T) {
 	}
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestWrongOptionForRTSDoesNotStrandTheQPInRTR(t *testing.T) {
 	a := (&setup{opts: sideway.ConnectOptions{Timeout: new(qpstate.Timeout(32))}}).prepared(t)
 	requireRefused(t, a.qp.Connect(a.addr), "Timeout")

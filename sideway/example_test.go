@@ -93,6 +93,8 @@ func ExampleCompletion_Datagram() {
 }
 
 // A dynamic transition is checked before the device sees it, and its error can be opened.
+//
+//sidewayvet:ignore badattribute It shows the refusal.
 func ExampleQP_Modify() {
 	dev := must(sideway.Open(sideway.SoftDevice))
 	defer dev.Close()

@@ -122,6 +122,7 @@ func TestARPTimeoutNamesBothAddresses(t *testing.T) {
 	requireWords(t, err, `address resolution timed out from 192.0.2.1 to 192.0.2.9 on interface "net1"`)
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestValuesBeyondTheDeviceAreRefusedWithItsLimit(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	limits := dev.Attributes().Limits
@@ -173,6 +174,7 @@ func TestAlternatePathIsTakenOnInfiniBand(t *testing.T) {
 	require.EqualValues(t, 2, must(rtr.Query()).AltPath.Address.Port)
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestPrepareRefusesValuesBeyondTheDevice(t *testing.T) {
 	a := (&setup{}).reset(t)
 	limits := a.pd.Device().Attributes().Limits

@@ -57,6 +57,7 @@ func TestWindowsAreFoundByTrialWhereTheFlagsAreWrong(t *testing.T) {
 	require.ErrorIs(t, errOf(must(broadcom.AllocPD()).AllocMW()), errors.ErrUnsupported)
 }
 
+//sidewayvet:ignore stalehandle The test wants the refusal.
 func TestNICThatCannotReuseAQPSaysSo(t *testing.T) {
 	const remedy = "close it and build another"
 	qp := plainSide(t, newNIC(t, sidewaytest.E810), asItIs).qp

@@ -10,6 +10,7 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
+//sidewayvet:ignore stalehandle The test wants the refusal.
 func TestHandleFromBeforeAResetCannotEndTheNextConnection(t *testing.T) {
 	a, b := setup{}.pair(t)
 	old := must(sideway.As[sideway.RCRTS](a.qp))

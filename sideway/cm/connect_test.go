@@ -99,6 +99,7 @@ func TestPrivateDataFillsEachMessageAndNoMore(t *testing.T) {
 	}
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestWrongParamsAreRefusedAndLeaveTheIDGood(t *testing.T) {
 	id := resolve(t, cm.Config{}, serveHere(t, cm.Config{}))
 	must(id.CreateQP(cm.QPConfig{}))

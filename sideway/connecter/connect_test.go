@@ -171,6 +171,7 @@ func TestOneUDQueuePairServesManyPeers(t *testing.T) {
 	}
 }
 
+//sidewayvet:ignore badattribute The test wants the refusal.
 func TestAFailureOnEitherSideReachesTheOtherAndBothCanTryAgain(t *testing.T) {
 	for words, spoil := range map[string]func(*end){
 		"no room for you": func(e *end) { e.opts.BeforeReady = func(*sideway.QP) error { return errors.New("no room for you") } },
