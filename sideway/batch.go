@@ -14,14 +14,22 @@ import (
 // at a time; several batches may post to one QP at once. A copy of a batch is refused.
 type RCBatch struct{ reliableBatch }
 
-// UCBatch is like RCBatch, for a UC queue pair, which has no reads or atomics.
-type UCBatch struct{ connectedBatch }
+// UCBatch is the batch of a UC queue pair. It has the methods of [RCBatch], but for Read,
+// FetchAdd and CompareSwap.
+type UCBatch struct{ ucMethods }
 
 // UDBatch is like RCBatch, for a UD queue pair, which only sends.
 type UDBatch struct{ sendBatch }
 
-// Batch is like RCBatch, for a dynamic QP. Post refuses what the QP's transport cannot do.
-type Batch struct{ reliableBatch }
+// Batch is the batch of a dynamic QP. It has all the methods of [RCBatch], such as Send, Write,
+// Read and Post, and SendTo as well. Post refuses what the QP's transport cannot do.
+type Batch struct{ rcMethods }
+
+// Methods that are embedded under an alias are not repeated in the documentation.
+type (
+	ucMethods = connectedBatch
+	rcMethods = reliableBatch
+)
 
 // Send adds a datagram of at most the port's MTU.
 func (b *UDBatch) Send(id uint64, buf Buffer, to Destination) Request { return b.sendTo(id, buf, to) }
