@@ -19,7 +19,7 @@ static const struct file_ops channel_ops;
 
 static struct {
 	struct cq *cq; /* or NULL */
-	uint64_t address;
+	size_t offset; /* in the ring, around whose end the entries may wrap */
 	size_t length;
 	uint8_t bytes[MAX_RING * sizeof(struct cqe)];
 } staged;
@@ -88,12 +88,16 @@ void cq_publish(void)
 		return;
 	staged.cq = NULL;
 
+	struct process *process = process_of(&cq->object);
+	size_t before_end = MIN(staged.length, cq->entries * cq->entry_size - staged.offset);
 	uint8_t *owner = &staged.bytes[cq->entry_size - 1];
 	uint8_t valid = *owner;
 
 	*owner = CQE_INVALID << CQE_OPCODE_SHIFT | (~valid & CQE_OWNER);
-	process_write(process_of(&cq->object), staged.address, staged.bytes, staged.length);
-	process_write(process_of(&cq->object), staged.address + cq->entry_size - 1, &valid, sizeof(valid));
+	process_write(process, cq->ring + staged.offset, staged.bytes, before_end);
+	if (before_end < staged.length)
+		process_write(process, cq->ring, staged.bytes + before_end, staged.length - before_end);
+	process_write(process, cq->ring + staged.offset + cq->entry_size - 1, &valid, sizeof(valid));
 	if (cq->channel) {
 		set_unannounced(cq, true);
 		notify_if_armed(cq);
@@ -102,12 +106,10 @@ void cq_publish(void)
 
 static void stage(struct cq *cq, const struct long_cqe *entry)
 {
-	uint32_t position = cq->produced & (cq->entries - 1);
-
-	if (staged.cq != cq || position == 0 || staged.length + cq->entry_size > sizeof(staged.bytes)) {
+	if (staged.cq != cq || staged.length == MIN(sizeof(staged.bytes), cq->entries * cq->entry_size)) {
 		cq_publish();
 		staged.cq = cq;
-		staged.address = cq->ring + (uint64_t)position * cq->entry_size;
+		staged.offset = (cq->produced & (cq->entries - 1)) * cq->entry_size;
 		staged.length = 0;
 	}
 	memcpy(staged.bytes + staged.length, (const uint8_t *)(entry + 1) - cq->entry_size, cq->entry_size);

@@ -53,11 +53,25 @@ static struct key *find_index(const struct device *device, uint32_t value)
 	return table_get(table_of(device, value), slot_of(value));
 }
 
+static uint32_t new_value(const struct device *device, struct key *key, bool window)
+{
+	static uint8_t windows_made;
+	uint32_t slot = table_add(&tables[device->index][window], key);
+	uint8_t variant = window ? ++windows_made : slot;
+
+	return (FIRST_INDEX + 2 * slot + window) << 8 | variant;
+}
+
+static void free_value(const struct key *key)
+{
+	table_remove(table_of(key->object.context->device, key->value), slot_of(key->value));
+}
+
 static void key_destroy(struct object *object)
 {
 	struct key *key = (struct key *)object;
 
-	table_remove(table_of(object->context->device, key->value), slot_of(key->value));
+	free_value(key);
 	key->pd->users--;
 	if (key->dmabuf >= 0)
 		close(key->dmabuf);
@@ -65,13 +79,9 @@ static void key_destroy(struct object *object)
 
 static struct key *key_create(struct object *pd, enum kind kind)
 {
-	static uint8_t windows_made;
 	struct key *key = object_create(pd->context, kind, sizeof(*key), key_destroy);
-	bool window = kind == KIND_WINDOW;
-	uint32_t slot = table_add(&tables[pd->context->device->index][window], key);
-	uint8_t variant = window ? ++windows_made : slot;
 
-	key->value = (FIRST_INDEX + 2 * slot + window) << 8 | variant;
+	key->value = new_value(pd->context->device, key, kind == KIND_WINDOW);
 	key->pd = pd;
 	key->dmabuf = -1;
 	key->qp_number = KEY_ANY_QP;
@@ -101,22 +111,82 @@ static struct key *region_create(struct object *pd, uint64_t target, uint64_t st
 	return region;
 }
 
+static int pin(struct call *call, uint64_t address, uint64_t length, unsigned access)
+{
+	if (access & IB_UVERBS_ACCESS_ON_DEMAND)
+		return 0;
+	return call_fault_in(call, address, length, access & (ACCESS_WRITES | IB_UVERBS_ACCESS_MW_BIND));
+}
+
 int reg_mr(struct command *command)
 {
 	const struct ib_uverbs_reg_mr *in = command->in;
 	struct ib_uverbs_reg_mr_resp *out = command->out;
 	struct object *pd = object_find(command->context, KIND_PD, in->pd_handle);
-	int err = check_region(pd, in->start, in->hca_va, in->length, in->access_flags);
+	int err = check_region(pd, in->start, in->hca_va, in->length, in->access_flags) ?:
+		  pin(command->call, in->start, in->length, in->access_flags);
 
-	if (!err && !(in->access_flags & IB_UVERBS_ACCESS_ON_DEMAND))
-		err = call_fault_in(command->call, in->start, in->length,
-				    in->access_flags & (ACCESS_WRITES | IB_UVERBS_ACCESS_MW_BIND));
 	if (err)
 		return err;
 
 	struct key *region = region_create(pd, in->start, in->hca_va, in->length, in->access_flags);
 
 	*out = (struct ib_uverbs_reg_mr_resp){ region->object.handle, region->value, region->value };
+	return 0;
+}
+
+/* The kernel changes a region in place, and so keeps its key, only if that is cheap. */
+static bool keeps_key(const struct key *region, const struct key *changed, bool new_range)
+{
+	enum { IN_PLACE = ACCESS_WRITES | IB_UVERBS_ACCESS_REMOTE_READ | IB_UVERBS_ACCESS_RELAXED_ORDERING };
+
+	if ((region->access ^ changed->access) & ~IN_PLACE)
+		return false;
+	if (!new_range)
+		return true;
+	return !(region->access & IB_UVERBS_ACCESS_ON_DEMAND) && region->dmabuf < 0 &&
+	       changed->length <= roundup(region->length, getpagesize());
+}
+
+int rereg_mr(struct command *command)
+{
+	enum { NEW_RANGE = 1, NEW_PD = 2, NEW_ACCESS = 4 };
+	const struct ib_uverbs_rereg_mr *in = command->in;
+	struct ib_uverbs_rereg_mr_resp *out = command->out;
+	struct key *region = object_find(command->context, KIND_REGION, in->mr_handle);
+
+	if (!region || !in->flags || in->flags & ~(NEW_RANGE | NEW_PD | NEW_ACCESS))
+		return -EINVAL;
+
+	struct key changed = *region;
+
+	if (in->flags & NEW_PD)
+		changed.pd = object_find(command->context, KIND_PD, in->pd_handle);
+	if (in->flags & NEW_ACCESS)
+		changed.access = in->access_flags;
+	if (in->flags & NEW_RANGE) {
+		changed.target = in->start;
+		changed.start = in->hca_va;
+		changed.length = in->length;
+		changed.dmabuf = -1;
+	}
+
+	int err = check_region(changed.pd, changed.target, changed.start, changed.length, changed.access);
+
+	if (!err && changed.dmabuf < 0)
+		err = pin(command->call, changed.target, changed.length, changed.access);
+	if (err)
+		return err;
+	if (!keeps_key(region, &changed, in->flags & NEW_RANGE)) {
+		changed.value = new_value(command->context->device, region, false);
+		free_value(region);
+	}
+	if (region->dmabuf != changed.dmabuf)
+		close(region->dmabuf);
+	region->pd->users--;
+	changed.pd->users++;
+	*region = changed;
+	*out = (struct ib_uverbs_rereg_mr_resp){ region->value, region->value };
 	return 0;
 }
 

@@ -1,9 +1,9 @@
 /*
  * Timing a program's posts and polls with none of the model's time among them.
  *
- * 1. The program runs its loop on the live NIC, which notes each queue's last completion.
- * 2. It pauses the NIC, and has it foretell a window: the NIC writes that many more completions like
- *    the last, before their requests exist. The rings must have room for the whole window.
+ * 1. The program pauses the NIC, posts once, and steps it. The NIC notes each queue's last completion.
+ * 2. The program has it foretell a window: the NIC writes that many more completions like the
+ *    last, before their requests exist. The rings must have room for the whole window.
  * 3. It times the window. Each poll finds its completions, and the NIC does nothing.
  * 4. It steps the NIC, which carries out the requests and aborts the program unless their
  *    completions are the ones that it foretold.
@@ -31,9 +31,11 @@ bool timing_observe(struct qp *qp, struct forecast *forecast, const struct long_
 	uint16_t last_index = be16toh(forecast->last.cqe.index);
 
 	if (!forecast->pending) {
-		forecast->stride = index - last_index;
+		uint16_t first_stride = forecast == &qp->send.forecast ? qp->send.next : 1;
+
+		forecast->stride = forecast->seen ? index - last_index : first_stride;
 		forecast->last = *entry;
-		forecast->seen++;
+		forecast->seen = true;
 		return false;
 	}
 	forecast->last.cqe.index = uses_srq(qp, forecast) ? entry->cqe.index : htobe16(last_index + forecast->stride);
@@ -63,7 +65,7 @@ static int foretell(struct qp *qp, struct cq *cq, struct forecast *forecast, uns
 
 	if (!count)
 		return 0;
-	if (forecast->seen < 2 || forecast->pending)
+	if (!forecast->seen || forecast->pending)
 		return -EINVAL;
 	forecast->qp = qp;
 	forecast->pending = count;

@@ -44,12 +44,23 @@ static uint64_t take(uint64_t *doorbell)
 	return __atomic_load_n(doorbell, __ATOMIC_RELAXED) ? __atomic_exchange_n(doorbell, 0, __ATOMIC_SEQ_CST) : 0;
 }
 
+/* Doorbell records lie side by side, so one read of their page serves many QPs. */
 static void run_qps(struct uar *uar)
 {
+	__be32 records[1024];
+	uint64_t records_address = 0;
 	struct qp *qp;
 
-	LIST_FOREACH(qp, &uar->qps, uar_link)
-		(metering ? meter_run : requester_run)(qp);
+	LIST_FOREACH(qp, &uar->qps, uar_link) {
+		uint64_t offset = (qp->records + RECORD_SEND) % sizeof(records);
+		uint64_t address = qp->records + RECORD_SEND - offset;
+
+		if (address != records_address && process_read(process_of(&uar->object), address, records, sizeof(records)))
+			return;
+		records_address = address;
+		if ((uint16_t)be32toh(records[offset / sizeof(*records)]) != qp->send.next)
+			(metering ? meter_run : requester_run)(qp);
+	}
 }
 
 /* answer_doorbells reports whether there were any. */
@@ -166,7 +177,8 @@ void uars_trap_with(struct process *process, int userfaultfd)
 {
 	struct uffdio_api api = { .api = UFFD_API, .features = UFFD_FEATURE_WP_HUGETLBFS_SHMEM };
 
-	if (ioctl(userfaultfd, UFFDIO_API, &api)) { /* before Linux 5.19 */
+	/* A trap would count in a metered program's time. The feature came in Linux 5.19. */
+	if (metering || ioctl(userfaultfd, UFFDIO_API, &api)) {
 		close(userfaultfd);
 		return;
 	}

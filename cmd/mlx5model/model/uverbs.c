@@ -32,6 +32,7 @@ static const struct row rows[] = {
 	QUERY(create_ah, CREATE_AH),
 	COMMAND(destroy_ah, DESTROY_AH),
 	QUERY(reg_mr, REG_MR),
+	QUERY(rereg_mr, REREG_MR),
 	COMMAND(dereg_mr, DEREG_MR),
 	QUERY(alloc_mw, ALLOC_MW),
 	COMMAND(dealloc_mw, DEALLOC_MW),

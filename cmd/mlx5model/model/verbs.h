@@ -125,7 +125,7 @@ typedef int method_handler(struct method *);
 command_handler get_context, alloc_pd, dealloc_pd; /* context.c */
 command_handler query_device, query_port; /* device.c */
 method_handler query_gid_entry, query_gid_table;
-command_handler reg_mr, dereg_mr, alloc_mw, dealloc_mw; /* key.c */
+command_handler reg_mr, rereg_mr, dereg_mr, alloc_mw, dealloc_mw; /* key.c */
 method_handler reg_dmabuf_mr;
 command_handler create_comp_channel, create_cq, resize_cq, destroy_cq; /* cq.c */
 command_handler create_srq, modify_srq, query_srq, destroy_srq; /* srq.c */
@@ -239,7 +239,8 @@ enum qp_state { RESET, INIT, RTR, RTS, SQD, SQE, ERR };
 struct forecast {
 	struct long_cqe last;
 	uint16_t stride; /* between the indices of the last two */
-	unsigned seen, pending;
+	bool seen;
+	unsigned pending;
 	LIST_ENTRY(forecast) link; /* among those with completions pending */
 	struct qp *qp;
 };
