@@ -4,7 +4,7 @@
 //	mlx5model ibv_devinfo
 //	go test -exec "mlx5model -link ib" ./...
 //
-// The command and its children share a private fabric with the devices mlx5_0 and mlx5_1. It needs
+// The command and its children share a private fabric with the devices mlx5_0 to mlx5_2. It needs
 // gcc, and neither root nor a NIC. docs/mlx5-model.md is the manual.
 package main
 
@@ -36,7 +36,7 @@ func parseOptions(args []string) (options, error) {
 	var opts options
 	flags := flag.NewFlagSet("mlx5model", flag.ContinueOnError)
 	flags.StringVar(&opts.link, "link", "roce", "the link layer: roce or ib")
-	flags.IntVar(&opts.devices, "devices", 2, fmt.Sprintf("how many devices the fabric has, up to %d", maxDevices))
+	flags.IntVar(&opts.devices, "devices", 3, fmt.Sprintf("how many devices the fabric has, up to %d", maxDevices))
 	flags.BoolVar(&opts.meter, "meter", false, "report the time that a program takes to post and poll each write or read of a stream")
 	flags.Usage = func() {
 		fmt.Fprintln(flags.Output(), "Usage: mlx5model [flags] COMMAND [ARGUMENT...]")

@@ -110,7 +110,7 @@ func run(opts options) (int, error) {
 		return statusFailure, err
 	}
 	defer os.RemoveAll(folder) //nolint:errcheck // a temporary folder
-	if len(filepath.Join(folder, "socket")) >= len(syscall.RawSockaddrUnix{}.Path) {
+	if len(filepath.Join(folder, "socket.op")) >= len(syscall.RawSockaddrUnix{}.Path) {
 		return statusFailure, errors.Errorf("%s is too long a path for a socket: set TMPDIR to a shorter one", folder)
 	}
 

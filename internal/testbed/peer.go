@@ -147,7 +147,7 @@ func (p *Peer) AwaitCM(port uint16) {
 	}
 	p.await(fmt.Sprintf("listen on RDMA port %d", port), func() bool {
 		if OnModel() {
-			return modelListens(p.t, port)
+			return askModel[bool](p.t, "listening %d", port)
 		}
 		return slices.ContainsFunc(query[id](p.t, "rdma", "resource", "show", "cm_id"), func(id id) bool {
 			return id.State == "LISTEN" && strings.HasSuffix(id.Source, fmt.Sprintf(":%d", port))

@@ -68,9 +68,9 @@ type OpenDevice interface {
 
 // Host returns the IP address by which the connection manager knows a device, of any kind.
 func Host(dev OpenDevice) (netip.Addr, error) {
-	addr, found := modelAddr(dev.Name())
+	index, found := modelIndex(dev.Name())
 	if found {
-		return addr, nil // on InfiniBand, no GID holds it
+		return modelEnd(index).Addr, nil // on InfiniBand, no GID holds it
 	}
 	table, err := dev.QueryGIDs(1)
 	if err != nil {

@@ -2,7 +2,6 @@
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/stat.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "verbs.h"
@@ -56,10 +55,6 @@ static int take_received(struct call *call)
 static int open_node(struct call *call, unsigned major, unsigned minor)
 {
 	const struct file_ops *ops = major == UVERBS_MAJOR ? &uverbs_ops : &cm_ops;
-
-	if (!ops)
-		return -ENOENT;
-
 	struct file *file = file_create(call->process, ops, &call->to_send);
 	int err = ops->open ? ops->open(file, minor) : 0;
 
@@ -155,11 +150,6 @@ static void accept_process(struct watch *listener)
 void calls_listen(const char *path)
 {
 	static struct watch listener;
-	struct sockaddr_un address = { .sun_family = AF_UNIX };
-	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
 
-	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
-	if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) || listen(fd, SOMAXCONN))
-		die("cannot listen at %s: %m", path);
-	watch_start(&listener, fd, EPOLLIN, accept_process);
+	watch_listen(&listener, path, accept_process);
 }

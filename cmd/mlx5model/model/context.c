@@ -68,6 +68,7 @@ int context_open(struct file *file, unsigned minor)
 
 	context->device = &devices[index];
 	context->process = file->opener;
+	LIST_INSERT_HEAD(&context->device->contexts, context, link);
 	file->private = context;
 	return 0;
 }
@@ -81,6 +82,7 @@ void context_release(struct file *file)
 			object_free(LIST_FIRST(&context->objects[kind]));
 	if (context->events)
 		file_release(context->events);
+	LIST_REMOVE(context, link);
 	free(context);
 }
 

@@ -155,7 +155,9 @@ enum syndrome send_datagram(struct qp *sender, const struct wqe *wqe, const stru
 
 	struct device *device = path_follow(device_of(sender), &datagram.path);
 
-	if (device && (!link_is_roce || memcmp(device->mac, wqe->datagram->mac, sizeof(device->mac)) == 0))
+	if (!device || !cable_carries(device_of(sender), device, 1))
+		return SUCCESS;
+	if (!link_is_roce || memcmp(device->mac, wqe->datagram->mac, sizeof(device->mac)) == 0)
 		deliver(qp_find(device, number), &datagram);
 	return SUCCESS;
 }

@@ -143,7 +143,7 @@ int query_device(struct command *command)
 
 int query_port(struct command *command)
 {
-	enum { ACTIVE = 4, LINK_UP = 5, WIDTH_4X = 2, SPEED_25_GBPS = 32, INFINIBAND = 1, ETHERNET = 2 };
+	enum { DOWN = 1, ACTIVE = 4, POLLING = 2, LINK_UP = 5, WIDTH_4X = 2, SPEED_25_GBPS = 32, INFINIBAND = 1, ETHERNET = 2 };
 	const struct ib_uverbs_query_port *in = command->in;
 	struct ib_uverbs_query_port_resp *out = command->out;
 	const struct device *device = command->context->device;
@@ -154,12 +154,12 @@ int query_port(struct command *command)
 		.port_cap_flags = IB_UVERBS_PCF_CM_SUP,
 		.max_msg_sz = MAX_MESSAGE,
 		.gid_tbl_len = GID_TABLE_LENGTH,
-		.state = ACTIVE,
+		.state = device->is_down ? DOWN : ACTIVE,
 		.max_mtu = MTU_4096,
 		.active_mtu = device->active_mtu,
 		.active_width = WIDTH_4X,
 		.active_speed = SPEED_25_GBPS,
-		.phys_state = LINK_UP,
+		.phys_state = device->is_down ? POLLING : LINK_UP,
 	};
 	if (link_is_roce) {
 		out->port_cap_flags |= IB_UVERBS_PCF_IP_BASED_GIDS;

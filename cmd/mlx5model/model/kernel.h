@@ -49,6 +49,7 @@ uint64_t now(void); /* in nanoseconds */
 void timer_start(struct timer *, uint64_t delay, void (*fire)(struct timer *));
 void timer_stop(struct timer *);
 void watch_start(struct watch *, int fd, uint32_t events, void (*ready)(struct watch *));
+void watch_listen(struct watch *, const char *path, void (*ready)(struct watch *)); /* on a Unix socket */
 void watch_close(struct watch *);
 void loop_init(void);
 void loop_once(void);
@@ -134,7 +135,7 @@ struct file_ops {
 };
 
 extern const struct file_ops uverbs_ops; /* /dev/infiniband/uverbsN */
-extern const struct file_ops cm_ops __attribute__((weak)); /* /dev/infiniband/rdma_cm */
+extern const struct file_ops cm_ops; /* /dev/infiniband/rdma_cm */
 
 /* file_create returns the program's end in read_end. */
 struct file *file_create(struct process *, const struct file_ops *, int *read_end);
@@ -166,6 +167,10 @@ struct device {
 	struct in_addr address; /* its interface's, or on InfiniBand its IPoIB interface's */
 	uint8_t active_mtu; /* as verbs codes it: 3 is 1024 and 5 is 4096 */
 	struct gid_entry gids[GID_TABLE_LENGTH];
+	LIST_HEAD(, context) contexts;
+	bool is_down;
+	double loss; /* the part of the packets that it sends which is lost */
+	unsigned dropped;
 };
 
 extern struct device devices[MAX_DEVICES];
@@ -181,3 +186,10 @@ struct device *device_by_lid(uint16_t lid);
 /* sysfs.c */
 
 void sysfs_create(const char *root);
+void sysfs_show_port_state(const struct device *);
+
+/* cable.c and operator.c: the faults that a test can cause, and the socket where it asks for them. */
+
+bool cable_carries(struct device *from, struct device *to, uint64_t packets);
+void cable_set_down(struct device *, bool down);
+void operator_listen(const char *path);

@@ -1,7 +1,9 @@
 /* Waiting for descriptors and for time. */
 #include <poll.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -73,6 +75,17 @@ void watch_start(struct watch *watch, int fd, uint32_t events, void (*ready)(str
 	*watch = (struct watch){ fd, ready };
 	if (epoll_ctl(watches, EPOLL_CTL_ADD, fd, &(struct epoll_event){ events, { .ptr = watch } }))
 		die("cannot watch a descriptor: %m");
+}
+
+void watch_listen(struct watch *watch, const char *path, void (*ready)(struct watch *))
+{
+	struct sockaddr_un address = { .sun_family = AF_UNIX };
+	int fd = socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0);
+
+	snprintf(address.sun_path, sizeof(address.sun_path), "%s", path);
+	if (fd < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) || listen(fd, SOMAXCONN))
+		die("cannot listen at %s: %m", path);
+	watch_start(watch, fd, EPOLLIN, ready);
 }
 
 void watch_close(struct watch *watch)

@@ -84,6 +84,7 @@ int main(int argc, char **argv)
 	devices_init(atoi(argv[3]), strcmp(argv[2], "roce") == 0);
 	sysfs_create("sys");
 	calls_listen("socket");
+	operator_listen("socket.op");
 	watch_start(&input, STDIN_FILENO, EPOLLIN, input_ended);
 	close(STDOUT_FILENO);
 	for (;;) {

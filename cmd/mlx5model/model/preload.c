@@ -13,6 +13,7 @@
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <pthread.h>
+#include <rdma/rdma_user_cm.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -273,6 +274,35 @@ int __fxstat(int version, int fd, struct stat *status)
 	return fstat(fd, status);
 }
 
+/* The one command that waits is rdma_cm's GET_EVENT. No command of uverbs has its number and its length. */
+static bool may_wait(int fd, const struct request *request)
+{
+	const struct rdma_ucm_cmd_hdr *header = (const void *)request->data;
+
+	return request->length == sizeof(*header) + sizeof(struct rdma_ucm_get_event) &&
+	       header->cmd == RDMA_USER_CM_CMD_GET_EVENT && !(fcntl(fd, F_GETFL) & O_NONBLOCK);
+}
+
+static void close_held(void *fd)
+{
+	syscall(SYS_close, *(int *)fd);
+}
+
+/* A call that waits keeps its file open, as in Linux. rping closes its channel under a thread that waits. */
+static long command_waiting(int fd, struct request *request)
+{
+	int held = fcntl(fd, F_DUPFD_CLOEXEC, 0);
+	long result;
+
+	if (held < 0)
+		return -errno;
+	pthread_cleanup_push(close_held, &held);
+	while ((result = command(request)) == -EAGAIN)
+		poll(&(struct pollfd){ .fd = held, .events = POLLIN }, 1, -1);
+	pthread_cleanup_pop(true);
+	return result;
+}
+
 ssize_t write(int fd, const void *data, size_t length)
 {
 	struct node *node = node_of(fd);
@@ -286,8 +316,7 @@ ssize_t write(int fd, const void *data, size_t length)
 	if (length > sizeof(request.data))
 		return fail(-EINVAL);
 	memcpy(request.data, data, length);
-	while ((result = command(&request)) == -EAGAIN && !(fcntl(fd, F_GETFL) & O_NONBLOCK))
-		poll(&(struct pollfd){ .fd = fd, .events = POLLIN }, 1, -1);
+	result = may_wait(fd, &request) ? command_waiting(fd, &request) : command(&request);
 	return result < 0 ? fail(result) : (ssize_t)length;
 }
 

@@ -32,7 +32,11 @@ static struct qp *find_responder(const struct qp *requester, uint64_t length)
 	if (device != device_of(requester) &&
 	    MIN(length, mtu_bytes(requester->attributes.path_mtu)) > mtu_bytes(device->active_mtu))
 		return NULL;
-	return responder;
+
+	/* A resend starts at the packet that was lost, so only that one is at risk again. */
+	uint64_t packets = requester->send.timeouts ? 1 : 1 + length / mtu_bytes(requester->attributes.path_mtu);
+
+	return cable_carries(device_of(requester), device, packets) ? responder : NULL;
 }
 
 static enum syndrome take_send(struct qp *qp, const struct wqe *wqe, const struct spans *message)

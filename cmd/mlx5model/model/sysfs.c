@@ -7,6 +7,7 @@
 
 #include "kernel.h"
 
+static const char *sysfs_root;
 static char folder[PATH_MAX]; /* where put writes */
 
 /* enter makes the folder, with all those above it. */
@@ -74,14 +75,19 @@ static void create_gids(const char *port, const struct device *device)
 	}
 }
 
+void sysfs_show_port_state(const struct device *device)
+{
+	enter("%s/class/infiniband/%s/ports/%d", sysfs_root, device->name, PORT);
+	put("state", device->is_down ? "1: DOWN" : "4: ACTIVE");
+	put("phys_state", device->is_down ? "2: Polling" : "5: LinkUp");
+}
+
 static void create_port(const char *root, const struct device *device)
 {
 	char port[PATH_MAX / 2];
 
 	snprintf(port, sizeof(port), "%s/class/infiniband/%s/ports/%d", root, device->name, PORT);
 	enter("%s", port);
-	put("state", "4: ACTIVE");
-	put("phys_state", "5: LinkUp");
 	put("rate", "100 Gb/sec (4X EDR)");
 	put("link_layer", "%s", link_is_roce ? "Ethernet" : "InfiniBand");
 	put("lid", "0x%x", device->lid);
@@ -90,6 +96,7 @@ static void create_port(const char *root, const struct device *device)
 	if (!link_is_roce)
 		put("1", "0x0000");
 	create_gids(port, device);
+	sysfs_show_port_state(device);
 }
 
 static void create_device(const char *root, const struct device *device)
@@ -124,6 +131,7 @@ static void create_device(const char *root, const struct device *device)
 
 void sysfs_create(const char *root)
 {
+	sysfs_root = root;
 	enter("%s/class/infiniband_verbs", root);
 	put("abi_version", "6");
 	enter("%s/class/misc/rdma_cm", root);

@@ -58,6 +58,8 @@ enum event {
 	EVENT_QP_INVALID_REQUEST = 2,
 	EVENT_QP_ACCESS_ERROR = 3,
 	EVENT_ESTABLISHED = 4,
+	EVENT_PORT_ACTIVE = 9,
+	EVENT_PORT_ERROR = 10,
 	EVENT_SRQ_LIMIT = 15,
 	EVENT_LAST_RECEIVE = 16,
 };
@@ -75,6 +77,7 @@ struct object {
 };
 
 struct context {
+	LIST_ENTRY(context) link;
 	struct device *device;
 	struct process *process;
 	struct file *events; /* NULL until GET_CONTEXT */

@@ -1,0 +1,18 @@
+//go:build rxe || model
+
+package cmcheck
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/internal/testbed"
+)
+
+func TestConnectionManagerBehavesAsLinuxDoes(t *testing.T) {
+	testbed.Require(t)
+	for name, check := range checks() {
+		t.Run(name, func(t *testing.T) { require.NoError(t, check(testbed.Addr)) })
+	}
+}
