@@ -93,7 +93,7 @@ func checkSpareDescriptors() error {
 			return err
 		}
 		if err == nil {
-			defer unix.Close(fd) //nolint:errcheck // nothing was written
+			defer unix.Close(fd)
 		}
 	}
 	return nil
