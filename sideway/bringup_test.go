@@ -24,6 +24,9 @@ func selfAddress(dev *sideway.Device) ah.Address {
 	return must(ah.NewAddressHandleAttribute().SourceGID(source).DestGID(source.GID).DestLID(must(dev.QueryPort(1)).LID).Build())
 }
 
+// withHeader makes Connect use the GIDs on InfiniBand too.
+var withHeader = sideway.ConnectOptions{HopLimit: 64}
+
 var (
 	rcToInit = qpstate.RCToInit().Port(1).PKeyIndex(0).Access(sideway.RemoteWrite)
 	rcToRTR  = qpstate.RCToRTR().PathMTU(mtu.MTU1024).DestQPNum(12345).RQPSN(1).MaxDestReadAtomic(1).MinRNRTimer(12)
@@ -49,8 +52,9 @@ func TestBringUpTowardsAPeerThatDoesNotExist(t *testing.T) {
 	require.Equal(t, mtu.MTU1024, got.PathMTU)
 	require.EqualValues(t, 12345, got.DestQPNum)
 	require.EqualValues(t, []uint32{1, 1}, []uint32{uint32(got.RQPSN), uint32(got.SQPSN)})
-	require.Equal(t, []uint8{0, 0, 0, 12, 7, 7},
-		[]uint8{got.MaxReadAtomic, got.MaxDestReadAtomic, uint8(got.MinRNRTimer), uint8(got.Timeout), uint8(got.RetryCount), uint8(got.RNRRetry)})
+	require.LessOrEqual(t, max(got.MaxReadAtomic, got.MaxDestReadAtomic), uint8(1), "mlx5 keeps a logarithm, so 0 comes back as 1")
+	require.Equal(t, []uint8{0, 12, 7, 7},
+		[]uint8{uint8(got.MinRNRTimer), uint8(got.Timeout), uint8(got.RetryCount), uint8(got.RNRRetry)})
 	require.Equal(t, first.GID, got.AddressVector.DestGID)
 	require.Equal(t, first.Index, got.AddressVector.SourceGIDIndex)
 }
@@ -199,7 +203,10 @@ func TestDefaultsAreSafe(t *testing.T) {
 	require.Zero(t, got.Access&remoteRights)
 	require.EqualValues(t, 12, got.MinRNRTimer)
 	require.EqualValues(t, 7, got.RNRRetry)
-	require.EqualValues(t, 64, got.AddressVector.HopLimit)
+	require.Equal(t, !isInfiniBand(s.dev), got.AddressVector.Global)
+	if got.AddressVector.Global {
+		require.EqualValues(t, 64, got.AddressVector.HopLimit)
+	}
 	psns := map[qpstate.PSN]bool{got.SQPSN: true, got.RQPSN: true, must(c.qp.Query()).SQPSN: true}
 	require.Greater(t, len(psns), 1, "PSNs are random")
 	exchange(t, c, c)
@@ -224,7 +231,7 @@ func TestTuningReachesTheDevice(t *testing.T) {
 }
 
 func TestWrongPeerAddressLeavesTheQPReadyToConnect(t *testing.T) {
-	s := setup{}
+	s := setup{opts: withHeader}
 	a, b := s.prepared(t), s.prepared(t)
 	for words, spoil := range map[string]func(*sideway.QPAddress){
 		"same transport": func(p *sideway.QPAddress) { p.Transport = qpstate.UC },

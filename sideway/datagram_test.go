@@ -1,6 +1,7 @@
 package sideway_test
 
 import (
+	"net/netip"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -34,8 +35,11 @@ func TestDatagramComesWithHeaderAndPayloadApart(t *testing.T) {
 		to := must(a.qp.DestinationOf(b.addr))
 		for _, size := range []int{0, 1, 100, a.addr.MTU.Bytes()} {
 			got := datagram(t, a, b, to, size)
-			require.True(t, got.HasHeader)
-			require.Equal(t, a.addr.GID, got.Header.SourceGID)
+			if isInfiniBand(a.pd.Device()) {
+				require.Equal(t, []any{false, a.addr.LID}, []any{got.HasHeader, got.SourceLID})
+			} else {
+				require.Equal(t, []any{true, a.addr.GID}, []any{got.HasHeader, got.Header.SourceGID})
+			}
 			datagram(t, b, a, must(b.qp.ReplyTo(got)), size)
 		}
 	})
@@ -78,16 +82,24 @@ func TestDatagramWithAWrongQKeyIsDropped(t *testing.T) {
 	require.EqualValues(t, 2, imm)
 }
 
+// multicastGroup returns a group that suits the device's link layer.
+func multicastGroup(dev *sideway.Device, number byte) (gid.GID, ah.LID) {
+	if isInfiniBand(dev) {
+		return gid.GID{0xff, 0x12, 15: number}, 0xc000 + ah.LID(number)
+	}
+	return gid.FromAddr(netip.AddrFrom4([4]byte{239, 1, 2, number})), 0
+}
+
 func TestMulticastReachesAttachedQPsOnly(t *testing.T) {
 	s := setup{transport: qpstate.UD}
 	sender, stays, leaves := s.prepared(t), s.prepared(t), s.prepared(t)
-	group := gid.MustParse("239.1.2.3")
+	group, lid := multicastGroup(s.dev, 3)
 	joinGroup(t, group)
 	for _, e := range []*side{stays, leaves, stays} {
-		require.NoError(t, e.qp.AttachMulticast(group, 0))
+		require.NoError(t, e.qp.AttachMulticast(group, lid))
 	}
 	to := sideway.Destination{
-		AH:    must(sender.pd.CreateAH(must(ah.NewAddressHandleAttribute().DestGID(group).Build()))),
+		AH:    must(sender.pd.CreateAH(must(ah.NewAddressHandleAttribute().DestGID(group).DestLID(lid).Build()))),
 		QPNum: sideway.MulticastQPNum,
 		QKey:  stays.addr.QKey,
 	}
@@ -95,7 +107,7 @@ func TestMulticastReachesAttachedQPsOnly(t *testing.T) {
 	require.Equal(t, group, datagram(t, sender, stays, to, 10).Header.DestGID)
 	leaves.received(7)
 
-	require.NoError(t, leaves.qp.DetachMulticast(group, 0))
+	require.NoError(t, leaves.qp.DetachMulticast(group, lid))
 	leaves.recv(8, leaves.mr.All())
 	datagram(t, sender, stays, to, 20)
 	sender.mustPost(func(s *sideway.Batch) {
@@ -104,7 +116,7 @@ func TestMulticastReachesAttachedQPsOnly(t *testing.T) {
 	c := leaves.received(8)
 	require.Equal(t, ah.GRHLen+30, c.Len())
 
-	requireRefused(t, leaves.qp.DetachMulticast(group, 0), "not attached")
+	requireRefused(t, leaves.qp.DetachMulticast(group, lid), "not attached")
 	requireRefused(t, leaves.qp.AttachMulticast(gid.MustParse("192.0.2.1"), 0), "not a multicast address")
 	require.NoError(t, stays.qp.Close(), "Close detaches")
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
@@ -24,14 +25,18 @@ func TestDeviceDescribesItself(t *testing.T) {
 
 	port := must(dev.QueryPort(1))
 	require.Equal(t, sideway.PortActive, port.State)
-	require.Equal(t, sideway.Ethernet, port.LinkLayer)
-	require.Equal(t, mtu.MTU1024, port.ActiveMTU)
 
 	gids := must(dev.QueryGIDs(1))
+	best := must(gids.Select())
 	require.True(t, gids[0].GID.IsLinkLocal())
-	require.True(t, gids[1].GID.IsIPv4())
-	require.Equal(t, gid.RoCEv2, gids[1].Type)
-	require.True(t, gids[1].Subnet.Contains(gids[1].GID.Addr()))
+	if testbed.InfiniBand() {
+		require.Equal(t, []any{sideway.InfiniBand, mtu.MTU4096, gid.IB}, []any{port.LinkLayer, port.ActiveMTU, best.Type})
+		require.NotZero(t, port.LID)
+	} else {
+		require.Equal(t, []any{sideway.Ethernet, mtu.MTU1024, gid.RoCEv2}, []any{port.LinkLayer, port.ActiveMTU, best.Type})
+		require.True(t, best.GID.IsIPv4())
+		require.True(t, best.Subnet.Contains(best.GID.Addr()))
+	}
 	require.Equal(t, gids, must(dev.QueryAllGIDs()))
 	require.Equal(t, sideway.PKey(0xffff), must(dev.QueryPKeys(1))[0])
 

@@ -149,6 +149,7 @@ func TestDrainedQPIsReusedThroughReset(t *testing.T) {
 }
 
 func TestPauseAndResumeThroughSQD(t *testing.T) {
+	skipWithoutSQD(t)
 	a, b := setup{}.pair(t)
 	exchange(t, a, b)
 	rts := must(sideway.As[sideway.RCRTS](a.qp))

@@ -9,6 +9,7 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
@@ -23,14 +24,27 @@ func requireAddressRefused(t *testing.T, dev *sideway.Device, addr ah.Address, w
 	requireRefused(t, errOf(initial.QP().PD().CreateAH(addr)), words...)
 }
 
+// openRoCE opens the environment's device, for a test of something that only RoCE has.
+func openRoCE(t *testing.T) *sideway.Device {
+	dev := sidewaytest.Open(t)
+	if isInfiniBand(dev) {
+		t.Skip("the port is InfiniBand, whose GIDs are no IP addresses")
+	}
+	return dev
+}
+
+func isInfiniBand(dev *sideway.Device) bool {
+	return must(dev.QueryPort(1)).LinkLayer == sideway.InfiniBand
+}
+
 func oneOf(t *testing.T, port sidewaytest.Port) *sidewaytest.Device {
 	return sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{port}})
 }
 
 func TestAddressWithoutAGIDIsRefusedWhereOneIsNeeded(t *testing.T) {
 	byLID := must(ah.NewAddressHandleAttribute().DestLID(5).Build())
-	requireAddressRefused(t, sidewaytest.Open(t), byLID, "RoCE", "needs a destination GID")
 	requireAddressRefused(t, oneOf(t, sidewaytest.Port{InfiniBand: true, GRHRequired: true}).Device, byLID, "requires a GRH", "needs a destination GID")
+	requireAddressRefused(t, openRoCE(t), byLID, "RoCE", "needs a destination GID")
 }
 
 func TestInfiniBandDestinationLIDZeroIsRefused(t *testing.T) {
@@ -41,26 +55,27 @@ func TestInfiniBandDestinationLIDZeroIsRefused(t *testing.T) {
 }
 
 func TestMixedAddressFamiliesAreRefusedWithTheSlotThatWouldDo(t *testing.T) {
-	dev := sidewaytest.Open(t)
+	dev := openRoCE(t)
 	gids := must(dev.QueryGIDs(1))
-	addr := must(ah.NewAddressHandleAttribute().SourceGIDIndex(0).DestGID(gids[1].GID).Build())
-	requireAddressRefused(t, dev, addr, "different IP families", gids[0].GID.String(), gids[1].GID.String(), "use "+gids[1].String())
+	ipv4 := must(gids.Select())
+	addr := must(ah.NewAddressHandleAttribute().SourceGIDIndex(0).DestGID(ipv4.GID).Build())
+	requireAddressRefused(t, dev, addr, "different IP families", gids[0].GID.String(), ipv4.GID.String(), "use "+ipv4.String())
 }
 
 func TestZeroGIDOrEmptySlotIsRefusedWithTheFilledSlots(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	gids := must(dev.QueryGIDs(1))
-	empty := must(ah.NewAddressHandleAttribute().SourceGIDIndex(9).DestGID(gids[1].GID).Build())
+	empty := must(ah.NewAddressHandleAttribute().SourceGIDIndex(9).DestGID(gids[0].GID).DestLID(1).Build())
 	requireAddressRefused(t, dev, empty, "slot 9", "is empty", gids.String())
 	requireAddressRefused(t, dev, ah.Address{Global: true, HopLimit: 64}, "DestGID")
 
-	a := (&setup{dev: dev}).prepared(t)
+	a := (&setup{dev: dev, opts: withHeader}).prepared(t)
 	a.addr.GID = gid.GID{}
 	requireRefused(t, a.qp.Connect(a.addr), "DestGID")
 }
 
 func TestRoCEVersionsMustMatch(t *testing.T) {
-	a := (&setup{}).prepared(t)
+	a := (&setup{dev: openRoCE(t)}).prepared(t)
 	peer := a.addr
 	peer.GIDType = gid.RoCEv1
 	requireRefused(t, a.qp.Connect(peer), gid.RoCEv1.String(), gid.RoCEv2.String())
@@ -76,7 +91,7 @@ func TestRoCEVersionsMustMatch(t *testing.T) {
 
 func TestAddressInheritsTheQPsPortAndRefusesAnother(t *testing.T) {
 	dev := sidewaytest.Open(t)
-	addr := must(ah.NewAddressHandleAttribute().DestGID(selfAddress(dev).DestGID).Build())
+	addr := must(ah.NewAddressHandleAttribute().DestGID(selfAddress(dev).DestGID).DestLID(selfAddress(dev).DestLID).Build())
 	initial := must(typedRC(dev).ToInit(rcToInit))
 	other := addr
 	other.Port = 2
@@ -133,7 +148,9 @@ func TestValuesBeyondTheDeviceAreRefusedWithItsLimit(t *testing.T) {
 		t.Helper()
 		requireRefused(t, err, fmt.Sprintf("%s is %d, but %s allows at most %d", setter, limit+1, dev.Name(), limit))
 	}
-	requireRefused(t, errOf(initial.ToRTR(step.PathMTU(mtu.MTU4096))), "PathMTU is 4096", "active MTU of port 1 is 1024")
+	if active := must(dev.QueryPort(1)).ActiveMTU; active < mtu.MTU4096 {
+		requireRefused(t, errOf(initial.ToRTR(step.PathMTU(mtu.MTU4096))), "PathMTU is 4096", fmt.Sprint("active MTU of port 1 is ", active.Bytes()))
+	}
 	beyond("MaxDestReadAtomic", limits.MaxDestReadAtomic, errOf(initial.ToRTR(step.MaxDestReadAtomic(uint8(limits.MaxDestReadAtomic+1)))))
 	requireRefused(t, errOf(initial.ToRTR(step.RQPSN(1<<24).DestQPNum(1<<24).MinRNRTimer(32))), "RQPSN", "DestQPNum", "MinRNRTimer")
 	rtr := must(initial.ToRTR(step))
@@ -156,7 +173,11 @@ func TestInlineLimitIsFoundOut(t *testing.T) {
 	b := qp.PD().QPBuilder().SendCQ(qp.SendCQ()).RecvCQ(qp.RecvCQ())
 	_, err := b.MaxInlineData(4000).Build()
 	require.ErrorIs(t, err, syscall.EINVAL)
-	requireWords(t, err, "MaxInlineData is 4000, but the device takes at most 512")
+	limit := 512
+	if testbed.OnModel() {
+		limit = 828
+	}
+	requireWords(t, err, fmt.Sprint("MaxInlineData is 4000, but the device takes at most ", limit))
 	require.GreaterOrEqual(t, must(b.MaxInlineData(100).Build()).Capacity().MaxInlineData, 100)
 }
 

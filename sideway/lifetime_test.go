@@ -14,7 +14,6 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -112,7 +111,7 @@ func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 	a, b := s.pair(t)
 	s.transport = qpstate.UD
 	ud := s.prepared(t)
-	require.NoError(t, ud.qp.AttachMulticast(gid.MustParse("239.1.2.4"), 0))
+	require.NoError(t, ud.qp.AttachMulticast(multicastGroup(dev, 4)))
 	dest, window, srq := must(ud.qp.DestinationOf(ud.addr)), must(a.pd.AllocMW()), must(b.pd.SRQBuilder().Build())
 	borrowed := must(a.pd.RegisterMR(make([]byte, 64), 0))
 	sharing := must(a.pd.QPBuilder().SendCQ(a.sendCQ).RecvCQ(b.recvCQ).SRQ(srq).Build())

@@ -5,11 +5,22 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
 
+// skipWithoutSQD skips a test on mlx5, having seen that the device refuses that state.
+func skipWithoutSQD(t *testing.T) {
+	if testbed.OnModel() {
+		a, _ := setup{}.pair(t)
+		requireWords(t, a.qp.Modify(to(qpstate.SQD)), "no SQD state")
+		t.Skip("mlx5 has no move from RTS to SQD")
+	}
+}
+
 func TestSendPostedDuringAPauseGoesWhenThatEnds(t *testing.T) {
+	skipWithoutSQD(t)
 	// With no timeout, no timer runs the queue by chance.
 	a, b := setup{opts: sideway.ConnectOptions{Timeout: new(qpstate.Timeout(0))}}.pair(t)
 	for id := range uint64(3) {

@@ -168,7 +168,10 @@ func addSubnets(table gid.Table) {
 			continue
 		}
 		for i := range table {
-			if e := &table[i]; e.Type != gid.IB && !e.Subnet.IsValid() && e.GID.Addr() == prefix.Addr() {
+			e := &table[i]
+			// Every address in a loopback prefix is local.
+			isBehind := e.GID.Addr() == prefix.Addr() || prefix.Addr().IsLoopback() && prefix.Contains(e.GID.Addr())
+			if isBehind && e.Type != gid.IB && !e.Subnet.IsValid() {
 				e.Subnet = prefix.Masked()
 			}
 		}
