@@ -53,7 +53,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 	if err != nil {
 		return nil, pd.dev.failed(op, err, fmt.Sprint(addr), pd.dev.addressHints(addr))
 	}
-	handle := &AH{pd: pd, handle: drv.Handle(), addr: addr}
+	handle := &AH{pd: pd, handle: drv.Handle(), vector: addressVectorOf(drv), addr: addr}
 	pd.obj.adopt(&handle.obj, kindAH, drv, func() error {
 		handle.closed.Store(true)
 		pd.datagrams.waitOut()

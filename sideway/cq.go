@@ -11,6 +11,7 @@ import (
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
+	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
 )
 
 // CQ is a completion queue. All its methods may be called concurrently; each completion
@@ -20,6 +21,8 @@ type CQ struct {
 	poller driver.Poller
 	// slow is set while a poll may have more to do than to call the poller; see cq_backlog.go.
 	slow    bool
+	direct  bool // the poller is rings
+	rings   mlx5.CQ
 	closed  bool
 	exposed bool // Raw has been called, so others may poll it
 	failure atomic.Pointer[error]
@@ -58,7 +61,14 @@ func (cq *CQ) Poll(done []Completion) (int, error) {
 		cq.mu.Unlock()
 		return n, err
 	}
-	n, err := cq.poller.Poll(rawCompletions(done))
+	var n int
+	var err error
+	switch {
+	case !cq.direct:
+		n, err = cq.poller.Poll(rawCompletions(done))
+	case !cq.rings.IsEmpty():
+		n, err = cq.rings.Poll(rawCompletions(done))
+	}
 	cq.mu.Unlock()
 	if n > 0 || (err == nil && cq.failure.Load() == nil) {
 		return n, nil
@@ -190,6 +200,12 @@ func (cq *CQ) pollError(err error) error {
 	return nil
 }
 
+// onCompletionEvent is called for each event that an arming brings.
+func (cq *CQ) onCompletionEvent() {
+	cq.rings.Notified()
+	cq.notify()
+}
+
 // notify wakes whoever waits for this CQ.
 func (cq *CQ) notify() {
 	cq.bell.ring()
@@ -243,6 +259,11 @@ func (cq *CQ) Resize(entries int) error {
 }
 
 func (cq *CQ) resizeLocked(entries int) error {
+	if cq.direct {
+		err := cq.rings.Resize(entries)
+		cq.entries = cq.rings.Entries()
+		return err
+	}
 	size := cq.deviceSizeFor(entries)
 	if err := cq.drv.Resize(size); err != nil {
 		return err

@@ -28,6 +28,7 @@ type CQBuilder struct {
 	timestamps    bool
 	solicitedOnly bool
 	onNotify      func()
+	direct        directChoice
 	bad           problems
 }
 
@@ -92,6 +93,14 @@ func (b CQBuilder) OnNotify(f func()) CQBuilder {
 	return b
 }
 
+// Direct chooses the data path of the CQ, and of the queues that complete on it, whatever
+// $SIDEWAY_DIRECT says. With true they use mlx5's rings straight from Go; where that cannot be
+// had, Build gives the reason, and its error matches errors.ErrUnsupported. See DirectPath.
+func (b CQBuilder) Direct(on bool) CQBuilder {
+	b.direct = chooseDirect(on)
+	return b
+}
+
 // Build makes the CQ, or reports every problem with the builder.
 func (b CQBuilder) Build() (*CQ, error) {
 	const op = "create CQ"
@@ -107,9 +116,12 @@ func (b CQBuilder) Build() (*CQ, error) {
 	if bad := b.check(); len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
+	direct, err := b.direct.resolve(dev)
+	if err != nil {
+		return nil, refuse(op, err)
+	}
 	ch := b.channel
 	if ch == nil {
-		var err error
 		if ch, err = dev.defaultChannel(); err != nil {
 			return nil, err
 		}
@@ -127,7 +139,7 @@ func (b CQBuilder) Build() (*CQ, error) {
 		Vector:     b.vector,
 		Extended:   b.extended || b.timestamps,
 		Timestamps: b.timestamps,
-		Notify:     cq.notify,
+		Notify:     cq.onCompletionEvent,
 		OnEvent:    cq.onEvent,
 	}
 	drv, err := dev.drv.CreateCQ(cfg)
@@ -142,6 +154,15 @@ func (b CQBuilder) Build() (*CQ, error) {
 		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
 	}
 	cq.drv, cq.poller, cq.entries = drv, drv, drv.Entries()
+	if direct {
+		if err := cq.takeOverRing(); err != nil {
+			_ = drv.Close() // a CQ that was never used has nothing to keep it
+			if b.direct == directByEnv {
+				return b.Direct(false).Build()
+			}
+			return nil, refuse(op, noDirectPath(dev, err))
+		}
+	}
 	dev.obj.adopt(&cq.obj, kindCQ, drv, cq.destroy, &ch.obj)
 	dev.cqs.Store(cq, struct{}{})
 	if cq.channel != nil {

@@ -7,6 +7,7 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
 )
 
 // QP is a queue pair whose transport and state are checked at run time. The typed
@@ -25,6 +26,7 @@ type QP struct {
 	recvCQ    *CQ
 	srq       *SRQ
 	claims    []claim
+	rings     *mlx5.QP // set if one of its CQs is direct
 	obj       object
 	windows   driver.Table[MW] // those bound through it; guarded by PD.windowsMu
 
@@ -220,6 +222,7 @@ func (qp *QP) prepareFor(state qpstate.State) error {
 
 // endLife empties the queues after the device has reset or destroyed the QP.
 func (qp *QP) endLife() {
+	qp.purgeRings()
 	qp.sendCQ.settle(qp)
 	qp.recvCQ.settle(qp)
 	qp.freeSlots()
@@ -273,6 +276,7 @@ func (qp *QP) destroy() error {
 	qp.recv.shut(kindQP)
 	qp.pd.datagrams.remove(&qp.send)
 	qp.endLife()
+	qp.leaveDirectCQs()
 	qp.sendCQ.unwatch(qp)
 	qp.recvCQ.unwatch(qp)
 	qp.countAsReceiver(-1)

@@ -157,17 +157,25 @@ func (b QPBuilder) Build() (*QP, error) {
 	if splitsReads(&dev.quirks, b.transport) {
 		cfg.Capacity.MaxSendWR *= 2
 	}
+	if b.sendCQ.direct {
+		cfg.Extended, cfg.OwnRegister = false, true
+	}
 	drv, err := b.pd.drv.CreateQP(cfg)
 	if err != nil {
 		return nil, dev.failed(op, err, fmt.Sprintf("%v, %v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
 	}
 	qp.init(drv)
 	qp.claims = b.claims(qp.capacity)
-	if err := reserve(qp.claims); err != nil {
+	err = qp.takeOverRings()
+	if err == nil {
+		err = reserve(qp.claims)
+	}
+	if err != nil {
 		_ = drv.Close() // a QP that was never used has nothing to keep it
 		return nil, refuse(op, err)
 	}
-	qp.countSlots(b.extended)
+	qp.joinDirectCQs()
+	qp.countSlots(cfg.Extended)
 	qp.countAsReceiver(1)
 	if qp.transport == qpstate.UD {
 		b.pd.datagrams.add(&qp.send)
@@ -199,6 +207,9 @@ func (b QPBuilder) check() problems {
 	}
 	if b.srq != nil && b.transport == qpstate.UC {
 		bad = bad.withf("SRQ is set, but only RC and UD queue pairs can share receives")
+	}
+	if b.srq != nil && b.recvCQ != nil && (b.srq.ring != nil) != b.recvCQ.direct {
+		bad = bad.withf("the SRQ is on %v and RecvCQ on %v; build both with the same Direct", b.srq.DataPath(), b.recvCQ.DataPath())
 	}
 	if c.MaxInlineData > maxInlineData {
 		bad = bad.withf("MaxInlineData is %d, but devices allow only a few hundred bytes", c.MaxInlineData)

@@ -13,8 +13,7 @@ import (
 const opDrain = "drain QP"
 
 // WaitPaused waits until a QP in SQD has finished the sends that it had begun. Only then
-// may it be changed, or return to RTS. Soft-RoCE in Linux 6.12 may not report the end of the
-// pause until another send is posted, so give ctx a deadline.
+// may it be changed, or return to RTS.
 func (qp *QP) WaitPaused(ctx context.Context) error {
 	return until(ctx, func() (bool, error) {
 		attrs, err := qp.Query()

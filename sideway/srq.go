@@ -6,6 +6,7 @@ import (
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
 )
 
 // SRQBuilder describes a shared receive queue. It is a value: each setter returns a
@@ -14,6 +15,7 @@ type SRQBuilder struct {
 	pd     *PD
 	maxWR  int
 	maxSGE int
+	direct directChoice
 	bad    problems
 }
 
@@ -29,6 +31,12 @@ func (b SRQBuilder) MaxWR(n int) SRQBuilder {
 // MaxSGE sets how many buffers one receive may scatter to.
 func (b SRQBuilder) MaxSGE(n int) SRQBuilder {
 	b.maxSGE, b.bad = n, b.bad.atLeast("MaxSGE", n, 1)
+	return b
+}
+
+// Direct chooses the SRQ's data path, as CQBuilder.Direct does. The receive CQs of its QPs need the same.
+func (b SRQBuilder) Direct(on bool) SRQBuilder {
+	b.direct = chooseDirect(on)
 	return b
 }
 
@@ -51,6 +59,10 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 	if bad := b.bad.atMost("MaxWR", cfg.MaxWR, limits.MaxSRQWR, dev).atMost("MaxSGE", cfg.MaxSGE, limits.MaxSRQSGE, dev); len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
+	direct, err := b.direct.resolve(dev)
+	if err != nil {
+		return nil, refuse(op, err)
+	}
 
 	srq := &SRQ{}
 	cfg.OnEvent = func(event driver.EventType) { dev.events.push(Event{Type: EventType(event), SRQ: srq}) }
@@ -65,6 +77,12 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 	}
 	srq.drv, srq.depth = drv, depth{asked: cfg.MaxWR, granted: granted.MaxWR}
 	srq.queue = recvQueue{receiver: drv, workQueue: workQueue{pd: pd, ready: true, depth: granted.MaxWR, maxSGE: granted.MaxSGE}}
+	if direct {
+		if err := srq.takeOverRing(); err != nil {
+			_ = drv.Close() // an SRQ that was never used has nothing to keep it
+			return nil, refuse(op, noDirectPath(dev, err))
+		}
+	}
 	if dev.quirks.FreesSlotsEarly {
 		srq.queue.countSlots()
 	}
@@ -79,6 +97,7 @@ type SRQ struct {
 	queue recvQueue
 	drv   driver.SRQ
 	depth depth
+	ring  *mlx5.SRQ // set on the direct path
 	obj   object
 }
 

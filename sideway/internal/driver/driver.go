@@ -177,7 +177,9 @@ type QPConfig struct {
 	SRQ       SRQ // or nil
 	Capacity  qpstate.Capacity
 	Extended  bool // post through the ibv_wr_* calls
-	OnEvent   func(EventType)
+	// OwnRegister asks, on mlx5, for a doorbell register that no other QP has, if one is left.
+	OwnRegister bool
+	OnEvent     func(EventType)
 }
 
 // QP is a queue pair, with the driver's own data path.

@@ -306,7 +306,7 @@ struct sw_ibv_cq {
 	struct sw_ibv_context *context;
 	struct sw_ibv_comp_channel *channel;
 	uintptr_t cq_context;
-	uint32_t _handle;
+	uint32_t handle;
 	int cqe;
 	pthread_mutex_t _mutex;
 	pthread_cond_t _cond;
@@ -486,11 +486,24 @@ struct sw_ibv_context_ops {
 struct sw_ibv_context {
 	struct sw_ibv_device *device;
 	struct sw_ibv_context_ops ops;
-	int _cmd_fd;
+	int cmd_fd;
 	int async_fd;
 	int num_comp_vectors;
 	pthread_mutex_t _mutex;
 	uintptr_t abi_compat;
+};
+
+struct sw_ibv_td;
+
+struct sw_ibv_td_init_attr {
+	uint32_t comp_mask;
+};
+
+struct sw_ibv_parent_domain_init_attr {
+	struct sw_ibv_pd *pd;
+	struct sw_ibv_td *td;
+	uint32_t comp_mask;
+	uint64_t _allocator[3];
 };
 
 struct sw_ibv_query_device_ex_input;
@@ -500,7 +513,11 @@ struct sw__compat_ibv_port_attr;
 struct sw_verbs_context {
 	/* more */
 	int (*query_port)(struct sw_ibv_context *, uint8_t, struct sw_ibv_port_attr *, size_t);
-	uint64_t _before_cq[24];
+	uint64_t _before_parent_domain[13];
+	struct sw_ibv_pd *(*alloc_parent_domain)(struct sw_ibv_context *, struct sw_ibv_parent_domain_init_attr *);
+	int (*dealloc_td)(struct sw_ibv_td *);
+	struct sw_ibv_td *(*alloc_td)(struct sw_ibv_context *, struct sw_ibv_td_init_attr *);
+	uint64_t _before_cq[8];
 	struct sw_ibv_cq_ex *(*create_cq_ex)(struct sw_ibv_context *, struct sw_ibv_cq_init_attr_ex *);
 	uint64_t _priv;
 	int (*query_device_ex)(struct sw_ibv_context *, const struct sw_ibv_query_device_ex_input *, struct sw_ibv_device_attr_ex *, size_t);

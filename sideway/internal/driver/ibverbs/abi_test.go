@@ -25,6 +25,7 @@ func (c *claims) compile(t *testing.T) (string, error) {
 	t.Helper()
 	var source strings.Builder
 	source.WriteString("#include <infiniband/verbs.h>\n#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n")
+	source.WriteString("#include <rdma/mlx5-abi.h>\n")
 	for _, header := range ourHeaders(t) {
 		fmt.Fprintf(&source, "#include %q\n", header)
 	}

@@ -22,6 +22,7 @@ type cq struct {
 	raw        *C.struct_sw_ibv_cq
 	channel    *channel
 	owner      owner
+	ownRing    []byte // where the direct path has resized it
 }
 
 func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
@@ -126,5 +127,6 @@ func (c *cq) Close() error {
 		c.channel.listeners.remove(c.owner)
 	}
 	c.device.listeners.remove(c.owner)
+	c.replaceRing(nil)
 	return nil
 }

@@ -77,12 +77,13 @@ func textOf(array []C.char) string {
 func addressOf[T any](object *T) C.uintptr_t { return C.uintptr_t(uintptr(unsafe.Pointer(object))) }
 
 type device struct {
-	context   *C.struct_sw_ibv_context
-	watcher   *watcher
-	listeners callbacks[func(driver.EventType)]
-	revoked   heldKeys
-	fatal     atomic.Bool                             // the fatal event has been delivered
-	known     atomic.Pointer[driver.DeviceAttributes] // the last answer of Query
+	context       *C.struct_sw_ibv_context
+	watcher       *watcher
+	listeners     callbacks[func(driver.EventType)]
+	revoked       heldKeys
+	threadDomains atomic.Int32
+	fatal         atomic.Bool                             // the fatal event has been delivered
+	known         atomic.Pointer[driver.DeviceAttributes] // the last answer of Query
 }
 
 func (d *device) Raw() unsafe.Pointer     { return unsafe.Pointer(d.context) }

@@ -6,7 +6,7 @@ package ibverbs
 import "C"
 
 // loadMLX5 finds libmlx5's own calls. libibverbs has loaded that library already, as the
-// provider. The newer of the two calls came with rdma-core 22, which also knows every flag
+// provider. The newest of these calls came with rdma-core 22, which also knows every flag
 // that we pass.
 var loadMLX5 = untilLoaded(func() error {
 	lib, err := openLibrary("libmlx5.so.1")
@@ -17,6 +17,8 @@ var loadMLX5 = untilLoaded(func() error {
 	return lib.resolve([]symbol{
 		{&t.mlx5dv_is_supported, "mlx5dv_is_supported", "MLX5_1.8", false},
 		{&t.mlx5dv_create_qp, "mlx5dv_create_qp", "MLX5_1.3", false},
+		{&t.mlx5dv_query_device, "mlx5dv_query_device", "MLX5_1.0", true},
+		{&t.mlx5dv_init_obj, "mlx5dv_init_obj", "MLX5_1.2", true},
 	})
 })
 

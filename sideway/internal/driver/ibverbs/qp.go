@@ -11,6 +11,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"errors"
 	"syscall"
 
@@ -27,6 +28,7 @@ type qp struct {
 	object[C.struct_sw_ibv_qp]
 	owner    owner
 	capacity qpstate.Capacity
+	domain   C.struct_sw_thread_domain // gives it a register of its own, for the direct path
 }
 
 func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
@@ -48,12 +50,17 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if err != nil {
 		return nil, err
 	}
+	if config.OwnRegister {
+		q.domain = p.allocThreadDomain()
+		attr.pd = cmp.Or(q.domain.pd, p.raw)
+	}
 	if config.Extended {
 		err = q.createExtended(&attr, device)
 	} else if q.raw, err = C.sw_create_qp(&attr, C._Bool(device.Quirks.HasMLX5DV)); q.raw == nil {
 		err = refusal(err)
 	}
 	if q.raw == nil {
+		p.device.freeThreadDomain(q.domain)
 		return nil, err
 	}
 	q.sender.qp = addressOf(q.raw)
@@ -181,6 +188,7 @@ func (q *qp) Close() error {
 	if err := q.device.released(C.sw_destroy_qp(q.raw)); err != nil {
 		return err
 	}
+	q.device.freeThreadDomain(q.domain)
 	q.device.listeners.remove(q.owner)
 	return nil
 }

@@ -195,6 +195,32 @@ struct sw_ibv_pd *sw_alloc_pd(struct sw_ibv_context *context)
 	return sw_verbs.ibv_alloc_pd(context);
 }
 
+struct sw_thread_domain sw_alloc_thread_domain(struct sw_ibv_pd *pd)
+{
+	__auto_type alloc_td = EXTENDED(pd->context, alloc_td);
+	__auto_type alloc_parent = EXTENDED(pd->context, alloc_parent_domain);
+	struct sw_thread_domain domain = { 0 };
+
+	if (alloc_td && alloc_parent)
+		domain.td = alloc_td(pd->context, &(struct sw_ibv_td_init_attr){ 0 });
+	if (!domain.td)
+		return domain;
+	domain.pd = alloc_parent(pd->context, &(struct sw_ibv_parent_domain_init_attr){ .pd = pd, .td = domain.td });
+	if (!domain.pd) {
+		EXTENDED(pd->context, dealloc_td)(domain.td);
+		domain.td = NULL;
+	}
+	return domain;
+}
+
+void sw_dealloc_thread_domain(struct sw_thread_domain domain)
+{
+	struct sw_ibv_context *context = domain.pd->context;
+
+	sw_verbs.ibv_dealloc_pd(domain.pd);
+	EXTENDED(context, dealloc_td)(domain.td);
+}
+
 int sw_dealloc_pd(struct sw_ibv_pd *pd)
 {
 	return STATUS(sw_verbs.ibv_dealloc_pd(pd));

@@ -61,6 +61,16 @@ int sw_destroy_cq(struct sw_ibv_cq *cq);
 
 struct sw_ibv_pd *sw_alloc_pd(struct sw_ibv_context *context);
 int sw_dealloc_pd(struct sw_ibv_pd *pd);
+
+/* A thread domain, and the PD through which a QP is made in it. Both are NULL, or neither. */
+struct sw_thread_domain {
+	struct sw_ibv_td *td;
+	struct sw_ibv_pd *pd;
+};
+
+struct sw_thread_domain sw_alloc_thread_domain(struct sw_ibv_pd *pd);
+void sw_dealloc_thread_domain(struct sw_thread_domain domain);
+
 struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
 struct sw_ibv_mr *sw_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
 				   int fd, unsigned access);

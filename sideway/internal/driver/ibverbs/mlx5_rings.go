@@ -1,0 +1,217 @@
+//go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+
+package ibverbs
+
+/*
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "verbs.h"
+
+static int sw_mlx5_query_device(struct sw_ibv_context *context, struct sw_mlx5dv_context *out)
+{
+	return STATUS(sw_mlx5.mlx5dv_query_device(context, out));
+}
+
+// libmlx5 reads only the pair of the kind that it is asked for.
+static int sw_mlx5_describe(uint64_t kind, void *in, void *out)
+{
+	struct sw_mlx5dv_obj object = { .qp = { in, out }, .cq = { in, out }, .srq = { in, out }, .ah = { in, out } };
+
+	return STATUS(sw_mlx5.mlx5dv_init_obj(&object, kind));
+}
+
+// This is the command that ibv_resize_cq sends, without what libmlx5 does to the rings afterwards.
+static int sw_mlx5_switch_ring(struct sw_ibv_cq *cq, void *ring, uint32_t entries, uint16_t entry_size)
+{
+	struct sw_ib_uverbs_resize_cq_resp answer;
+	struct {
+		struct sw_ib_uverbs_cmd_hdr header;
+		struct sw_ib_uverbs_resize_cq request;
+		struct sw_mlx5_ib_resize_cq mlx5;
+	} command = {
+		{ SW_IB_USER_VERBS_CMD_RESIZE_CQ, sizeof(command) / 4, sizeof(answer) / 4 },
+		{ (uintptr_t)&answer, cq->handle, entries - 1 },
+		{ (uintptr_t)ring, entry_size },
+	};
+
+	if (write(cq->context->cmd_fd, &command, sizeof(command)) < 0)
+		return errno;
+	cq->cqe = answer.cqe;
+	return 0;
+}
+*/
+import "C"
+
+import (
+	"errors"
+	"fmt"
+	"runtime"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
+)
+
+// This file tells package mlx5 where the rings of libmlx5's objects are.
+
+// providerEnv returns one of libmlx5's settings, as libmlx5 sees it.
+func providerEnv(name string) (value string, set bool) {
+	text := C.CString(name)
+	defer C.free(unsafe.Pointer(text))
+	found := C.getenv(text)
+	return C.GoString(found), found != nil
+}
+
+// CheckDirect implements mlx5.Device.
+func (d *device) CheckDirect() error {
+	attrs, err := d.attributes()
+	switch {
+	case err != nil:
+		return err
+	case attrs.Provider != driver.ProviderMLX5:
+		return fmt.Errorf("its provider is %s, and only mlx5 devices (ConnectX-4 and later) have such rings", attrs.Provider)
+	case !mlx5.Supported:
+		return fmt.Errorf("its barriers exist for amd64 and arm64, but not for %s", runtime.GOARCH)
+	case !d.describesRings():
+		return errors.New("libmlx5 lacks the calls that describe the rings; install a current rdma-core")
+	}
+	var context C.struct_sw_mlx5dv_context
+	if err := errnoOf(C.sw_mlx5_query_device(d.context, &context)); err != nil {
+		return fmt.Errorf("libmlx5 does not describe it: %w", err)
+	}
+	if context.flags&C.SW_MLX5DV_CONTEXT_FLAGS_CQE_V1 == 0 {
+		return errors.New("its completions are not of version 1; update its firmware")
+	}
+	if size, set := providerEnv("MLX5_CQE_SIZE"); set && size != "64" {
+		return fmt.Errorf("MLX5_CQE_SIZE is %q, and only completions of 64 bytes are known; unset it", size)
+	}
+	return checkNoSignatures()
+}
+
+func (d *device) describesRings() bool {
+	attrs, err := d.attributes()
+	return err == nil && attrs.Quirks.HasMLX5DV && C.sw_mlx5.mlx5dv_init_obj != nil && C.sw_mlx5.mlx5dv_query_device != nil
+}
+
+func checkNoSignatures() error {
+	for _, name := range []string{"MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"} {
+		if _, set := providerEnv(name); set {
+			return fmt.Errorf("%s is set, which changes the layout of requests; unset it", name)
+		}
+	}
+	return nil
+}
+
+func describeRings[Object, Layout any](kind C.uint64_t, object *Object, layout *Layout) error {
+	return errnoOf(C.sw_mlx5_describe(kind, unsafe.Pointer(object), unsafe.Pointer(layout)))
+}
+
+// TakeRing implements mlx5.CQSource.
+func (c *cq) TakeRing() (mlx5.CQLayout, error) {
+	var out C.struct_sw_mlx5dv_cq
+	err := describeRings(C.SW_MLX5DV_OBJ_CQ, c.raw, &out)
+	return mlx5.CQLayout{
+		Ring: out.buf, Entries: uint32(out.cqe_cnt), EntrySize: uint32(out.cqe_size),
+		Record: (*[2]uint32)(unsafe.Pointer(out.dbrec)), UAR: out.cq_uar, Num: uint32(out.cqn),
+	}, err
+}
+
+// SwitchRing implements mlx5.CQSource. libmlx5 keeps the CQ's first ring until the CQ is destroyed.
+func (c *cq) SwitchRing(entries uint32, move func(ring unsafe.Pointer)) error {
+	ring, err := unix.Mmap(-1, 0, int(entries)*mlx5.CQESize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS)
+	if err != nil {
+		return err
+	}
+	start := unsafe.Pointer(&ring[0])
+	mlx5.InitRing(start, entries)
+	// After a fork, an older kernel would give us a copy of the pages that the NIC writes to.
+	err = unix.Madvise(ring, unix.MADV_DONTFORK)
+	if err == nil {
+		err = errnoOf(C.sw_mlx5_switch_ring(c.raw, start, C.uint32_t(entries), mlx5.CQESize))
+	}
+	if err != nil {
+		_ = unix.Munmap(ring) // it was mapped just now
+		return err
+	}
+	move(start)
+	c.replaceRing(ring)
+	return nil
+}
+
+func (c *cq) replaceRing(ring []byte) {
+	if c.ownRing != nil {
+		_ = unix.Munmap(c.ownRing) // it is a whole mapping of ours
+	}
+	c.ownRing = ring
+}
+
+// Rings implements mlx5.QPSource.
+func (q *qp) Rings() (mlx5.QPLayout, error) {
+	if err := checkNoSignatures(); err != nil {
+		return mlx5.QPLayout{}, err
+	}
+	var out C.struct_sw_mlx5dv_qp
+	err := describeRings(C.SW_MLX5DV_OBJ_QP, q.raw, &out)
+	return mlx5.QPLayout{
+		Send:   mlx5.Ring{Start: out.sq.buf, Entries: uint32(out.sq.wqe_cnt), Stride: uint32(out.sq.stride)},
+		Recv:   mlx5.Ring{Start: out.rq.buf, Entries: uint32(out.rq.wqe_cnt), Stride: uint32(out.rq.stride)},
+		Record: (*[2]uint32)(unsafe.Pointer(out.dbrec)), Register: out.bf.reg, RegisterSize: uint32(out.bf.size),
+		BlueFlame: q.blueFlame(),
+	}, err
+}
+
+// blueFlame follows libmlx5's two settings for it.
+func (q *qp) blueFlame() mlx5.BlueFlame {
+	shutUp, isShutUp := providerEnv("MLX5_SHUT_UP_BF")
+	if q.domain.td == nil || (isShutUp && shutUp != "0") {
+		return mlx5.BlueFlameNever
+	}
+	if prefer, _ := providerEnv("MLX5_POST_SEND_PREFER_BF"); prefer == "0" {
+		return mlx5.BlueFlameInline
+	}
+	return mlx5.BlueFlameAlways
+}
+
+// maxThreadDomains bounds the QPs of one open device that get a register of their own. Each two
+// take a page of the NIC's address space, which all processes share.
+const maxThreadDomains = 64
+
+// allocThreadDomain returns the zero value if there is none to be had.
+func (p *pd) allocThreadDomain() (domain C.struct_sw_thread_domain) {
+	if p.device.threadDomains.Add(1) <= maxThreadDomains {
+		domain = C.sw_alloc_thread_domain(p.raw)
+	}
+	if domain.td == nil {
+		p.device.threadDomains.Add(-1)
+	}
+	return domain
+}
+
+func (d *device) freeThreadDomain(domain C.struct_sw_thread_domain) {
+	if domain.td != nil {
+		C.sw_dealloc_thread_domain(domain)
+		d.threadDomains.Add(-1)
+	}
+}
+
+// Ring implements mlx5.SRQSource.
+func (s *srq) Ring() (mlx5.SRQLayout, error) {
+	var out C.struct_sw_mlx5dv_srq
+	err := describeRings(C.SW_MLX5DV_OBJ_SRQ, s.raw, &out)
+	return mlx5.SRQLayout{
+		Start: out.buf, Stride: uint32(out.stride), Head: uint32(out.head), Tail: uint32(out.tail),
+		Record: (*uint32)(out.dbrec),
+	}, err
+}
+
+// AddressVector implements mlx5.AHSource.
+func (a *addressHandle) AddressVector() uintptr {
+	var out C.struct_sw_mlx5dv_ah
+	if !a.device.describesRings() || describeRings(C.SW_MLX5DV_OBJ_AH, a.raw, &out) != nil {
+		return 0
+	}
+	return uintptr(out.av)
+}

@@ -1,0 +1,206 @@
+package mlx5
+
+import (
+	"fmt"
+	"math/bits"
+	"sync/atomic"
+	"syscall"
+	"time"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
+)
+
+// CQ is the ring of a completion queue. The NIC writes the owner bit of a CQE as 0 on its first
+// pass through the ring, as 1 on the second, and so on.
+type CQ struct {
+	ring     cqRing
+	consumed uint32 // the CQEs taken so far
+	record   *[2]uint32
+	latest   *QP // that of the last CQE, which is most often that of the next
+	qps      driver.Table[QP]
+
+	events   atomic.Uint32 // the completion events so far, which each arming must name
+	num      uint32
+	register unsafe.Pointer
+	source   CQSource
+}
+
+type cqRing struct {
+	start unsafe.Pointer
+	mask  uint32 // the number of entries, less 1
+}
+
+func (r cqRing) entry(n uint32) *cqe { return (*cqe)(unsafe.Add(r.start, uintptr(n&r.mask)*CQESize)) }
+
+// owner returns the owner bit that the NIC gives to a CQE.
+func (r cqRing) owner(n uint32) trailer {
+	if n&(r.mask+1) != 0 {
+		return ownerBit
+	}
+	return 0
+}
+
+// isNew reports whether the trailer is that of the CQE with this number, and not of an older one.
+// Its other bytes may be read only after fromDeviceBarrier.
+func (r cqRing) isNew(n uint32, t trailer) bool {
+	return t&ownerBit == r.owner(n) && t&opcodeBits != cqeInvalid<<4
+}
+
+func (e *cqe) load() trailer { return trailer(swap64(atomic.LoadUint64(&e.trailer))) }
+
+// put copies a CQE to the place of another number.
+func (r cqRing) put(n uint32, from *cqe) {
+	to := r.entry(n)
+	*to = *from
+	to.trailer = swap64(uint64(from.load()&^ownerBit | r.owner(n)))
+}
+
+// InitRing marks every entry of a new ring as unused.
+func InitRing(start unsafe.Pointer, entries uint32) {
+	r := cqRing{start, entries - 1}
+	for n := range entries {
+		r.entry(n).trailer = swap64(cqeInvalid << 4)
+	}
+}
+
+// TakeOver takes over the ring of a CQ that has no QP yet.
+func (cq *CQ) TakeOver(source CQSource) error {
+	layout, err := source.TakeRing()
+	if err != nil {
+		return err
+	}
+	if layout.EntrySize != CQESize || !isPowerOfTwo(layout.Entries) {
+		return fmt.Errorf("its ring has an unknown layout: %d entries of %d bytes", layout.Entries, layout.EntrySize)
+	}
+	cq.ring = cqRing{layout.Ring, layout.Entries - 1}
+	cq.record, cq.num, cq.source = layout.Record, layout.Num, source
+	cq.register = unsafe.Add(layout.UAR, cqRegisterOffset)
+	return nil
+}
+
+// Entries returns how many completions the CQ holds. One entry is kept for a resize.
+func (cq *CQ) Entries() int { return int(cq.ring.mask) }
+
+// release gives the CQEs before that number back to the NIC.
+func (cq *CQ) release(consumed uint32) {
+	cq.consumed = consumed
+	fastsync.StoreRelease(&cq.record[0], swap32(consumed&0xffffff))
+}
+
+// Notified must be called for each completion event, before anybody is woken. It needs no lock.
+func (cq *CQ) Notified() { cq.events.Add(1) }
+
+// Arm implements driver.Poller.
+func (cq *CQ) Arm(solicitedOnly bool) error {
+	request := cq.events.Load()&3<<28 | cq.consumed&0xffffff
+	if solicitedOnly {
+		request |= armSolicitedOnly
+	}
+	cq.record[1] = swap32(request)
+	writeRegister(cq.register, swap64(uint64(request)<<32|uint64(cq.num)))
+	return nil
+}
+
+// Add makes the CQ take the completions of a QP.
+func (cq *CQ) Add(qp *QP) {
+	// The NIC may give a destroyed QP's number to this one before that one has been removed.
+	if former := cq.qps.Get(qp.Send.num); former != nil && former != qp {
+		cq.Remove(former)
+	}
+	cq.qps.Put(qp.Send.num, qp)
+}
+
+// Remove follows the destruction of a QP.
+func (cq *CQ) Remove(qp *QP) {
+	cq.Purge(qp)
+	cq.qps.Delete(qp.Send.num, qp)
+	cq.latest = nil
+}
+
+// end returns the number of the first CQE that the NIC has not written.
+func (cq *CQ) end() uint32 {
+	n := cq.consumed
+	for n-cq.consumed <= cq.ring.mask && cq.ring.isNew(n, cq.ring.entry(n).load()) {
+		n++
+	}
+	fromDeviceBarrier()
+	return n
+}
+
+// Purge drops the CQEs of a QP that has been reset or destroyed, and frees their WQEs in its SRQ.
+// The CQEs that stay move up into the gaps, since the NIC may be adding more behind them.
+func (cq *CQ) Purge(qp *QP) {
+	if cq.qps.Get(qp.Send.num) != qp {
+		return
+	}
+	dropped := uint32(0)
+	for n := cq.end(); n != cq.consumed; {
+		n--
+		e := cq.ring.entry(n)
+		t := e.load()
+		if t.qpNum() != qp.Send.num {
+			if dropped > 0 {
+				cq.ring.put(n+dropped, e)
+			}
+			continue
+		}
+		dropped++
+		if qp.srq != nil && t.opcode() != cqeSent && t.opcode() != cqeSendFailed {
+			qp.srq.mu.Lock()
+			qp.srq.finish(t.index())
+			qp.srq.mu.Unlock()
+		}
+	}
+	if dropped > 0 {
+		toDeviceBarrier()
+		cq.release(cq.consumed + dropped)
+	}
+}
+
+// resizeTime bounds the wait for the CQE that ends a former ring. The NIC writes it before it
+// answers the command.
+const resizeTime = time.Second
+
+// Resize makes the CQ hold at least so many completions, and keeps those that wait in it.
+// libmlx5's own resize would look for them at its own consumer index, which is out of date.
+func (cq *CQ) Resize(entries int) error {
+	size := uint32(1) << bits.Len(uint(entries))
+	if size == cq.ring.mask+1 {
+		return nil
+	}
+	if cq.end()-cq.consumed >= size {
+		return syscall.EINVAL
+	}
+	var moveErr error
+	err := cq.source.SwitchRing(size, func(start unsafe.Pointer) { moveErr = cq.moveTo(cqRing{start, size - 1}) })
+	if err != nil {
+		return err
+	}
+	return moveErr
+}
+
+// moveTo follows the NIC into a new ring. The NIC has ended the former ring with a CQE of its
+// own kind, and numbers on from there. So each waiting CQE moves up by one, over that CQE's place.
+func (cq *CQ) moveTo(next cqRing) error {
+	former := cq.ring
+	cq.ring = next
+	deadline := time.Now().Add(resizeTime)
+	for n := cq.consumed; time.Now().Before(deadline); {
+		e := former.entry(n)
+		t := e.load()
+		if !former.isNew(n, t) {
+			continue
+		}
+		fromDeviceBarrier()
+		if t.opcode() == cqeResized {
+			toDeviceBarrier()
+			cq.release(cq.consumed + 1)
+			return nil
+		}
+		n++
+		next.put(n, e)
+	}
+	return syscall.EIO
+}

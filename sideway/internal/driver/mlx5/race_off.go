@@ -1,0 +1,5 @@
+//go:build !race
+
+package mlx5
+
+func raceOrder() {}

@@ -1,0 +1,45 @@
+package mlx5
+
+import (
+	"math/bits"
+	"unsafe"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// segment is 16 bytes of a WQE, as they lie in memory.
+type segment struct{ low, high uint64 }
+
+// set stores two big-endian numbers.
+func (s *segment) set(first, second uint64) { s.low, s.high = swap64(first), swap64(second) }
+
+// setData makes it a struct mlx5_wqe_data_seg.
+func (s *segment) setData(sge *driver.SGE) { s.set(uint64(sge.Len)<<32|uint64(sge.LKey), sge.Addr) }
+
+// setRemote makes it a struct mlx5_wqe_raddr_seg.
+func (s *segment) setRemote(addr uint64, rkey uint32) {
+	s.low, s.high = swap64(addr), uint64(swap32(rkey))
+}
+
+// after returns the segment that lies so many further on.
+func (s *segment) after(n uint32) *segment {
+	return (*segment)(unsafe.Add(unsafe.Pointer(s), uintptr(n)*segmentSize))
+}
+
+// setScatterList writes the buffers of a receive into a list with room for so many.
+func (s *segment) setScatterList(sges []driver.SGE, room uint32) {
+	for i := range sges {
+		s.after(uint32(i)).setData(&sges[i])
+	}
+	if used := uint32(len(sges)); used < room {
+		s.after(used).set(invalidLKey, 0)
+	}
+}
+
+// These convert to and from big-endian. Both processors that we support are little-endian.
+func swap16(v uint16) uint16 { return bits.ReverseBytes16(v) }
+func swap32(v uint32) uint32 { return bits.ReverseBytes32(v) }
+func swap64(v uint64) uint64 { return bits.ReverseBytes64(v) }
+
+// pointerTo turns an address from a descriptor into a pointer. Such memory is pinned or is not Go's.
+func pointerTo(addr uintptr) unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(&addr)) }
