@@ -80,7 +80,7 @@ const (
 // complete checks c and fills in its defaults, but for the buffers', which depend on the port.
 func (c Config) complete() (Config, error) {
 	shared, err := c.engine().Complete()
-	c.Linger = shared.Linger
+	c.Linger, c.Logger = shared.Linger, shared.Logger
 	return c, cmp.Or(err, checkBuffer("ReadBuffer", c.ReadBuffer), checkBuffer("WriteBuffer", c.WriteBuffer))
 }
 

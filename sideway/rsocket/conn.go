@@ -190,6 +190,9 @@ func (c *Conn) Close() error {
 	return c.opError("close", err)
 }
 
+// discard resets a connection that was never given to a caller, so there is nobody to tell of a failure.
+func (c *Conn) discard() { _ = c.rc.Close() }
+
 // closedPeerLinger bounds the wait for a peer that has closed. It may want our last credit, but
 // may as well be gone, with its disconnect lost.
 const closedPeerLinger = time.Second

@@ -36,7 +36,7 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	}
 	acceptor := engine.NewAcceptor(requests, engine.Protocol[*Conn]{
 		Handshake: c.answer,
-		Discard:   func(conn *Conn) { _ = conn.rc.Close() }, // it was never the caller's
+		Discard:   (*Conn).discard,
 	})
 	acceptor.ServeInBackground()
 	return &Listener{requests: requests, acceptor: acceptor}, nil
