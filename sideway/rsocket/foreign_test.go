@@ -7,6 +7,7 @@ import (
 	"math"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -177,6 +178,32 @@ func TestLengthOfAWriteIsNotNeeded(t *testing.T) {
 		got += f.next()
 	}
 	require.Equal(t, data[slotsAt:], f.mr.Bytes()[offerAt:][:offered])
+}
+
+// A C peer replaces its used receives only inside its own calls, so it can run out of them.
+func TestPeerThatHasNoReceiveLeftIsNotDead(t *testing.T) {
+	cfg := calm
+	cfg.NoDelay = true
+	l := listen(t, cfg)
+	const writes = 80 // and the foreigner has 64 receives
+	f := must(dialForeign(t, l, func(hello []byte) { hello[3] = 2 * writes }))
+	conn := accept(t, l)
+	data := noise(writes)
+	for i := range data {
+		must(conn.Write(data[i : i+1]))
+	}
+	require.NoError(t, conn.SetKeepAlive(brisk))
+	time.Sleep(2 * (brisk.Idle + time.Duration(brisk.Count)*brisk.Interval))
+
+	f.next() // the second half
+	recvs := f.qp.RecvBatch()
+	for got := uint32(0); got < writes; {
+		recvs.Recv(0, sideway.Buffer{})
+		require.NoError(t, recvs.Post())
+		got += f.next()
+	}
+	require.Equal(t, data, f.mr.Bytes()[:writes])
+	require.NoError(t, conn.Close())
 }
 
 func TestCloseTellsWhatHasArrivedAndThenEnds(t *testing.T) {

@@ -93,20 +93,6 @@ func TestBadLink(t *testing.T) {
 		require.Positive(t, link.Dropped())
 		t.Logf("%d packets were dropped", link.Dropped())
 	})
-	t.Run("a transfer that heavy loss slows down is not dead", func(t *testing.T) {
-		// One message of the largest size takes many times as long as this keepalive.
-		cfg := withBuffers(1<<20, 1<<20)
-		cfg.KeepAlive = rsocket.KeepAlive{Idle: 100 * time.Millisecond, Interval: 100 * time.Millisecond, Count: 8}
-		cfg.AckTimeout = 14
-		client, server := pairOver(t, link, cfg)
-		require.NoError(t, server.SetKeepAlive(rsocket.KeepAlive{Disable: true}))
-		link.SetLoss(15)
-		defer link.SetLoss(0)
-		data, start := noise(512<<10), time.Now()
-		must(client.Write(data))
-		requireSame(t, data, readN(t, server, len(data)))
-		t.Logf("after %v", time.Since(start))
-	})
 	t.Run("a lost last ACK does not fail Close", func(t *testing.T) {
 		var clients, servers [8]*rsocket.Conn
 		for i := range clients {

@@ -86,7 +86,7 @@ func (c *counter) Completed(done []sideway.Completion) {
 		switch done[i].Opcode() {
 		case sideway.OpUnknown:
 			c.flushed++
-		case sideway.OpSend:
+		case sideway.OpSend, sideway.OpWrite:
 			c.sending--
 		case sideway.OpRecv:
 			c.received++
@@ -138,8 +138,11 @@ func listen(t *testing.T, cfg engine.Config) *engine.Listener {
 }
 
 func pair(t *testing.T, clientCfg, serverCfg engine.Config) (client, server *counter) {
+	return pairAt(t, clientCfg, listen(t, serverCfg))
+}
+
+func pairAt(t *testing.T, clientCfg engine.Config, l *engine.Listener) (client, server *counter) {
 	ctx := enginetest.Context(t)
-	l := listen(t, serverCfg)
 	var accepting errgroup.Group
 	accepting.Go(func() (err error) {
 		server, err = acceptCounter(ctx, must(l.Next(ctx)))
