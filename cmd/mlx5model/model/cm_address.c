@@ -2,7 +2,8 @@
  * Ports, addresses and routes.
  *
  * Each device has an IPv4 address in one /24, and on RoCE a link-local IPv6 address. Any other
- * address in those two subnets belongs to a host that does not answer. There is no other route.
+ * address in those two subnets belongs to a host that does not answer. A multicast group is
+ * reached from a device that the id is bound to. There is no other route.
  */
 #include <endian.h>
 #include <string.h>
@@ -63,6 +64,13 @@ uint64_t cm_service(const struct cm_id *id, const union cm_address *address)
 static bool is_link_local(const union cm_address *address)
 {
 	return address->family == AF_INET6 && IN6_IS_ADDR_LINKLOCAL(&address->v6.sin6_addr);
+}
+
+static bool is_group(const union cm_address *address)
+{
+	if (address->family == AF_INET)
+		return IN_MULTICAST(ntohl(address->v4.sin_addr.s_addr));
+	return address->family == AF_INET6 && IN6_IS_ADDR_MULTICAST(&address->v6.sin6_addr);
 }
 
 static bool is_on_link(const union cm_address *address)
@@ -293,11 +301,12 @@ int cm_resolve_address(struct cm_id *id, const union cm_address *source, const u
 	}
 	if (id->source.family != destination->family)
 		return -EINVAL;
-	if (!cm_is_wildcard(destination) && !is_on_link(destination))
+	bool is_own = cm_is_wildcard(destination) || (id->device && is_group(destination));
+	if (!is_own && !is_on_link(destination))
 		return -ENETUNREACH;
 	id->destination = *destination;
 
-	if (cm_is_wildcard(destination))
+	if (is_own)
 		id->remote_device = id->device ? id->device : &devices[0];
 	else
 		id->remote_device = device_at(destination);

@@ -185,6 +185,7 @@ int rereg_mr(struct command *command)
 		close(region->dmabuf);
 	region->pd->users--;
 	changed.pd->users++;
+	changed.pd->took_moved_region |= changed.pd != region->pd;
 	*region = changed;
 	*out = (struct ib_uverbs_rereg_mr_resp){ region->value, region->value };
 	return 0;

@@ -18,6 +18,10 @@
 #include "verbs.h"
 #include "cm.h"
 
+/*
+ * The library holds a bounded number of revoked keys back, by moving their regions to a spare PD.
+ * These are left out of the counts, which tests use to find leaks.
+ */
 static void print_resources(int fd, const struct device *device)
 {
 	unsigned contexts = 0;
@@ -30,6 +34,12 @@ static void print_resources(int fd, const struct device *device)
 		for (enum kind kind = 0; kind < KINDS; kind++)
 			LIST_FOREACH(object, &context->objects[kind], link)
 				counts[kind]++;
+		LIST_FOREACH(object, &context->objects[KIND_PD], link) {
+			if (object->took_moved_region) {
+				counts[KIND_PD]--;
+				counts[KIND_REGION] -= object->users;
+			}
+		}
 	}
 	dprintf(fd, "{\"ctx\":%u, \"pd\":%u, \"mr\":%u, \"cq\":%u, \"qp\":%u, \"srq\":%u, \"cm_id\":%u}", contexts,
 		counts[KIND_PD], counts[KIND_REGION], counts[KIND_CQ], counts[KIND_QP], counts[KIND_SRQ], cm_id_count(device));

@@ -71,6 +71,7 @@ struct object {
 	enum kind kind;
 	uint32_t handle;
 	unsigned users; /* the objects that must be destroyed first */
+	bool took_moved_region; /* of a PD: see operator.c */
 	uint64_t user_handle; /* names it in events */
 	unsigned events; /* how many async events it has raised */
 	void (*destroy)(struct object *); /* undoes all but the allocation, or is NULL */
