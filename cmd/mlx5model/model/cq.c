@@ -7,7 +7,7 @@
  * To arm a CQ, a program writes its arm record and then the CQ doorbell. The record has a sequence
  * number, which the program advances for each event that it reads, and an arming that repeats the
  * last event's number is ignored. It also has the program's index, and the event comes at once if
- * there are completions past that.
+ * there are completions past that which came after the last event.
  */
 #include <stdlib.h>
 
@@ -56,13 +56,14 @@ static void notify_if_armed(struct cq *cq)
 	if (!is_armed(cq))
 		return;
 
-	uint32_t unseen = distance(cq->arm_record, cq->produced);
+	uint32_t unseen = MIN(distance(cq->arm_record, cq->produced), cq->produced - cq->notified);
 	struct ib_uverbs_comp_event_desc event = { cq->object.user_handle };
 
 	if (!unseen || (cq->arm_record & ARM_SOLICITED_ONLY && cq->produced - cq->solicited >= unseen))
 		return;
 	cq->last_sequence = cq->arm_record >> ARM_SEQUENCE_SHIFT & SEQUENCE_MASK;
 	cq->last_doorbells = cq->uar->cq_doorbells;
+	cq->notified = cq->produced;
 	cq->notifications++;
 	file_push(cq->channel, &event, sizeof(event));
 }
@@ -76,7 +77,7 @@ void cqs_rung(struct uar *uar)
 		next = LIST_NEXT(cq, unannounced_link);
 		notify_if_armed(cq);
 		read_consumed(cq);
-		set_unannounced(cq, distance(cq->consumed, cq->produced));
+		set_unannounced(cq, distance(cq->consumed, cq->produced) && cq->notified != cq->produced);
 	}
 }
 

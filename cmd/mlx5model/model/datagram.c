@@ -107,8 +107,13 @@ static void deliver(struct qp *qp, const struct datagram *datagram)
 
 	if (!qp || qp->type != IB_UVERBS_QPT_UD || qp->state < RTR || qp->state == ERR)
 		return;
-	if (qp->attributes.qkey != datagram->qkey || qp->attributes.pkey_index || !receive_take(qp, &receive))
+	if (qp->attributes.qkey != datagram->qkey || qp->attributes.pkey_index)
 		return;
+	sysfs_count_traffic(device_of(datagram->sender), device_of(qp), 1, datagram->payload->length);
+	if (!receive_take(qp, &receive)) {
+		sysfs_count(device_of(qp), OUT_OF_BUFFER, 1);
+		return;
+	}
 
 	enum syndrome syndrome = receive_fill(qp, &receive, HEADER_SIZE, datagram->payload, &entry);
 

@@ -158,6 +158,8 @@ struct gid_entry {
 	uint8_t type; /* IB_UVERBS_GID_TYPE_* */
 };
 
+enum counter { SENT_WORDS, SENT_PACKETS, RECEIVED_WORDS, RECEIVED_PACKETS, OUT_OF_BUFFER, ACK_TIMEOUTS, COUNTERS };
+
 struct device {
 	unsigned index;
 	char name[16];
@@ -171,6 +173,8 @@ struct device {
 	bool is_down;
 	double loss; /* the part of the packets that it sends which is lost */
 	unsigned dropped;
+	uint64_t counters[COUNTERS];
+	struct timer counters_timer;
 };
 
 extern struct device devices[MAX_DEVICES];
@@ -187,6 +191,8 @@ struct device *device_by_lid(uint16_t lid);
 
 void sysfs_create(const char *root);
 void sysfs_show_port_state(const struct device *);
+void sysfs_count(struct device *, enum counter, uint64_t amount);
+void sysfs_count_traffic(struct device *from, struct device *to, uint64_t packets, uint64_t bytes);
 
 /* cable.c and operator.c: the faults that a test can cause, and the socket where it asks for them. */
 

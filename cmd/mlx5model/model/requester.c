@@ -105,6 +105,7 @@ static bool wait_to_retry(struct qp *qp, enum syndrome syndrome, uint8_t rnr_tim
 		if (set->timeout) /* 0 waits for ever */
 			timer_start(&qp->send.retry_timer, 4096ull << set->timeout, retry_now);
 		qp->send.timeouts++;
+		sysfs_count(device_of(qp), ACK_TIMEOUTS, 1);
 	} else if (syndrome == RNR_RETRIES_EXCEEDED &&
 		   (set->rnr_retry == RNR_RETRY_FOR_EVER || qp->send.rnr_naks < set->rnr_retry)) {
 		timer_start(&qp->send.retry_timer, rnr_delay(rnr_timer), retry_now);

@@ -149,9 +149,17 @@ static enum syndrome take(struct qp *qp, const struct qp *requester, const struc
 	return wqe->remote ? take_write(qp, wqe, spans) : take_send(qp, wqe, spans);
 }
 
-static void advance(uint32_t *psn, const struct qp *requester, uint64_t length)
+/* account advances the PSNs and the counters past a request that succeeded. */
+static void account(struct qp *requester, struct qp *responder, const struct wqe *wqe, uint64_t length)
 {
-	*psn = (*psn + MAX(howmany(length, mtu_bytes(requester->attributes.path_mtu)), 1)) & MASK_24;
+	uint64_t packets = MAX(howmany(length, mtu_bytes(requester->attributes.path_mtu)), 1);
+
+	requester->attributes.sq_psn = (requester->attributes.sq_psn + packets) & MASK_24;
+	responder->attributes.rq_psn = requester->attributes.sq_psn;
+	if (wqe->control->opcode == OP_READ)
+		sysfs_count_traffic(device_of(responder), device_of(requester), packets, length);
+	else
+		sysfs_count_traffic(device_of(requester), device_of(responder), packets, length);
 }
 
 /* An RC responder fails with a request that it refuses. An event says why, unless a completion did. */
@@ -177,10 +185,10 @@ enum syndrome respond(struct qp *requester, const struct wqe *wqe, const struct 
 		if (syndrome && !process_is_alive(process_of(&responder->object)))
 			syndrome = RETRIES_EXCEEDED;
 	}
-	if (syndrome == SUCCESS) {
-		advance(&requester->attributes.sq_psn, requester, spans->length);
-		responder->attributes.rq_psn = requester->attributes.sq_psn;
-	}
+	if (syndrome == SUCCESS)
+		account(requester, responder, wqe, spans->length);
+	if (syndrome == RNR_RETRIES_EXCEEDED)
+		sysfs_count(device_of(responder), OUT_OF_BUFFER, 1);
 	if (requester->type == IB_UVERBS_QPT_UC) /* it drops what it cannot take, and nobody hears of it */
 		return syndrome == LOCAL_PROTECTION_ERROR ? syndrome : SUCCESS;
 	if (responder)

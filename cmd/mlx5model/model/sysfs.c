@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "kernel.h"
+#include "verbs.h"
 
 static const char *sysfs_root;
 static char folder[PATH_MAX]; /* where put writes */
@@ -26,14 +26,16 @@ PRINTF(1) static void enter(const char *format, ...)
 	mkdir(folder, 0755);
 }
 
+/* put replaces the file in one step, since a program may be reading it. */
 PRINTF(2) static void put(const char *name, const char *format, ...)
 {
+	static const char draft[] = "draft";
 	char path[2 * PATH_MAX];
 	va_list arguments;
 
 	snprintf(path, sizeof(path), "%s/%s", folder, name);
 
-	FILE *file = fopen(path, "w");
+	FILE *file = fopen(draft, "w");
 
 	if (!file)
 		die("cannot create %s: %m", path);
@@ -41,7 +43,7 @@ PRINTF(2) static void put(const char *name, const char *format, ...)
 	vfprintf(file, format, arguments);
 	va_end(arguments);
 	fputc('\n', file);
-	if (fclose(file))
+	if (fclose(file) || rename(draft, path))
 		die("cannot write %s: %m", path);
 }
 
@@ -68,7 +70,7 @@ static void create_gids(const char *port, const struct device *device)
 		if (!entry->valid)
 			continue;
 		enter("%s/gid_attrs/types", port);
-		put(name, "%s", link_is_roce && index % 2 ? "RoCE v2" : "IB/RoCE v1");
+		put(name, "%s", entry->type == IB_UVERBS_GID_TYPE_ROCE_V2 ? "RoCE v2" : "IB/RoCE v1");
 		enter("%s/gid_attrs/ndevs", port);
 		if (link_is_roce)
 			put(name, "lo");
@@ -80,6 +82,44 @@ void sysfs_show_port_state(const struct device *device)
 	enter("%s/class/infiniband/%s/ports/%d", sysfs_root, device->name, PORT);
 	put("state", device->is_down ? "1: DOWN" : "4: ACTIVE");
 	put("phys_state", device->is_down ? "2: Polling" : "5: LinkUp");
+}
+
+static void show_counters(const struct device *device)
+{
+	static const char *const names[COUNTERS] = {
+		[SENT_WORDS] = "counters/port_xmit_data",
+		[SENT_PACKETS] = "counters/port_xmit_packets",
+		[RECEIVED_WORDS] = "counters/port_rcv_data",
+		[RECEIVED_PACKETS] = "counters/port_rcv_packets",
+		[OUT_OF_BUFFER] = "hw_counters/out_of_buffer",
+		[ACK_TIMEOUTS] = "hw_counters/local_ack_timeout_err",
+	};
+
+	enter("%s/class/infiniband/%s/ports/%d", sysfs_root, device->name, PORT);
+	for (enum counter counter = 0; counter < COUNTERS; counter++)
+		put(names[counter], "%lu", device->counters[counter]);
+}
+
+static void counters_changed(struct timer *timer)
+{
+	show_counters(CONTAINER(timer, struct device, counters_timer));
+}
+
+/* Writing files is slow, so they lag behind the counts. */
+void sysfs_count(struct device *device, enum counter counter, uint64_t amount)
+{
+	device->counters[counter] += amount;
+	if (!device->counters_timer.position)
+		timer_start(&device->counters_timer, 100 * MILLISECOND, counters_changed);
+}
+
+/* Data is counted in words of four bytes. The model leaves out headers and acknowledgements. */
+void sysfs_count_traffic(struct device *from, struct device *to, uint64_t packets, uint64_t bytes)
+{
+	sysfs_count(from, SENT_PACKETS, packets);
+	sysfs_count(from, SENT_WORDS, howmany(bytes, 4));
+	sysfs_count(to, RECEIVED_PACKETS, packets);
+	sysfs_count(to, RECEIVED_WORDS, howmany(bytes, 4));
 }
 
 static void create_port(const char *root, const struct device *device)
@@ -95,6 +135,9 @@ static void create_port(const char *root, const struct device *device)
 	put("0", "0x%04x", DEFAULT_PKEY);
 	if (!link_is_roce)
 		put("1", "0x0000");
+	enter("%s/counters", port);
+	enter("%s/hw_counters", port);
+	show_counters(device);
 	create_gids(port, device);
 	sysfs_show_port_state(device);
 }

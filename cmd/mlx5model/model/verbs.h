@@ -203,6 +203,7 @@ struct cq {
 	uint32_t produced; /* counts from creation */
 	uint32_t consumed; /* as last read */
 	uint32_t solicited; /* produced, as it was after the last solicited or failed completion */
+	uint32_t notified; /* produced, as it was at the last event */
 	uint32_t arm_record; /* as last read */
 	unsigned last_sequence; /* of the arming that raised the last event */
 	uint64_t last_doorbells; /* the UAR's cq_doorbells at that time */
