@@ -51,8 +51,8 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 // ipoibAddr finds the address of an InfiniBand port, whose GIDs hold none. It binds each of this
 // machine's addresses and sees where that leads, which is right for partitions and bonds too.
 func (m manager) ipoibAddr(port uint8) (netip.Addr, error) {
-	if m.soft {
-		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil
+	if software, ok := m.CM.(interface{ IPoIB(port uint8) netip.Addr }); ok {
+		return software.IPoIB(port), nil
 	}
 	probe, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
 	if err != nil {

@@ -37,16 +37,19 @@ func remoteAccess(dev *sideway.Device) sideway.Access {
 // then strict. sideway.Open gives the same device without the checks.
 func Open(t testing.TB) *sideway.Device {
 	t.Helper()
-	var dev *sideway.Device
+	dev := open(t)
+	t.Cleanup(func() { check(t, dev.Close()) })
+	return dev
+}
+
+func open(t testing.TB) *sideway.Device {
+	t.Helper()
 	name := strings.TrimSpace(os.Getenv(sideway.DeviceEnv))
 	if name == "" || strings.EqualFold(name, sideway.SoftDevice) {
-		dev = openSoft(t, soft.Default(), false)
-	} else {
-		var err error
-		dev, err = sideway.Open(name)
-		check(t, err)
+		return openSoft(t, soft.Default(), false)
 	}
-	t.Cleanup(func() { check(t, dev.Close()) })
+	dev, err := sideway.Open(name)
+	check(t, err)
 	return dev
 }
 

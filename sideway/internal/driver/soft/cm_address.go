@@ -55,11 +55,14 @@ func (d *Device) cmSourceAt(addr netip.Addr, filters ...gid.Filter) (gid.Entry, 
 			return entry, err == nil
 		}
 	}
+	if d.nic.port.InfiniBand {
+		return gid.Entry{}, false // as on a NIC, a GID is no IP address there
+	}
 	return d.cmSource(append(slices.Clip(filters), cmExactly(addr))...)
 }
 
 // IPoIB returns the IP address of an InfiniBand port, which its GIDs do not tell.
-func (c *context) IPoIB(port uint8) netip.Addr { return c.dev.port(port).ipoib }
+func (m cmManager) IPoIB(port uint8) netip.Addr { return m.dev.port(port).ipoib }
 
 // cmOwners reports whether an open device of this process has an address, and whether one
 // that has it can answer.

@@ -1,0 +1,86 @@
+package sidewaytest
+
+import (
+	"errors"
+	"testing"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
+)
+
+// Ability is something that only some devices have.
+type Ability string
+
+// The abilities that a test can ask for.
+const (
+	RC        Ability = "RC queue pairs"
+	UC        Ability = "UC queue pairs"
+	UD        Ability = "UD queue pairs"
+	SRQs      Ability = "shared receive queues"
+	Multicast Ability = "multicast"
+	Atomics   Ability = "atomics"
+	Windows   Ability = "memory windows"
+	RoCE      Ability = "RoCE on port 1"
+	QPReuse   Ability = "way to use a queue pair again after RESET"
+	QPQuery   Ability = "way to query a queue pair"
+)
+
+// Needs skips the test unless the device of Open has all of these. It lets one suite run on
+// every NIC and profile.
+func Needs(t testing.TB, abilities ...Ability) {
+	t.Helper()
+	dev := open(t)
+	defer dev.Close()
+	for _, ability := range abilities {
+		if !has(t, dev, ability) {
+			t.Skipf("this device has no %s", ability)
+		}
+	}
+}
+
+func has(t testing.TB, dev *sideway.Device, ability Ability) bool {
+	t.Helper()
+	attrs := dev.Attributes()
+	switch ability {
+	case RC:
+		return hasTransport(t, dev, qpstate.RC)
+	case UC:
+		return hasTransport(t, dev, qpstate.UC)
+	case UD:
+		return hasTransport(t, dev, qpstate.UD)
+	case SRQs:
+		return attrs.Limits.MaxSRQ > 0
+	case Multicast:
+		return attrs.Limits.MaxMulticastGroups > 0
+	case Atomics:
+		return attrs.Features.Atomics
+	case Windows:
+		return attrs.Features.MemoryWindows
+	case RoCE:
+		port, err := dev.QueryPort(1)
+		check(t, err)
+		return port.LinkLayer == sideway.Ethernet
+	case QPReuse:
+		return !bridge.QuirksOf(dev).NoInitAfterReset
+	case QPQuery:
+		return !bridge.QuirksOf(dev).NoQPQuery
+	}
+	t.Fatalf("sidewaytest: %q is no ability: use a constant such as sidewaytest.UD", ability)
+	return false
+}
+
+// hasTransport tries, since no attribute tells. What it makes is closed with the device.
+func hasTransport(t testing.TB, dev *sideway.Device, transport qpstate.Transport) bool {
+	t.Helper()
+	pd, err := dev.AllocPD()
+	check(t, err)
+	cq, err := dev.CQBuilder().Build()
+	check(t, err)
+	_, err = pd.QPBuilder().Transport(transport).SendCQ(cq).RecvCQ(cq).Build()
+	if errors.Is(err, errors.ErrUnsupported) {
+		return false
+	}
+	check(t, err)
+	return true
+}
