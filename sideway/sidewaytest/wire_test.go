@@ -210,6 +210,7 @@ func TestUCLosesWholeMessages(t *testing.T) {
 	require.NoError(t, err)
 	require.InDelta(t, count*math.Pow(0.9, 3), arrived, 15)
 	for _, c := range done[:arrived] {
+		require.NoError(t, c.Err())
 		number, _ := c.Imm()
 		require.Equal(t, a.MR.Range(int(number)*size, size).Bytes(), b.MR.Range(int(c.ID)*size, c.Len()).Bytes())
 	}
