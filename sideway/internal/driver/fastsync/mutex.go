@@ -19,7 +19,7 @@ import (
 // While one does, newcomers join the line, so a busy poller cannot starve a Close.
 type Mutex struct {
 	held    uint32
-	watched atomic.Uint32
+	watched atomic.Int32
 	line    sync.Mutex
 }
 
@@ -41,16 +41,19 @@ func (m *Mutex) Lock() {
 		return
 	}
 	m.line.Lock()
-	m.watched.Store(1)
+	m.watched.Add(1)
 	for tries := 0; !m.takeIfFree(); tries++ {
 		switch {
 		case tries > yieldingTries:
+			// Under testing/synctest the clock stands still while a goroutine waits for a mutex.
+			m.line.Unlock()
 			time.Sleep(sleepTime)
+			m.line.Lock()
 		case tries > spinningTries:
 			runtime.Gosched()
 		}
 	}
-	m.watched.Store(0)
+	m.watched.Add(-1)
 	m.line.Unlock()
 }
 
