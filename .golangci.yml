@@ -55,7 +55,7 @@ linters:
             - pkg: github.com/rdma/rdma/sideway/internal/driver/
               desc: what lies over sideway reaches a device through it, and names no driver
         rigs:
-          files: ["$all", "!$test", "!**/sideway/internal/rig/**", "!**/linktest/**", "!**/pingpongtest/**"]
+          files: ["$all", "!$test", "!**/sideway/internal/rig/**", "!**/pingpongtest/**"]
           deny:
             - pkg: github.com/rdma/rdma/sideway/internal/rig
               desc: only tests and other rigs import a test rig

@@ -8,7 +8,7 @@ import (
 	"net/rpc"
 
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 // Actor is one end of a connection after another, which does as a script says. It is called
@@ -82,7 +82,7 @@ func (a *Actor) drop() {
 // Connect dials the address, or accepts.
 func (a *Actor) Connect(address string, _ *struct{}) (err error) {
 	a.drop()
-	a.ctx, a.cancel = context.WithTimeout(context.Background(), linktest.Patience)
+	a.ctx, a.cancel = context.WithTimeout(context.Background(), enginetest.Patience)
 	a.ops, a.memory, a.queue = nil, nil, new(endpoint.CompletionQueue)
 	shakeHands := (*endpoint.Endpoint).Connect
 	if a.listener == nil {

@@ -1,17 +1,34 @@
 package endpoint
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
+// answerGrace is how long a blocking send or write whose context has ended waits to learn whether
+// the peer has got it, before it returns ErrUnconfirmed.
+var answerGrace = 20 * time.Millisecond
+
 // Send sends a message. Up to the eager limit it returns once the message is copied, and above
-// that once the peer has received it. If the error is the context's, the peer never gets it.
+// that once the peer has received it.
+//
+// If the error is the context's, the peer never gets the message. Send may need the peer's answer
+// to know that. For a message of up to 1 MiB it waits 20 ms for the answer, and then returns
+// ErrUnconfirmed. For a longer one it waits as Cancel does.
 func (e *Endpoint) Send(ctx context.Context, message []byte) error {
-	_, err := e.do(ctx, &Op{kind: KindSend, bytes: message})
+	_, err := e.do(ctx, &Op{kind: KindSend, bytes: message}, nil)
+	return err
+}
+
+// SendParts is Send for one message that lies in several slices, such as a header and a body.
+func (e *Endpoint) SendParts(ctx context.Context, parts ...[]byte) error {
+	_, err := e.do(ctx, &Op{kind: KindSend}, parts)
 	return err
 }
 
@@ -19,26 +36,30 @@ func (e *Endpoint) Send(ctx context.Context, message []byte) error {
 // *TruncatedError. After the last message of a peer that has shut down, the error is io.EOF.
 // A context that ends loses no message: one that has begun to arrive is finished and returned.
 func (e *Endpoint) Recv(ctx context.Context, p []byte) (int, error) {
-	return e.do(ctx, &Op{kind: KindRecv, bytes: p})
+	return e.do(ctx, &Op{kind: KindRecv, bytes: p}, nil)
 }
 
 // RecvMessage is Recv into new memory of the message's size, which the peer chooses, up to
 // MaxMessageSize.
 func (e *Endpoint) RecvMessage(ctx context.Context) ([]byte, error) {
 	op := Op{kind: KindRecv, allocates: true}
-	if _, err := e.do(ctx, &op); err != nil {
+	_, err := e.do(ctx, &op, nil)
+	if err != nil {
 		return nil, err
 	}
 	return op.bytes, nil
 }
 
-// Read fills p from the start of memory that the peer has exported.
+// Read fills p from the start of memory that the peer has exported. With up to 1 MiB it returns as
+// soon as the context ends.
 func (e *Endpoint) Read(ctx context.Context, p []byte, from sideway.RemoteBuffer) error {
 	_, err := e.Do(ctx, Read(p, from))
 	return err
 }
 
-// Write writes p to the start of memory that the peer has exported.
+// Write writes p to the start of memory that the peer has exported. After the context's error
+// nothing more of it lands. With up to 1 MiB it waits 20 ms to be sure of that, and then returns
+// ErrUnconfirmed.
 func (e *Endpoint) Write(ctx context.Context, p []byte, to sideway.RemoteBuffer) error {
 	_, err := e.Do(ctx, Write(p, to))
 	return err
@@ -47,37 +68,36 @@ func (e *Endpoint) Write(ctx context.Context, p []byte, to sideway.RemoteBuffer)
 // RecvNotice waits for the value of the peer's next read or write with Op.Notify.
 func (e *Endpoint) RecvNotice(ctx context.Context) (uint64, error) {
 	op := RecvNotice()
-	_, err := e.do(ctx, &op)
+	_, err := e.do(ctx, &op, nil)
 	return op.notice, err
 }
 
 // Do runs an operation, and returns the number of bytes that it moved. A context that ends
-// cancels it as Cancel does, so Do may return later than that, and may yet succeed.
-func (e *Endpoint) Do(ctx context.Context, op Op) (int, error) { return e.do(ctx, &op) }
+// cancels it as Cancel does, so Do may return later than that, and may yet succeed. With a []byte
+// of up to 1 MiB, a send, read or write returns on time, as Send, Read and Write say.
+func (e *Endpoint) Do(ctx context.Context, op Op) (int, error) { return e.do(ctx, &op, op.parts) }
 
-// do leaves in op what the operation has made or learned.
-func (e *Endpoint) do(ctx context.Context, op *Op) (int, error) {
+// do leaves in op what the operation has made or learned. See taskPool.get for parts.
+func (e *Endpoint) do(ctx context.Context, op *Op, parts [][]byte) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
-	e.link.Lock()
-	defer e.link.Unlock()
-	size, err := e.admit(op)
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	size, err := e.admit(op, parts)
 	if err != nil {
 		return 0, err
 	}
-	// The usual send needs no task.
-	if op.kind == KindSend && size <= e.eagerLimit && e.out.sends.head == nil && e.rma.hasPosted(e.rma.lastWrite) && !e.controlWaits() && e.working() && e.putMessage(op.bytes) {
-		e.bindings.Sends.count(nil)
-		e.flush()
+	if op.kind == KindSend && e.sendAtOnce(source{op.bytes, parts}, size) {
 		return size, nil
 	}
-	t := e.pool.get(op, size)
-	if e.begin(t); !t.done {
+	t := e.pool.get(op, parts, size)
+	e.begin(t)
+	if !t.Ready() {
 		e.beforeWait()
 	}
-	if !t.done && !e.link.Spin(t) {
-		e.await(ctx, t)
+	if !e.wait(ctx, t) && !e.awaitCancel(t, ctx.Err()) {
+		return 0, e.detach(t)
 	}
 	n, err := t.moved(), t.err
 	op.bytes, op.notice = t.bytes, t.notice
@@ -85,13 +105,31 @@ func (e *Endpoint) do(ctx context.Context, op *Op) (int, error) {
 	return n, err
 }
 
-// await parks until a task has ended. Only this asks for ctx.Done, which may allocate.
-func (e *Endpoint) await(ctx context.Context, t *task) {
-	if !e.link.Park(t, ctx.Done()) {
-		e.cancel(t, ctx.Err())
-		e.advance()
-		e.link.Wait(t, nil)
+// wait makes progress until cond is ready, and reports false if the context ends first. It asks
+// for ctx.Done, which may allocate, only if it has to park.
+func (e *Endpoint) wait(ctx context.Context, cond engine.Condition) bool {
+	return cond.Ready() || e.conn.Spin(cond) || e.conn.Park(cond, ctx.Done())
+}
+
+// condition adapts a function for wait, where an allocation does not matter.
+type condition func() bool
+
+func (c condition) Ready() bool { return c() }
+
+// awaitCancel cancels the task of a caller whose context has ended. It reports whether the task
+// has ended too; if not, it can be detached.
+func (e *Endpoint) awaitCancel(t *task, cause error) bool {
+	e.cancel(t, cause)
+	e.advance()
+	switch {
+	case !t.canDetach():
+		return e.wait(context.Background(), t)
+	case t.kind == KindRead:
+		return t.Ready()
 	}
+	ctx, stop := context.WithTimeout(context.Background(), answerGrace)
+	defer stop()
+	return e.wait(ctx, t)
 }
 
 var (
@@ -103,17 +141,17 @@ var (
 // with a Completion on the bound queue and a count on the bound counter; one of the two must be
 // there. Receives complete in their order. The id is the caller's to choose.
 func (e *Endpoint) Post(id uint64, op Op) error {
-	e.link.Lock()
-	defer e.link.Unlock()
-	size, err := e.admit(&op)
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	size, err := e.admit(&op, op.parts)
 	if err != nil {
 		return err
 	}
 	if e.bindings.queue(op.kind) == nil && e.bindings.counter(op.kind) == nil {
 		return errNowhere
 	}
-	t := e.pool.get(&op, size)
-	t.id, t.posted = id, true
+	t := e.pool.get(&op, op.parts, size)
+	t.id, t.caller = id, callerPosted
 	e.begin(t)
 	return nil
 }
@@ -125,8 +163,8 @@ func (e *Endpoint) Post(id uint64, op Op) error {
 func (e *Endpoint) Cancel(id uint64) bool { return e.cancelPosted(nil, id) }
 
 func (e *Endpoint) cancelPosted(of *SharedReceiver, id uint64) bool {
-	e.link.Lock()
-	defer e.link.Unlock()
+	e.conn.Lock()
+	defer e.conn.Unlock()
 	t := e.byID.take(&e.live, cancelKey{id, of != nil})
 	if t != nil {
 		e.cancel(t, context.Canceled)
@@ -136,32 +174,36 @@ func (e *Endpoint) cancelPosted(of *SharedReceiver, id uint64) bool {
 }
 
 // admit returns the size of an operation that can begin.
-func (e *Endpoint) admit(op *Op) (int, error) {
-	if e.phase != connected || e.exit.leaving {
+func (e *Endpoint) admit(op *Op, parts [][]byte) (int, error) {
+	if e.phase != connected || e.ending.local != localOpen {
 		if err := e.admitLateOrEarly(op.kind); err != nil {
 			return 0, err
 		}
 	}
 	size, err := op.check(e.pd)
+	for _, p := range parts {
+		size += len(p)
+	}
 	switch {
 	case err != nil:
 		return 0, err
 	case op.kind == KindRecv && e.bindings.Shared != nil:
 		return 0, errShared
-	case op.kind == KindSend && e.exit.peerClosed:
+	case op.kind != KindSend:
+	case e.ending.sends != sendsOpen:
+		return 0, errNoSends
+	case e.ending.peer != peerOpen:
 		return 0, ErrShutdown
-	case op.kind == KindSend && size > e.maxMessage:
+	case size > e.maxMessage:
 		return 0, fmt.Errorf("%w: a message of %d bytes, where both ends take %d; split it, or raise MaxMessageSize", ErrTooLarge, size, e.maxMessage)
 	}
 	return size, nil
 }
 
+// admitLateOrEarly lets only a receive begin before the connection is up, or once it is ending.
 func (e *Endpoint) admitLateOrEarly(kind Kind) error {
 	if !kind.receives() {
-		if err := e.needPhase(kind.String(), connected, ended); err != nil {
-			return err
-		}
-		return e.exit.cause()
+		return cmp.Or(e.needPhase(kind.String(), connected, ended), e.ending.cause())
 	}
 	if err := e.needPhase(kind.String(), enabled, ended); err != nil {
 		return err
@@ -169,5 +211,5 @@ func (e *Endpoint) admitLateOrEarly(kind Kind) error {
 	if kind == KindRecv && (e.in.backlog.Len() > 0 || e.in.matched.head != nil) || kind == KindNotice && e.in.notices.count > 0 {
 		return nil
 	}
-	return e.recvCause()
+	return e.recvCause(kind)
 }

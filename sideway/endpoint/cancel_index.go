@@ -18,10 +18,10 @@ func (x *cancelIndex) take(tasks *taskList, key cancelKey) *task {
 		*x = cancelIndex{}
 	}
 	var firstNew *task
-	for t := tasks.tail; t != nil && !t.seenByIndex; t = t.links[tasks.thread].prev {
+	for t := tasks.tail; t != nil && !t.seenByIndex; t = tasks.prev(t) {
 		firstNew = t
 	}
-	for t := firstNew; t != nil; t = t.links[tasks.thread].next {
+	for t := firstNew; t != nil; t = tasks.next(t) {
 		x.add(t)
 	}
 	for {
@@ -38,11 +38,11 @@ func (x *cancelIndex) take(tasks *taskList, key cancelKey) *task {
 
 func (x cancelIndex) add(t *task) {
 	t.seenByIndex = true
-	if !t.posted {
+	if t.caller != callerPosted {
 		return
 	}
 	same := x[t.cancelKey()]
-	same.thread = sameID
+	same.links = indexLinks
 	same.push(t)
 	x[t.cancelKey()] = same
 	t.indexed = true

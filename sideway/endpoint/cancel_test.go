@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -57,7 +57,7 @@ func TestCancelBreaksTheConnectionAfterItsBound(t *testing.T) {
 			await(t, a, func(s endpoint.State) bool { return s.Requests > 0 })
 			require.True(t, a.Cancel(1))
 			require.ErrorIs(t, next(t, q).Err, syscall.ECONNABORTED)
-			_, err := b.Recv(linktest.Context(t), nil)
+			_, err := b.Recv(enginetest.Context(t), nil)
 			require.ErrorIs(t, err, syscall.ECONNRESET)
 		})
 	}
@@ -69,21 +69,21 @@ func TestCanceledReceiveFinishesTheMessageThatItHasBegun(t *testing.T) {
 	cfg, _ = queued(cfg)
 	far, q := queued(far)
 	a, b := pairOf(t, cfg, far)
-	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
+	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
 	require.NoError(t, a.Post(2, endpoint.Send([]byte("after"))))
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 25+9 })
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 2 })
 
 	release := dev.Hold()
-	into := registered(t, b, make([]byte, large))
+	into := registered(t, b, make([]byte, pulled))
 	require.NoError(t, b.Post(1, endpoint.Recv(into)))
 	require.NoError(t, b.Post(2, endpoint.Recv(make([]byte, 5))))
 	require.True(t, b.Cancel(1) && b.Cancel(2))
 	require.Zero(t, q.Poll(make([]endpoint.Completion, 1)), "the small message must not overtake")
 	release()
-	for id, size := range []int{large, 5} {
+	for id, size := range []int{pulled, 5} {
 		require.True(t, endpoint.Completion{ID: uint64(id + 1), Kind: endpoint.KindRecv, Endpoint: b, Len: size} == next(t, q))
 	}
-	requireBytes(t, pattern(1, large), into.Bytes())
+	requireBytes(t, pattern(1, pulled), into.Bytes())
 }
 
 func TestCanceledReadGivesNoNotice(t *testing.T) {
@@ -98,7 +98,7 @@ func TestCanceledReadGivesNoNotice(t *testing.T) {
 	require.ErrorIs(t, next(t, q).Err, context.Canceled)
 	_, err := a.Do(t.Context(), endpoint.ReadBlocks(nil).Notify(2))
 	require.NoError(t, err)
-	value, err := b.RecvNotice(linktest.Context(t))
+	value, err := b.RecvNotice(enginetest.Context(t))
 	require.NoError(t, err)
 	require.EqualValues(t, 2, value)
 }
@@ -114,14 +114,14 @@ func TestCanceledSharedReceiveThatIsStuckBreaksOnlyItsConnection(t *testing.T) {
 		a, b := pairOf(t, cfg, far)
 		other, _ := pairOf(t, cfg, far)
 		gone, itsPeer := pairOf(t, cfg, far)
-		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
+		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
 		await(t, b, hasOffer)
 		for _, e := range []*endpoint.Endpoint{gone, other} {
 			require.NoError(t, e.Send(t.Context(), []byte(e.LocalAddr().String())))
 		}
 		require.NoError(t, itsPeer.Close(), "which drops its message")
 
-		release, recv := dev.Hold(), endpoint.Recv(registered(t, b, make([]byte, large)))
+		release, recv := dev.Hold(), endpoint.Recv(registered(t, b, make([]byte, pulled)))
 		var done endpoint.Completion
 		if posts {
 			require.NoError(t, shared.Post(1, recv))
@@ -138,7 +138,7 @@ func TestCanceledSharedReceiveThatIsStuckBreaksOnlyItsConnection(t *testing.T) {
 		require.ErrorIs(t, done.Err, syscall.ECONNABORTED)
 		require.Same(t, b, done.Endpoint)
 		got := make([]byte, 64)
-		n, _, err := shared.Recv(linktest.Context(t), got)
+		n, _, err := shared.Recv(enginetest.Context(t), got)
 		require.NoError(t, err)
 		require.Equal(t, other.LocalAddr().String(), string(got[:n]))
 	}

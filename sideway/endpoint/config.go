@@ -2,6 +2,7 @@ package endpoint
 
 import (
 	"cmp"
+	"log/slog"
 	"math"
 	"net"
 	"time"
@@ -10,8 +11,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // The defaults of a Config, in bytes.
@@ -23,7 +23,6 @@ const (
 
 const (
 	defaultFrames        = 16
-	defaultLinger        = 10 * time.Second
 	defaultCancelTimeout = 5 * time.Second
 )
 
@@ -55,55 +54,74 @@ type Config struct {
 	// EagerLimit is the longest message that is copied and sent without waiting for a receive,
 	// from 64 bytes to 1 MiB. The smaller of the two ends' holds.
 	EagerLimit int
-	// RecvBuffer is how many bytes of messages are kept for want of a receive before the peer
-	// has to wait: up to 32 MiB, and at least 4 times EagerLimit, to which the default rises.
+	// RecvBuffer is how many bytes of eager messages are kept for want of a receive before the peer
+	// has to wait: up to 32 MiB, and at least 4 times EagerLimit, to which the default rises. The
+	// peer may send as many bytes of larger messages ahead of their receives.
 	RecvBuffer int
-	// Frames is how many sends of up to EagerLimit bytes can be in flight each way: from 4 to
-	// 255, and 16 by default. An endpoint locks (2 × Frames + 4) × EagerLimit bytes of memory.
+	// Frames is how many RDMA sends can be in flight each way: from 4 to 255, and 16 by default.
+	// An idle endpoint locks at most 64 KiB of buffers. In a direction that is busy each frame
+	// grows to at most 32 KiB, or EagerLimit if that is more, as far as locked memory allows.
 	Frames int
 
 	// Linger is how long Close may wait, 10 s by default. With new(time.Duration(0)), Close
 	// resets the connection at once.
 	Linger *time.Duration
 	// CancelTimeout is how long a canceled operation waits for the device or the peer to give
-	// its memory back, before it breaks the connection. It is 5 s by default; a sound peer
-	// may take 64 ms.
+	// its memory back, before it breaks the connection. It is 5 s by default.
 	CancelTimeout time.Duration
 	// KeepAlive is on by default.
 	KeepAlive KeepAlive
+	// Polling is how long a call that must wait polls before it parks, PollBriefly by default.
+	Polling Polling
+	// Logger gets what has no caller to tell: failed handshakes, port and address events, and why
+	// a connection ended. If nil, nothing is logged.
+	Logger *slog.Logger
 
 	// Backlog is how many requests may wait at a listener, 1,024 by default. Further ones are refused.
 	Backlog int
 }
 
-// KeepAlive says when a silent peer is dead: after Idle + Interval × Count. The peer's device
-// answers the probes, so a peer that is only slow to receive is not dead.
-type KeepAlive struct {
-	Disable  bool
-	Idle     time.Duration // the silence before the first probe, 2 s by default
-	Interval time.Duration // how long each probe has for its answer, 1 s by default
-	Count    int           // 2 by default
-}
+// KeepAlive says when a silent peer is dead: after Idle + Interval × Count, which are 2 s, 1 s and
+// 2 by default. Disable turns it off. The peer's device answers the probes, so a peer that is only
+// slow to receive is not dead. While a request is in flight, Config.AckTimeout decides instead.
+type KeepAlive = engine.KeepAlive
+
+// Polling says how long a call that must wait polls for completions before it parks.
+type Polling = engine.Polling
+
+// The choices of Polling.
+const (
+	// PollBriefly polls for up to 100 µs, and seldom on a connection where that is in vain.
+	PollBriefly = engine.PollBriefly
+	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
+	PollNever = engine.PollNever
+	// PollAlways never parks, so each call that waits keeps a processor busy.
+	PollAlways = engine.PollAlways
+)
 
 // complete checks c and fills in its defaults.
 func (c Config) complete() (Config, error) {
 	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, DefaultMaxMessageSize)
 	c.EagerLimit = cmp.Or(c.EagerLimit, DefaultEagerLimit)
-	c.RecvBuffer = cmp.Or(c.RecvBuffer, max(DefaultRecvBuffer, windowFrames*c.EagerLimit))
+	c.RecvBuffer = cmp.Or(c.RecvBuffer, max(DefaultRecvBuffer, minWindowMessages*c.EagerLimit))
 	c.Frames = cmp.Or(c.Frames, defaultFrames)
 	c.CancelTimeout = cmp.Or(c.CancelTimeout, defaultCancelTimeout)
-	c.Linger = new(*cmp.Or(c.Linger, new(defaultLinger)))
+	shared, err := c.engine().Complete()
+	if err != nil {
+		return c, err
+	}
+	c.Linger = shared.Linger
 	if c.PD != nil {
-		if c.Device = cmp.Or(c.Device, c.PD.Device()); c.Device != c.PD.Device() {
+		c.Device = cmp.Or(c.Device, c.PD.Device())
+		if c.Device != c.PD.Device() {
 			return c, errors.New("the Config's PD is of another device than its Device; leave Device nil")
 		}
 	}
 	return c, cmp.Or(
 		inRange("MaxMessageSize", c.MaxMessageSize, 1, min(maxMessageSize, math.MaxInt)),
 		inRange("EagerLimit", c.EagerLimit, minEagerLimit, maxEagerLimit),
-		inRange("RecvBuffer", c.RecvBuffer, windowFrames*c.EagerLimit, maxWindow),
+		inRange("RecvBuffer", c.RecvBuffer, minWindowMessages*c.EagerLimit, maxWindow),
 		inRange("Frames", c.Frames, minFrames, maxFrames),
-		inRange("Linger", *c.Linger, 0, math.MaxInt64),
 		inRange("CancelTimeout", c.CancelTimeout, 0, math.MaxInt64),
 	)
 }
@@ -118,10 +136,10 @@ func inRange[T int | time.Duration](field string, value, low, high T) error {
 	return nil
 }
 
-func (c Config) link() link.Config {
-	return link.Config{
-		CM:        cm.Config{Device: c.Device, Source: c.Source, Resolver: c.Resolver, Backlog: c.Backlog, TOS: c.TOS, AckTimeout: c.AckTimeout},
-		KeepAlive: link.KeepAlive(c.KeepAlive),
+func (c Config) engine() engine.Config {
+	return engine.Config{
+		Device: c.Device, Source: c.Source, Resolver: c.Resolver, TOS: c.TOS, AckTimeout: c.AckTimeout,
+		KeepAlive: c.KeepAlive, Linger: c.Linger, Polling: c.Polling, Backlog: c.Backlog, Logger: c.Logger,
 	}
 }
 
@@ -155,7 +173,8 @@ func (b Bindings) with(more Bindings) (Bindings, error) {
 }
 
 func bind[T any](name string, field **T, value *T) error {
-	if *field = cmp.Or(*field, value); value != nil && *field != value {
+	*field = cmp.Or(*field, value)
+	if value != nil && *field != value {
 		return errors.Errorf("%s is bound already, and cannot be changed", name)
 	}
 	return nil

@@ -1,23 +1,31 @@
 package endpoint
 
+// This file sets a connection up. An endpoint is created with a device and a route. Enable makes
+// its QP and buffers, and posts its receives. The handshake then exchanges each side's limits in
+// the connection manager's private data, and the engine begins to hand it completions.
+
 import (
 	"cmp"
 	"context"
 	"fmt"
+	"math"
 	"slices"
+	"syscall"
 
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/bridge"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 const (
-	// wantSends keeps a NIC busy with small blocks; wantInline is what most devices grant.
-	wantSends, wantInline = 256, 256
-	minSends              = 4
+	// sendQueueSize is the size of the QP's send queue in all. A deeper one moves small blocks no faster.
+	sendQueueSize = 128
+	// wantInline is the most that fits a request of 256 bytes on mlx5, which keeps that ring at 32 KiB.
+	wantInline = 188
+	minSends   = 4
 )
 
 // Dial connects to a "host:port", with the zero Config and no data.
@@ -28,11 +36,11 @@ func Dial(ctx context.Context, address string) (*Endpoint, error) {
 // Dial is Resolve and then Connect. It tries each address of the host until one answers.
 func (c Config) Dial(ctx context.Context, address string, data []byte) (*Endpoint, error) {
 	c, err := c.complete()
-	if err = cmp.Or(err, checkData(data, MaxConnectData)); err != nil {
+	if err := cmp.Or(err, checkData(data, MaxConnectData)); err != nil {
 		return nil, err
 	}
 	var e *Endpoint
-	_, err = link.Dial(ctx, c.link(), address, func(conn *link.Conn) error {
+	_, err = engine.Dial(ctx, c.engine(), address, func(conn *engine.Conn) error {
 		e = newEndpoint(conn, c)
 		err := e.Connect(ctx, data)
 		if err != nil {
@@ -53,7 +61,7 @@ func (c Config) Resolve(ctx context.Context, address string) (*Endpoint, error) 
 	if err != nil {
 		return nil, err
 	}
-	conn, err := link.Resolve(ctx, c.link(), address)
+	conn, err := engine.Resolve(ctx, c.engine(), address)
 	if err != nil {
 		return nil, err
 	}
@@ -69,21 +77,27 @@ func checkData(data []byte, limit int) error {
 
 // Enable makes the endpoint's queues and buffers. It then takes memory and receives, and no more
 // bindings. Connect and Accept call it, and a second call does nothing. A failure ends the endpoint.
-func (e *Endpoint) Enable() error {
+func (e *Endpoint) Enable() error { return e.enable(context.Background()) }
+
+func (e *Endpoint) enable(ctx context.Context) error {
 	e.setup.Lock()
 	defer e.setup.Unlock()
-	e.link.Lock()
+	e.conn.Lock()
 	err := e.needPhase("enable", created, connected)
 	fresh := e.phase == created
-	e.link.Unlock()
+	e.conn.Unlock()
 	if err != nil || !fresh {
 		return err
 	}
-	plan, err := e.open()
-	e.link.Lock()
-	defer e.link.Unlock()
-	if err = cmp.Or(err, e.needPhase("enable", created, created)); err == nil {
-		err = e.install(plan)
+	granted, err := e.open(ctx)
+	if e.requested && ctx.Err() == nil && !e.conn.PeerLeft() {
+		e.refusal = err
+	}
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	err = cmp.Or(err, e.needPhase("enable", created, created))
+	if err == nil {
+		err = e.install(granted)
 	}
 	if err != nil {
 		e.end(err)
@@ -91,63 +105,55 @@ func (e *Endpoint) Enable() error {
 	return err
 }
 
-// plan is what the device has granted.
-type plan struct {
-	link.Queues
-	eagerLimit int
-	chunk      int
+// resources are what the device has granted.
+type resources struct {
+	engine.Queues
+	maxRequest int // the port's longest message
 }
 
-// open makes the device's objects.
-func (e *Endpoint) open() (p plan, err error) {
-	port, err := e.Device().QueryPort(e.link.Port())
+// open makes the device's objects, without the lock.
+func (e *Endpoint) open(ctx context.Context) (r resources, err error) {
+	port, err := e.Device().QueryPort(e.conn.Port())
 	if err != nil {
-		return p, err
+		return r, err
 	}
-	if p.Queues, err = e.link.Open(link.Queues{PD: e.cfg.PD, Sends: wantSends, Recvs: e.cfg.Frames, Inline: wantInline}); err != nil {
-		return p, err
+	r.maxRequest = int(min(cmp.Or(port.MaxMessageSize, math.MaxInt32), math.MaxInt32)) // 0 is unknown
+	r.Queues, err = e.conn.Open(ctx, engine.Queues{PD: e.cfg.PD, Sends: sendQueueSize, Recvs: e.cfg.Frames, Inline: wantInline})
+	if err != nil {
+		return r, err
 	}
-	p.chunk = int(min(port.MaxMessageSize, maxChunk))
-	p.eagerLimit = int(min(port.MaxMessageSize-frameOverhead, int64(e.cfg.EagerLimit)))
-	if p.Sends < minSends || p.Recvs < minFrames || p.eagerLimit < minEagerLimit {
-		return p, errors.Errorf("%s grants %d sends and %d receives of %d bytes, but an endpoint needs %d and %d of %d",
-			e.Device().Name(), p.Sends, p.Recvs, port.MaxMessageSize, minSends, minFrames, minEagerLimit+frameOverhead)
+	frameSize := baseFrameSize(max(r.Recvs, minFrames))
+	if r.Sends < minSends || r.Recvs < minFrames || r.maxRequest < frameSize {
+		return r, errors.Errorf("%s grants %d sends and %d receives of %d bytes, but an endpoint needs %d and %d of %d",
+			e.Device().Name(), r.Sends, r.Recvs, r.maxRequest, minSends, minFrames, frameSize)
 	}
-	return p, link.Control(func() (err error) {
-		e.mem.buffers, err = bridge.NewBuffer(e.link.PD(), (2*p.Recvs+bounceBuffers)*stride(p.eagerLimit), sideway.LocalWrite)
+	return r, e.conn.Control(ctx, func() (err error) {
+		e.mem.base, err = bridge.NewBuffer(r.PD, 2*r.Recvs*frameSize, sideway.LocalWrite)
 		return err
 	})
 }
 
-// stride keeps frames on cache lines of their own.
-func stride(eagerLimit int) int { return (eagerLimit + frameOverhead + 63) &^ 63 }
-
-func (e *Endpoint) install(p plan) error {
-	cut := 0
-	buffers := func(n int) (all []sideway.Buffer) {
-		for range n {
-			all = append(all, e.mem.buffers.MR.Range(cut, p.eagerLimit+frameOverhead))
-			cut += stride(p.eagerLimit)
-		}
-		return all
-	}
-	e.phase, e.pd = enabled, p.PD
+// install puts the resources to use, and posts the receives.
+func (e *Endpoint) install(r resources) error {
+	frames, frameSize := r.Recvs, baseFrameSize(r.Recvs)
 	window := (e.cfg.RecvBuffer + windowUnit - 1) / windowUnit * windowUnit
-	e.self = hello{p.Recvs, p.eagerLimit, window, uint64(e.cfg.MaxMessageSize)}
-	e.sq = sendQueue{batch: e.link.QP().Batch(), depth: p.Sends}
-	e.tx = transmitter{frames: buffers(p.Recvs), inline: p.Inline}
-	e.rma.chunk, e.rma.bounce = p.chunk, buffers(bounceBuffers)
-	e.mem.useWindows = trustsWindows(e.Device())
-	if bridge.QuirksOf(e.Device()).CutsReads {
-		e.rma.witness = part(e.rma.bounce[0], p.eagerLimit, 1) // a bounce buffer needs no room for headers
-	}
-	e.in.frames, e.in.batch = buffers(p.Recvs), e.link.QP().RecvBatch()
-	e.in.granted = credits{p.Recvs, maxNotices, window}
-	for i := range e.in.frames {
-		e.in.emptied = append(e.in.emptied, i)
+	e.phase, e.pd = enabled, r.PD
+	e.self = hello{frames: frames, eagerLimit: e.cfg.EagerLimit, window: window, maxMessage: uint64(e.cfg.MaxMessageSize)}
+	e.countRegistration(e.mem.base.MR.Len())
+	e.mem.maxBind = maxBindOf(e.Device())
+	e.transfers.chunk = min(r.maxRequest, maxChunk)
+	e.growth.limit = min(r.maxRequest, max(maxDataPayload, e.cfg.EagerLimit)+frameOverhead+cacheLine-1) &^ (cacheLine - 1)
+	e.sq = sendQueue{batch: e.conn.QP().Batch(), depth: r.Sends}
+
+	sendBuffers := newSlab(e.mem.base, 0, frameSize, frames)
+	e.tx = transmitter{base: sendBuffers, buffers: sendBuffers, inline: r.Inline}
+	recvBuffers := newSlab(e.mem.base, frames*frameSize, frameSize, frames)
+	e.rx = receiver{
+		batch: e.conn.QP().RecvBatch(), base: recvBuffers, buffers: recvBuffers,
+		granted: credits{frames: frames, notices: maxNotices, bytes: window},
 	}
 	e.bindings.Shared.add(e)
-	return e.in.repost()
+	return e.rx.post()
 }
 
 // Connect asks the listener for a connection, with up to MaxConnectData bytes of data, and waits
@@ -175,32 +181,32 @@ func (e *Endpoint) StartAccept(data []byte) error {
 }
 
 func (e *Endpoint) shakeHands(ctx context.Context, accepts bool, data []byte, inBackground bool) error {
-	call, limit, exchange := "connect", MaxConnectData, e.link.Connect
+	call, limit, exchange := "connect", MaxConnectData, e.conn.Connect
 	if accepts {
-		call, limit, exchange = "accept", MaxAcceptData, e.link.Accept
+		call, limit, exchange = "accept", MaxAcceptData, e.conn.Accept
 	}
-	e.link.Lock()
+	e.conn.Lock()
 	err := cmp.Or(e.needSide(call, accepts), checkData(data, limit))
 	if err == nil && inBackground && e.bindings.Events == nil {
 		err = errors.Errorf("cannot start to %s with no event queue to tell the outcome; bind one first", call)
 	}
-	e.link.Unlock()
+	e.conn.Unlock()
 	if err != nil {
 		return err
 	}
-	if err := e.Enable(); err != nil {
+	if err := e.enable(ctx); err != nil {
 		return err
 	}
 
-	e.link.Lock()
+	e.conn.Lock()
 	if err := e.needSide(call, accepts); err != nil {
-		e.link.Unlock()
+		e.conn.Unlock()
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
-	e.phase, e.stopConnect, e.exit.announces = connecting, stop, inBackground
+	e.phase, e.stopConnect, e.ending.announces = connecting, stop, inBackground
 	greeting := e.self.encode(data)
-	e.link.Unlock()
+	e.conn.Unlock()
 
 	finish := func() error {
 		defer stop()
@@ -230,30 +236,32 @@ func (e *Endpoint) start(err error) error {
 	if err != nil {
 		err = explainRejection(err)
 	} else if !e.requested {
-		if peer, data, err = parseHello(e.link.Peer().PrivateData); err != nil {
-			e.link.Disconnect()
+		peer, data, err = parseHello(e.conn.Peer().PrivateData)
+		if err != nil {
+			e.conn.Disconnect()
 		}
 	}
 	started := false
 	if err == nil {
-		// The handler may be called as soon as the link is started.
-		e.link.Lock()
+		// The handler may be called as soon as the connection is started.
+		e.conn.Lock()
 		e.peer, e.peerData = peer, data
 		e.eagerLimit, e.maxMessage = min(e.self.eagerLimit, peer.eagerLimit), int(min(e.self.maxMessage, peer.maxMessage))
-		e.tx.credits = credits{peer.frames, maxNotices, peer.window}
-		e.link.Unlock()
-		err = e.link.Start((*handler)(e))
+		e.tx.credits = credits{frames: peer.frames, notices: maxNotices, bytes: peer.window}
+		e.tx.peerSize = baseFrameSize(peer.frames)
+		e.conn.Unlock()
+		err = e.conn.Start((*handler)(e))
 		started = err == nil
 	}
-	e.link.Lock()
-	defer e.link.Unlock()
+	e.conn.Lock()
+	defer e.conn.Unlock()
 	if started {
 		e.connect()
 		return nil
 	}
-	if e.exit.closed {
+	if e.ending.closed {
 		err = sideway.ErrClosed
-	} else if e.exit.leaving {
+	} else if e.ending.local != localOpen {
 		err = ErrShutdown
 	}
 	e.end(err)
@@ -269,7 +277,7 @@ func (e *Endpoint) connect() {
 
 // becomeConnected stands apart so that connect, which each completion passes, is inlined.
 func (e *Endpoint) becomeConnected() {
-	e.phase, e.exit.announces = connected, true
+	e.phase, e.ending.announces = connected, true
 	e.bindings.Events.put(Event{Type: EventConnected, Endpoint: e})
 	e.advance()
 }
@@ -288,8 +296,12 @@ func explainRejection(err error) error {
 	if !errors.As(err, &refusal) || refusal.Reason != cm.RejectByPeer {
 		return err
 	}
+	if refusal.Refusal != 0 {
+		// The listener could not take the connection, and has said why.
+		return fmt.Errorf("%w: %w", syscall.ECONNREFUSED, err)
+	}
 	data, err := parseGreeting(refusal.PrivateData, greetingLen)
-	// A request that is closed, or finds the backlog full, is rejected with nothing but zeros.
+	// A request that is closed is rejected with nothing but zeros.
 	if err == nil || !slices.ContainsFunc(refusal.PrivateData, func(b byte) bool { return b != 0 }) {
 		err = &RejectError{data}
 	}
@@ -299,15 +311,15 @@ func explainRejection(err error) error {
 // Reject refuses a request from Listener.Next, with up to MaxRejectData bytes for the peer's
 // RejectError, and closes the endpoint. Longer data leaves it as it was.
 func (e *Endpoint) Reject(data []byte) error {
-	e.link.Lock()
+	e.conn.Lock()
 	err := cmp.Or(e.needSide("reject", true), checkData(data, MaxRejectData))
 	if err == nil {
-		e.exit.closed = true
+		e.ending.closed = true
 		e.end(sideway.ErrClosed)
 	}
-	e.link.Unlock()
+	e.conn.Unlock()
 	if err != nil {
 		return err
 	}
-	return e.release(func() error { return e.link.Reject(encodeRejection(data)) })
+	return e.free(func() error { return e.conn.Reject(encodeRejection(data)) })
 }

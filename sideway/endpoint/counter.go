@@ -1,6 +1,7 @@
 package endpoint
 
 import (
+	"cmp"
 	"context"
 	"sync"
 )
@@ -62,8 +63,9 @@ func (c *Counter) add(err error) {
 	defer c.mu.Unlock()
 	if err == nil {
 		c.succeeded++
-	} else if c.failed++; c.failed == 1 {
-		c.firstErr = err
+	} else {
+		c.failed++
+		c.firstErr = cmp.Or(c.firstErr, err)
 	}
 	if c.reached != nil && c.succeeded+c.failed >= c.nearest {
 		close(c.reached)

@@ -18,7 +18,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 // This file has the tests that run wherever a server can: in this process or another, on any
@@ -117,7 +117,7 @@ func spawn(t testing.TB, role string) (child, string) {
 	program, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.Command(program)
-	cmd.Env = append(os.Environ(), roleVariable+"="+role, addressVariable+"="+linktest.Address(t), "GORACE=atexit_sleep_ms=0")
+	cmd.Env = append(os.Environ(), roleVariable+"="+role, addressVariable+"="+enginetest.Address(t), "GORACE=atexit_sleep_ms=0")
 	cmd.Stderr = os.Stderr
 	out, err := cmd.StdoutPipe()
 	require.NoError(t, err)
@@ -139,7 +139,7 @@ type client struct {
 
 func dialServer(t testing.TB, cfg endpoint.Config, address string) client {
 	cfg, queue := queued(patient(cfg))
-	e, err := cfg.Dial(linktest.Context(t), address, nil)
+	e, err := cfg.Dial(enginetest.Context(t), address, nil)
 	require.NoError(t, err)
 	c := client{Endpoint: closeLater(t, e), queue: queue}
 	require.NoError(t, c.exported.UnmarshalBinary(e.PeerData()))
@@ -160,12 +160,12 @@ func (c client) suite(t *testing.T) {
 		t.Run("a short receive is truncated", c.testTruncation) &&
 		t.Run("reads and writes", c.testReadAndWrite) &&
 		t.Run("scattered blocks", c.testBlocks)
-	require.NoError(t, c.Shutdown(linktest.Context(t)))
+	require.NoError(t, c.Shutdown(enginetest.Context(t)))
 }
 
 func (c client) testSizes(t *testing.T) {
-	ctx, limit := linktest.Context(t), c.EagerLimit()
-	for i, size := range []int{0, 1, 244, 245, 1012, 1013, limit - 1, limit, limit + 1, pastChunk} {
+	ctx, limit := enginetest.Context(t), c.EagerLimit()
+	for i, size := range []int{0, 1, 176, 177, 244, 245, 2036, 2037, limit - 1, limit, limit + 1, large, pastChunk, inPlace} {
 		want, got := pattern(i, size), make([]byte, size+1)
 		require.NoError(t, c.Send(ctx, want))
 		n, err := c.Recv(ctx, got)
@@ -207,8 +207,8 @@ func (c client) testFlood(t *testing.T) {
 }
 
 func (c client) testTruncation(t *testing.T) {
-	ctx := linktest.Context(t)
-	for _, sizes := range [][2]int{{50, 0}, {50, 49}, {large, 0}, {large, 10}, {large, large - 1}} {
+	ctx := enginetest.Context(t)
+	for _, sizes := range [][2]int{{50, 0}, {50, 49}, {large, 0}, {large, 10}, {large, large - 1}, {pulled, 0}, {pulled, 10}, {inPlace, 10}} {
 		want, got := pattern(1, sizes[0]), make([]byte, sizes[1]+1)
 		require.NoError(t, c.Send(ctx, want))
 		n, err := c.Recv(ctx, got[:sizes[1]])
@@ -219,7 +219,7 @@ func (c client) testTruncation(t *testing.T) {
 }
 
 func (c client) testReadAndWrite(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	for i, size := range []int{0, 1, 300, eager, eager + 1, pastChunk} {
 		want, got, place := pattern(i+1, size), make([]byte, size), c.exported.Range(7, size)
 		require.NoError(t, c.Write(ctx, want, place))
@@ -254,7 +254,7 @@ func (c client) testBlocks(t *testing.T) {
 	}
 	requireBytes(t, source.Bytes(), sink.Bytes())
 	second := make([]byte, size)
-	require.NoError(t, c.Read(linktest.Context(t), second, c.exported.Range(7919%count*500, size)))
+	require.NoError(t, c.Read(enginetest.Context(t), second, c.exported.Range(7919%count*500, size)))
 	requireBytes(t, source.Bytes()[size:2*size], second)
 	require.Zero(t, c.queue.Poll(make([]endpoint.Completion, 1)))
 }

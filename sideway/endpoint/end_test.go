@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -25,7 +25,7 @@ func TestEndIsNotOrderlyWhileAMessageIsUnacknowledged(t *testing.T) {
 	cfg, dev := onDevice(t, sidewaytest.Shape{})
 	far, _ := onDevice(t, sidewaytest.Shape{})
 	a, b := pairOf(t, cfg, far)
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	defer dev.Hold()()
 	require.NoError(t, a.Send(ctx, []byte("never leaves")))
 	left := start(func() error { return b.Shutdown(ctx) })
@@ -42,8 +42,8 @@ func TestPeersShutdownSetsNoDeadlineForASend(t *testing.T) {
 	cfg.CancelTimeout = time.Nanosecond
 	cfg, q := queued(cfg)
 	a, b := pairOf(t, cfg, far)
-	ctx := linktest.Context(t)
-	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
+	ctx := enginetest.Context(t)
+	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, inPlace))))
 	await(t, b, hasOffer)
 
 	release := dev.Hold()
@@ -51,17 +51,18 @@ func TestPeersShutdownSetsNoDeadlineForASend(t *testing.T) {
 	_, err := a.Recv(ctx, nil)
 	require.ErrorIs(t, err, io.EOF)
 	require.Never(t, func() bool { return a.Err() != nil }, 50*time.Millisecond, 5*time.Millisecond)
-	requireMessage(t, b, pattern(1, large))
+	requireMessage(t, b, pattern(1, inPlace))
 	release()
 	require.NoError(t, next(t, q).Err)
 	require.NoError(t, <-left)
 }
 
+//sidewayvet:ignore uncheckedstatus Any outcome will do.
 func TestCloseShutdownAndCancelMayRaceWithAnything(t *testing.T) {
 	cfg, _ := onDevice(t, sidewaytest.Shape{})
 	l := listen(t, tight(cfg))
 	for round := range 40 {
-		ctx := linktest.Context(t)
+		ctx := enginetest.Context(t)
 		near, q := queued(tight(cfg))
 		a, b, err := dial(ctx, near, l)
 		require.NoError(t, err)
@@ -113,7 +114,7 @@ func TestSendToAPeerThatIsClosingFailsAndItsMessageArrives(t *testing.T) {
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
 	await(t, b, hasOffer)
 	closed := start(a.Close)
-	require.ErrorIs(t, b.Send(linktest.Context(t), pattern(2, large)), endpoint.ErrShutdown)
+	require.ErrorIs(t, b.Send(enginetest.Context(t), pattern(2, large)), endpoint.ErrShutdown)
 	requireMessage(t, b, pattern(1, large))
 	require.NoError(t, <-closed)
 }

@@ -12,6 +12,10 @@ import (
 var (
 	// ErrShutdown is the cause when either side has shut the connection down, and nothing more can be sent.
 	ErrShutdown = errors.New("the connection was shut down")
+	// ErrUnconfirmed is the cause when the context of a blocking send or write has ended, and the
+	// peer did not answer in time. The memory is the caller's again, but the data may have arrived,
+	// or may yet. It does not match the context's error, which means that it never will.
+	ErrUnconfirmed = errors.New("the data may or may not arrive")
 	// ErrWrongPhase is the cause when a call comes too early or too late in an endpoint's life.
 	ErrWrongPhase = errors.New("wrong phase")
 	// ErrTooLarge is the cause when a message, or the data for a peer, is past its limit.

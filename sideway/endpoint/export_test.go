@@ -2,33 +2,81 @@ package endpoint
 
 import (
 	"testing"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 )
 
+const CopyLimit = copyLimit
+
+// UsualAnswerGrace is the answerGrace of programs.
+var UsualAnswerGrace = answerGrace
+
+// Tests must not depend on the load of the machine, or on its locked-memory limit, unless they ask to.
+func init() {
+	answerGrace = time.Minute
+	lockedMemory.limit = func() (uint64, bool) { return 0, false }
+}
+
+func replace[T any](t testing.TB, variable *T, value T) {
+	usual := *variable
+	*variable = value
+	t.Cleanup(func() { *variable = usual })
+}
+
 // TrustAllWindows makes the test's endpoints use windows on Soft-RoCE too.
 func TrustAllWindows(t testing.TB) {
-	usual := trustsWindows
-	trustsWindows = func(*sideway.Device) bool { return true }
-	t.Cleanup(func() { trustsWindows = usual })
+	replace(t, &trustsWindows, func(*sideway.Device) bool { return true })
+}
+
+// HasWindows reports whether an endpoint uses memory windows.
+func HasWindows(e *Endpoint) bool { return trustsWindows(e.Device()) }
+
+func SetAnswerGrace(t testing.TB, d time.Duration) { replace(t, &answerGrace, d) }
+
+func SetShrinkAfter(t testing.TB, d time.Duration) { replace(t, &shrinkAfter, d) }
+
+// SetLockedMemoryLimit makes the test's endpoints believe in a limit.
+func SetLockedMemoryLimit(t testing.TB, bytes uint64) {
+	replace(t, &lockedMemory.limit, func() (uint64, bool) { return bytes, true })
+}
+
+// UseRealLockedMemoryLimit is for a process that runs no other test.
+func UseRealLockedMemoryLimit() { lockedMemory.limit = lockedMemoryLimit }
+
+// BudgetTaken returns how much memory the process has locked for speed.
+func BudgetTaken() int64 {
+	lockedMemory.mu.Lock()
+	defer lockedMemory.mu.Unlock()
+	return lockedMemory.taken
 }
 
 // State is what tests watch of an endpoint's inside.
 type State struct {
-	Requests uint64 // ever posted to the send queue
-	Backlog  int    // bytes
-	Offers   []sideway.RemoteBuffer
-	Receives int // that have begun and not ended
-	Windows  int // that are at hand
+	Requests  uint64 // ever posted to the send queue
+	DataRoom  int    // the requests that transfers may post now
+	Backlog   int    // messages and offers
+	Offers    []sideway.RemoteBuffer
+	Receives  int  // that have begun and not ended
+	Transmits int  // the same of the other operations
+	Windows   int  // that are free for large messages
+	FrameSize int  // of the next frame out
+	Resizing  bool // in either direction
 }
 
 func StateOf(e *Endpoint) State {
-	e.link.Lock()
-	defer e.link.Unlock()
-	s := State{Requests: e.sq.nextID() - 1, Backlog: e.in.backlog.Len(), Windows: len(e.mem.windows)}
-	s.Receives = len(e.live.all(func(t *task) bool { return t.kind.receives() }))
-	for slot, o := range e.in.offers {
-		if e.in.offered.has(slot) {
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	s := State{
+		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.transmits, Windows: len(e.mem.offerWindows),
+		FrameSize: e.tx.frameSize(), Resizing: e.growth.state != sizeSteady || e.growth.owesAnswer || e.mem.running,
+	}
+	s.Receives = len(e.live.filter(func(t *task) bool { return t.kind.receives() }))
+	for p := e.in.backlog.Bytes(); len(p) > 0; p = p[recordLen(p):] {
+		s.Backlog++
+	}
+	for _, o := range e.in.offers {
+		if o.pending() {
 			s.Offers = append(s.Offers, o.from)
 		}
 	}
@@ -40,4 +88,12 @@ func Waiting(q *EventQueue) int {
 	q.box.mu.Lock()
 	defer q.box.mu.Unlock()
 	return q.box.items.count
+}
+
+// SetMaxBind spares a test a region of 2 GiB, and returns the former limit.
+func SetMaxBind(e *Endpoint, bytes int) (former int) {
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	former, e.mem.maxBind = e.mem.maxBind, bytes
+	return former
 }

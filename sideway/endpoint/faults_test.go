@@ -4,18 +4,21 @@ package endpoint_test
 
 import (
 	"context"
+	"errors"
 	"io"
+	"math"
 	"net"
 	"slices"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -45,7 +48,7 @@ func onDevice(t testing.TB, shape sidewaytest.Shape) (endpoint.Config, *sidewayt
 
 func TestDeviceThatIsTooSmallIsRefused(t *testing.T) {
 	cfg, _ := onDevice(t, sidewaytest.Shape{Limits: sideway.Limits{MaxWR: 3}})
-	_, err := cfg.Dial(linktest.Context(t), listen(t, cfg).Addr().String(), nil)
+	_, err := cfg.Dial(enginetest.Context(t), listen(t, cfg).Addr().String(), nil)
 	require.ErrorContains(t, err, "an endpoint needs 4 and 4")
 }
 
@@ -54,34 +57,38 @@ func TestFailedSetUpLeaksNothing(t *testing.T) {
 		cfg, dev := onDevice(t, sidewaytest.Shape{})
 		l := listen(t, cfg)
 		dev.FailNext(call, syscall.EIO)
-		_, err := cfg.Dial(linktest.Context(t), l.Addr().String(), nil)
+		_, err := cfg.Dial(enginetest.Context(t), l.Addr().String(), nil)
 		require.ErrorIs(t, err, syscall.EIO, call)
 	}
 }
 
-func TestFailedRegistrationFailsOnlyItsOperation(t *testing.T) {
-	ctx := linktest.Context(t)
+func TestMemoryThatCannotBeRegisteredIsCopied(t *testing.T) {
+	ctx := enginetest.Context(t)
 	near, nearDev := onDevice(t, sidewaytest.Shape{})
 	far, farDev := onDevice(t, sidewaytest.Shape{})
 	a, b := pairOf(t, near, far)
-	remote, want := export(t, b, make([]byte, large)), pattern(1, large)
-	for _, op := range []endpoint.Op{endpoint.Send(want), endpoint.Write(want, remote), endpoint.Read(make([]byte, large), remote)} {
+	target, want, got := make([]byte, inPlace), pattern(1, inPlace), make([]byte, inPlace)
+	remote := export(t, b, target)
+	for _, op := range []endpoint.Op{endpoint.Write(want, remote), endpoint.Read(got, remote)} {
 		nearDev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
 		_, err := a.Do(ctx, op)
-		require.ErrorIs(t, err, syscall.ENOMEM)
-		require.ErrorContains(t, err, "not registered")
+		require.NoError(t, err)
+		await(t, a, isSteady)
 	}
+	requireBytes(t, want, target)
+	requireBytes(t, want, got)
 
-	sent := start(func() error { return a.Send(ctx, want) })
-	farDev.FailNext(sidewaytest.RegisterMR, syscall.EFAULT)
-	_, err := b.Recv(ctx, make([]byte, large))
-	require.ErrorIs(t, err, syscall.EFAULT)
-	requireMessage(t, b, want)
-	require.NoError(t, <-sent)
+	for _, dev := range []*sidewaytest.Device{nearDev, farDev} {
+		dev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
+		sent := start(func() error { return a.Send(ctx, want) })
+		requireMessage(t, b, want)
+		require.NoError(t, <-sent)
+		await(t, a, isSteady)
+	}
 }
 
 func TestRegisteredMessagesNeedNoRegistrationAndOneWindow(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, dev := onDevice(t, sidewaytest.Shape{})
 	cfg, q := queued(cfg)
 	a, b := pairOf(t, cfg, cfg)
@@ -103,7 +110,7 @@ func TestMessagesThatQueueUpArePacked(t *testing.T) {
 	far, _ := onDevice(t, sidewaytest.Shape{})
 	a, b := pairOf(t, cfg, far)
 	release := dev.Hold()
-	const count = 1000
+	const count, perFrame = 300, (2048 - 8) / (4 + 64)
 	for i := range count {
 		require.NoError(t, a.Send(t.Context(), pattern(i, 64)))
 	}
@@ -111,7 +118,7 @@ func TestMessagesThatQueueUpArePacked(t *testing.T) {
 	for i := range count {
 		requireMessage(t, b, pattern(i, 64))
 	}
-	require.EqualValues(t, 4+count*68/eager+1, endpoint.StateOf(a).Requests)
+	require.EqualValues(t, 4+(count-4)/perFrame+1, endpoint.StateOf(a).Requests)
 }
 
 func TestNoMessageIsReceivedPastOneThatWasCutOff(t *testing.T) {
@@ -120,14 +127,14 @@ func TestNoMessageIsReceivedPastOneThatWasCutOff(t *testing.T) {
 	cfg, _ = queued(cfg)
 	far, q := queued(far)
 	a, b := pairOf(t, cfg, far)
-	for _, size := range []int{large, 1, 1} {
+	for _, size := range []int{pulled, 1, 1} {
 		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, size))))
 	}
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 25+5+5 })
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 3 })
 	defer dev.Hold()()
-	require.NoError(t, b.Post(1, endpoint.Recv(make([]byte, large))))
+	require.NoError(t, b.Post(1, endpoint.Recv(make([]byte, pulled))))
 	require.NoError(t, b.Post(2, endpoint.Recv(make([]byte, 1))))
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 5 })
+	await(t, b, func(s endpoint.State) bool { return s.Backlog == 1 })
 	require.ErrorIs(t, a.Shutdown(canceled()), context.Canceled)
 	for range 2 {
 		require.ErrorIs(t, next(t, q).Err, syscall.ECONNRESET)
@@ -146,10 +153,10 @@ func TestMessagesOvertakeALongRead(t *testing.T) {
 	for i := range blocks {
 		blocks[i] = block
 	}
-	release := dev.Hold()
+	room, release := endpoint.StateOf(a).DataRoom, dev.Hold()
 	require.NoError(t, a.Post(1, endpoint.ReadBlocks(blocks)))
 	require.NoError(t, a.Send(t.Context(), []byte("hello")))
-	require.EqualValues(t, 192+1, endpoint.StateOf(a).Requests)
+	require.EqualValues(t, room+1, endpoint.StateOf(a).Requests)
 	release()
 	requireMessage(t, b, []byte("hello"))
 	require.Equal(t, len(blocks), next(t, q).Len)
@@ -161,7 +168,7 @@ func TestKeepAliveFindsAHostThatHasDied(t *testing.T) {
 	cfg.KeepAlive = endpoint.KeepAlive{Idle: 10 * time.Millisecond, Interval: 100 * time.Millisecond}
 	a, _ := pairOf(t, cfg, far)
 	dev.SetSilent(true)
-	_, err := a.Recv(linktest.Context(t), nil)
+	_, err := a.Recv(enginetest.Context(t), nil)
 	require.ErrorIs(t, err, syscall.ETIMEDOUT)
 	require.NotErrorIs(t, err, io.EOF)
 }
@@ -213,7 +220,8 @@ func TestNothingIsPostedBehindARefusedBatch(t *testing.T) {
 			near.Frames, near.EagerLimit, far.Frames = 255, 64, 255
 			near, q := queued(near)
 			a, b := pairOf(t, near, far)
-			const fillers, sends, read = 192, 100, 1000 // the fillers take all the queue's room for data
+			const sends, read = 100, 1000
+			fillers := endpoint.StateOf(a).DataRoom
 			filler := endpoint.Block{Local: registered(t, a, []byte{1}), Remote: export(t, b, []byte{0})}
 			remote, other := export(t, b, pattern(1, 100)), registered(t, a, []byte{0})
 			release := dev.Hold()
@@ -231,7 +239,7 @@ func TestNothingIsPostedBehindARefusedBatch(t *testing.T) {
 				}
 			}
 			for i := 0; ; i++ {
-				p, err := b.RecvMessage(linktest.Context(t))
+				p, err := b.RecvMessage(enginetest.Context(t))
 				if err != nil {
 					require.ErrorIs(t, err, syscall.ECONNRESET)
 					return
@@ -242,46 +250,120 @@ func TestNothingIsPostedBehindARefusedBatch(t *testing.T) {
 	}
 }
 
-func TestMessageThatCannotBeRegisteredFailsOneSharedReceive(t *testing.T) {
-	near, _ := onDevice(t, sidewaytest.Shape{})
-	far, dev := onDevice(t, sidewaytest.Shape{})
-	q := new(endpoint.CompletionQueue)
-	shared := endpoint.NewSharedReceiver(q)
-	far.Bindings.Shared = shared
-	a, _ := pairOf(t, near, far)
-	dev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
-	for id := range uint64(2) {
-		require.NoError(t, shared.Post(id, endpoint.Recv(make([]byte, large))))
-	}
-	require.ErrorIs(t, a.Send(linktest.Context(t), pattern(1, large)), syscall.ECONNRESET)
-	require.ErrorIs(t, next(t, q).Err, syscall.ENOMEM)
-	require.True(t, shared.Cancel(1), "the second is still there for other peers")
-}
-
 func TestReadInFlightStandsInForTheKeepAlivesProbe(t *testing.T) {
-	near, dev := onDevice(t, sidewaytest.Shape{})
-	far, _ := onDevice(t, sidewaytest.Shape{})
-	near.KeepAlive = endpoint.KeepAlive{Idle: 300 * time.Millisecond, Interval: 100 * time.Millisecond}
-	near, q := queued(near)
-	a, b := pairOf(t, near, far)
-	remote := export(t, b, []byte{1})
-	defer dev.Hold()()
-	require.NoError(t, a.Post(1, endpoint.Read([]byte{0}, remote)))
-	posts := dev.Calls(sidewaytest.PostSend)
-	require.ErrorIs(t, next(t, q).Err, syscall.ETIMEDOUT)
-	require.Equal(t, posts+1, dev.Calls(sidewaytest.PostSend), "only the marker of the drain")
+	synctest.Test(t, func(t *testing.T) {
+		near, dev := onDevice(t, sidewaytest.Shape{})
+		far, _ := onDevice(t, sidewaytest.Shape{})
+		far.KeepAlive.Disable = true
+		near, q := queued(near)
+		a, b := pairOf(t, near, far)
+		remote := export(t, b, []byte{1})
+		release := dev.Hold()
+		require.NoError(t, a.Post(1, endpoint.Read([]byte{0}, remote)))
+		posts := dev.Calls(sidewaytest.PostSend)
+		time.Sleep(30 * time.Second)
+		require.Equal(t, posts, dev.Calls(sidewaytest.PostSend))
+		release()
+		require.NoError(t, next(t, q).Err)
+	})
 }
 
 func TestWritesWhoseNoticesWaitHoldUpNoOtherTransfer(t *testing.T) {
-	const credits, bounceBuffers = 256, 4
+	const credits, sendBuffers = 256, 16
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	remote := export(t, b, []byte{0})
-	for id := range uint64(credits + bounceBuffers + 1) {
+	for id := range uint64(credits + sendBuffers + 1) {
 		require.NoError(t, a.Post(id, endpoint.Write([]byte{1}, remote).Notify(id)))
 	}
 	for range credits {
 		require.NoError(t, next(t, q).Err)
 	}
 	requireAlive(t, b, a)
+}
+
+func TestListenerThatIsOutOfLockedMemoryTellsTheDialer(t *testing.T) {
+	ctx := enginetest.Context(t)
+	near, _ := onDevice(t, sidewaytest.Shape{})
+	far, dev := onDevice(t, sidewaytest.Shape{})
+	l := listen(t, far)
+	for name, accept := range map[string]func() error{
+		"Accept": func() error { _, err := l.Accept(ctx); return err },
+		"Next": func() error {
+			e := request(t, l)
+			return errors.Join(e.Accept(ctx, nil), e.Close())
+		},
+	} {
+		dev.FailNext(sidewaytest.RegisterMR, syscall.ENOMEM)
+		dialed := start(func() error { _, err := near.Dial(ctx, l.Addr().String(), nil); return err })
+		require.ErrorIs(t, accept(), syscall.ENOMEM, name)
+		err := <-dialed
+		require.ErrorIs(t, err, syscall.ECONNREFUSED, name)
+		require.ErrorContains(t, err, "memory", name)
+		require.NoError(t, l.Err())
+	}
+	require.EqualValues(t, 2, l.Stats().RefusedResources)
+}
+
+func TestInlineLimitIsLearnedOnceForADevice(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{MaxInlineData: 101})
+	pairOf(t, cfg, cfg)
+	before := dev.Calls(sidewaytest.CreateQP)
+	a, b := pairOf(t, cfg, cfg)
+	require.Equal(t, before+2, dev.Calls(sidewaytest.CreateQP))
+	requireAlive(t, a, b)
+}
+
+func TestGrantWithAWindowAllocatesNothing(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{Lenient: true})
+	a, _ := pairOf(t, cfg, cfg)
+	ctx, block := enginetest.Context(t), registered(t, a, []byte{1})
+	var failed error
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		g, err := a.Grant(ctx, block, sideway.RemoteRead)
+		failed = errors.Join(failed, err, g.Revoke())
+	}))
+	require.NoError(t, failed)
+}
+
+func TestGrantIsARegistrationWhereThereAreNoWindows(t *testing.T) {
+	cfg, _ := onDevice(t, sidewaytest.Shape{Features: &sideway.Features{}})
+	a, b := pairOf(t, cfg, cfg)
+	g, got := grant(t, b, registered(t, b, []byte{7}), sideway.RemoteRead), []byte{0}
+	require.NoError(t, a.Read(enginetest.Context(t), got, g.Remote()))
+	require.EqualValues(t, 7, got[0])
+	require.NoError(t, g.Revoke())
+	requireUnreachable(t, a, g.Remote(), "revoked")
+}
+
+func TestGrantWhoseContextEndsLeavesNoKey(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg, dev := onDevice(t, sidewaytest.Shape{})
+		a, b := pairOf(t, cfg, cfg)
+		block := registered(t, a, []byte{1})
+		time.AfterFunc(2*deadline, dev.Hold())
+		ctx, cancel := context.WithTimeout(t.Context(), deadline)
+		defer cancel()
+		_, err := a.Grant(ctx, block, sideway.RemoteRead)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.NoError(t, b.Read(t.Context(), []byte{0}, grant(t, a, block, sideway.RemoteRead).Remote()))
+		require.Equal(t, 1, dev.Calls(sidewaytest.AllocMW), "the window was free again")
+	})
+}
+
+func TestRangeAboveTheLongestBindIsRegistered(t *testing.T) {
+	cfg, dev := onDevice(t, sidewaytest.Shape{})
+	cfg, q := queued(cfg)
+	a, b := pairOf(t, cfg, cfg)
+	endpoint.SetMaxBind(a, inPlace-1)
+	buf := registered(t, a, pattern(1, inPlace))
+	require.NoError(t, a.Post(1, endpoint.Send(buf)))
+	requireMessage(t, b, buf.Bytes())
+	require.NoError(t, next(t, q).Err)
+	require.NoError(t, b.Read(enginetest.Context(t), []byte{0}, grant(t, a, buf, sideway.RemoteRead).Remote()))
+	require.Zero(t, dev.Calls(sidewaytest.AllocMW))
+
+	cfg, _ = onDevice(t, sidewaytest.Shape{Profile: sidewaytest.ConnectX})
+	a, _ = pairOf(t, cfg, cfg)
+	require.EqualValues(t, min(2<<30, math.MaxInt), endpoint.SetMaxBind(a, 0))
 }

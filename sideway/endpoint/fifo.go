@@ -11,7 +11,8 @@ func (q *fifo[T]) at(i int) *T { return &q.ring[(q.head+i)&(len(q.ring)-1)] }
 func (q *fifo[T]) push(v T) {
 	if q.count == len(q.ring) {
 		grown := make([]T, max(2*q.count, 8))
-		copy(grown[copy(grown, q.ring[q.head:]):], q.ring[:q.head])
+		n := copy(grown, q.ring[q.head:])
+		copy(grown[n:], q.ring[:q.head])
 		q.ring, q.head = grown, 0
 	}
 	*q.at(q.count) = v
@@ -28,7 +29,8 @@ func (q *fifo[T]) pop() (v T) {
 func (q *fifo[T]) drop(suits func(T) bool) bool {
 	before := q.count
 	for range before {
-		if v := q.pop(); !suits(v) {
+		v := q.pop()
+		if !suits(v) {
 			q.push(v)
 		}
 	}

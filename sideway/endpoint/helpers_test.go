@@ -15,12 +15,16 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const (
 	eager = endpoint.DefaultEagerLimit
-	large = 3 * eager
+	// A []byte of each of these sizes takes another way.
+	large   = 3 * eager // pushed
+	pulled  = endpoint.DefaultRecvBuffer + 1
+	inPlace = endpoint.CopyLimit + 1
 )
 
 func TestMain(m *testing.M) {
@@ -31,11 +35,11 @@ func TestMain(m *testing.M) {
 		os.Exit(0)
 	}
 	// The command line overrides these.
-	checks := map[bool]string{true: "100", false: "6"}[linktest.OnSoft()]
+	checks := map[bool]string{true: "100", false: "6"}[enginetest.OnSoft()]
 	if err := errors.Join(flag.Set("rapid.seed", "1"), flag.Set("rapid.nofailfile", "true"), flag.Set("rapid.checks", checks)); err != nil {
 		log.Fatal(err)
 	}
-	linktest.Main(m)
+	enginetest.Main(m)
 }
 
 // patient keeps a loaded machine from passing for a dead peer. The keepalive still ends well within
@@ -45,20 +49,20 @@ func patient(cfg endpoint.Config) endpoint.Config {
 		cfg.KeepAlive.Count = 20
 	}
 	if cfg.CancelTimeout == 0 {
-		cfg.CancelTimeout = linktest.Patience
+		cfg.CancelTimeout = enginetest.Patience
 	}
 	if cfg.Linger == nil {
-		cfg.Linger = new(linktest.Patience)
+		cfg.Linger = new(enginetest.Patience)
 	}
 	return cfg
 }
 
 func listen(t testing.TB, cfg endpoint.Config) *endpoint.Listener {
-	address := linktest.Address(t)
+	address := enginetest.Address(t)
 	if cfg.Device != nil {
-		address = linktest.AddressOf(t, cfg.Device)
+		address = sidewaytest.HostPort(t, cfg.Device)
 	}
-	l, err := patient(cfg).Listen(linktest.Context(t), address)
+	l, err := patient(cfg).Listen(enginetest.Context(t), address)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, l.Close()) })
 	return l
@@ -92,7 +96,7 @@ func dial(ctx context.Context, cfg endpoint.Config, l *endpoint.Listener) (clien
 }
 
 func pairOf(t testing.TB, clientCfg, serverCfg endpoint.Config) (client, server *endpoint.Endpoint) {
-	client, server, err := dial(linktest.Context(t), clientCfg, listen(t, serverCfg))
+	client, server, err := dial(enginetest.Context(t), clientCfg, listen(t, serverCfg))
 	require.NoError(t, err)
 	return closeLater(t, client), closeLater(t, server)
 }
@@ -110,14 +114,14 @@ func queued(cfg endpoint.Config) (endpoint.Config, *endpoint.CompletionQueue) {
 
 func next(t testing.TB, q *endpoint.CompletionQueue) endpoint.Completion {
 	t.Helper()
-	c, err := q.Next(linktest.Context(t))
+	c, err := q.Next(enginetest.Context(t))
 	require.NoError(t, err)
 	return c
 }
 
 func nextEvent(t testing.TB, q *endpoint.EventQueue, want endpoint.EventType) endpoint.Event {
 	t.Helper()
-	event, err := q.Next(linktest.Context(t))
+	event, err := q.Next(enginetest.Context(t))
 	require.NoError(t, err)
 	require.Equal(t, want, event.Type, "%v", event.Err)
 	return event
@@ -137,11 +141,12 @@ func canceled() context.Context {
 
 func await(t testing.TB, e *endpoint.Endpoint, reached func(endpoint.State) bool) endpoint.State {
 	t.Helper()
-	require.Eventually(t, func() bool { return reached(endpoint.StateOf(e)) }, linktest.Patience, time.Millisecond)
+	require.Eventually(t, func() bool { return reached(endpoint.StateOf(e)) }, enginetest.Patience, time.Millisecond)
 	return endpoint.StateOf(e)
 }
 
 func hasOffer(s endpoint.State) bool   { return len(s.Offers) > 0 }
+func isSteady(s endpoint.State) bool   { return !s.Resizing }
 func hasReceive(s endpoint.State) bool { return s.Receives > 0 }
 
 var noise = func() []byte {
@@ -176,7 +181,7 @@ func requireBytes(t require.TestingT, want, got []byte) {
 
 func requireMessage(t testing.TB, e *endpoint.Endpoint, want []byte) {
 	t.Helper()
-	got, err := e.RecvMessage(linktest.Context(t))
+	got, err := e.RecvMessage(enginetest.Context(t))
 	require.NoError(t, err)
 	requireBytes(t, want, got)
 }
@@ -184,12 +189,19 @@ func requireMessage(t testing.TB, e *endpoint.Endpoint, want []byte) {
 // requireAlive passes a small and a large message.
 func requireAlive(t testing.TB, from, to *endpoint.Endpoint) {
 	t.Helper()
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	for _, size := range []int{5, large} {
 		sent := start(func() error { return from.Send(ctx, pattern(size, size)) })
 		requireMessage(t, to, pattern(size, size))
 		require.NoError(t, <-sent)
 	}
+}
+
+// whole is registered for a whole region, to which alone Soft-RoCE binds a window.
+func whole(t testing.TB, e *endpoint.Endpoint, p []byte) sideway.Buffer {
+	mr, err := e.Register(p)
+	require.NoError(t, err)
+	return mr.All()
 }
 
 func registered(t testing.TB, e *endpoint.Endpoint, p []byte) sideway.Buffer {

@@ -3,6 +3,7 @@
 package endpoint_test
 
 import (
+	"context"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -13,7 +14,7 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 func TestAcrossALink(t *testing.T) {
@@ -50,15 +51,48 @@ func TestAcrossALink(t *testing.T) {
 		}
 	})
 
+	t.Run("that loses much of a long write", func(t *testing.T) {
+		near := near
+		near.KeepAlive = endpoint.KeepAlive{Idle: 100 * time.Millisecond, Interval: 200 * time.Millisecond}
+		a, b, err := dial(enginetest.Context(t), near, l)
+		require.NoError(t, err)
+		want, target := pattern(1, 256<<10), make([]byte, 256<<10)
+		source, remote := registered(t, closeLater(t, a), want), export(t, closeLater(t, b), target)
+		link.SetLoss(15)
+		defer link.SetLoss(0)
+		began := time.Now()
+		_, err = a.Do(enginetest.Context(t), endpoint.Write(source, remote))
+		require.NoError(t, err, "a connection that moves data is not dead")
+		t.Log("one request took", time.Since(began), "where the keepalive allows a silence of 500ms")
+		requireBytes(t, want, target)
+	})
+
+	t.Run("that is cut under a read with a deadline", func(t *testing.T) {
+		near := near
+		near.AckTimeout = 0
+		a, b, err := dial(enginetest.Context(t), near, l)
+		require.NoError(t, err)
+		remote, mine := export(t, closeLater(t, b), pattern(1, large)), make([]byte, large)
+		link.SetLoss(100)
+		defer link.SetLoss(0)
+		ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+		defer cancel()
+		require.ErrorIs(t, closeLater(t, a).Read(ctx, mine, remote), context.DeadlineExceeded)
+		link.SetLoss(0)
+		await(t, a, func(s endpoint.State) bool { return s.Transmits == 0 })
+		requireAlive(t, a, b)
+		requireBytes(t, make([]byte, large), mine)
+	})
+
 	t.Run("whose far host dies", func(t *testing.T) {
 		near.KeepAlive = endpoint.KeepAlive{Idle: 50 * time.Millisecond, Interval: 500 * time.Millisecond}
-		a, b, err := dial(linktest.Context(t), near, l)
+		a, b, err := dial(enginetest.Context(t), near, l)
 		require.NoError(t, err)
 		closeLater(t, a)
 		closeLater(t, b)
 		link.SetLoss(100)
 		defer link.SetLoss(0)
-		_, err = a.Recv(linktest.Context(t), nil)
+		_, err = a.Recv(enginetest.Context(t), nil)
 		require.ErrorIs(t, err, syscall.ETIMEDOUT)
 	})
 }
@@ -67,7 +101,7 @@ func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
 	exchange := func(size int) {
 		a, b := pair(t)
 		want := pattern(1, size)
-		sent := start(func() error { return a.Send(linktest.Context(t), want) })
+		sent := start(func() error { return a.Send(enginetest.Context(t), want) })
 		requireMessage(t, b, want)
 		require.NoError(t, <-sent)
 		require.NoError(t, a.Close())
@@ -78,13 +112,6 @@ func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
 	exchange(8<<20 + 1)
 	before.CMIDs++ // the listener, which closes with the test
 	testbed.AwaitResources(t, testbed.Device, before)
-}
-
-func TestReadOnSoftRoCEIsConfirmedByALaterRequest(t *testing.T) {
-	testbed.RequireVM(t)
-	a, b := pairOf(t, endpoint.Config{}, endpoint.Config{})
-	require.NoError(t, a.Read(linktest.Context(t), []byte{0}, export(t, b, []byte{1})))
-	require.EqualValues(t, 2, endpoint.StateOf(a).Requests)
 }
 
 func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
@@ -100,7 +127,7 @@ func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, a.Post(1, endpoint.Send(pool.All())))
 	await(t, b, hasOffer)
-	require.Error(t, pool.Close(), "the window holds it")
+	require.NoError(t, b.Read(t.Context(), []byte{0}, endpoint.StateOf(b).Offers[0]), "through the window")
 	require.NoError(t, a.Close())
 	require.Error(t, next(t, q).Err)
 	require.NoError(t, pool.Close())

@@ -14,23 +14,23 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 func resolve(t *testing.T, cfg endpoint.Config, l *endpoint.Listener) *endpoint.Endpoint {
-	e, err := patient(cfg).Resolve(linktest.Context(t), l.Addr().String())
+	e, err := patient(cfg).Resolve(enginetest.Context(t), l.Addr().String())
 	require.NoError(t, err)
 	return closeLater(t, e)
 }
 
 func request(t *testing.T, l *endpoint.Listener) *endpoint.Endpoint {
-	e, err := l.Next(linktest.Context(t))
+	e, err := l.Next(enginetest.Context(t))
 	require.NoError(t, err)
 	return closeLater(t, e)
 }
 
 func TestDataOfConnectAcceptAndRejectKeepsItsLength(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	for _, data := range []func(limit int) []byte{
 		func(int) []byte { return []byte{} },
 		func(int) []byte { return []byte{1, 0, 0} },
@@ -61,7 +61,7 @@ func TestDataOfConnectAcceptAndRejectKeepsItsLength(t *testing.T) {
 }
 
 func TestClosedRequestsAndListenersRefuse(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	dial := func() error { _, err := endpoint.Dial(ctx, l.Addr().String()); return err }
 	dialed := start(dial)
 	require.NoError(t, request(t, l).Close())
@@ -80,13 +80,13 @@ func TestAcceptPassesOverAPeerThatGaveUp(t *testing.T) {
 	_, err := endpoint.Dial(ctx, l.Addr().String())
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 
-	a, b, err := dial(linktest.Context(t), endpoint.Config{}, l)
+	a, b, err := dial(enginetest.Context(t), endpoint.Config{}, l)
 	require.NoError(t, err)
 	requireAlive(t, closeLater(t, a), closeLater(t, b))
 }
 
 func TestCallsInTheWrongPhaseAreRefused(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	e, q := resolve(t, endpoint.Config{}, l), new(endpoint.CompletionQueue)
 	wrong := func(err error, remedy string) {
 		t.Helper()
@@ -138,7 +138,7 @@ func TestCallsInTheWrongPhaseAreRefused(t *testing.T) {
 }
 
 func TestShuttingDownEarlySucceeds(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	require.NoError(t, resolve(t, endpoint.Config{}, l).Shutdown(ctx))
 
 	cfg, q := queued(endpoint.Config{})
@@ -154,7 +154,7 @@ func TestShuttingDownEarlySucceeds(t *testing.T) {
 
 func TestEventsTellAConnectionsLife(t *testing.T) {
 	var serverEvents, clientEvents endpoint.EventQueue
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{Bindings: endpoint.Bindings{Events: &serverEvents}})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{Bindings: endpoint.Bindings{Events: &serverEvents}})
 	require.NoError(t, l.Bind(&serverEvents))
 	_, err := l.Next(ctx)
 	require.ErrorIs(t, err, endpoint.ErrWrongPhase)
@@ -194,14 +194,14 @@ func TestEventsTellAConnectionsLife(t *testing.T) {
 	require.ErrorContains(t, nextEvent(t, &clientEvents, endpoint.EventError).Err, `"no"`)
 
 	ask()
-	require.Eventually(t, func() bool { return endpoint.Waiting(&serverEvents) == 1 }, linktest.Patience, time.Millisecond)
+	require.Eventually(t, func() bool { return endpoint.Waiting(&serverEvents) == 1 }, enginetest.Patience, time.Millisecond)
 	require.NoError(t, l.Close())
 	require.Zero(t, endpoint.Waiting(&serverEvents))
 	require.ErrorIs(t, nextEvent(t, &clientEvents, endpoint.EventError).Err, syscall.ECONNREFUSED)
 }
 
 func TestCloseDeliversWhatWasSentAndCancelsWhatWaits(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	waiting := start(func() error { _, err := a.Recv(ctx, nil); return err })
@@ -236,7 +236,7 @@ func TestCloseIsBoundedAndTellsOfWhatWasNotTaken(t *testing.T) {
 }
 
 func TestPeersShutdownFailsASendThatItWillNotTake(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	a, b := pair(t)
 	sent := start(func() error { return a.Send(ctx, pattern(1, large)) })
 	await(t, b, hasOffer)
@@ -252,11 +252,12 @@ func TestWrongConfigIsRefused(t *testing.T) {
 		"EagerLimit":     {EagerLimit: 2 << 20},
 		"RecvBuffer":     {RecvBuffer: eager},
 		"Frames":         {Frames: 256},
+		"Polling":        {Polling: 9},
 		"Linger":         {Linger: new(-time.Second)},
 		"CancelTimeout":  {CancelTimeout: -1},
 		"Idle":           {KeepAlive: endpoint.KeepAlive{Idle: -1}},
 	} {
-		_, err := cfg.Listen(t.Context(), linktest.Address(t))
+		_, err := cfg.Listen(t.Context(), enginetest.Address(t))
 		require.ErrorContains(t, err, field)
 	}
 }
@@ -267,8 +268,8 @@ func TestPeersShutdownFailsANoticeThatHasNoRoom(t *testing.T) {
 	for range 257 {
 		require.NoError(t, a.Post(0, endpoint.WriteBlocks(nil).Notify(1)))
 	}
-	require.NoError(t, b.Shutdown(linktest.Context(t)))
-	require.ErrorIs(t, writes.Wait(linktest.Context(t), 257), endpoint.ErrShutdown)
+	require.NoError(t, b.Shutdown(enginetest.Context(t)))
+	require.ErrorIs(t, writes.Wait(enginetest.Context(t), 257), endpoint.ErrShutdown)
 }
 
 func TestSidesThatBothCloseDoNotWaitForEachOthersReceives(t *testing.T) {
@@ -294,8 +295,8 @@ func TestSidesThatBothCloseDoNotWaitForEachOthersReceives(t *testing.T) {
 }
 
 func TestPeerThatAnswersInAnotherProtocolIsShutOut(t *testing.T) {
-	ctx := linktest.Context(t)
-	l, err := cm.Listen(linktest.Address(t))
+	ctx := enginetest.Context(t)
+	l, err := cm.Listen(enginetest.Address(t))
 	require.NoError(t, err)
 	defer l.Close()
 	e, err := endpoint.Config{}.Resolve(ctx, l.Addr().String())
@@ -307,18 +308,13 @@ func TestPeerThatAnswersInAnotherProtocolIsShutOut(t *testing.T) {
 	defer id.Close()
 	require.NoError(t, id.Accept(ctx, cm.Params{}))
 	require.ErrorIs(t, <-connected, endpoint.ErrProtocol)
-	require.Eventually(t, func() bool { return id.Err() != nil }, linktest.Patience, time.Millisecond)
+	require.Eventually(t, func() bool { return id.Err() != nil }, enginetest.Patience, time.Millisecond)
 }
 
 func TestListenersCloseEndsAnAcceptInMidHandshake(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	accepted := start(func() error { _, err := l.Accept(ctx); return err })
-	id, err := cm.Config{}.Resolve(ctx, l.Addr().String())
-	require.NoError(t, err)
-	defer id.Close()
-	// With a QP number of its own, the id leaves the last word to a call of Establish.
-	hello := []byte{'S', 'E', 'P', 1, 0, 4, 0, 0, 64, 0, 1, 0, 0, 0, 1, 0}
-	require.NoError(t, id.Connect(ctx, cm.Params{}.PrivateData(hello).QPNum(77)))
+	dialWithoutConfirming(t, l)
 	require.NoError(t, l.Close())
 	require.ErrorIs(t, <-accepted, net.ErrClosed)
 	require.NoError(t, ctx.Err())

@@ -8,13 +8,14 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link"
+	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 // Listener gives connection requests. All its methods may be called concurrently.
 type Listener struct {
-	link *link.Listener
-	cfg  Config
+	requests *engine.Listener
+	acceptor *engine.Acceptor[*Endpoint]
+	cfg      Config
 
 	mu      sync.Mutex
 	bound   bool
@@ -35,77 +36,97 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
-	l, err := link.Listen(ctx, c.link(), address)
+	requests, err := engine.Listen(ctx, c.engine(), address)
 	if err != nil {
 		return nil, err
 	}
-	life, end := context.WithCancel(context.Background())
-	return &Listener{link: l, cfg: c, life: life, end: end}, nil
+	l := &Listener{requests: requests, cfg: c}
+	l.acceptor = engine.NewAcceptor(requests, engine.Protocol[*Endpoint]{Handshake: l.shakeHands, Discard: discard})
+	l.life, l.end = context.WithCancel(context.Background())
+	return l, nil
 }
 
 // Addr returns the address that the listener is bound to.
-func (l *Listener) Addr() netip.AddrPort { return l.link.Addr() }
+func (l *Listener) Addr() netip.AddrPort { return l.requests.Addr() }
 
 // Err returns why the listener has ended, or nil. While it is nil, a call that failed can be repeated.
-func (l *Listener) Err() error { return l.link.Err() }
+func (l *Listener) Err() error { return l.requests.Err() }
 
-// Accept waits for a request, and accepts it with no data. It passes over a handshake that
-// fails, which any peer can cause. To see why one fails, or to keep a slow peer from holding up
-// the others, call Next, and Endpoint.Accept on a goroutine of its own.
+// Accept waits for a connection, which it accepts with no data. Handshakes run concurrently, so a
+// slow dialer holds up no other, and one that fails is logged and passed over. If a dialer has to
+// be refused for a failure of this side's, such as a want of locked memory, both are told; Err is
+// then nil, and the listener still works.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
-	for {
-		e, err := l.Next(ctx)
-		if err != nil {
-			return nil, err
-		}
-		if err := e.Enable(); err != nil && !e.link.PeerLeft() {
-			_ = e.Close() // the first error says more
-			return nil, err
-		}
-		if l.accept(ctx, e) == nil {
-			return e, nil
-		}
-		_ = e.Close() // there is nobody to tell
+	if err := l.needUnbound(); err != nil {
+		return nil, err
 	}
+	return l.acceptor.Accept(ctx)
 }
 
-// accept gives the handshake up when the listener is closed.
-func (l *Listener) accept(ctx context.Context, e *Endpoint) error {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(l.life, cancel)()
-	return e.Accept(ctx, nil)
+func (l *Listener) shakeHands(ctx context.Context, request *engine.Conn) (*Endpoint, error) {
+	e, err := l.endpointFor(request)
+	if err != nil {
+		return nil, err
+	}
+	if err := e.Accept(ctx, nil); err != nil {
+		_ = e.Close() // the first error says more
+		return nil, err
+	}
+	return e, nil
+}
+
+// discard breaks a connection that Accept never gave out, so that its dialer sees no orderly end.
+func discard(e *Endpoint) {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	_, _ = e.Shutdown(ctx), e.Close() // there is nobody to tell
 }
 
 // Next waits for a request, and returns its endpoint to Accept, Reject or Close. That has its
 // addresses and PeerData, and lives on when the listener is closed. Peers that speak another
 // protocol are rejected, and passed over.
 func (l *Listener) Next(ctx context.Context) (*Endpoint, error) {
-	l.mu.Lock()
-	bound := l.bound
-	l.mu.Unlock()
-	if bound {
-		return nil, errors.Wrap(ErrWrongPhase, "the listener's requests go to its event queue; take them from there")
+	if err := l.needUnbound(); err != nil {
+		return nil, err
 	}
 	for {
-		if e, err := l.next(ctx); !errors.Is(err, ErrProtocol) {
+		e, err := l.next(ctx)
+		if !errors.Is(err, ErrProtocol) {
 			return e, err
+		}
+		if l.cfg.Logger != nil {
+			l.cfg.Logger.InfoContext(ctx, "RDMA connection rejected", "local", l.Addr().String(), "error", err.Error())
 		}
 	}
 }
 
+func (l *Listener) needUnbound() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.bound {
+		return errors.Wrap(ErrWrongPhase, "the listener's requests go to its event queue; take them from there")
+	}
+	return nil
+}
+
 func (l *Listener) next(ctx context.Context) (*Endpoint, error) {
-	conn, err := l.link.Next(ctx)
+	request, err := l.requests.Next(ctx)
 	if err != nil {
 		return nil, err
 	}
-	e := newEndpoint(conn, l.cfg)
-	e.requested = true
-	if e.peer, e.peerData, err = parseHello(conn.Peer().PrivateData); err != nil {
-		err = errors.Wrapf(err, "request from %v", conn.RemoteAddr())
-		_ = conn.Reject(encodeRejection(nil)) // which tells our version, if the peer is still there
+	return l.endpointFor(request)
+}
+
+// endpointFor makes the endpoint of a request, or rejects a dialer that speaks something else.
+func (l *Listener) endpointFor(request *engine.Conn) (*Endpoint, error) {
+	peer, data, err := parseHello(request.Peer().PrivateData)
+	if err != nil {
+		err = errors.Wrapf(err, "request from %v", request.RemoteAddr())
+		_ = request.Reject(encodeRejection(nil)) // which tells our version, if the peer is still there
 		return nil, err
 	}
+	e := newEndpoint(request, l.cfg)
+	e.requested, e.peer, e.peerData = true, peer, data
 	return e, nil
 }
 
@@ -133,9 +154,10 @@ func (l *Listener) forwardTo(events *EventQueue) {
 		alive = err == nil || l.Err() == nil
 		event := Event{Type: EventRequest, Listener: l, Endpoint: e, Err: err, taken: make(chan struct{})}
 		if err != nil {
-			if event.Type = EventError; l.life.Err() != nil {
+			if l.life.Err() != nil {
 				return
 			}
+			event.Type = EventError
 		}
 		events.put(event)
 		select {
@@ -158,5 +180,5 @@ func (l *Listener) Close() error {
 	l.end()
 	l.mu.Unlock()
 	defer l.forward.Wait()
-	return l.link.Close()
+	return l.acceptor.Close()
 }

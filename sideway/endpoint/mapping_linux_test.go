@@ -8,7 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 func addressSpace(t *testing.T) int {
@@ -21,11 +21,11 @@ func addressSpace(t *testing.T) int {
 }
 
 func TestClosedEndpointsGiveTheirAddressSpaceBack(t *testing.T) {
-	if !linktest.OnSoft() {
+	if !enginetest.OnSoft() {
 		t.Skip("other devices would lock more memory than a user may")
 	}
 	const connections, limit = 60, 1 << 20
-	ctx, cfg := linktest.Context(t), endpoint.Config{EagerLimit: limit}
+	ctx, cfg := enginetest.Context(t), endpoint.Config{EagerLimit: limit}
 	l, message := listen(t, cfg), make([]byte, limit)
 	before := addressSpace(t)
 	for range connections {

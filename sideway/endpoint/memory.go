@@ -2,7 +2,7 @@ package endpoint
 
 import (
 	"cmp"
-	"fmt"
+	"math"
 	"slices"
 	"sync"
 
@@ -29,7 +29,7 @@ func (e *Endpoint) Register(p []byte) (*sideway.MR, error) {
 
 // Export is Register that also opens p to the peer, with sideway.RemoteRead, sideway.RemoteWrite
 // or both. With RemoteRead alone p may be read-only, such as a mapped file. Send the peer the
-// region's Remote. Closing the region revokes it.
+// region's Remote. Closing the region revokes it. To open memory for a short while, Grant is cheaper.
 func (e *Endpoint) Export(p []byte, access sideway.Access) (*sideway.MR, error) {
 	if access == 0 || access&^(sideway.RemoteRead|sideway.RemoteWrite) != 0 {
 		return nil, errors.Errorf("cannot export with access %v; give RemoteRead, RemoteWrite or both", access)
@@ -48,35 +48,44 @@ func (e *Endpoint) bufferAccess() sideway.Access {
 	return sideway.LocalWrite
 }
 
+// newRegion registers memory for the caller, and keeps the region for Close.
 func (e *Endpoint) newRegion(register func() (*sideway.MR, error)) (*sideway.MR, error) {
 	e.setup.RLock()
 	defer e.setup.RUnlock()
-	e.link.Lock()
+	e.conn.Lock()
 	err := e.needPhase("register memory", enabled, ended)
 	if err == nil && (e.pd == nil || e.mem.closed) {
-		err = e.exit.cause()
+		err = e.ending.cause()
 	}
-	e.link.Unlock()
+	e.conn.Unlock()
 	if err != nil {
 		return nil, err
 	}
 	mr, err := register()
+	if err != nil {
+		return nil, err
+	}
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	e.countRegistration(0) // nothing tells when the caller closes it
 	e.mem.keep(mr)
-	return mr, err
+	return mr, nil
 }
 
 // memory is what an endpoint has registered.
 type memory struct {
-	buffers    *bridge.Buffer[*sideway.MR] // the frames, and the bounce buffers
-	useWindows bool
-	windows    []*sideway.MW // that are not bound
-	chores     fifo[*task]
-	running    bool
-	registrar  sync.WaitGroup
+	base    *bridge.Buffer[*sideway.MR] // holds the two base slabs
+	slabs   []*slab                     // grown ones
+	regions []*sideway.MR               // the caller's
+	closed  bool                        // guarded by the endpoint's setup
 
-	mu      sync.Mutex
-	regions []*sideway.MR
-	closed  bool // guarded by the endpoint's setup
+	maxBind      int           // the most bytes that a window can have; 0 if windows are not used
+	offerWindows []*sideway.MW // that are free for large messages
+	outOfWindows bool          // the device has refused one, so large messages make do with those
+
+	jobs      fifo[job]
+	running   bool
+	registrar sync.WaitGroup
 }
 
 // trustsWindows reports whether a window confines a peer to its range, and survives packet loss.
@@ -84,13 +93,20 @@ var trustsWindows = func(dev *sideway.Device) bool {
 	return dev.Attributes().Features.MemoryWindows && !bridge.QuirksOf(dev).LooseWindows
 }
 
+// maxBindOf returns the most bytes that one of the device's windows can have, or 0 for no windows.
+func maxBindOf(dev *sideway.Device) int {
+	if !trustsWindows(dev) {
+		return 0
+	}
+	return int(min(cmp.Or(bridge.QuirksOf(dev).MaxBindLength, math.MaxInt), math.MaxInt))
+}
+
+func (e *Endpoint) suitsWindow(b sideway.Buffer) bool {
+	return b.MR() != nil && b.MR().Access()&sideway.WindowBind != 0 && b.Len() <= e.mem.maxBind
+}
+
 // keep notes a region for close, and forgets those that the caller has closed.
 func (m *memory) keep(mr *sideway.MR) {
-	if mr == nil {
-		return
-	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
 	if len(m.regions) == cap(m.regions) {
 		m.regions = slices.DeleteFunc(m.regions, func(mr *sideway.MR) bool { return mr.All().Err() != nil })
 		m.regions = slices.Grow(m.regions, len(m.regions))
@@ -98,126 +114,127 @@ func (m *memory) keep(mr *sideway.MR) {
 	m.regions = append(m.regions, mr)
 }
 
-func (m *memory) close() (err error) {
+// closeMemory frees what the endpoint has registered, once its QP is closed and the registrar has ended.
+func (e *Endpoint) closeMemory() (err error) {
+	m := &e.mem
+	e.conn.Lock()
 	m.closed = true
-	for _, mw := range m.windows {
+	windows := append(e.grants.takeWindows(), m.offerWindows...)
+	base, slabs, regions := m.base, m.slabs, m.regions
+	m.base, m.slabs, m.regions, m.offerWindows = nil, nil, nil, nil
+	e.conn.Unlock()
+	for _, mw := range windows {
 		err = cmp.Or(err, mw.Close())
 	}
-	for _, mr := range m.regions {
+	for _, mr := range regions {
 		err = cmp.Or(err, mr.Close())
 	}
-	return cmp.Or(err, m.buffers.Close())
-}
-
-func (e *Endpoint) suitsWindow(t *task) bool {
-	return e.mem.useWindows && t.kind == KindSend && t.buffer.MR() != nil && t.buffer.MR().Access()&sideway.WindowBind != 0
-}
-
-// lendWindow gives a large send a window that is at hand, if it can use one.
-func (e *Endpoint) lendWindow(t *task) bool {
-	last := len(e.mem.windows) - 1
-	if last < 0 || !e.suitsWindow(t) {
-		return false
+	for _, s := range slabs {
+		err = cmp.Or(err, s.close())
 	}
-	t.window, e.mem.windows = e.mem.windows[last], e.mem.windows[:last]
-	return true
+	return cmp.Or(err, base.Close())
 }
 
-// returnLoans takes back the window and the bounce buffer of a task that has ended.
-func (e *Endpoint) returnLoans(t *task) {
-	if t.window != nil {
-		e.mem.windows = append(e.mem.windows, t.window)
-	}
-	e.returnBounce(t)
+// job is work for the registrar. Registering and releasing memory are slow calls to the kernel, so
+// a goroutine makes them one after the other, outside the lock, while the connection goes on.
+type job struct {
+	slow func() // runs without the lock
+	then func() // runs after that, with it
 }
 
-func (e *Endpoint) returnBounce(t *task) {
-	if t.bounce.MR() != nil {
-		if t.kind == KindRead && t.err == nil {
-			copy(t.bytes, t.bounce.Bytes())
-		}
-		e.rma.bounce, t.bounce = append(e.rma.bounce, t.bounce), sideway.Buffer{}
-	}
-}
-
-// askRegistrar has a task's memory registered or, if it is, released. Those are slow calls to the
-// kernel, so a goroutine makes them outside the lock, while the connection goes on.
-func (e *Endpoint) askRegistrar(t *task) {
+func (e *Endpoint) offload(slow, then func()) {
 	m := &e.mem
-	t.busy = true
-	if m.chores.push(t); !m.running {
+	m.jobs.push(job{slow, then})
+	if !m.running {
 		m.running = true
 		m.registrar.Go(e.runRegistrar)
 	}
 }
 
 func (e *Endpoint) runRegistrar() {
-	e.link.Lock()
-	defer e.link.Unlock()
-	for e.mem.chores.count > 0 {
-		if t := e.mem.chores.pop(); t.decided {
-			e.deregister(t)
-		} else {
-			e.register(t)
-		}
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	for e.mem.jobs.count > 0 {
+		j := e.mem.jobs.pop()
+		e.conn.Unlock()
+		j.slow()
+		e.conn.Lock()
+		j.then()
 		e.advance()
 	}
 	e.mem.running = false
 }
 
-func (e *Endpoint) register(t *task) {
-	p, access, tryWindow := t.bytes, sideway.LocalWrite, e.suitsWindow(t)
-	switch t.kind {
-	case KindSend:
-		access = sideway.RemoteRead
-	case KindWrite:
-		access = 0
-	}
-	var mr *sideway.MR
-	var mw *sideway.MW
-	var err error
-	e.link.Unlock()
-	if t.allocates {
-		p = make([]byte, t.size)
-	}
-	if tryWindow {
-		mw, _ = e.pd.AllocMW() // a registration does as well
-	}
-	if mw == nil {
-		if mr, err = e.pd.RegisterMR(p[:t.size], access); err != nil {
-			err = fmt.Errorf("cannot %v %d bytes that are not registered: %w", t.kind, t.size, err)
+// offloadFor is offload for a task, which cannot end meanwhile.
+func (e *Endpoint) offloadFor(t *task, slow, then func()) {
+	t.withRegistrar = true
+	e.offload(slow, func() {
+		t.withRegistrar = false
+		then()
+		if t.state == taskReleasing {
+			e.release(t)
 		}
-	}
-	e.link.Lock()
+	})
+}
 
-	if t.bytes, t.temp, t.window, t.busy = p, mr, mw, false; mr != nil {
-		t.buffer = mr.All()
-	}
-	switch {
-	case t.decided:
-		e.settle(t)
-	case t.matched:
-		e.claimed(t, err)
-	case err != nil:
-		e.fail(t, err)
-	}
+// register has a task's bytes registered. If that fails for any reason, the task copies them.
+func (e *Endpoint) register(t *task, access sideway.Access) {
+	var mr *sideway.MR
+	p := t.bytes[:t.size]
+	e.offloadFor(t, func() {
+		if !lockedMemory.take(len(p)) {
+			return
+		}
+		mr, _ = e.pd.RegisterMR(p, access)
+		if mr == nil {
+			lockedMemory.give(len(p))
+		}
+	}, func() {
+		t.route = routeCopied
+		if mr != nil {
+			t.route, t.temporary, t.buffer = routeInPlace, mr, mr.All()
+			e.countRegistration(len(p))
+		}
+		if t.kind == KindRecv && t.state != taskReleasing {
+			e.fetch(t)
+		}
+	})
 }
 
 // deregister closes a task's temporary region, or a window whose invalidation was flushed or
 // never posted.
 func (e *Endpoint) deregister(t *task) {
 	var err error
-	e.link.Unlock()
-	if t.temp != nil {
-		err = t.temp.Close()
-	} else if t.window != nil {
-		err = t.window.Close()
-	}
-	e.link.Lock()
-	if err != nil {
-		e.link.Fail(err) // the key lives on, so the peer must not
-		t.err = err
-	}
-	t.temp, t.window, t.bound, t.busy = nil, nil, false, false
-	e.settle(t)
+	mr, mw := t.temporary, t.window
+	e.offloadFor(t, func() {
+		if mr == nil {
+			err = mw.Close()
+			return
+		}
+		err = mr.Close()
+		lockedMemory.give(mr.Len())
+	}, func() {
+		if err != nil {
+			e.conn.Fail(err) // the key lives on, so the connection must not
+			t.err = err
+		}
+		if mr != nil {
+			e.countRelease(mr.Len())
+		}
+		t.temporary, t.window = nil, nil
+	})
+}
+
+// allocOfferWindow has a window made for a large message that has found none free.
+func (e *Endpoint) allocOfferWindow(t *task) {
+	var mw *sideway.MW
+	e.offloadFor(t, func() {
+		mw, _ = e.pd.AllocMW() // the message can do without
+	}, func() {
+		if mw == nil {
+			e.mem.outOfWindows = true
+		} else {
+			e.mem.offerWindows = append(e.mem.offerWindows, mw)
+		}
+	})
 }

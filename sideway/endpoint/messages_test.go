@@ -17,7 +17,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 var huge = flag.Bool("huge", false, "send a message of the default limit, which takes 2 GiB of memory")
@@ -29,13 +29,13 @@ func TestMessageOfTheLimitArrives(t *testing.T) {
 	}
 	a, b := pairOf(t, cfg, cfg)
 	want := pattern(1, a.MaxMessageSize())
-	sent := start(func() error { return a.Send(linktest.Context(t), want) })
+	sent := start(func() error { return a.Send(enginetest.Context(t), want) })
 	requireMessage(t, b, want)
 	require.NoError(t, <-sent)
 }
 
 func TestSmallMessagesAllocateNothing(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, cfg)
 	p, done := make([]byte, 64), make([]endpoint.Completion, 1)
@@ -56,7 +56,7 @@ func TestSmallMessagesAllocateNothing(t *testing.T) {
 func TestCreditsRideOnTheMessagesOfARally(t *testing.T) {
 	const rounds = 100
 	for _, frames := range []int{4, 5, 6, 7, 16, 255} {
-		ctx, cfg, p := linktest.Context(t), endpoint.Config{Frames: frames, EagerLimit: 64}, make([]byte, 8)
+		ctx, cfg, p := enginetest.Context(t), endpoint.Config{Frames: frames, EagerLimit: 64}, make([]byte, 8)
 		a, b := pairOf(t, cfg, cfg)
 		echoed := start(func() (err error) {
 			for i, p := 0, make([]byte, len(p)); i < rounds && err == nil; i++ {
@@ -80,7 +80,7 @@ func TestCreditsRideOnTheMessagesOfARally(t *testing.T) {
 
 func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
 	const window, size, count = 8 << 10, 1020, 40
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	var sends endpoint.Counter
 	cfg := endpoint.Config{EagerLimit: 1024, RecvBuffer: window, Frames: 4, Bindings: endpoint.Bindings{Sends: &sends}}
 	a, b := pairOf(t, cfg, cfg)
@@ -91,7 +91,7 @@ func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
 		}
 	}
 	for i, e := range ends {
-		await(t, e, func(s endpoint.State) bool { return s.Backlog == window })
+		await(t, e, func(s endpoint.State) bool { return s.Backlog == window/(size+4) })
 		_, err := ends[1-i].Do(ctx, endpoint.Write([]byte{1}, export(t, e, []byte{0})).Notify(7))
 		require.NoError(t, err)
 		value, err := e.RecvNotice(ctx)
@@ -110,7 +110,7 @@ func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
 
 func TestManyGoroutinesShareAnEndpoint(t *testing.T) {
 	const senders, count = 16, 100
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	a, b := pair(t)
 	var g errgroup.Group
 	for _, e := range []*endpoint.Endpoint{a, b} {
@@ -155,7 +155,7 @@ func TestMoreLargeMessagesThanSlotsWaitTheirTurn(t *testing.T) {
 }
 
 func TestNoticesAreBoundedAndKeepTheirOrder(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	var writes endpoint.Counter
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, endpoint.Config{Bindings: endpoint.Bindings{Writes: &writes}}, cfg)
@@ -178,7 +178,7 @@ func TestNoticesAreBoundedAndKeepTheirOrder(t *testing.T) {
 }
 
 func TestCountersCountEachKind(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	var sends, recvs, reads, writes endpoint.Counter
 	cfg := endpoint.Config{Bindings: endpoint.Bindings{Sends: &sends, Recvs: &recvs, Reads: &reads, Writes: &writes}}
 	a, b := pairOf(t, cfg, cfg)
@@ -220,7 +220,7 @@ func TestDeadlinesThatRaceWithMessagesLoseNone(t *testing.T) {
 		for wait := time.Microsecond; ; wait += wait / 2 {
 			ctx, cancel := context.WithTimeout(t.Context(), wait)
 			err := call(ctx)
-			if cancel(); !errors.Is(err, context.DeadlineExceeded) || wait > linktest.Patience {
+			if cancel(); !errors.Is(err, context.DeadlineExceeded) || wait > enginetest.Patience {
 				return err
 			}
 		}
@@ -240,7 +240,7 @@ func TestDeadlinesThatRaceWithMessagesLoseNone(t *testing.T) {
 }
 
 func TestWrongOperationsAreRefusedAndTheConnectionGoesOn(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	a, b := pairOf(t, endpoint.Config{}, endpoint.Config{MaxMessageSize: large})
 	require.Equal(t, large, a.MaxMessageSize())
 	require.ErrorIs(t, a.Send(ctx, make([]byte, large+1)), endpoint.ErrTooLarge)
@@ -274,7 +274,7 @@ func TestWrongOperationsAreRefusedAndTheConnectionGoesOn(t *testing.T) {
 }
 
 func TestPeerReachesOnlyWhatWasExportedToIt(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	connect := func() (a, b *endpoint.Endpoint) {
 		a, b, err := dial(ctx, endpoint.Config{}, l)
 		require.NoError(t, err)
@@ -299,7 +299,7 @@ func TestPeerReachesOnlyWhatWasExportedToIt(t *testing.T) {
 
 func requireUnreachable(t *testing.T, e *endpoint.Endpoint, remote sideway.RemoteBuffer, name string) {
 	got := []byte{0}
-	require.ErrorIs(t, e.Read(linktest.Context(t), got, remote), syscall.ECONNRESET, name)
+	require.ErrorIs(t, e.Read(enginetest.Context(t), got, remote), syscall.ECONNRESET, name)
 	require.Zero(t, got[0], name)
 }
 
@@ -308,13 +308,13 @@ func TestKeyOfALargeMessageDiesWithTheTransfer(t *testing.T) {
 	for windows, name := range []string{"temporary registration", "window"} {
 		cfg, q := queued(endpoint.Config{})
 		a, b := pairOf(t, cfg, endpoint.Config{})
-		want := pattern(1, large)
-		op := []endpoint.Op{endpoint.Send(want), endpoint.Send(registered(t, a, want))}[windows]
+		want := pattern(1, []int{inPlace, large}[windows])
+		op := []endpoint.Op{endpoint.Send(want), endpoint.Send(whole(t, a, want))}[windows]
 		var key sideway.RemoteBuffer
 		for range 3 {
 			require.NoError(t, a.Post(1, op))
 			key = await(t, b, hasOffer).Offers[0]
-			require.NoError(t, b.Read(linktest.Context(t), []byte{0}, key))
+			require.NoError(t, b.Read(enginetest.Context(t), []byte{0}, key))
 			requireMessage(t, b, want)
 			require.NoError(t, next(t, q).Err)
 		}
@@ -325,7 +325,7 @@ func TestKeyOfALargeMessageDiesWithTheTransfer(t *testing.T) {
 
 func TestSharedReceiverServesManyEndpoints(t *testing.T) {
 	const peers, count = 3, 10
-	ctx, q := linktest.Context(t), new(endpoint.CompletionQueue)
+	ctx, q := enginetest.Context(t), new(endpoint.CompletionQueue)
 	shared := endpoint.NewSharedReceiver(q)
 	l := listen(t, endpoint.Config{Bindings: endpoint.Bindings{Shared: shared}})
 	message := func(i uint16) []byte {
@@ -348,7 +348,7 @@ func TestSharedReceiverServesManyEndpoints(t *testing.T) {
 	_, err := server.Recv(ctx, nil)
 	require.ErrorContains(t, err, "SharedReceiver")
 
-	// One endpoint's buffer serves the others too, through a registration.
+	// One endpoint's buffer serves the others too.
 	buf := registered(t, server, make([]byte, large))
 	for i := range peers * count {
 		var done endpoint.Completion
@@ -379,7 +379,7 @@ func TestSharedReceiverServesManyEndpoints(t *testing.T) {
 }
 
 func TestNoticesComeBeforeTheEnd(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	a, b := pair(t)
 	_, err := a.Do(ctx, endpoint.WriteBlocks(nil).Notify(5))
 	require.NoError(t, errors.Join(err, a.Close()))
@@ -397,7 +397,7 @@ func TestNoticeOfAnEmptyWriteWaitsForTheWritesBeforeIt(t *testing.T) {
 	require.NoError(t, a.Post(1, endpoint.Write(pattern(1, large), export(t, b, target)).Notify(1)))
 	require.NoError(t, a.Post(2, endpoint.WriteBlocks(nil).Notify(2)))
 	for _, want := range []uint64{1, 2} {
-		value, err := b.RecvNotice(linktest.Context(t))
+		value, err := b.RecvNotice(enginetest.Context(t))
 		require.NoError(t, err)
 		require.Equal(t, want, value)
 	}

@@ -3,6 +3,8 @@ package endpoint
 import (
 	"errors"
 	"fmt"
+	"runtime/debug"
+	"syscall"
 
 	"github.com/rdma/rdma/sideway"
 )
@@ -28,9 +30,10 @@ func (k Kind) String() string {
 
 func (k Kind) receives() bool { return k == KindRecv || k == KindNotice }
 
-// Memory is what an operation takes its bytes from, or leaves them in. A large []byte is
-// registered for the length of the operation, which costs two system calls. A Buffer, from
-// Endpoint.Alloc or Endpoint.Register, spares them.
+// Memory is what an operation takes its bytes from, or leaves them in. A []byte is copied through
+// the endpoint's own buffers or, above 1 MiB and if locked memory allows, registered for the length
+// of the operation. A Buffer, from Endpoint.Alloc or Endpoint.Register, needs neither in a read or
+// write, or in a message above 32 KiB.
 type Memory interface{ []byte | sideway.Buffer }
 
 // Op describes an operation, for Endpoint.Do or Endpoint.Post. It is a value, and can be used
@@ -44,6 +47,7 @@ type Op struct {
 	buffer    sideway.Buffer // if the memory is registered
 	remote    sideway.RemoteBuffer
 	blocks    []Block
+	parts     [][]byte // of a vectored send
 }
 
 // Block is a piece of a vectored read or write: all of Local, and as much from the start of Remote.
@@ -67,8 +71,11 @@ func newOp[M Memory](kind Kind, m M, remote sideway.RemoteBuffer) Op {
 // copied, and above that once the peer has received it.
 func Send[M Memory](message M) Op { return newOp(KindSend, message, sideway.RemoteBuffer{}) }
 
+// SendParts is Send for one message that lies in several slices. It is copied at any size.
+func SendParts(parts ...[]byte) Op { return Op{kind: KindSend, parts: parts} }
+
 // Recv describes the receiving of the next message. If that is too long, the error is a
-// *TruncatedError. If the memory cannot be registered, the message stays for the next receive.
+// *TruncatedError.
 func Recv[M Memory](into M) Op { return newOp(KindRecv, into, sideway.RemoteBuffer{}) }
 
 // Read describes the filling of into from the start of memory that the peer has exported.
@@ -106,7 +113,8 @@ var (
 
 // check returns the size of the operation's memory. With a nil pd, buffers may be of any.
 func (op *Op) check(pd *sideway.PD) (size int, err error) {
-	switch size = len(op.bytes); {
+	size = len(op.bytes)
+	switch {
 	case op.kind == 0:
 		return 0, errZeroOp
 	case op.kind == KindRead || op.kind == KindWrite:
@@ -114,9 +122,13 @@ func (op *Op) check(pd *sideway.PD) (size int, err error) {
 	case op.notifies:
 		err = errNotify
 	case op.buffer != sideway.Buffer{}:
-		if err = op.checkBuffer(op.buffer, pd); err == nil && size != op.buffer.Len() {
+		err = op.checkBuffer(op.buffer, pd)
+		if err == nil && size != op.buffer.Len() {
 			err = errUnchecked
 		}
+	}
+	if err == nil && len(op.bytes) > minEagerLimit && op.buffer.MR() == nil && (op.kind == KindRecv || op.kind == KindRead) {
+		err = checkWritable(&op.bytes[0])
 	}
 	if err != nil {
 		return 0, fmt.Errorf("cannot %v: %w", op.kind, err)
@@ -133,7 +145,8 @@ func (op *Op) checkTransfer(pd *sideway.PD) (size int, err error) {
 		return 0, err
 	}
 	for i, b := range op.blocks {
-		if err = op.checkBuffer(b.Local, pd); err == nil {
+		err = op.checkBuffer(b.Local, pd)
+		if err == nil {
 			err = checkRemote(b.Remote, b.Local.Len())
 		}
 		if err != nil {
@@ -145,8 +158,8 @@ func (op *Op) checkTransfer(pd *sideway.PD) (size int, err error) {
 }
 
 func (op *Op) checkBuffer(b sideway.Buffer, pd *sideway.PD) error {
-	if err := b.Err(); err != nil || b.MR() == nil {
-		return err
+	if b.Err() != nil || b.MR() == nil {
+		return b.Err()
 	}
 	switch {
 	case pd != nil && b.MR().PD() != pd:
@@ -157,9 +170,27 @@ func (op *Op) checkBuffer(b sideway.Buffer, pd *sideway.PD) error {
 	return nil
 }
 
+// checkWritable refuses memory such as a file that is mapped for reading, as registering it would.
+// A copy into it would crash the process, on whichever goroutine polls. It tries only one byte.
+func checkWritable(first *byte) (err error) {
+	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
+	defer func() {
+		if recover() != nil {
+			err = fmt.Errorf("%w: the memory is read-only", syscall.EFAULT)
+		}
+	}()
+	store(first, *first)
+	return nil
+}
+
+// store is not inlined, so that the compiler cannot drop a store that changes nothing.
+//
+//go:noinline
+func store(p *byte, value byte) { *p = value }
+
 func checkRemote(r sideway.RemoteBuffer, size int) error {
-	if err := r.Err(); err != nil || size <= r.Len() {
-		return err
+	if r.Err() != nil || size <= r.Len() {
+		return r.Err()
 	}
 	return fmt.Errorf("the local memory has %d bytes, but the remote buffer only %d", size, r.Len())
 }

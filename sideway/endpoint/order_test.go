@@ -11,11 +11,11 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 func TestWhatIsReceivedBeforeEOFIsAPrefixOfWhatWasSent(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, a.Send(ctx, []byte("first")))
@@ -35,7 +35,7 @@ func TestWhatIsReceivedBeforeEOFIsAPrefixOfWhatWasSent(t *testing.T) {
 }
 
 func TestCanceledSendLeavesTheMessagesBehindIt(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
@@ -49,7 +49,7 @@ func TestCanceledSendLeavesTheMessagesBehindIt(t *testing.T) {
 }
 
 func TestMessageDoesNotOvertakeAnEarlierWrite(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	for _, size := range []int{64 << 10, 5 << 20} {
@@ -63,7 +63,7 @@ func TestMessageDoesNotOvertakeAnEarlierWrite(t *testing.T) {
 }
 
 func TestRevokedKeyAlwaysGivesTheCompletionError(t *testing.T) {
-	ctx, l := linktest.Context(t), listen(t, endpoint.Config{})
+	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	for round := range 20 {
 		a, b, err := dial(ctx, endpoint.Config{}, l)
 		require.NoError(t, err)
@@ -87,7 +87,7 @@ func TestRevokedKeyAlwaysGivesTheCompletionError(t *testing.T) {
 
 // The oldest is the first that a search finds, so it is the measure for the newest.
 func TestCancelFindsTheNewestOperationAsQuicklyAsTheOldest(t *testing.T) {
-	if !linktest.OnSoft() {
+	if !enginetest.OnSoft() {
 		t.Skip("no device takes part in this")
 	}
 	const count = 30000
@@ -112,6 +112,7 @@ func TestCancelFindsTheNewestOperationAsQuicklyAsTheOldest(t *testing.T) {
 			done := make([]endpoint.Completion, count+1)
 			require.Equal(t, count, q.Poll(done))
 			require.Equal(t, id(0), done[0].ID)
+			require.ErrorIs(t, done[0].Err, context.Canceled)
 			return took
 		}
 		oldestFirst := cancelAll(func(i uint64) uint64 { return i })

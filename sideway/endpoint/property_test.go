@@ -15,7 +15,7 @@ import (
 	"pgregory.net/rapid"
 
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 const (
@@ -70,9 +70,9 @@ var steps = rapid.Custom(func(t *rapid.T) Step {
 	if kind == 0 {
 		return Step{Size: rapid.IntRange(0, 4).Draw(t, "ago")}
 	}
-	// The inline limit, half a frame, the eager limit, the window, and one request.
-	edges := []int{1, 244, scriptLimit / 2, scriptLimit, scriptLimit, scriptWindow}
-	if linktest.OnSoft() {
+	// The inline limit, half the eager limit, the eager limit, the window, and one request.
+	edges := []int{1, 176, scriptLimit / 2, scriptLimit, scriptLimit, scriptWindow}
+	if enginetest.OnSoft() {
 		edges = append(edges, pastChunk-1)
 	}
 	size := rapid.SampledFrom(edges).Draw(t, "edge") + rapid.IntRange(-1, 1).Draw(t, "off")

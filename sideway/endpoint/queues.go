@@ -11,20 +11,21 @@ import (
 type mailbox[T any] struct {
 	mu    sync.Mutex
 	items fifo[T]
-	bell  chan struct{} // holds a token while there may be items; nil until somebody waits
+	ready chan struct{} // holds a token while there may be items; nil until somebody waits
 }
 
 func (m *mailbox[T]) put(item T) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	if m.items.push(item); m.items.count == 1 {
-		m.ring()
+	m.items.push(item)
+	if m.items.count == 1 {
+		m.signal()
 	}
 }
 
-func (m *mailbox[T]) ring() {
+func (m *mailbox[T]) signal() {
 	select {
-	case m.bell <- struct{}{}:
+	case m.ready <- struct{}{}:
 	default:
 	}
 }
@@ -37,23 +38,23 @@ func (m *mailbox[T]) take(out []T) (int, <-chan struct{}) {
 	for i := range n {
 		out[i] = m.items.pop()
 	}
-	if m.bell == nil {
-		m.bell = make(chan struct{}, 1)
+	if m.ready == nil {
+		m.ready = make(chan struct{}, 1)
 	}
 	if m.items.count > 0 {
-		m.ring() // for the next waiter
+		m.signal() // for the next waiter
 	}
-	return n, m.bell
+	return n, m.ready
 }
 
 func (m *mailbox[T]) wait(ctx context.Context, out []T) (int, error) {
 	for {
-		n, bell := m.take(out)
+		n, ready := m.take(out)
 		if n > 0 {
 			return n, nil
 		}
 		select {
-		case <-bell:
+		case <-ready:
 		case <-ctx.Done():
 			return 0, ctx.Err()
 		}
@@ -107,13 +108,15 @@ const (
 	EventShutdown
 	// EventError tells of a connection that failed or broke, or of a request that a listener refused.
 	EventError
+	// EventEOF tells that the peer has called CloseSend, once its last message was received.
+	EventEOF
 )
 
 func (t EventType) String() string {
-	if t < EventRequest || t > EventError {
+	if t < EventRequest || t > EventEOF {
 		return fmt.Sprintf("EventType(%d)", uint8(t))
 	}
-	return [...]string{"request", "connected", "shutdown", "error"}[t-EventRequest]
+	return [...]string{"request", "connected", "shutdown", "error", "EOF"}[t-EventRequest]
 }
 
 // Event is something that happened to an endpoint or a listener.

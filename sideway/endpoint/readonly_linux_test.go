@@ -9,7 +9,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
 
 const text = "a constant, which lies in memory that nobody can write, and is too long to be sent eagerly"
@@ -21,18 +21,16 @@ func TestReadOnlyMemoryCanBeExportedForReading(t *testing.T) {
 	mr, err := a.Export(readOnly, sideway.RemoteRead)
 	require.NoError(t, err)
 	got := make([]byte, len(text))
-	require.NoError(t, b.Read(linktest.Context(t), got, mr.Remote()))
+	require.NoError(t, b.Read(enginetest.Context(t), got, mr.Remote()))
 	require.Equal(t, text, string(got))
 }
 
 func TestReadOnlyMemoryCanBeSentAndLosesNoMessage(t *testing.T) {
-	ctx := linktest.Context(t)
+	ctx := enginetest.Context(t)
 	a, b := pairOf(t, endpoint.Config{EagerLimit: 64}, endpoint.Config{})
 	sent := start(func() error { return a.Send(ctx, readOnly) })
-	if !linktest.OnSoft() { // which does not look at a page's rights
-		_, err := b.Recv(ctx, readOnly)
-		require.ErrorIs(t, err, syscall.EFAULT)
-	}
+	_, err := b.Recv(ctx, readOnly)
+	require.ErrorIs(t, err, syscall.EFAULT)
 	requireMessage(t, b, []byte(text))
 	require.NoError(t, <-sent)
 }

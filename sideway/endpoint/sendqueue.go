@@ -4,52 +4,59 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// recvID marks the ids of receives. A send's id is the count of requests up to and with it.
+// recvID marks the ids of receives. The id of any other work request is its serial number.
 const recvID = 1 << 62
+
+// The last argument of sendQueue.track.
+const signaled, unsignaled = true, false
 
 // sendQueue accounts for the QP's send queue, in which a completion stands for all before it.
 type sendQueue struct {
-	batch      *sideway.Batch
-	depth      int
-	requests   fifo[request] // posted, and not known to be complete
-	retired    uint64        // requests that are
-	unsignaled int           // since the last signaled one
+	batch        *sideway.Batch
+	depth        int
+	requests     fifo[request] // posted, and not known to be complete
+	retired      uint64        // requests that are
+	lastSignaled uint64        // the id of the latest request that brings a completion
 }
 
-// request is what a completion frees.
+// request is what the completion of a work request frees.
 type request struct {
-	task    *task
-	bytes   int // of a read or write
-	frame   bool
-	revokes bool
+	task   *task  // a transfer, or a send whose window is invalidated
+	buffer buffer // one of the endpoint's own
+	offset int    // of a transfer's bytes in its memory
+	bytes  int
 }
 
-func (q *sendQueue) nextID() uint64 { return q.retired + uint64(q.requests.count) + 1 }
+// posted returns the id of the latest request.
+func (q *sendQueue) posted() uint64 { return q.retired + uint64(q.requests.count) }
+
+func (q *sendQueue) nextID() uint64 { return q.posted() + 1 }
 
 func (q *sendQueue) full() bool { return q.requests.count == q.depth }
 
-// dataRoom is how many more requests data may take. The last quarter is kept for control.
+// dataRoom is how many more requests transfers and binds may take. The last quarter is kept for frames.
 func (q *sendQueue) dataRoom() int { return q.depth - q.depth/4 - q.requests.count }
 
 // track accounts for the request that was last added to the batch. One in each quarter of the
 // queue is signaled in any case, so that whoever waits for room is woken.
 func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
-	if q.requests.push(r); r.task != nil {
-		r.task.inflight++
+	q.requests.push(r)
+	if r.task != nil {
+		r.task.requests++
 	}
-	if q.unsignaled++; signal || q.unsignaled >= q.depth/4 {
-		q.unsignaled = 0
+	if signal || q.posted()-q.lastSignaled >= uint64(q.depth/4) {
+		q.lastSignaled = q.posted()
 	} else {
 		added.Unsignaled()
 	}
 }
 
-// ring posts the batch.
-func (e *Endpoint) ring() {
-	if e.link.Err() != nil {
+func (e *Endpoint) postBatch() {
+	if e.conn.Err() != nil {
 		e.sq.batch.Discard() // a later completion would stand for the requests that were refused
 	} else if err := e.sq.batch.Post(); err != nil {
-		e.link.Fail(err)
+		e.sq.batch.Discard()
+		e.conn.Fail(err)
 	}
 }
 
@@ -57,23 +64,20 @@ func (e *Endpoint) ring() {
 func (e *Endpoint) retire(id uint64) {
 	for q := &e.sq; q.retired < id; {
 		r := q.requests.pop()
-		if q.retired++; r.frame {
-			e.tx.inFlight--
+		q.retired++
+		if r.task != nil {
+			r.task.requests--
+			if r.task.kind == KindSend {
+				e.windowInvalidated(r.task)
+			} else {
+				e.chunkCompleted(r)
+			}
 		}
-		if r.task == nil {
-			continue
+		if r.buffer.slab != nil {
+			e.freeBuffer(r.buffer)
 		}
-		e.rma.inFlight -= r.bytes
-		e.rma.moved += uint64(r.bytes)
-		if r.task.inflight--; r.revokes {
-			r.task.bound = false
-		}
-		if r.task.inflight == 0 && r.task.left == 0 {
-			e.returnBounce(r.task) // its notice may have long to wait
-		}
-		e.settle(r.task)
 	}
-	if id == e.tx.pacer && !e.tx.hasData {
+	if id == e.tx.pacer && !e.tx.hasMessage {
 		e.tx.streak = 0
 	}
 }

@@ -12,8 +12,7 @@ import (
 
 // SharedReceiver is one queue of receives for the messages of many endpoints, which take turns.
 // Each keeps its own credits and its own PD, so one peer can neither starve nor reach the others.
-// A large message goes into a Buffer with no registration if that is of its endpoint's PD. If a
-// registration fails, so do that receive and the message's connection.
+// A Buffer that is not of its message's PD is treated like a []byte.
 //
 // An endpoint's end concerns only a receive that its message had begun to fill; an EventQueue
 // tells of the others. All methods may be called concurrently.
@@ -24,8 +23,8 @@ type SharedReceiver struct {
 	recvs     taskList
 	byID      cancelIndex
 	pool      taskPool
-	endpoints map[*Endpoint]bool // true for those in hungry
-	hungry    fifo[*Endpoint]    // have a message, and found no receive
+	endpoints map[*Endpoint]bool // true for those in waiting
+	waiting   fifo[*Endpoint]    // have a message, and found no receive
 	closed    bool
 }
 
@@ -45,7 +44,7 @@ func (s *SharedReceiver) Do(ctx context.Context, recv Op) (int, *Endpoint, error
 	if err := ctx.Err(); err != nil {
 		return 0, nil, err
 	}
-	t, err := s.begin(0, &recv, false)
+	t, err := s.begin(0, &recv, callerWaits)
 	if err != nil {
 		return 0, nil, err
 	}
@@ -66,11 +65,11 @@ func (s *SharedReceiver) Post(id uint64, recv Op) error {
 	if s.completions == nil {
 		return errors.New("the SharedReceiver has no completion queue; give NewSharedReceiver one, or use Recv")
 	}
-	_, err := s.begin(id, &recv, true)
+	_, err := s.begin(id, &recv, callerPosted)
 	return err
 }
 
-func (s *SharedReceiver) begin(id uint64, op *Op, posted bool) (*task, error) {
+func (s *SharedReceiver) begin(id uint64, op *Op, by caller) (*task, error) {
 	if op.kind != KindRecv {
 		return nil, errors.New("a SharedReceiver takes only an Op from Recv")
 	}
@@ -83,17 +82,19 @@ func (s *SharedReceiver) begin(id uint64, op *Op, posted bool) (*task, error) {
 	if s.closed {
 		return nil, sideway.ErrClosed
 	}
-	t := s.pool.get(op, size)
-	if t.id, t.posted, t.shared = id, posted, s; t.wake == nil {
+	t := s.pool.get(op, nil, size)
+	t.id, t.caller, t.shared = id, by, s
+	if t.wake == nil {
 		t.wake = make(chan struct{}, 1)
 	}
-	for s.recvs.push(t); s.recvs.head != nil && s.hungry.count > 0; {
-		e := s.hungry.pop()
+	s.recvs.push(t)
+	for s.recvs.head != nil && s.waiting.count > 0 {
+		e := s.waiting.pop()
 		s.endpoints[e] = false
 		s.mu.Unlock()
-		e.link.Lock()
+		e.conn.Lock()
 		e.advance()
-		e.link.Unlock()
+		e.conn.Unlock()
 		s.mu.Lock()
 	}
 	return t, nil
@@ -102,7 +103,8 @@ func (s *SharedReceiver) begin(id uint64, op *Op, posted bool) (*task, error) {
 // Cancel cancels a posted receive, on the terms of Endpoint.Cancel.
 func (s *SharedReceiver) Cancel(id uint64) bool {
 	s.mu.Lock()
-	if t := s.byID.take(&s.recvs, cancelKey{id, true}); t != nil {
+	t := s.byID.take(&s.recvs, cancelKey{id, true})
+	if t != nil {
 		defer s.mu.Unlock()
 		s.fail(t, context.Canceled)
 		return true
@@ -116,13 +118,13 @@ func (s *SharedReceiver) Cancel(id uint64) bool {
 func (s *SharedReceiver) cancel(t *task, cause error) {
 	s.mu.Lock()
 	e := t.taker
-	if e == nil && !t.done {
+	if e == nil && t.state != taskReported {
 		s.fail(t, cause)
 	}
 	s.mu.Unlock()
 	if e != nil {
-		e.link.Lock()
-		defer e.link.Unlock()
+		e.conn.Lock()
+		defer e.conn.Unlock()
 		e.cancel(t, cause)
 	}
 }
@@ -135,7 +137,8 @@ func (s *SharedReceiver) Close() error {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	for s.closed = true; s.recvs.head != nil; {
+	s.closed = true
+	for s.recvs.head != nil {
 		s.fail(s.recvs.head, sideway.ErrClosed)
 	}
 	return nil
@@ -145,7 +148,7 @@ func (s *SharedReceiver) Close() error {
 func (s *SharedReceiver) fail(t *task, err error) {
 	s.recvs.remove(t)
 	s.byID.remove(t)
-	t.done, t.err = true, err
+	t.state, t.err = taskReported, err
 	s.finish(t)
 }
 
@@ -156,7 +159,7 @@ func (s *SharedReceiver) report(t *task) {
 }
 
 func (s *SharedReceiver) finish(t *task) {
-	if !t.posted {
+	if t.caller == callerWaits {
 		t.wake <- struct{}{}
 		return
 	}
@@ -174,7 +177,7 @@ func (s *SharedReceiver) take(e *Endpoint) *task {
 		t.taker, t.seenByIndex = e, false
 	} else if !s.endpoints[e] {
 		s.endpoints[e] = true
-		s.hungry.push(e)
+		s.waiting.push(e)
 	}
 	return t
 }
@@ -198,7 +201,7 @@ func (s *SharedReceiver) remove(e *Endpoint) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.endpoints[e] {
-		s.hungry.drop(func(other *Endpoint) bool { return other == e })
+		s.waiting.drop(func(other *Endpoint) bool { return other == e })
 	}
 	delete(s.endpoints, e)
 }

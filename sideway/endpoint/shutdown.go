@@ -1,5 +1,14 @@
 package endpoint
 
+// This file ends a connection.
+//
+// In an orderly end each side finishes what it has begun, waits until the peer's device has
+// acknowledged all that, and sends an end record. A side that gets one does the same, but first
+// abandons the sends that would need a receive, since the peer may never begin another. Whoever
+// has the peer's end, and the acknowledgement of its own, disconnects. Any other end is an error.
+//
+// CloseSend ends only the messages of one direction, with an EOF record behind the last of them.
+
 import (
 	"cmp"
 	"context"
@@ -11,39 +20,87 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// exit is how far a connection has come in ending. Each side sends an end record after its last
-// message, and answers the peer's with its own. Whoever has both disconnects.
-type exit struct {
-	closed    bool   // Close was called
-	leaving   bool   // either side wants the end, so nothing new is sent
-	lastAt    uint64 // the count of requests that must be acknowledged before our end; 0 until it is known
-	endPut    bool   // in the open frame, or sent
-	endAt     uint64 // the count of requests up to the frame with our end; 0 until that is posted
-	peerEnded bool
-	err       error // once ended; nil for a clean end
-	loss      error // of messages whose sends had succeeded, until Shutdown or Close has told of it
-	announces bool  // the event queue is to hear of the end
+// localState is how far this side has come towards the end.
+type localState uint8
 
-	// A side that is closed, and still waits to send, says that it will receive no more.
-	closedPut, peerClosed bool
+const (
+	localOpen      localState = iota
+	localFinishing            // either side wants the end, so nothing new is begun
+	localFlushing             // all is finished, and the last frame is being sent
+	localFlushed              // that frame waits for its acknowledgement
+	localEndQueued            // the end record is in the open frame
+	localEndSent
+)
+
+// peerState is what the peer has said of the end.
+type peerState uint8
+
+const (
+	peerOpen   peerState = iota
+	peerClosed           // it will begin no more receives, but has more to send
+	peerEnded
+)
+
+// sendsState says whether one side may send more messages.
+type sendsState uint8
+
+const (
+	sendsOpen      sendsState = iota
+	sendsClosing              // CloseSend was called, and the EOF record waits for its turn
+	sendsClosed               // the EOF record was sent or received, or the sends were abandoned
+	sendsAnnounced            // the peer's EOF has also been put on the event queue
+)
+
+// ending is the state of a connection's end.
+type ending struct {
+	local            localState
+	peer             peerState
+	sends, peerSends sendsState
+	awaited          uint64 // the id of the last frame, and later of the one with the end record
+
+	closed     bool // Close was called
+	closedSent bool // and the peer was told
+	mustCut    bool // the peer has yet to be told to drop our offers
+	announces  bool // the event queue is to hear of the end
+
+	err  error // once ended; nil for an orderly end
+	loss error // of messages whose sends had succeeded, until Shutdown or Close has reported it
 }
 
-func (x *exit) agreed(retired uint64) bool { return x.peerEnded && x.endAt != 0 && retired >= x.endAt }
+var (
+	errCutShort = fmt.Errorf("%w: the connection was broken before the peer had taken all that was sent", syscall.ECONNABORTED)
+	errDropped  = fmt.Errorf("%w: messages were dropped, for the peer did not receive a large one before them", ErrShutdown)
+	errNoSends  = fmt.Errorf("%w for sending, by CloseSend", ErrShutdown)
+)
 
-// forsaken reports whether to give up what needs a receive of the peer's.
-func (x *exit) forsaken() bool { return x.peerEnded || x.peerClosed }
+// agreed reports whether both sides have ended in order, given the requests that have completed.
+func (x *ending) agreed(retired uint64) bool {
+	return x.peer == peerEnded && x.local == localEndSent && retired >= x.awaited
+}
+
+// frameSealed notes the id of a frame that the end waits for.
+func (x *ending) frameSealed(id uint64) {
+	switch x.local {
+	case localFlushing:
+		x.local, x.awaited = localFlushed, id
+	case localEndQueued:
+		x.local, x.awaited = localEndSent, id
+	}
+}
 
 // cause is the error of what cannot be sent any more.
-func (x *exit) cause() error { return cmp.Or(x.err, ErrShutdown) }
+func (x *ending) cause() error { return cmp.Or(x.err, ErrShutdown) }
 
 // recvCause is the error of a receive for which nothing is left, or nil if more may come.
-func (e *Endpoint) recvCause() error {
-	switch x := &e.exit; {
+func (e *Endpoint) recvCause(kind Kind) error {
+	x := &e.ending
+	sawLast := x.peer == peerEnded || kind == KindRecv && x.peerSends != sendsOpen
+	switch {
 	case x.closed:
 		return sideway.ErrClosed
-	case e.phase == ended && x.err != nil && (!x.peerEnded || e.in.broken):
+	case e.phase == ended && x.err != nil && (!sawLast || e.rx.broken || e.in.lost):
 		return x.err
-	case e.phase == ended || x.peerEnded:
+	case e.phase == ended || sawLast:
 		return io.EOF
 	}
 	return nil
@@ -55,47 +112,97 @@ func (e *Endpoint) Done() <-chan struct{} { return e.done }
 // Err returns nil until Done is closed. It is then ErrShutdown after an orderly end, and
 // otherwise says what went wrong.
 func (e *Endpoint) Err() error {
-	e.link.Lock()
-	defer e.link.Unlock()
+	e.conn.Lock()
+	defer e.conn.Unlock()
 	if e.phase != ended {
 		return nil
 	}
-	return e.exit.cause()
+	return e.ending.cause()
+}
+
+// CloseSend ends this side's messages, and never waits. The sends that have begun are finished,
+// and later ones fail with ErrShutdown. The peer's receives get io.EOF after the last message.
+// All else goes on in both directions until Shutdown or Close. A second call does nothing.
+func (e *Endpoint) CloseSend() error {
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	if err := e.needPhase("close for sending", connected, ended); err != nil {
+		return err
+	}
+	if e.ending.sends == sendsOpen {
+		e.ending.sends = sendsClosing
+		e.advance()
+	}
+	return e.ending.err
 }
 
 // Shutdown ends the connection in both directions, in order. The sends, reads and writes that have
 // begun are finished first, which may take the peer's receives; later ones fail with ErrShutdown.
-// If it returns nil, each side has every message whose send succeeded, and can still receive them.
+// If it returns nil, the peer has every message whose send succeeded, and can still receive them.
+// If the context ends first, the connection is broken.
+//
 // A large send of the peer's that no receive has taken fails, and the messages behind it are
-// dropped, which the peer's Shutdown or Close reports. If the context ends first, the connection is broken.
+// dropped: what is received before io.EOF is a prefix of what was sent. If the send of such a
+// message had succeeded, the peer's Shutdown or Close says so, once, with ErrShutdown.
 //
 // Before there is a connection, Shutdown succeeds: it ends the endpoint and frees its memory.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
-	e.link.Lock()
-	if e.exit.closed {
-		e.link.Unlock()
+	e.conn.Lock()
+	if e.ending.closed {
+		e.conn.Unlock()
 		return sideway.ErrClosed
 	}
-	err := e.leave(ctx)
+	err := e.endAndWait(ctx)
 	err = cmp.Or(err, e.takeLoss())
-	early := e.maxMessage == 0
-	e.link.Unlock()
-	if early {
-		return e.release(e.link.Close)
+	neverConnected := e.maxMessage == 0
+	e.conn.Unlock()
+	if neverConnected {
+		return e.free(e.closeConn)
 	}
 	return err
 }
 
-var errCutShort = fmt.Errorf("%w: the connection was broken before the peer had taken all that was sent", syscall.ECONNABORTED)
+// Close is Shutdown for at most Config.Linger, and then frees the endpoint and the memory that was
+// registered through it. Receives, and calls that wait, are canceled first, with net.ErrClosed.
+// When Close returns every operation has ended.
+//
+// Its error tells of a connection that was up and did not end in order, or of messages that the
+// end has dropped. A second Close does nothing.
+func (e *Endpoint) Close() error {
+	if e == nil {
+		return nil
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), *e.cfg.Linger)
+	defer cancel()
+	e.conn.Lock()
+	reports := e.phase == connected && !e.ending.closed && *e.cfg.Linger > 0
+	e.ending.closed = true
+	cancels := func(t *task) bool {
+		return t.state < taskFinished && (t.caller != callerPosted || t.kind.receives())
+	}
+	for _, t := range e.live.filter(cancels) {
+		e.cancel(t, sideway.ErrClosed)
+	}
+	err := e.endAndWait(ctx)
+	if !reports {
+		err = nil
+	}
+	err = cmp.Or(err, e.takeLoss())
+	e.dropBacklog()
+	e.conn.Unlock()
+	return cmp.Or(err, e.free(e.closeConn))
+}
 
-// condition adapts a function, where an allocation does not matter.
-type condition func() bool
+func (e *Endpoint) takeLoss() error {
+	loss := e.ending.loss
+	e.ending.loss = nil
+	return loss
+}
 
-func (c condition) Ready() bool { return c() }
-
-// leave ends the endpoint, and waits until all its tasks are reported.
-func (e *Endpoint) leave(ctx context.Context) error {
-	e.exit.leaving = true
+// endAndWait ends the connection, in order if the context allows, and waits until all tasks are reported.
+func (e *Endpoint) endAndWait(ctx context.Context) error {
+	x := &e.ending
+	x.local = max(x.local, localFinishing)
 	switch {
 	case e.phase < connecting:
 		e.end(ErrShutdown)
@@ -103,133 +210,171 @@ func (e *Endpoint) leave(ctx context.Context) error {
 		e.stopConnect()
 	}
 	if ctx.Err() == nil {
-		e.abandonSends()
 		e.advance()
 	}
-	if ctx.Err() != nil || !e.link.Wait(condition(func() bool { return e.phase == ended }), ctx.Done()) {
-		e.link.Fail(errCutShort)
+	if ctx.Err() != nil || !e.wait(ctx, condition(func() bool { return e.phase == ended })) {
+		e.conn.Fail(errCutShort)
 	}
-	e.link.Wait(condition(func() bool { return e.phase == ended && e.live.head == nil }), nil)
-	if errors.Is(e.exit.err, errCutShort) && ctx.Err() != nil {
-		return fmt.Errorf("%w: %w", e.exit.err, ctx.Err())
+	e.wait(context.Background(), condition(func() bool { return e.phase == ended && e.live.head == nil }))
+	if errors.Is(x.err, errCutShort) && ctx.Err() != nil {
+		return fmt.Errorf("%w: %w", x.err, ctx.Err())
 	}
-	return e.exit.err
+	return x.err
 }
 
-// Close is Shutdown for at most Config.Linger, and then frees the endpoint and the memory that was
-// registered through it. Receives, and calls that wait, are canceled first, with net.ErrClosed.
-// When Close returns every operation has ended.
-//
-// Its error tells of a connection that was up and did not end in order. A second Close does nothing.
-func (e *Endpoint) Close() error {
-	if e == nil {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(context.Background(), *e.cfg.Linger)
-	defer cancel()
-	e.link.Lock()
-	reports := e.phase == connected && !e.exit.closed && *e.cfg.Linger > 0
-	e.exit.closed = true
-	for _, t := range e.live.all(func(t *task) bool { return !t.released && (!t.posted || t.kind.receives()) }) {
-		e.cancel(t, sideway.ErrClosed)
-	}
-	err := e.leave(ctx)
-	e.dropBacklog()
-	loss := e.takeLoss()
-	e.link.Unlock()
-	if !reports {
-		err = nil
-	}
-	return cmp.Or(err, loss, e.release(e.link.Close))
-}
-
-var errDropped = fmt.Errorf("%w: messages were dropped, for the peer did not receive a large one before them", ErrShutdown)
-
-func (e *Endpoint) takeLoss() error {
-	loss := e.exit.loss
-	e.exit.loss = nil
-	return loss
-}
-
-// release frees the device's objects, once no task is left.
-func (e *Endpoint) release(closeLink func() error) (err error) {
+// free frees the device's objects, once no task is left.
+func (e *Endpoint) free(closeConn func() error) (err error) {
 	e.closing.Do(func() {
 		e.setup.Lock()
 		defer e.setup.Unlock()
 		e.bindings.Shared.remove(e)
 		e.mem.registrar.Wait()
-		err = cmp.Or(closeLink(), e.mem.close())
+		err = cmp.Or(closeConn(), e.closeMemory())
 	})
 	return err
 }
 
-// putEnd sends our end record, once the peer's device has acknowledged all that goes before it.
-// The end's own acknowledgement may never come, so it cannot vouch for the last messages.
-func (e *Endpoint) putEnd() {
-	x, q := &e.exit, &e.sq
-	if !x.leaving || x.endPut {
+// closeConn tells the dialer why, if a request has had no answer because it could not be enabled.
+func (e *Endpoint) closeConn() error {
+	if e.refusal != nil {
+		return e.conn.Refuse(e.refusal)
+	}
+	return e.conn.Close()
+}
+
+// hasWork reports whether putEnding may have something to send.
+func (x *ending) hasWork() bool { return x.local != localOpen || x.sends == sendsClosing || x.mustCut }
+
+// putEnding sends the records of the end whose turn has come.
+func (e *Endpoint) putEnding() {
+	x := &e.ending
+	if x.closed && !x.closedSent && e.transmits > 0 {
+		_, x.closedSent = e.putUrgent(recordClosed, 0)
+	}
+	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.transmits > 0 || e.out.control.count > 0 {
 		return
 	}
-	if e.transmits > 0 {
-		if x.closed && !x.closedPut {
-			_, x.closedPut = e.putRecord(recordClosed, 0)
-		}
-		return
+	// The end's own acknowledgement may never come, so it cannot vouch for the last messages.
+	// A last frame, empty if need be, brings a completion that does.
+	if x.local == localFinishing && e.reserve(0) {
+		x.local, e.tx.signal = localFlushing, true
 	}
-	if x.lastAt == 0 {
-		// A last frame, empty if need be, brings the completion.
-		if x.lastAt = q.nextID(); !e.reserve(0) || !e.seal() {
-			x.lastAt = 0
-			return
+	if x.local == localFlushed && e.sq.retired >= x.awaited {
+		_, ok := e.putUrgent(recordEnd, 0)
+		if ok {
+			x.local, e.tx.signal = localEndQueued, true
 		}
-	}
-	if q.retired >= x.lastAt {
-		_, x.endPut = e.putRecord(recordEnd, 0)
 	}
 }
 
-// abandonSends gives up what would need a receive, if the peer may never begin another.
+// putEOF sends the record that CloseSend has asked for, and reports whether none waits.
+func (e *Endpoint) putEOF() bool {
+	x := &e.ending
+	if x.sends != sendsClosing || x.local >= localFlushing {
+		return true
+	}
+	_, ok := e.putUrgent(recordEOF, 0)
+	if ok {
+		x.sends = sendsClosed
+	}
+	return ok
+}
+
+// putAbandon tells a peer that may never receive again to drop our offers, and reports whether
+// that is done. Unlike a cancel this has no deadline: the peer may be fetching one of them.
+func (e *Endpoint) putAbandon() bool {
+	x, out := &e.ending, &e.out
+	if x.mustCut && out.usedSlots != 0 {
+		_, ok := e.putUrgent(recordAbandon, 0)
+		if !ok {
+			return false
+		}
+		for slot := range out.offers {
+			o := &out.offers[slot]
+			o.abandoned = o.abandoned || o.send != nil && o.send.canceled == nil
+		}
+	}
+	x.mustCut = false
+	return true
+}
+
+// takeEnding takes one of the peer's records of the end.
+func (e *Endpoint) takeEnding(typ recordType) error {
+	x, in := &e.ending, &e.in
+	if typ != recordClosed && in.partial != nil {
+		return protocolErrorf("the peer ended in the middle of a message")
+	}
+	switch typ {
+	case recordEOF:
+		x.peerSends = max(x.peerSends, sendsClosed)
+	case recordAbandon:
+		e.dropFromFirstOffer()
+	case recordClosed:
+		x.peer = peerClosed
+		e.abandonSends()
+	case recordEnd:
+		for slot := range in.offers {
+			if in.offers[slot].pending() {
+				return protocolErrorf("the peer ended with an offer open")
+			}
+		}
+		x.peer, x.local = peerEnded, max(x.local, localFinishing)
+		e.abandonSends()
+	}
+	return nil
+}
+
+// abandonSends gives up what would need a receive, since the peer may never begin another.
 func (e *Endpoint) abandonSends() {
-	if !e.exit.forsaken() {
-		return
+	for e.out.sends.head != nil {
+		e.finish(e.out.sends.head, ErrShutdown)
 	}
-	for t := e.out.sends.head; t != nil; t = e.out.sends.head {
-		e.cancel(t, ErrShutdown)
-	}
-	// This is no cancel, which has a deadline: the peer may be reading one, for as long as that takes.
-	e.out.withdraw |= e.out.used
+	e.ending.mustCut = true
 }
 
 // end fails what is left, once the device has let go of it.
 func (e *Endpoint) end(err error) {
-	x := &e.exit
+	x := &e.ending
 	if e.phase == ended {
 		return
 	}
 	// With both ends sent, the peer's disconnect may overtake the acknowledgement of ours.
-	if !errors.Is(err, ErrShutdown) && (!x.peerEnded || x.endAt == 0 || e.in.broken) {
+	bothEnded := x.peer == peerEnded && x.local == localEndSent && !e.rx.broken
+	if !errors.Is(err, ErrShutdown) && !bothEnded {
 		x.err = err
 	}
-	e.phase, x.leaving = ended, true
-	e.sq.requests, e.out.offers = fifo[request]{}, [maxOffers]*task{}
-	e.failMatched()
+	e.phase, x.local = ended, max(x.local, localFinishing)
+	e.sq.requests, e.out.offers = fifo[request]{}, [maxOffers]outgoingOffer{}
+	if e.growth.timer != nil {
+		e.growth.timer.Stop()
+	}
+	e.failMatched(x.cause())
 	// The receives that wait are left to match, which gives them what has arrived, or the end.
-	for _, t := range e.live.all(func(t *task) bool { return !t.released && (t.matched || !t.kind.receives()) }) {
-		if t.queue != nil {
-			t.queue.remove(t)
+	for _, t := range e.live.filter(func(t *task) bool { return t.state < taskFinished && (t.matched || !t.kind.receives()) }) {
+		var cause error
+		// A write's notice may have left while its data was still in flight.
+		if t.state < taskReleasing || t.kind == KindWrite && t.requests > 0 && t.err == nil {
+			cause = x.cause()
 		}
-		if t.inflight, t.offered = 0, false; !t.decided {
-			t.decided, t.err = true, x.cause()
-		}
-		e.settle(t)
+		t.requests = 0
+		e.finish(t, cause)
 	}
 	close(e.done)
 	e.advance()
 }
 
+// announceEOF tells the event queue of the peer's CloseSend, after the last message.
+func (e *Endpoint) announceEOF() {
+	x, in := &e.ending, &e.in
+	if x.peerSends == sendsClosed && !x.closed && x.err == nil && in.backlog.Len() == 0 && in.matched.head == nil {
+		x.peerSends = sendsAnnounced
+		e.bindings.Events.put(Event{Type: EventEOF, Endpoint: e})
+	}
+}
+
 // announceEnd tells the event queue of the end, after all that came before it.
 func (e *Endpoint) announceEnd() {
-	x := &e.exit
+	x := &e.ending
 	if !x.announces || x.closed || e.live.head != nil || x.err == nil && e.in.backlog.Len() > 0 {
 		return
 	}

@@ -1,5 +1,7 @@
 package endpoint
 
+// This file is the wire format, which docs/endpoint-protocol.md describes. Numbers are big-endian.
+
 import (
 	"bytes"
 	"encoding/binary"
@@ -9,10 +11,8 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 )
 
-// This file is the wire format, which docs/endpoint.md describes. Numbers are big-endian.
-
 // ProtocolVersion is the version of the protocol that this package speaks.
-const ProtocolVersion = 1
+const ProtocolVersion = 2
 
 // The most data that Connect, Accept and Reject carry: 40, 180 and 143 bytes.
 const (
@@ -28,23 +28,28 @@ const (
 
 	frameHeaderLen  = 8
 	recordHeaderLen = 4
-	frameOverhead   = frameHeaderLen + recordHeaderLen
 
 	minFrames, maxFrames         = 4, 255
 	minEagerLimit, maxEagerLimit = 64, 1 << 20
 	maxMessageSize               = 1<<40 - 1
 	windowUnit, maxWindow        = 1 << 10, 32 << 20
-	// windowFrames eager messages fit the smallest window, so that credits can wait for a
-	// quarter of it without stopping a sender for good.
-	windowFrames = 4
+	// minWindowMessages is how many eager messages fit the smallest window, so that credits can
+	// wait for a quarter of it without stopping a sender for good.
+	minWindowMessages = 4
 
-	maxOffers  = 64 // a bit for each in a slotSet
+	maxOffers  = 64
 	maxNotices = 256
 )
 
-func appendUint(p []byte, value, width int) []byte {
+// baseFrameSize returns the size of each receive that a side with so many frames starts with.
+func baseFrameSize(frames int) int {
+	const total, largest = 32 << 10, 2 << 10
+	return min(total/frames, largest) &^ (cacheLine - 1)
+}
+
+func appendUint(p []byte, value uint64, width int) []byte {
 	var field [8]byte
-	binary.BigEndian.PutUint64(field[:], uint64(value))
+	binary.BigEndian.PutUint64(field[:], value)
 	return append(p, field[8-width:]...)
 }
 
@@ -66,10 +71,11 @@ type hello struct {
 func greeting(data []byte) []byte { return append([]byte(magic), ProtocolVersion, byte(len(data))) }
 
 func (h hello) encode(data []byte) []byte {
-	p := appendUint(greeting(data), h.frames, 1)
-	p = appendUint(p, h.eagerLimit, 3)
-	p = appendUint(p, h.window/windowUnit, 2)
-	return append(appendUint(p, int(h.maxMessage), 5), data...)
+	p := appendUint(greeting(data), uint64(h.frames), 1)
+	p = appendUint(p, uint64(h.eagerLimit), 3)
+	p = appendUint(p, uint64(h.window/windowUnit), 2)
+	p = appendUint(p, h.maxMessage, 5)
+	return append(p, data...)
 }
 
 func encodeRejection(data []byte) []byte { return append(greeting(data), data...) }
@@ -95,9 +101,14 @@ func parseHello(p []byte) (hello, []byte, error) {
 		return hello{}, nil, err
 	}
 	p = p[greetingLen:]
-	h := hello{int(p[0]), int(readUint(p[1:4])), int(readUint(p[4:6])) * windowUnit, readUint(p[6:11])}
+	h := hello{
+		frames:     int(p[0]),
+		eagerLimit: int(readUint(p[1:4])),
+		window:     int(readUint(p[4:6])) * windowUnit,
+		maxMessage: readUint(p[6:11]),
+	}
 	if h.frames < minFrames || h.eagerLimit < minEagerLimit || h.eagerLimit > maxEagerLimit ||
-		h.window < windowFrames*h.eagerLimit || h.maxMessage == 0 {
+		h.window < minWindowMessages*h.eagerLimit || h.maxMessage == 0 {
 		return hello{}, nil, protocolErrorf("the peer's limits are out of range: %+v", h)
 	}
 	return h, data, nil
@@ -107,7 +118,13 @@ func parseHello(p []byte) (hello, []byte, error) {
 type credits struct {
 	frames  int
 	notices int
-	bytes   int // of message and offer records, with their headers
+	bytes   int // of the window, which eager messages and offers take
+}
+
+func (c *credits) add(more credits) {
+	c.frames += more.frames
+	c.notices += more.notices
+	c.bytes += more.bytes
 }
 
 func putFrameHeader(frame []byte, c credits) {
@@ -125,34 +142,68 @@ func parseFrame(frame []byte) (credits, []byte, error) {
 	if window >= 1<<16*windowUnit {
 		return credits{}, nil, protocolErrorf("a frame returns %d bytes, which is more than any window", window)
 	}
-	return credits{int(frame[1]), int(binary.BigEndian.Uint16(frame[2:])), int(window)}, frame[frameHeaderLen:], nil
+	returned := credits{frames: int(frame[1]), notices: int(binary.BigEndian.Uint16(frame[2:])), bytes: int(window)}
+	return returned, frame[frameHeaderLen:], nil
 }
 
 type recordType uint8
 
 const (
-	recordVoid     recordType = iota // never sent: a withdrawn offer in the backlog
-	recordMessage                    // the message itself
-	recordOffer                      // slot, and the remote buffer from which to read a large message
-	recordTaken                      // slot: the receiver has read it
-	recordWithdraw                   // slot: the sender asks to have it back
-	recordDropped                    // slot: the receiver has not read it, and will not
-	recordNotice                     // the 8 bytes of Op.Notify
-	recordEnd                        // no message, offer or notice follows
+	recordVoid     recordType = iota // never sent: it marks a withdrawn offer in the backlog
+	recordMessage                    // an eager message, or the last part of one
+	recordPart                       // a part of an eager message, with more to follow
+	recordOffer                      // announces a large message
+	recordData                       // the next bytes of a large message
+	recordPull                       // the receiver asks for so many bytes of an offer
+	recordTaken                      // the receiver has the large message
+	recordWithdraw                   // the sender asks to have an offer back
+	recordDropped                    // the receiver has not taken the offer, and will not
+	recordNotice                     // the value of Op.Notify
+	recordEOF                        // no message follows, but the connection goes on
 	recordClosed                     // the sender of this will begin no more receives
+	recordAbandon                    // drop the first offer that has no receive, and all behind it
+	recordEnd                        // nothing follows but answers
+	recordResize                     // the sender asks for receives of another size
+	recordResized                    // the size of the receives, and the first frame that it holds for
+	recordTypes
 )
 
-// isData reports whether the receiver may have to keep the record, which therefore costs credits.
-func (t recordType) isData() bool { return t == recordMessage || t == recordOffer }
+const offerLen = 2 + sideway.RemoteBufferSize
 
-func (t recordType) settlesOffer() bool { return t >= recordTaken && t <= recordDropped }
+// layouts gives the body of each type of record. A body starts with a slot if hasSlot is set. It
+// has exactly length bytes or, if hasPayload is set, at least as many.
+var layouts = [recordTypes]struct {
+	length     int
+	hasSlot    bool
+	hasPayload bool
+}{
+	recordMessage:  {hasPayload: true},
+	recordPart:     {length: 1, hasPayload: true},
+	recordOffer:    {length: offerLen, hasSlot: true},
+	recordData:     {length: 2, hasSlot: true, hasPayload: true},
+	recordPull:     {length: 9, hasSlot: true},
+	recordTaken:    {length: 1, hasSlot: true},
+	recordWithdraw: {length: 1, hasSlot: true},
+	recordDropped:  {length: 1, hasSlot: true},
+	recordNotice:   {length: 8},
+	recordResize:   {length: 4},
+	recordResized:  {length: 12},
+}
+
+// isAnswer reports whether the record answers one of the peer's, and so may follow the end.
+func (t recordType) isAnswer() bool {
+	return t == recordPull || t == recordTaken || t == recordDropped || t == recordResized
+}
+
+// offerMode says how the bytes of a large message get to the receiver.
+type offerMode uint8
 
 const (
-	offerLen  = 1 + sideway.RemoteBufferSize
-	noticeLen = 8
+	offerPushed   offerMode = iota // they follow in data records, unasked
+	offerHeld                      // they follow once the receiver has pulled them
+	offerReadable                  // the receiver may pull them, or fetch them by RDMA read
+	offerModes
 )
-
-var bodyLens = [...]int{recordOffer: offerLen, recordTaken: 1, recordWithdraw: 1, recordDropped: 1, recordNotice: noticeLen, recordEnd: 0, recordClosed: 0}
 
 // record is a type, a length of 3 bytes, and a body.
 type record []byte
@@ -167,28 +218,65 @@ func (r record) typ() recordType { return recordType(r[0]) }
 func (r record) body() []byte    { return r[recordHeaderLen:] }
 func (r record) slot() int       { return int(r[recordHeaderLen]) }
 
+// afterSlot returns the rest of the body of a record that has a slot.
+func (r record) afterSlot() []byte { return r[recordHeaderLen+1:] }
+
 // parseRecord returns the record that p starts with.
 func parseRecord(p []byte) (record, error) {
 	if len(p) < recordHeaderLen || recordLen(p) > len(p) {
 		return nil, protocolErrorf("a record runs past the end of its frame")
 	}
 	r := record(p[:recordLen(p)])
-	switch t := r.typ(); {
-	case t == recordMessage:
-	case t == recordVoid || t > recordClosed:
+	t, n := r.typ(), len(r.body())
+	if t == recordVoid || t >= recordTypes {
 		return nil, protocolErrorf("a record has the unknown type %d", t)
-	case len(r.body()) != bodyLens[t]:
-		return nil, protocolErrorf("a record of type %d has %d bytes, not %d", t, len(r.body()), bodyLens[t])
-	case t < recordNotice && r.slot() >= maxOffers:
+	}
+	layout := &layouts[t]
+	if n < layout.length || n > layout.length && !layout.hasPayload {
+		return nil, protocolErrorf("a record of type %d has %d bytes, not %d", t, n, layout.length)
+	}
+	if layout.hasSlot && r.slot() >= maxOffers {
 		return nil, protocolErrorf("a record names slot %d of %d", r.slot(), maxOffers)
 	}
 	return r, nil
 }
 
-// offered returns where the message of an offer lies.
-func (r record) offered() (from sideway.RemoteBuffer, err error) {
-	if err := from.UnmarshalBinary(r.body()[1:]); err != nil {
-		return from, fmt.Errorf("%w: %w", ErrProtocol, err)
+// encodeOffer fills the body of an offer. Unless the offer is readable, only the length of from counts.
+func encodeOffer(body []byte, slot int, mode offerMode, from sideway.RemoteBuffer) {
+	body[0], body[1] = byte(slot), byte(mode)
+	_, _ = from.AppendBinary(body[:2]) // fails only for a wrong range
+}
+
+func parseOffer(r record) (mode offerMode, from sideway.RemoteBuffer, err error) {
+	mode = offerMode(r.afterSlot()[0])
+	if mode >= offerModes {
+		return 0, from, protocolErrorf("an offer has the unknown mode %d", mode)
 	}
-	return from, nil
+	if err := from.UnmarshalBinary(r.afterSlot()[1:]); err != nil {
+		return 0, from, fmt.Errorf("%w: %w", ErrProtocol, err)
+	}
+	return mode, from, nil
+}
+
+// control is a record that waits for room in a frame. Its type says which fields it uses.
+type control struct {
+	typ       recordType
+	slot      int
+	size      int    // the bytes of a pull, or the frame size of a resize or its answer
+	fromFrame uint64 // in the answer to a resize
+}
+
+func (c control) encode(body []byte) {
+	switch c.typ {
+	case recordPull:
+		body[0] = byte(c.slot)
+		binary.BigEndian.PutUint64(body[1:], uint64(c.size))
+	case recordTaken, recordWithdraw, recordDropped:
+		body[0] = byte(c.slot)
+	case recordResize:
+		binary.BigEndian.PutUint32(body, uint32(c.size))
+	case recordResized:
+		binary.BigEndian.PutUint32(body, uint32(c.size))
+		binary.BigEndian.PutUint64(body[4:], c.fromFrame)
+	}
 }

@@ -2,60 +2,77 @@ package endpoint
 
 import (
 	"bytes"
-	"context"
 	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
-
-	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
 )
 
 // The bytes are spelled out here, so that a change of the format cannot pass unnoticed.
 var (
-	goodHello = []byte{'S', 'E', 'P', 1, 2, 16, 0, 4, 0, 0, 4, 0, 0, 0x10, 0, 0, 'h', 'i'}
+	GoodHello = []byte{'S', 'E', 'P', 2, 2, 16, 0, 4, 0, 0, 4, 0, 0, 0x10, 0, 0, 'h', 'i'}
 	helloOf   = hello{frames: 16, eagerLimit: 1024, window: 4096, maxMessage: 1 << 20}
-	noCredits = []byte{1, 0, 0, 0, 0, 0, 0, 0}
-	notice    = []byte{6, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 9}
-	end       = []byte{7, 0, 0, 0}
+	noCredits = []byte{2, 0, 0, 0, 0, 0, 0, 0}
+	short     = []byte{1, 0, 0, 1, 'x'}
+	firstPart = []byte{2, 0, 0, 1, 'x'}
+	notice    = []byte{9, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 9}
+	eof       = []byte{10, 0, 0, 0}
+	end       = []byte{13, 0, 0, 0}
+	resize    = []byte{14, 0, 0, 4, 0, 0, 0, 64}
 )
+
+const pushed, held, readable = 0, 1, 2
 
 func frameOf(records ...[]byte) []byte { return slices.Concat(noCredits, slices.Concat(records...)) }
 
-func offerOf(slot byte, addr uint64, length uint64) []byte {
-	return appendUint(appendUint(appendUint([]byte{2, 0, 0, 21, slot}, int(addr), 8), int(length), 8), 7, 4)
+func offerOf(slot, mode byte, addr uint64, length uint64) []byte {
+	return appendUint(appendUint(appendUint([]byte{3, 0, 0, 22, slot, mode}, addr, 8), length, 8), 7, 4)
+}
+
+func dataOf(slot byte, n int) []byte {
+	return append(append(appendUint([]byte{4}, uint64(1+n), 3), slot), make([]byte, n)...)
 }
 
 var fullMessage = append([]byte{1, 0, 4, 0}, make([]byte, 1024)...)
 
-// wrongFrames are refused, with these words, by an endpoint that has said helloOf.
-var wrongFrames = map[string][][]byte{
-	"no header of version 1":  {{2, 0, 0, 0, 0, 0, 0, 0}},
-	"frame of 3 bytes":        {{1, 0, 0}},
-	"more than any window":    {{1, 0, 0, 0, 0xff, 0, 0, 0}},
-	"never spent":             {{1, 1, 0, 0, 0, 0, 0, 0}},
+// WrongFrames are refused, with these words, by an endpoint that has said helloOf.
+var WrongFrames = map[string][][]byte{
+	"no header of version 2":  {{1, 0, 0, 0, 0, 0, 0, 0}},
+	"frame of 3 bytes":        {{2, 0, 0}},
+	"more than any window":    {{2, 0, 0, 0, 0xff, 0, 0, 0}},
+	"never spent":             {{2, 1, 0, 0, 0, 0, 0, 0}},
 	"past the end":            {frameOf([]byte{1, 0, 0, 2, 0})},
 	"unknown type 0":          {frameOf([]byte{0, 0, 0, 0})},
-	"unknown type 9":          {frameOf([]byte{9, 0, 0, 0})},
-	"has 1 bytes, not 0":      {frameOf([]byte{7, 0, 0, 1, 0})},
-	"slot 64":                 {frameOf([]byte{4, 0, 0, 1, 64})},
-	"no such offer":           {frameOf([]byte{3, 0, 0, 1, 0})},
-	"two offers":              {frameOf(offerOf(1, 0, 5000), offerOf(1, 0, 5000))},
-	"where the limit is":      {frameOf(offerOf(1, 0, 1<<20+1))},
-	"not fit the address":     {frameOf(offerOf(1, 1<<64-1, 5000))},
-	"with an offer open":      {frameOf(offerOf(1, 0, 5000), end)},
+	"unknown type 16":         {frameOf([]byte{16, 0, 0, 0})},
+	"has 1 bytes, not 0":      {frameOf([]byte{13, 0, 0, 1, 0})},
+	"slot 64":                 {frameOf([]byte{7, 0, 0, 1, 64})},
+	"answers for slot 0":      {frameOf([]byte{6, 0, 0, 1, 0})},
+	"pulls 1 bytes":           {frameOf([]byte{5, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 1})},
+	"two offers":              {frameOf(offerOf(1, held, 0, 5000), offerOf(1, held, 0, 5000))},
+	"unknown mode 3":          {frameOf(offerOf(1, 3, 0, 5000))},
+	"a message of 1048577":    {frameOf(offerOf(1, held, 0, 1<<20+1))},
+	"eager message of 1025":   {frameOf(firstPart, fullMessage)},
+	"not fit the address":     {frameOf(offerOf(1, readable, 1<<64-1, 5000))},
+	"pushes more":             {frameOf(offerOf(1, pushed, 0, 4000), offerOf(2, pushed, 0, 97))},
+	"more data for slot 1":    {frameOf(offerOf(1, held, 0, 5000), dataOf(1, 1))},
+	"more data for slot 2":    {frameOf(offerOf(2, pushed, 0, 1025), dataOf(2, 1026))},
+	"offer in the middle":     {frameOf(firstPart, offerOf(1, held, 0, 5000))},
+	"ended in the middle":     {frameOf(firstPart, end)},
+	"with an offer open":      {frameOf(offerOf(1, held, 0, 5000), end)},
 	"after its end":           {frameOf(end, notice)},
+	"after its last":          {frameOf(eof, short)},
+	"before the last one":     {frameOf(resize, resize)},
+	"which nobody asked for":  {frameOf([]byte{15, 0, 0, 12, 0, 0, 8, 0, 0, 0, 0, 0, 0, 0, 0, 0})},
 	"more than its credits":   slices.Repeat([][]byte{frameOf(fullMessage)}, 4),
 	"notice without a credit": slices.Repeat([][]byte{frameOf(bytes.Repeat(notice, 80))}, 4),
 }
 
 func TestHelloHasItsDocumentedForm(t *testing.T) {
-	require.Equal(t, goodHello, helloOf.encode([]byte("hi")))
+	require.Equal(t, GoodHello, helloOf.encode([]byte("hi")))
 }
 
 func FuzzHello(f *testing.F) {
-	f.Add(goodHello)
+	f.Add(GoodHello)
 	f.Add(encodeRejection([]byte("no")))
 	f.Fuzz(func(t *testing.T, p []byte) {
 		h, data, err := parseHello(p)
@@ -69,13 +86,16 @@ func FuzzHello(f *testing.F) {
 
 // FuzzFrame feeds an endpoint that has no device, and so can only parse and keep.
 func FuzzFrame(f *testing.F) {
-	for _, frames := range wrongFrames {
+	for _, frames := range WrongFrames {
 		f.Add(frames[0])
 	}
-	f.Add(frameOf([]byte{1, 0, 0, 1, 'x'}, offerOf(3, 0, 5000), notice, []byte{4, 0, 0, 1, 3}, []byte{8, 0, 0, 0}, end))
+	f.Add(frameOf(firstPart, short, offerOf(3, pushed, 0, 1100), dataOf(3, 9), notice, []byte{7, 0, 0, 1, 3}, []byte{11, 0, 0, 0}, end))
+	f.Add(frameOf(short, offerOf(3, readable, 0, 5000), short, []byte{12, 0, 0, 0}, resize, eof))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		e := newEndpoint(nil, Config{})
-		e.peer, e.maxMessage, e.in.granted = helloOf, 1<<20, credits{16, maxNotices, helloOf.window}
+		e.self, e.peer, e.eagerLimit, e.maxMessage = helloOf, helloOf, helloOf.eagerLimit, 1<<20
+		buffers := &slab{size: baseFrameSize(16), count: 16}
+		e.rx = receiver{base: buffers, buffers: buffers, granted: credits{16, maxNotices, helloOf.window}}
 		for range 3 {
 			if err := e.takeFrame(frame); err != nil {
 				require.ErrorIs(t, err, ErrProtocol)
@@ -83,113 +103,12 @@ func FuzzFrame(f *testing.F) {
 			}
 		}
 		require.LessOrEqual(t, e.in.backlog.Len(), helloOf.window)
+		require.LessOrEqual(t, e.in.pushedBytes, helloOf.window)
 		require.LessOrEqual(t, e.in.notices.count, maxNotices)
-		for e.in.backlog.Len() > 0 {
-			require.LessOrEqual(t, e.in.first().typ(), recordOffer)
-			e.in.consume(e.in.first())
+		require.LessOrEqual(t, e.out.control.count, maxOffers+1)
+		for p := e.in.backlog.Bytes(); len(p) > 0; p = p[recordLen(p):] {
+			require.Contains(t, []recordType{recordVoid, recordMessage, recordOffer}, record(p).typ())
 		}
 	})
 }
 
-func listenForRawPeers(t *testing.T) *Listener {
-	cfg := Config{EagerLimit: 1024, RecvBuffer: 4096, MaxMessageSize: 1 << 20, KeepAlive: KeepAlive{Disable: true}}
-	l, err := cfg.Listen(t.Context(), linktest.Address(t))
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, l.Close()) })
-	return l
-}
-
-// acceptOne accepts in the background, and gives nil if that fails.
-func acceptOne(ctx context.Context, l *Listener) <-chan *Endpoint {
-	accepted := make(chan *Endpoint, 1)
-	go func() {
-		e, _ := l.Accept(ctx)
-		accepted <- e
-	}()
-	return accepted
-}
-
-func TestWrongFramesEndTheirConnectionOnly(t *testing.T) {
-	ctx, l := linktest.Context(t), listenForRawPeers(t)
-	accepted := acceptOne(ctx, l)
-	bystander, err := Dial(ctx, l.Addr().String())
-	require.NoError(t, err)
-	defer bystander.Close()
-	itsPeer := <-accepted
-	defer itsPeer.Close()
-
-	for want, frames := range wrongFrames {
-		accepted := acceptOne(ctx, l)
-		id, err := cm.Config{}.Dial(ctx, l.Addr().String(), cm.Params{}.PrivateData(goodHello))
-		require.NoError(t, err)
-		e, batch := <-accepted, id.QP().Batch()
-		for _, frame := range frames {
-			mr, err := id.QP().PD().RegisterMR(frame, 0)
-			require.NoError(t, err)
-			batch.Send(0, mr.All())
-		}
-		require.NoError(t, batch.Post())
-		select {
-		case <-e.Done():
-		case <-ctx.Done():
-		}
-		require.ErrorIs(t, e.Err(), ErrProtocol, want)
-		require.ErrorContains(t, e.Err(), want)
-		for err == nil {
-			_, err = e.RecvMessage(ctx)
-		}
-		require.ErrorIs(t, err, ErrProtocol, want)
-		require.NoError(t, e.Close())
-		require.NoError(t, id.Close())
-	}
-	require.NoError(t, bystander.Send(ctx, nil))
-	_, err = itsPeer.Recv(ctx, nil)
-	require.NoError(t, err)
-}
-
-func TestListenerRefusesOtherProtocolsAndTellsItsVersion(t *testing.T) {
-	ctx, l := linktest.Context(t), listenForRawPeers(t)
-	var events EventQueue
-	require.NoError(t, l.Bind(&events))
-	changed := func(at int, to byte) []byte {
-		p := bytes.Clone(goodHello)
-		p[at] = to
-		return p
-	}
-	for want, data := range map[string][]byte{
-		"does not speak": nil, "speaks version 2": changed(3, 2), "claims 41 bytes": changed(4, 41), "out of range": changed(5, 3),
-	} {
-		_, err := cm.Config{}.Dial(ctx, l.Addr().String(), cm.Params{}.PrivateData(data))
-		var refusal *cm.RejectError
-		require.ErrorAs(t, err, &refusal)
-		require.Equal(t, []byte{'S', 'E', 'P', 1, 0}, refusal.PrivateData[:5])
-		event, err := events.Next(ctx)
-		require.NoError(t, err)
-		require.ErrorIs(t, event.Err, ErrProtocol)
-		require.ErrorContains(t, event.Err, want)
-	}
-}
-
-func TestDialRefusesOtherProtocols(t *testing.T) {
-	ctx := linktest.Context(t)
-	l, err := cm.Listen(linktest.Address(t))
-	require.NoError(t, err)
-	defer l.Close()
-	for want, answer := range map[string]func(*cm.ID) error{
-		"does not speak":   func(id *cm.ID) error { return id.Accept(ctx, cm.Params{}) },
-		"speaks version 9": func(id *cm.ID) error { return id.Reject([]byte{'S', 'E', 'P', 9}) },
-	} {
-		dialed := make(chan error)
-		go func() {
-			_, err := Dial(ctx, l.Addr().String())
-			dialed <- err
-		}()
-		id, err := l.Next(ctx)
-		require.NoError(t, err)
-		require.NoError(t, answer(id))
-		err = <-dialed
-		require.ErrorIs(t, err, ErrProtocol)
-		require.ErrorContains(t, err, want)
-		require.NoError(t, id.Close())
-	}
-}

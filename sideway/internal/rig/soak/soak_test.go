@@ -20,7 +20,7 @@ import (
 
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/link/linktest"
+	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -42,7 +42,7 @@ func TestMain(m *testing.M) {
 	if os.Getenv(victimVariable) != "" {
 		runVictim()
 	}
-	linktest.Main(m)
+	enginetest.Main(m)
 }
 
 // network is two devices with a link between them that can be made to misbehave.
