@@ -68,7 +68,16 @@ func failure(op string, addr netip.AddrPort, err error) error {
 	if _, wrapped := errors.Cause(err).(*Error); wrapped || err == nil { //nolint:errorlint // only the outermost counts
 		return err
 	}
-	return errors.WithStack(&Error{Op: op, Addr: addr, Err: err})
+	return errors.WithStack(&Error{Op: op, Addr: addr, Err: explainAccess(err)})
+}
+
+// explainAccess adds its usual cause to an EACCES that has none yet.
+func explainAccess(err error) error {
+	if err != syscall.EACCES { //nolint:errorlint // a wrapped one has its cause
+		return err
+	}
+	return hinted(err, "the kernel takes these calls only from threads that share the credentials of the one that opened rdma_cm, "+
+		"which none do after Setuid, Setgid or Setgroups; start the process as its final user, or call syscall.Exec after the change")
 }
 
 // RejectReason is why a request was rejected, with its number in the InfiniBand specification.
@@ -138,13 +147,14 @@ func datagramReason(status int) RejectReason {
 func hinted(err error, hint string) error { return fmt.Errorf("%w: %s", err, hint) }
 
 // explainBind adds cause and remedy to a failure to take a local address.
-func (m manager) explainBind(addr netip.Addr, err error) error {
+func (m manager) explainBind(local netip.AddrPort, err error) error {
+	addr := local.Addr()
 	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
 	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || interfaceOf(addr) != "")
 	switch {
 	case taken || errors.Is(err, syscall.EADDRINUSE):
 		return hinted(syscall.EADDRINUSE, "another id holds the port; close it or choose another")
-	case errors.Is(err, syscall.EACCES):
+	case errors.Is(err, syscall.EACCES) && local.Port() > 0 && local.Port() < 1024:
 		return hinted(err, "ports below 1024 need CAP_NET_BIND_SERVICE")
 	case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
 		return hinted(err, fmt.Sprintf("%v is no address of an RDMA device; %s", addr, m.whatToUse()))

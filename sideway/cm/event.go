@@ -155,7 +155,7 @@ func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
 		return opConnection, ErrDisconnected
 	case DeviceRemoval:
 		if e.Errno != 0 {
-			return id.role(), fmt.Errorf("the connection manager's events can no longer be read: %w; close the id and make a new one", e.Errno)
+			return id.role(), fmt.Errorf("the connection manager's events can no longer be read: %w; close the id and make a new one", explainAccess(e.Errno))
 		}
 		return id.role(), errRemoved
 	case AddrChange:

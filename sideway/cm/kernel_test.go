@@ -5,6 +5,7 @@ package cm_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/netip"
 	"os"
 	"strconv"
@@ -22,7 +23,10 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
+const setuidEnv = "CM_TEST_SETUID"
+
 func init() {
+	roles[setuidEnv] = bindAfterSetuid
 	*cycles = 200 // -cycles asks for more
 	checkKernel = func(t *testing.T) func() {
 		before := testbed.Resources(t, testbed.Device)
@@ -179,4 +183,18 @@ func TestNewIDsDoNotJoinAnEventChannelThatHasFailed(t *testing.T) {
 	assert.NotErrorIs(t, err, sideway.ErrDeviceFailed)
 	client, server := pair(t)
 	carry(t, client, server, "on a new channel")
+}
+
+func bindAfterSetuid(_ context.Context, address string) {
+	id := must(cm.Config{}.NewID())
+	fmt.Println(address)
+	check(syscall.Setuid(65534))
+	fmt.Println(id.Bind(netip.MustParseAddrPort(address)))
+}
+
+func TestCallAfterSetuidSaysSo(t *testing.T) {
+	testbed.RequireVM(t)
+	said := startChild(t, setuidEnv, at(7471)).readLine(t)
+	assert.Contains(t, said, "after Setuid")
+	assert.NotContains(t, said, "CAP_NET_BIND_SERVICE")
 }

@@ -97,7 +97,7 @@ func (id *ID) listen(backlog int) error {
 		id.backlog, id.unclaimed = cmp.Or(backlog, id.cfg.Backlog), map[*ID]struct{}{}
 		id.mu.Unlock()
 		if err := id.advance(listening, id.drv.Listen); err != nil {
-			return id.manager.explainBind(id.LocalAddr().Addr(), err)
+			return id.manager.explainBind(id.LocalAddr(), err)
 		}
 		return nil
 	}, bound)

@@ -121,7 +121,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	}
 	route, err := id.drv.Bind(addr)
 	if err != nil {
-		return id.manager.explainBind(ip, err)
+		return id.manager.explainBind(addr, err)
 	}
 	if ip.IsLoopback() && route.Device == "" {
 		// The kernel has taken it as any address, and a listener would let the whole network in.

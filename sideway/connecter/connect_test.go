@@ -7,6 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
@@ -318,4 +320,40 @@ func TestTwoProcesses(t *testing.T) {
 			require.Equal(t, fmt.Sprintf("%08x", e.link.Remote.QPNum), string(into.Bytes()))
 		}
 	}
+}
+
+// On a NIC each modify is a command to the firmware.
+func TestAQueuePairComesUpInThreeModifies(t *testing.T) {
+	for _, transport := range transports {
+		dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+		a, b := newEnd(dev.Device, transport), newEnd(dev.Device, transport)
+		meet(t, a, b)
+		require.NoError(t, errors.Join(a.err, b.err))
+		require.Equal(t, 2*3, dev.Calls(sidewaytest.ModifyQP), transport)
+	}
+}
+
+// afterWrite runs f when the first frame has been sent.
+type afterWrite struct {
+	net.Conn
+	f func()
+}
+
+func (c afterWrite) Write(p []byte) (int, error) {
+	defer c.f()
+	return c.Conn.Write(p)
+}
+
+func TestAnOfferedGIDMayChangeItsSlot(t *testing.T) {
+	table := func(slot int) gid.Table {
+		return gid.Table{{GID: gid.MustParse("10.9.0.1"), Type: gid.RoCEv2}, {Index: slot, GID: gid.MustParse("fd00::1"), Type: gid.RoCEv2}}
+	}
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{GIDs: table(1)}}})
+	accepted, dialed := tcpPair(t)
+	move := sync.OnceFunc(func() { must(0, dev.SetGIDs(1, table(5))) })
+	other := sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{GIDs: gid.Table{{GID: gid.MustParse("fd00::2"), Type: gid.RoCEv2}}}}})
+	a, b := newEnd(dev.Device, qpstate.RC), newEnd(other.Device, qpstate.RC)
+	join(t, connecter.Server(afterWrite{accepted, move}, calm), connecter.Client(dialed, calm), a, b)
+	require.NoError(t, errors.Join(a.err, b.err))
+	requireTalk(t, a, b)
 }

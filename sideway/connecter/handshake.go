@@ -1,6 +1,8 @@
 package connecter
 
 import (
+	"net/netip"
+
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/gid"
@@ -113,7 +115,7 @@ func (h *handshake) prepareAgain(want sideway.QPAddress, source gid.Entry) (err 
 		}
 	}
 	opts := h.opts.ConnectOptions
-	opts.Port, opts.PSN, opts.QKey, opts.GIDFilters = h.port, &want.PSN, want.QKey, []gid.Filter{gid.AtIndex(source.Index)}
+	opts.Port, opts.PSN, opts.QKey, opts.GIDFilters = h.port, &want.PSN, want.QKey, byAddress(source)
 	if h.Local, err = h.qp.Prepare(opts); err != nil {
 		return err
 	}
@@ -121,6 +123,16 @@ func (h *handshake) prepareAgain(want sideway.QPAddress, source gid.Entry) (err 
 		return errors.Errorf("the address or MTU of port %d changed during the exchange; connect again", h.port)
 	}
 	return nil
+}
+
+// byAddress finds an entry again, in whichever slot it is by then.
+func byAddress(e gid.Entry) []gid.Filter {
+	addr := e.GID.Addr()
+	filters := []gid.Filter{gid.InSubnet(netip.PrefixFrom(addr, addr.BitLen())), gid.OfType(e.Type)}
+	if e.Netdev != "" {
+		filters = append(filters, gid.OnInterface(e.Netdev))
+	}
+	return filters
 }
 
 func (h *handshake) reset() error {

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"fmt"
 	"syscall"
 	"testing"
 
@@ -42,6 +43,27 @@ func TestPorts(t *testing.T) {
 				}
 			}
 			t.Fatalf("nothing was found: %+v", e.findings)
+		})
+	}
+}
+
+func TestEveryNICIsCheckedWithWhatItHas(t *testing.T) {
+	for _, profile := range sidewaytest.Profiles() {
+		t.Run(fmt.Sprint(profile), func(t *testing.T) {
+			var e exam
+			require.True(t, e.ports(t.Context(), sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device), "%+v", e.findings)
+			found := map[string]Finding{}
+			for _, f := range e.findings {
+				require.NotEqual(t, Fail, f.Status, "%+v", f)
+				found[f.Check] = f
+			}
+			if profile == sidewaytest.EFA {
+				require.Contains(t, found["transfer"].Detail, "UD send")
+				require.Equal(t, Warn, found["rc"].Status)
+				return
+			}
+			require.Contains(t, found["transfer"].Detail, "send, write and read")
+			require.Contains(t, found[checkCM].Detail, "connected to itself")
 		})
 	}
 }

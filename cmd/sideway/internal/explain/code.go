@@ -6,6 +6,7 @@ package explain
 
 import (
 	"cmp"
+	"math/bits"
 	"regexp"
 	"slices"
 	"strings"
@@ -288,7 +289,9 @@ func (r *codeReader) questions(typed Question) (questions []Question, err error)
 		if err != nil {
 			return nil, err
 		}
-		q.Transport = transports[0]
+		if len(transports) == 1 {
+			q.Transport = transports[0]
+		}
 		if len(q.States) > 0 {
 			q = bestFit(q, transports, origins)
 			reached[c.qp] = q.States[1]
@@ -313,17 +316,32 @@ func (r *codeReader) candidateTransports(typed qpstate.Transport) []qpstate.Tran
 	return []qpstate.Transport{typed}
 }
 
-// bestFit returns q with the first transport and origin that its mask is right for, or else as it is.
+// bestFit gives q the transport that its mask is nearest to, and another origin than the usual one
+// if the mask is right for that.
 func bestFit(q Question, transports []qpstate.Transport, origins []qpstate.State) Question {
-	for _, from := range origins {
-		for _, transport := range transports {
-			if q.Mask != nil && qpstate.Check(cmp.Or(transport, qpstate.RC), from, q.States[1], *q.Mask) == nil {
-				q.Transport, q.States = transport, []qpstate.State{from, q.States[1]}
-				return q
-			}
+	if q.Mask == nil {
+		return q
+	}
+	to := q.States[1]
+	for i, from := range origins {
+		mistakes := func(t qpstate.Transport) int { return countMistakes(cmp.Or(t, qpstate.RC), from, to, *q.Mask) }
+		nearest := slices.MinFunc(transports, func(a, b qpstate.Transport) int { return mistakes(a) - mistakes(b) })
+		if i == 0 || mistakes(nearest) == 0 {
+			q.Transport, q.States = nearest, []qpstate.State{from, to}
+		}
+		if mistakes(nearest) == 0 {
+			break
 		}
 	}
 	return q
+}
+
+func countMistakes(transport qpstate.Transport, from, to qpstate.State, mask qpstate.Mask) int {
+	var wrong *qpstate.Error
+	if !errors.As(qpstate.Check(transport, from, to, mask), &wrong) {
+		return 0
+	}
+	return max(bits.OnesCount32(uint32(wrong.Missing|wrong.Surplus)), 1) // an illegal edge has neither
 }
 
 // joinStates puts the states that were typed before those of the code, unless both end alike.

@@ -93,6 +93,9 @@ var programs = map[string]string{
 	"a.qp_state = IBV_QPS_INIT; ibv_modify_qp(q, &a, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY);" +
 		"a.qp_state = IBV_QPS_RTR; ibv_modify_qp(q, &a, IBV_QP_STATE);": "UD RESET INIT 0x71; UD INIT RTR 0x1",
 
+	"t = ud ? IBV_QPT_UD : IBV_QPT_RC; // both\r ibv_modify_qp(q, &b, IBV_QP_ACCESS_FLAGS);" +
+		"a.qp_state = IBV_QPS_RTS; ibv_modify_qp(q, &a, IBV_QP_STATE | IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY);": "0x8; RC RTR RTS 0x10e01",
+
 	"i.qp_type = IBV_QPT_UC; i.comp_mask = IBV_QP_INIT_ATTR_PD; a.qp_state = IBV_QPS_INIT; ibv_modify_qp(q, &a, " + toInit + ");": "UC RESET INIT 0x39",
 
 	"m = IBV_QP_STATE; if (ud) m |= IBV_QP_QKEY; else m |= IBV_QP_ACCESS_FLAGS; a.qp_state = IBV_QPS_INIT; ibv_modify_qp(q, &a, m);": "RESET INIT the mask is not judged: it depends on a branch",

@@ -49,7 +49,8 @@ var (
 	cNumber      = regexp.MustCompile(`(?i)^(0x[0-9a-f]+|\d+)[ul]*$`)
 	arithmetic   = regexp.MustCompile(`~|<<|(^|[\s|])-\d|(_QP_\w+|\b\d\w*)\)?\s*[-&^]\s*\(?(IBV?_QP_|\d)`)
 
-	fillers = []string{"", "to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
+	lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+	fillers  = []string{"", "to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
 
 	errArithmetic = errors.New("~, <<, &, ^ and - are not worked out; give the mask's value or its names")
 )
@@ -59,6 +60,7 @@ func Parse(text string) ([]Question, error) {
 	if len(text) > MaxLen {
 		return nil, errors.Errorf("the text is over the limit of %d MiB; give the part with the failure", MaxLen>>20)
 	}
+	text = lineEnds.Replace(text)
 	notTyped := errors.New("the text is too long for a question or for C code")
 	if len(text) <= maxCodeLen {
 		if status, err := sideway.ParseStatus(text); err == nil {

@@ -10,7 +10,7 @@ import (
 const maxExpression = 512
 
 var (
-	cToken = regexp.MustCompile(`(?s:/\*.*?\*/)|//.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|\\\r?\n|\n|#[ \t]*\w+|\w+|->|&&|\|\||[-+|&^=!<>]=|[^\s\pZ]`)
+	cToken = regexp.MustCompile(`(?s:/\*.*?\*/)|//.*|"(?:\\.|[^"\\\n])*"|'(?:\\.|[^'\\\n])'|\\\n|\n|#[ \t]*\w+|\w+|->|&&|\|\||[-+|&^=!<>]=|[^\s\pZ]`)
 	cName  = regexp.MustCompile(`^[A-Za-z_]\w*$`)
 )
 
