@@ -12,6 +12,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func newChannel(t testing.TB) *cm.Channel { return keep(cm.NewChannel(), nil)(t) }
@@ -81,6 +82,7 @@ func TestEventStyleWithTheCallersQPNeedsEstablish(t *testing.T) {
 }
 
 func TestFailuresAreEvents(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	ch := newChannel(t)
 	for space, want := range map[cm.PortSpace]cm.EventType{cm.TCP: cm.Rejected, cm.UDP: cm.Unreachable} {
 		id := resolveOn(t, ch, cm.Config{PortSpace: space}, at(7))

@@ -44,7 +44,7 @@ func TestDefaultsGiveASafeWorkingConnection(t *testing.T) {
 func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 	client, server := pairWith(t, cm.Config{TOS: 0x68, AckTimeout: 14}, cm.Config{AckTimeout: 15},
 		cm.Params{}.PrivateData([]byte("hello")).ResponderResources(4).InitiatorDepth(8).RetryCount(3).RNRRetry(0).FlowControl(false),
-		cm.Params{}.PrivateData([]byte("welcome")).ResponderResources(2).InitiatorDepth(32).RNRRetry(5))
+		cm.Params{}.PrivateData([]byte("welcome")).ResponderResources(2).InitiatorDepth(16).RNRRetry(5))
 
 	assert.Equal(t, cm.Peer{
 		PrivateData: padded([]byte("hello"), cm.MaxConnectData), QPNum: client.QP().Num(),
@@ -75,6 +75,7 @@ func TestNoResponderResourcesForbidsReads(t *testing.T) {
 }
 
 func TestPrivateDataFillsEachMessageAndNoMore(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	ctx := patient(t)
 	data := func(n int) []byte { return bytes.Repeat([]byte{0xa5}, n) }
 	for space, limits := range map[cm.PortSpace][3]int{cm.TCP: {56, 196, 148}, cm.UDP: {180, 136, 136}} {
@@ -118,6 +119,7 @@ func TestWrongParamsAreRefusedAndLeaveTheIDGood(t *testing.T) {
 }
 
 func TestNoListenerIsConnectionRefused(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	for _, space := range []cm.PortSpace{cm.TCP, cm.UDP} {
 		cfg := cm.Config{PortSpace: space}
 		bound := keep(cfg.NewID())(t)

@@ -11,6 +11,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 var (
@@ -34,6 +35,7 @@ func sendDatagram(t testing.TB, id *cm.ID, to sideway.Destination, text string) 
 }
 
 func TestDatagramPeerIsFoundAndAnswers(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	client, server := pairWith(t, udp, udp, cm.Params{}, cm.Params{})
 	assert.Equal(t, server.QP().Num(), client.Peer().QPNum)
 	assert.Equal(t, qpstate.QKey(0x1234567), client.Peer().QKey)
@@ -51,6 +53,7 @@ func TestDatagramPeerIsFoundAndAnswers(t *testing.T) {
 }
 
 func TestDatagramQPCanBeMovedByHand(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	id := resolve(t, udp, at(7))
 	qp := ownQP(t, id.Device(), qpstate.UD)
 	moveByHand(t, id, qp, qpstate.Init, qpstate.RTR, qpstate.RTS)
@@ -64,6 +67,7 @@ func member(t testing.TB) *cm.ID {
 }
 
 func TestMulticastReachesFullMembersUntilTheyLeave(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD, sidewaytest.Multicast)
 	ctx := patient(t)
 	early, late, sender := member(t), member(t), keep(udp.NewID())(t)
 	must(early.CreateQP(cm.QPConfig{}))
@@ -98,6 +102,7 @@ func TestMulticastReachesFullMembersUntilTheyLeave(t *testing.T) {
 }
 
 func TestJoinInTheEventStyle(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD, sidewaytest.Multicast)
 	ch := newChannel(t)
 	id := must(ch.NewID(udp))
 	require.NoError(t, id.Bind(at(0)))

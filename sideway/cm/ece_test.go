@@ -62,6 +62,7 @@ func giveECE(t *testing.T, supported map[*sideway.Device]driver.ECE) (of func(*s
 }
 
 func TestECESettlesOnTheOptionsThatBothDevicesHave(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPQuery)
 	const vendor = 0x15b3
 	for name, c := range map[string]struct {
 		near, far driver.ECE

@@ -19,6 +19,7 @@ import (
 
 // Each event is answered with the next step, or with any calls at all, and these run side by side.
 func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	dev := sidewaytest.Open(t)
 	calls := []func(*cm.ID) error{
 		(*cm.ID).StartResolveRoute, (*cm.ID).Establish, (*cm.ID).Disconnect, (*cm.ID).Close,

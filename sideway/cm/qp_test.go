@@ -11,6 +11,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -78,6 +79,7 @@ func TestClosingTheDefaultDeviceSparesLaterIDs(t *testing.T) {
 }
 
 func TestAttachedQPIsMovedButNotClosed(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	l := listen(t, cm.Config{})
 	client := resolve(t, cm.Config{}, l.Addr())
 	require.ErrorContains(t, client.AttachQP(nil), "nil")
@@ -179,6 +181,7 @@ func TestRequestCanBeAcceptedWithAQPMovedByHand(t *testing.T) {
 }
 
 func TestQPCanTakeItsReceivesFromAnSRQ(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.SRQs)
 	srq := must(must(sidewaytest.Open(t).AllocPD()).SRQBuilder().Build())
 	client, server := pairWith(t, cm.Config{}, cm.Config{QP: cm.QPConfig{SRQ: srq}}, cm.Params{}, cm.Params{})
 	assert.True(t, client.Peer().SRQ)
@@ -198,7 +201,9 @@ func TestFailedCreateQPLeavesNothingAndTheIDGood(t *testing.T) {
 	qp := must(id.CreateQP(cm.QPConfig{MaxSendWR: 300, MaxRecvSGE: 2, MaxInlineData: 32}))
 	assert.GreaterOrEqual(t, qp.Capacity().MaxSendWR, 300)
 	assert.GreaterOrEqual(t, qp.Capacity().MaxRecvSGE, 2)
-	assert.GreaterOrEqual(t, qp.Capacity().MaxInlineData, 32)
+	if !bridge.QuirksOf(dev).IgnoresInline {
+		assert.GreaterOrEqual(t, qp.Capacity().MaxInlineData, 32)
+	}
 	require.NoError(t, id.Connect(patient(t), cm.Params{}))
 	ping(t, id)
 }

@@ -42,6 +42,7 @@ func TestListenerOutOfMemoryTellsTheDialer(t *testing.T) {
 }
 
 func TestRefuseSendsTheKindOfCauseAndNotItsText(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	for _, space := range []cm.PortSpace{cm.TCP, cm.UDP} {
 		cfg := cm.Config{PortSpace: space}
 		l := listen(t, cfg)

@@ -34,6 +34,7 @@ const (
 var (
 	calm       = connecter.Config{Timeout: patience}
 	transports = []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD}
+	abilities  = map[qpstate.Transport]sidewaytest.Ability{qpstate.RC: sidewaytest.RC, qpstate.UC: sidewaytest.UC, qpstate.UD: sidewaytest.UD}
 )
 
 func must[T any](v T, err error) T {
@@ -238,6 +239,9 @@ func requireState(t testing.TB, want qpstate.State, ends ...*end) {
 
 func eachTransport(t *testing.T, test func(t *testing.T, transport qpstate.Transport)) {
 	for _, transport := range transports {
-		t.Run(transport.String(), func(t *testing.T) { test(t, transport) })
+		t.Run(transport.String(), func(t *testing.T) {
+			sidewaytest.Needs(t, abilities[transport])
+			test(t, transport)
+		})
 	}
 }

@@ -62,6 +62,7 @@ func cycle(t *testing.T, dev *sideway.Device, transport qpstate.Transport, cfg c
 }
 
 func TestCyclesCancelledAtRandomLeakNothing(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	dev := sidewaytest.Open(t)
 	configs := []connecter.Config{calm, calm, calm, mutualTLS(t)}
 	require.True(t, cycle(t, dev, qpstate.RC, calm, [2]time.Duration{patience, patience})) // makes what the device keeps

@@ -15,6 +15,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/connecter"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // plainPeer does what rrddmma 0.7.3 does, with its fixed values, and uses nothing of this package.
@@ -83,6 +84,7 @@ func meetPlain(t *testing.T, c *connecter.Conn, ours *end, peer plainPeer) {
 }
 
 func TestAPlainPeerGetsItsFixedValuesAndNoReadyFrame(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD, sidewaytest.RoCE)
 	bothRoles(t, func(t *testing.T, c *connecter.Conn, raw net.Conn, listening bool) {
 		for _, transport := range []qpstate.Transport{qpstate.UD, qpstate.RC} {
 			ours, theirs := newEnds(t, transport)
@@ -128,6 +130,7 @@ func plainFrame(e *end) string {
 }
 
 func TestWhatAPlainPeerCannotDoIsRefused(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	for words, c := range map[string]struct {
 		transport qpstate.Transport
 		opts      sideway.ConnectOptions
