@@ -2,6 +2,7 @@ package sideway_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -28,7 +29,8 @@ func TestSendPostedDuringAPauseGoesWhenThatEnds(t *testing.T) {
 		require.NoError(t, a.qp.Modify(to(qpstate.SQD)))
 		require.NoError(t, a.qp.WaitPaused(patient(t)))
 		a.writeEmpty(id)
-		require.Never(t, func() bool { return len(pollAll(t, a.sendCQ)) > 0 }, 20*tick, tick)
+		time.Sleep(20 * tick) // for the device to see the post, and go idle
+		require.Empty(t, pollAll(t, a.sendCQ))
 		require.NoError(t, a.qp.Modify(to(qpstate.RTS)))
 		a.sent(id, sideway.OpWrite)
 	}
