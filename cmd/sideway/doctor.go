@@ -19,7 +19,8 @@ func (a *app) doctor() *cobra.Command {
 		Use:   "doctor [DEVICE...]",
 		Short: "Find out why RDMA does not work, and how to fix it",
 		Long: `Check the kernel, libraries, providers, device nodes, permissions, locked memory, ports
-and GIDs, then move real data through each active port and connect it to itself. Run it as the user, and in the
+and GIDs, then move real data through each active port and connect it to itself. On a ConnectX
+NIC, try each operation on the direct path and on the provider's, and advise. Run it as the user, and in the
 container, that your program runs in.
 
 It checks the named devices, or else $SIDEWAY_DEVICE, or else all. It changes nothing, and

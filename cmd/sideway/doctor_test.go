@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/cmd/sideway/internal/doctor"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 )
 
@@ -32,9 +33,20 @@ func requireFinding(t *testing.T, f doctor.Finding, status doctor.Status, detail
 
 func TestDoctorPassesAWorkingDevice(t *testing.T) {
 	all := findings(t, command(t, "doctor", "--json").exits(t, 0))
-	for _, check := range []string{"port", "gid", "transfer", "cm"} {
+	for _, check := range []string{"port", "gid", "transfer"} {
 		require.Equal(t, doctor.OK, all[device()+" "+check].Status, check)
 	}
+	if testbed.InfiniBand() { // no interface lists the model's IPoIB address
+		requireFinding(t, all[device()+" cm"], doctor.Warn, "no IPoIB address", "modprobe ib_ipoib")
+		return
+	}
+	requireFinding(t, all[device()+" cm"], doctor.OK, "connected to itself", "")
+}
+
+func TestDoctorFindsAWrongSettingOfTheDirectPath(t *testing.T) {
+	t.Setenv(sideway.DirectEnv, "fast")
+	all := findings(t, command(t, "doctor", "--json").exits(t, exitFailure))
+	requireFinding(t, all[device()+" direct"], doctor.Fail, `"fast"`, "1 or 0")
 }
 
 func TestDoctorTellsWhenTheSoftwareDeviceIsAlone(t *testing.T) {

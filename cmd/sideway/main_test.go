@@ -17,7 +17,9 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // asCommand makes the test binary be the command.
@@ -36,6 +38,9 @@ func TestMain(m *testing.M) {
 }
 
 func device() string { return os.Getenv(sideway.DeviceEnv) }
+
+// host returns the IP address of the device under test.
+func host(t *testing.T) string { return must(testbed.Host(sidewaytest.Open(t))).String() }
 
 func must[T any](value T, err error) T {
 	if err != nil {

@@ -70,7 +70,7 @@ func (r *perfRun) title(device string, first perf.Result) string {
 	if r.CM && r.Test.Verbs() {
 		parts = append(parts, "rdma_cm")
 	}
-	return strings.Join(parts, ", ")
+	return strings.Join(append(parts, first.Path+" path"), ", ")
 }
 
 type cell struct{ heading, value string }

@@ -1,16 +1,24 @@
 package main
 
 import (
+	"fmt"
 	"net"
 	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/internal/testbed"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // serve starts a server, and returns it and its address.
 func serve(t *testing.T, args ...string) (*process, string) {
-	server := start(t, append([]string{"sideway", "perf", "--bind", "127.0.0.1", "-p", "0"}, args...)...)
+	bind := "127.0.0.1"
+	if testbed.InfiniBand() { // no interface lists the model's IPoIB address, which is a loopback one
+		bind = host(t)
+	}
+	server := start(t, append([]string{"sideway", "perf", "--bind", bind, "-p", "0"}, args...)...)
 	address, _, _ := strings.Cut(server.await(t, "waiting for a client on "), ",")
 	return server, address
 }
@@ -31,8 +39,9 @@ func TestSizes(t *testing.T) {
 }
 
 func TestPerftestsFlags(t *testing.T) {
-	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x 0x1 -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 0xe --report_gbits"
-	require.Regexp(t, `^write_bw on \w+, UC, MTU 512, QPs 2, depth 16, post list 4\n +bytes +messages +Gbit/s +Mmsg/s\n +64 +20 .*\n +2048 +20 .*\n$`,
+	slot := must(must(sidewaytest.Open(t).QueryGIDs(1)).Select()).Index
+	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x " + fmt.Sprintf("%#x", slot) + " -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 0xe --report_gbits"
+	require.Regexp(t, `^write_bw on \w+, UC, MTU 512, QPs 2, depth 16, post list 4, \w+ path\n +bytes +messages +Gbit/s +Mmsg/s\n +64 +20 .*\n +2048 +20 .*\n$`,
 		command(t, strings.Fields(line)...).exits(t, 0).stdout)
 	run := decoded[perfReport](t, command(t, strings.Fields(line+" --json")...).exits(t, 0)).Runs[0]
 	require.EqualValues(t, 104, run.TrafficClass)
@@ -60,7 +69,7 @@ func TestAnAtomicByItsOpcode(t *testing.T) {
 func TestCommandLinesWrittenForPerftest(t *testing.T) {
 	run := func(line string) *perfRun {
 		t.Helper()
-		return decoded[perfReport](t, command(t, strings.Fields("perf --loopback --json -s 64 -n 5 "+line)...).exits(t, 0)).Runs[0]
+		return decoded[perfReport](t, command(t, strings.Fields("perf --loopback --json -s 64 -n 5 --bind "+host(t)+" "+line)...).exits(t, 0)).Runs[0]
 	}
 	run("ib_write_bw --report_gbit --noPeak -N --CPU-freq --perform_warm_up --use_old_post_send --force-link=Ethernet -f 1 -z")
 	run("ib_read_bw --ib-d=" + device() + " --outs=2 --retry_count 7 --disable_pcie_relaxed")
@@ -81,6 +90,9 @@ func TestTwoProcessesSendBothWaysThroughTheConnectionManager(t *testing.T) {
 }
 
 func TestALinkLocalGIDCarriesAStream(t *testing.T) {
+	if testbed.OnModel() {
+		t.Skip("no interface of the host has the model's link-local address")
+	}
 	command(t, "perf", "stream_lat", "--loopback", "-x", "0", "-n", "1").exits(t, 0)
 }
 

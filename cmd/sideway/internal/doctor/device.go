@@ -64,14 +64,19 @@ func (e *exam) examinePort(ctx context.Context, dev *sideway.Device) (works bool
 	if !e.transfer(ctx, dev, port, qpstate.RC) {
 		return false
 	}
+	if _, err := perf.DefaultPath(dev); err != nil { // the transfer has made a CQ, so the setting is at fault
+		e.add(Fail, checkDirect, "set "+sideway.DirectEnv+" to 1 or 0, or unset it", "%s", reason(err))
+		return true
+	}
 	e.connectionManager(ctx, dev, port.LinkLayer)
+	e.directPath(ctx, dev)
 	return true
 }
 
 // lacksRC reports whether the device refuses an RC queue pair as unsupported, as EFA does. Any other
 // failure is left for the transfer to report.
 func lacksRC(dev *sideway.Device) bool {
-	cq, err := dev.CQBuilder().Build()
+	cq, err := dev.CQBuilder().Direct(false).Build()
 	if err != nil {
 		return false
 	}
@@ -152,11 +157,12 @@ func (e *exam) transfer(ctx context.Context, dev *sideway.Device, port sideway.P
 	if transport == qpstate.UD {
 		size, ops, what = port.ActiveMTU.Bytes(), ops[:1], "UD send"
 	}
-	side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: e.port}, Events: true}
+	side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: e.port}, Events: true, Direct: new(false)}
 	for _, op := range ops {
 		plan := perf.NewPlan()
 		plan.Test.Operation, plan.Transport, plan.Sizes = op, transport, []int{size}
 		plan.Iterations, plan.TxDepth, plan.RxDepth = 4, 4, 32
+		plan.SignalEvery = 1 // EFA takes no unsignaled send
 		if err := side.Loopback(ctx, plan); err != nil {
 			e.add(Fail, "transfer", fixForTransfer(err, port.LinkLayer), "a %s from port %d to itself failed: %s", op, e.port, reason(err))
 			return false

@@ -29,6 +29,13 @@ type Finding struct {
 	Status Status `json:"status"`
 	Detail string `json:"detail"`
 	Fix    string `json:"fix,omitempty"`
+	Rates  *Rates `json:"messages_per_sec,omitempty"`
+}
+
+// Rates are the messages a second of one operation on both data paths.
+type Rates struct {
+	Provider float64 `json:"provider"`
+	Direct   float64 `json:"direct"`
 }
 
 // exam collects findings about one device and port at a time.
@@ -39,7 +46,7 @@ type exam struct {
 }
 
 func (e *exam) add(status Status, check, fix, format string, args ...any) {
-	e.findings = append(e.findings, Finding{check, e.device, e.port, status, fmt.Sprintf(format, args...), fix})
+	e.findings = append(e.findings, Finding{Check: check, Device: e.device, Port: e.port, Status: status, Detail: fmt.Sprintf(format, args...), Fix: fix})
 }
 
 func (e *exam) ok(check, format string, args ...any) { e.add(OK, check, "", format, args...) }

@@ -2,7 +2,6 @@ package perf
 
 import (
 	"net/netip"
-	"slices"
 	"syscall"
 
 	"github.com/pkg/errors"
@@ -17,48 +16,52 @@ func (s *session) listenAddr() (netip.AddrPort, error) {
 	return netip.AddrPortFrom(addr, 0), err
 }
 
-// dialAddrs returns the client's source and destination for the address that the server sent.
-func (s *session) dialAddrs(address string) (source netip.Addr, server netip.AddrPort, err error) {
-	server, err = netip.ParseAddrPort(address)
+// dialAddrs returns the client's source and destination for the address that the server sent. The
+// source is empty if the port has no address that is known, and the routing table then decides.
+func (s *session) dialAddrs(address string) (source, dest string, err error) {
+	server, err := netip.ParseAddrPort(address)
 	if err != nil {
-		return source, server, s.stranger()
+		return "", "", s.stranger()
 	}
-	source, err = s.localAddr(server.Addr())
+	local, err := s.localAddr(server.Addr())
+	switch {
+	case err == nil:
+		source = local.String()
+	case !errors.Is(err, syscall.EADDRNOTAVAIL) || len(s.Options.GIDFilters) > 0:
+		return "", "", err
+	}
 	// The server's zone names an interface of its own machine.
-	return source, netip.AddrPortFrom(server.Addr().WithZone(source.Zone()), server.Port()), err
+	return source, netip.AddrPortFrom(server.Addr().WithZone(local.Zone()), server.Port()).String(), nil
 }
 
-// localAddr returns this side's IP address on its port. Of several it prefers Address, and then
-// the one that the control connection uses. The peer's may be the zero value.
+// localAddr returns this side's IP address on its port. Unless a GID was asked for, it prefers
+// Address, and then the one that the control connection uses. The peer's may be the zero value.
 func (s *session) localAddr(peer netip.Addr) (netip.Addr, error) {
-	filters := append([]gid.Filter{gid.ForPeer(gid.FromAddr(peer))}, s.Options.GIDFilters...)
-	if peer.Is6() && peer.IsLinkLocalUnicast() {
-		filters = append(filters, gid.InSubnet(netip.MustParsePrefix("fe80::/10")))
-	}
-	table, err := s.Device.QueryGIDs(s.port.Num)
-	if err != nil {
-		return netip.Addr{}, err
-	}
 	control, _ := netip.ParseAddrPort(s.conn.LocalAddr().String()) // a pipe has no address
-	for _, preferred := range []netip.Addr{s.Address, control.Addr().Unmap()} {
-		narrowed := append(slices.Clone(filters), only(preferred)...)
-		if _, err := table.Select(narrowed...); err == nil && preferred.IsValid() {
-			filters = narrowed
-			break
+	for _, addr := range []netip.Addr{s.Address, control.Addr().Unmap()} {
+		suitsPeer := !peer.IsValid() || addr.Is4() == peer.Is4() && isScoped(addr) == isScoped(peer)
+		if len(s.Options.GIDFilters) == 0 && suitsPeer && s.leadsToPort(addr) {
+			return addr, nil
 		}
 	}
-	addr, err := cm.PortAddr(s.Device, s.port.Num, filters...)
-	if errors.Is(err, syscall.EADDRNOTAVAIL) && s.Address.IsValid() {
-		return s.Address, nil
+	filters := append([]gid.Filter{gid.ForPeer(gid.FromAddr(peer))}, s.Options.GIDFilters...)
+	if isScoped(peer) {
+		filters = append(filters, gid.InSubnet(netip.MustParsePrefix("fe80::/10")))
 	}
-	return addr, err
+	return cm.PortAddr(s.Device, s.port.Num, filters...)
 }
 
-// only keeps the GIDs of one address.
-func only(addr netip.Addr) []gid.Filter {
-	filters := []gid.Filter{gid.InSubnet(netip.PrefixFrom(addr, addr.BitLen()))}
-	if addr.Zone() != "" {
-		filters = append(filters, gid.OnInterface(addr.Zone()))
+// isScoped reports whether an address needs a zone.
+func isScoped(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
+
+func (s *session) leadsToPort(addr netip.Addr) bool {
+	if !addr.IsValid() {
+		return false
 	}
-	return filters
+	id, err := cm.Config{Device: s.Device}.NewID()
+	if err != nil {
+		return false
+	}
+	defer id.Close()
+	return id.Bind(netip.AddrPortFrom(addr, 0)) == nil && id.Port() == s.port.Num
 }

@@ -12,7 +12,7 @@ import (
 
 // sendAll keeps every send queue full until the round is over and all of it has completed.
 func (v *verbs) sendAll(ctx context.Context, m *meter) (tally, error) {
-	list, signalEvery := int64(v.plan.PostList), int64(v.plan.signalEvery(v.size))
+	list, signalEvery := int64(v.plan.PostList), v.signalEvery
 	busy, ending, messages := len(v.lanes), false, int64(0)
 	m.start()
 	for i := range v.lanes {

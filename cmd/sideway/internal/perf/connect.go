@@ -116,11 +116,11 @@ func (v *verbs) listenByCM(ctx context.Context) (string, error) {
 func (v *verbs) connectByCM(ctx context.Context, address string) error {
 	cfg := v.cmConfig()
 	if v.client {
-		source, server, err := v.dialAddrs(address)
+		source, dest, err := v.dialAddrs(address)
 		if err != nil {
 			return err
 		}
-		cfg.Source, address = source.String(), server.String()
+		cfg.Source, address = source, dest
 	}
 	for i := range v.lanes {
 		limited, cancel := context.WithTimeout(ctx, v.Timeout)

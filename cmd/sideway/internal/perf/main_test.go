@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -40,7 +41,7 @@ func bounded(t *testing.T) context.Context {
 func side(t *testing.T) Side {
 	dev := sidewaytest.Open(t)
 	sidewaytest.CheckLeaks(t, dev)
-	return Side{Device: dev}
+	return Side{Device: dev, Address: must(testbed.Host(dev))}
 }
 
 func loopback(t *testing.T, s Side, plan Plan) (results []Result) {

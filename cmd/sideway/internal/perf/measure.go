@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/sideway"
 )
 
 // warmUp is the count of the untimed round, which grows batches and touches code and pages.
@@ -28,6 +30,19 @@ type Result struct {
 	// MTU is in bytes. It and Inline are what a verbs test came to use.
 	MTU    int  `json:"mtu,omitempty"`
 	Inline bool `json:"inline"`
+	// Path is this side's data path: "provider", "direct" or "software".
+	Path string `json:"path"`
+}
+
+var pathNames = map[sideway.DataPath]string{sideway.ProviderPath: "provider", sideway.DirectPath: "direct", sideway.SoftwarePath: "software"}
+
+// DefaultPath returns the data path that the environment gives a device's queues.
+func DefaultPath(dev *sideway.Device) (sideway.DataPath, error) {
+	cq, err := dev.CQBuilder().Entries(1).Build()
+	if err != nil {
+		return 0, err
+	}
+	return cq.DataPath(), cq.Close()
 }
 
 // Progress is how far the timed round of one size has come.
@@ -129,6 +144,7 @@ func (s *session) round(ctx context.Context, w workload, number int, m *meter) (
 	case theirs.Result == nil || theirs.Result.Size != m.size || s.plan.Test.Latency != (theirs.Result.Latency != nil):
 		return Result{}, s.stranger()
 	}
+	w.describe(theirs.Result)
 	return *theirs.Result, nil
 }
 

@@ -191,8 +191,7 @@ func TestOnlyTheNeededRightIsGranted(t *testing.T) {
 }
 
 func TestAnAddressOffTheRDMANetworkYieldsToThePorts(t *testing.T) {
-	server := side(t)
-	server.Address = netip.MustParseAddr("127.0.0.9")
+	server := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device, Address: netip.MustParseAddr("198.51.100.9")}
 	conn, _ := net.Pipe()
 	s := server.session(conn, false)
 	s.port = must(s.choosePort())
@@ -206,7 +205,7 @@ func TestTheServersZoneGivesWayToTheClients(t *testing.T) {
 	s.port = must(s.choosePort())
 	source, server, err := s.dialAddrs("[fe80::2%far7]:9")
 	require.NoError(t, err)
-	require.Equal(t, "fe80::1%near0 [fe80::2%near0]:9", fmt.Sprint(source, " ", server))
+	require.Equal(t, "fe80::1%near0 [fe80::2%near0]:9", source+" "+server)
 }
 
 func TestBothWaysAndThroughTheConnectionManager(t *testing.T) {

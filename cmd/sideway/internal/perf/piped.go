@@ -51,11 +51,10 @@ func (p *piped) connect(ctx context.Context, address string) error {
 		defer cancel()
 		source, to := "", ""
 		if p.client {
-			local, server, err := p.dialAddrs(address)
+			source, to, err = p.dialAddrs(address)
 			if err != nil {
 				return message{}, err
 			}
-			source, to = local.String(), server.String()
 		}
 		p.out, err = p.pipe.connect(ctx, source, to, p.size)
 		return message{}, err
@@ -146,7 +145,12 @@ func (p *piped) verify(_ context.Context, sent tally) error {
 	return compare(p.in, p.out)
 }
 
-func (*piped) describe(*Result) {}
+func (p *piped) describe(r *Result) {
+	path, err := DefaultPath(p.Device)
+	if err == nil {
+		r.Path = pathNames[path]
+	}
+}
 
 // Close has nothing to wait for: either all was verified, or the test has failed.
 func (p *piped) Close() error {

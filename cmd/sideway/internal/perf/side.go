@@ -30,10 +30,11 @@ type Side struct {
 	Options sideway.ConnectOptions
 	// Events sleeps until each completion, instead of polling.
 	Events bool
+	// Direct, if set, turns the direct path of a verbs test on or off whatever the environment says.
+	Direct *bool
 	// StrictOrdering registers the memory of a bandwidth test without relaxed ordering.
 	StrictOrdering bool
-	// Address is this side's with the connection manager, if it is one of the port's or none of
-	// those can be found.
+	// Address is this side's with the connection manager, if it is one of the port's.
 	Address netip.Addr
 	// Timeout is how long the peer may stay silent, and a test stand still.
 	Timeout time.Duration

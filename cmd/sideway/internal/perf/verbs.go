@@ -37,18 +37,19 @@ type verbs struct {
 	lanes    []lane
 	listener *cm.Listener // of a server with Plan.CM
 
-	op       Operation
-	inline   bool
-	mtu      int
-	header   int  // bytes that the device puts in front of a message
-	stride   int  // from one slot to the next
-	shift    uint // each QP has 1<<shift slots
-	depth    int64
-	source   sideway.Buffer
-	slots    []sideway.Buffer
-	targets  []sideway.RemoteBuffer // what each slot's request names at the peer
-	filled   []bool                 // the slots that took a receive in this round
-	received int64                  // in this round
+	op          Operation
+	inline      bool
+	mtu         int
+	header      int  // bytes that the device puts in front of a message
+	stride      int  // from one slot to the next
+	shift       uint // each QP has 1<<shift slots
+	depth       int64
+	signalEvery int64
+	source      sideway.Buffer
+	slots       []sideway.Buffer
+	targets     []sideway.RemoteBuffer // what each slot's request names at the peer
+	filled      []bool                 // the slots that took a receive in this round
+	received    int64                  // in this round
 
 	beacon beacon
 }
@@ -68,6 +69,7 @@ type lane struct {
 
 func (v *verbs) open(ctx context.Context) (_ string, err error) {
 	v.op, v.inline, v.depth = v.plan.Test.Operation, v.plan.inlines(v.size), int64(v.plan.TxDepth)
+	v.signalEvery = int64(v.plan.signalEvery(v.size))
 	if v.plan.Transport == qpstate.UD {
 		v.header = ah.GRHLen
 	}
@@ -129,8 +131,17 @@ func (v *verbs) openQueues() (err error) {
 	if !v.initiates() && !v.plan.Test.Latency {
 		sends = 1
 	}
-	if v.cq, err = v.Device.CQBuilder().Entries(v.plan.QPs * (sends + receives)).Build(); err != nil {
+	entries := v.plan.QPs * (sends + receives)
+	cqs := v.Device.CQBuilder().Entries(entries)
+	if v.Direct != nil {
+		cqs = cqs.Direct(*v.Direct)
+	}
+	v.cq, err = cqs.Build()
+	if err != nil && entries > v.Device.Attributes().Limits.MaxCQEntries {
 		return errors.WithMessage(err, "lower -q, -t or -r")
+	}
+	if err != nil {
+		return err
 	}
 	v.poller = v.newPoller(v.cq)
 	builder := v.pd.QPBuilder().Transport(v.plan.Transport).SendCQ(v.cq).RecvCQ(v.cq).MaxSendWR(sends).MaxRecvWR(receives)
@@ -295,7 +306,9 @@ func (v *verbs) verifySum(sent int64) error {
 	return nil
 }
 
-func (v *verbs) describe(r *Result) { r.MTU, r.Inline = v.mtu, v.inline }
+func (v *verbs) describe(r *Result) {
+	r.MTU, r.Inline, r.Path = v.mtu, v.inline, pathNames[v.lanes[0].qp.DataPath()]
+}
 
 func (v *verbs) Close() error {
 	errs := []error{v.listener.Close()}

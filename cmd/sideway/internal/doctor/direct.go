@@ -1,0 +1,130 @@
+package doctor
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/rdma/rdma/cmd/sideway/internal/perf"
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+)
+
+const (
+	checkDirect = "direct"
+	// trialTime takes a NIC around its rings some thousand times.
+	trialTime = 25 * time.Millisecond
+	// worthwhile is the least gain that runs this short can tell from noise.
+	worthwhile = 1.05
+)
+
+// trial is one short run, which is made on both paths.
+type trial struct {
+	name   string
+	plan   perf.Plan
+	events bool
+}
+
+// trials cover each opcode and transport, and each way to the NIC: a list rings the doorbell, a lone
+// request may be copied to the BlueFlame register, and a sleeper arms its CQ.
+func trials(atomics bool) []trial {
+	plan := func(op perf.Operation, size, list int) perf.Plan {
+		p := perf.NewPlan()
+		p.Test.Operation, p.Sizes, p.PostList, p.SignalEvery, p.Duration = op, []int{size}, list, 16, trialTime
+		return p
+	}
+	inline, uc, ud, swap := plan(perf.Write, 64, 1), plan(perf.Write, 64, 16), plan(perf.Send, 64, 16), plan(perf.Atomic, 8, 16)
+	inline.Inline = 64
+	uc.Transport = qpstate.UC
+	// With a receive for each datagram, none is lost.
+	ud.Transport, ud.Duration, ud.Iterations, ud.RxDepth = qpstate.UD, 0, 4000, 4096
+	swap.CompareSwap = true
+	all := []trial{
+		{name: "write", plan: plan(perf.Write, 64, 16)},
+		{name: "lone write", plan: plan(perf.Write, 64, 1)},
+		{name: "inline write", plan: inline},
+		{name: "read", plan: plan(perf.Read, 64, 16)},
+		{name: "send", plan: plan(perf.Send, 64, 16)},
+		{name: "send of 4 KiB, on events", plan: plan(perf.Send, 4097, 1), events: true},
+		{name: "UC write", plan: uc},
+		{name: "UD send", plan: ud},
+	}
+	if atomics {
+		all = append(all, trial{name: "fetch and add", plan: plan(perf.Atomic, 8, 16)}, trial{name: "compare and swap", plan: swap})
+	}
+	return all
+}
+
+// directPath tries the direct path beside the provider's, if the device can have it, and gives advice.
+func (e *exam) directPath(ctx context.Context, dev *sideway.Device) {
+	path, _ := perf.DefaultPath(dev) // examinePort has seen that it works
+	cq, err := dev.CQBuilder().Direct(true).Build()
+	if err != nil {
+		if path != sideway.SoftwarePath {
+			e.ok(checkDirect, "not used: %s", reason(err))
+		}
+		return
+	}
+	_ = cq.Close() // it was never used
+	e.compare(ctx, trials(dev.Attributes().Features.Atomics), path == sideway.DirectPath, func(t trial, direct bool) (rate float64, err error) {
+		side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: e.port}, Events: t.events, Direct: &direct}
+		side.Finished = func(r perf.Result) { rate = r.MessageRate }
+		err = side.Loopback(ctx, t.plan)
+		return rate, err
+	})
+}
+
+// compare runs each trial on both paths. The rate that run returns is of verified messages.
+func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func(t trial, direct bool) (float64, error)) {
+	var logGain float64
+	passed := 0
+	for _, t := range trials {
+		provider, err := run(t, false)
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil {
+			fix := readDmesg
+			if lacksMemory(err) {
+				fix = raiseMemlock
+			}
+			e.add(Warn, checkDirect, fix, "%s: not compared, since it fails on the provider's path: %s", t.name, reason(err))
+			continue
+		}
+		direct, err := run(t, true)
+		if ctx.Err() != nil {
+			return
+		}
+		if err != nil {
+			status := Warn
+			if inUse {
+				status = Fail
+			}
+			e.add(status, checkDirect, "keep "+sideway.DirectEnv+" unset on this NIC, and report this with the output of `sideway devices -v`",
+				"%s: passes on the provider's path, but fails on the direct one: %s", t.name, reason(err))
+			return
+		}
+		e.ok(checkDirect, "%s: verified; %.2f million a second, and %.2f on the provider's path", t.name, direct/1e6, provider/1e6)
+		e.findings[len(e.findings)-1].Rates = &Rates{Provider: provider, Direct: direct}
+		logGain += math.Log(direct / provider)
+		passed++
+	}
+	if passed < len(trials) {
+		e.add(Warn, checkDirect, "mend the above, and run this again", "only %d of %d operations could be compared, so there is no advice", passed, len(trials))
+		return
+	}
+	e.ok(checkDirect, "%s", advice(math.Exp(logGain/float64(passed)), inUse))
+}
+
+// advice is for a direct path that passed every trial, with gain as the geometric mean of its speed-ups.
+func advice(gain float64, inUse bool) string {
+	verdict := fmt.Sprintf("the direct path passed, at %.2f times the provider's rate: ", gain)
+	switch {
+	case gain >= worthwhile && inUse:
+		return verdict + "keep " + sideway.DirectEnv + "=1"
+	case gain >= worthwhile:
+		return verdict + "set " + sideway.DirectEnv + "=1 to use it"
+	}
+	return verdict + "this run shows no gain, so set " + sideway.DirectEnv + "=1 only if your own program does"
+}
