@@ -31,7 +31,8 @@ type preparation struct {
 // and waits for Connect. A UD one needs no peer, and is in RTS.
 //
 // It takes a QP in RESET or INIT, so it can be repeated with other options. The PSN then stays
-// unless they set one, so a peer that has the first address is not left out of step.
+// unless they set one, so a peer that has the first address is not left out of step. On a UD
+// queue pair that it has brought up, it can be repeated to change the source GID or the Q_Key.
 func (qp *QP) Prepare(opts ConnectOptions) (QPAddress, error) {
 	if err := qp.lock(opPrepare); err != nil {
 		return QPAddress{}, err
@@ -56,6 +57,9 @@ func (qp *QP) Address() (QPAddress, error) {
 }
 
 func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
+	if qp.transport == qpstate.UD && qp.state == qpstate.RTS && qp.life.prepped != nil {
+		return qp.readdress(opts)
+	}
 	if qp.state != qpstate.Reset && qp.state != qpstate.Init {
 		return QPAddress{}, refusef(opPrepare, "QP %d is in %v; %s", qp.num, qp.state, qp.reuseRemedy())
 	}
@@ -73,6 +77,28 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 	}
 	if err := qp.walk(opPrepare, steps); err != nil {
 		return QPAddress{}, err
+	}
+	qp.life.prepped = prep
+	return prep.QPAddress, nil
+}
+
+// readdress prepares a UD queue pair again without a RESET, from which some NICs have no way back.
+// Its source GID is in its address handles, and not in the QP.
+func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
+	former := qp.life.prepped
+	opts.Port = cmp.Or(opts.Port, former.source.Port)
+	prep, err := qp.plan(opts)
+	if err != nil {
+		return QPAddress{}, refuse(opPrepare, err)
+	}
+	if prep.source.Port != former.source.Port || prep.pkeyIndex != former.pkeyIndex || prep.PSN != former.PSN {
+		return QPAddress{}, refusef(opPrepare, "QP %d is in RTS, where its port, partition and PSN stay; %s", qp.num, qp.reuseRemedy())
+	}
+	if prep.QKey != qp.life.qkey {
+		step := qpstate.NewQueuePairAttribute().State(qpstate.RTS).QKey(prep.QKey)
+		if err := qp.walk(opPrepare, []qpstate.QueuePairAttribute{step}); err != nil {
+			return QPAddress{}, err
+		}
 	}
 	qp.life.prepped = prep
 	return prep.QPAddress, nil

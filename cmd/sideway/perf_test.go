@@ -48,7 +48,7 @@ func TestPerftestsFlags(t *testing.T) {
 	require.True(t, run.Results[0].Inline)
 	require.False(t, run.Results[1].Inline)
 
-	all := decoded[perfReport](t, command(t, "perf", "send", "lat", "--loopback", "-c", "UD", "-a", "-n", "1", "-r", "4", "-e", "--json").exits(t, 0)).Runs[0]
+	all := decoded[perfReport](t, command(t, "perf", "send", "lat", "--loopback", "-c", "UD", "-m", "1024", "-a", "-n", "1", "-r", "4", "-e", "--json").exits(t, 0)).Runs[0]
 	require.Equal(t, []int{2, 4, 8, 16, 32, 64, 128, 256, 512, 1024}, all.Sizes)
 	require.Len(t, all.Results, 10)
 

@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -98,12 +99,25 @@ func TestSourceIsUsed(t *testing.T) {
 func TestForeignLocalAddressGetsOneThatWouldDo(t *testing.T) {
 	_, err := cm.Listen("198.51.100.9:0")
 	require.ErrorContains(t, err, "198.51.100.9 is no address of an RDMA device")
-	require.ErrorContains(t, err, host.String())
+	require.ErrorContains(t, err, exampleAdvice())
+}
+
+// exampleAdvice is what an error says of an address that would do.
+func exampleAdvice() string {
+	if testbed.InfiniBand() { // no interface lists the model's address
+		return "needs an IPoIB address, and the port has none"
+	}
+	return host.String()
 }
 
 func TestPortAddrLeadsToItsPort(t *testing.T) {
 	dev := sidewaytest.Open(t)
 	addr, err := cm.PortAddr(dev, 1)
+	if testbed.InfiniBand() {
+		require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
+		require.ErrorContains(t, err, exampleAdvice())
+		return
+	}
 	require.NoError(t, err)
 	l := keep(cm.Config{Device: dev}.Listen(t.Context(), netip.AddrPortFrom(addr, 0).String()))(t)
 	assert.EqualValues(t, 1, resolve(t, cm.Config{Device: dev}, l.Addr()).Port())

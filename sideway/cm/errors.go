@@ -150,7 +150,7 @@ func hinted(err error, hint string) error { return fmt.Errorf("%w: %s", err, hin
 func (m manager) explainBind(local netip.AddrPort, err error) error {
 	addr := local.Addr()
 	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
-	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || interfaceOf(addr) != "")
+	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || addr.IsLoopback() || interfaceOf(addr) != "")
 	switch {
 	case taken || errors.Is(err, syscall.EADDRINUSE):
 		return hinted(syscall.EADDRINUSE, "another id holds the port; close it or choose another")
@@ -165,7 +165,7 @@ func (m manager) explainBind(local netip.AddrPort, err error) error {
 // explainResolve adds cause and remedy to a failure to find the way to dest.
 func (m manager) explainResolve(dest netip.Addr, err error) error {
 	switch {
-	case !m.soft && (dest.IsLoopback() || dest.IsUnspecified()):
+	case !m.soft && (dest.IsLoopback() || dest.IsUnspecified()) && !errors.Is(err, syscall.ETIMEDOUT):
 		return hinted(err, fmt.Sprintf("%v does not lead to an RDMA device; %s", dest, m.whatToUse()))
 	case errors.Is(err, syscall.ENODEV) && m.soft:
 		return hinted(err, "the software device never leaves this machine; "+m.whatToUse())

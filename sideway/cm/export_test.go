@@ -22,3 +22,6 @@ func ShareAsSoft(t testing.TB, dev *sideway.Device) {
 	shared.devices[s.key] = s
 	t.Cleanup(s.retire)
 }
+
+// ExplainRoute gives what a failure to resolve the id's route would say.
+func (id *ID) ExplainRoute(err error) error { return id.explainRoute(err) }

@@ -216,3 +216,14 @@ func TestFailedDeviceThatIsStillHeldIsNotGivenToNewIDs(t *testing.T) {
 
 	require.NotSame(t, old.Device, keep(cm.Listen("127.0.0.1:0"))(t).Device())
 }
+
+// No device of ours has a subnet manager that can fail, so the errno is handed in.
+func TestPathQueryOnInfiniBandBlamesTheSubnetManager(t *testing.T) {
+	ib := onePort(sidewaytest.Port{InfiniBand: true})
+	id := newFabric(t, ib, ib).resolve(t)
+	for _, errno := range []syscall.Errno{syscall.ETIMEDOUT, syscall.EINVAL} {
+		require.ErrorIs(t, id.ExplainRoute(errno), errno)
+		require.ErrorContains(t, id.ExplainRoute(errno), "subnet manager")
+		require.NotContains(t, id.ExplainRoute(errno).Error(), "ARP")
+	}
+}

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -20,6 +21,8 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/internal/bridge"
+	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -35,13 +38,15 @@ func init() {
 }
 
 func TestLoopbackOnARealDeviceSaysWhatToUse(t *testing.T) {
-	advice := "such as " + testbed.Addr.String() + ", or set SIDEWAY_DEVICE=soft0"
 	for _, cfg := range []cm.Config{{}, {Device: sidewaytest.Open(t)}} {
 		for _, address := range []string{"127.0.0.1:7471", "localhost:7471", "[::1]:7471"} {
-			_, err := cfg.Dial(patient(t), address, cm.Params{})
-			assert.ErrorContains(t, err, advice, address)
-			_, err = cfg.Listen(patient(t), address)
-			assert.ErrorContains(t, err, advice, address)
+			_, err := cfg.Listen(patient(t), address)
+			assert.ErrorContains(t, err, exampleAdvice(), address)
+			assert.ErrorContains(t, err, "or set SIDEWAY_DEVICE=soft0", address)
+			if !testbed.InfiniBand() { // where the kernel takes loopback to the first port
+				_, err = cfg.Dial(patient(t), address, cm.Params{})
+				assert.ErrorContains(t, err, "such as "+host.String()+", or set SIDEWAY_DEVICE=soft0", address)
+			}
 		}
 	}
 }
@@ -101,6 +106,7 @@ func TestAcrossALink(t *testing.T) {
 		_, err := cfg.Dial(patient(t), netip.AddrPortFrom(link.B.Addr.Next(), 7).String(), cm.Params{})
 		require.ErrorIs(t, err, syscall.ETIMEDOUT)
 		require.ErrorContains(t, err, "ARP")
+		require.Equal(t, testbed.InfiniBand(), strings.Contains(err.Error(), "its IPoIB address, that a subnet manager runs"), err)
 	})
 	t.Run("a dead host blocks neither Disconnect nor Close", func(t *testing.T) {
 		id := keep(near.Dial(patient(t), server.addr.String(), cm.Params{}))(t)
@@ -150,6 +156,7 @@ func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 }
 
 func TestDialBetweenPortsOfDifferentMTUsNamesBoth(t *testing.T) {
+	testbed.RequireVM(t)
 	link := testbed.NewLink(t)
 	testbed.Run(t, "ip", "link", "set", link.A.Interface, "mtu", "9000")
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
@@ -170,6 +177,7 @@ func eventChannel(t *testing.T) int {
 }
 
 func TestNewIDsDoNotJoinAnEventChannelThatHasFailed(t *testing.T) {
+	testbed.RequireVM(t)
 	old := listen(t, cm.Config{})
 	// The copy keeps the channel in the poller, while its own descriptor takes no more commands.
 	fd := eventChannel(t)
@@ -197,4 +205,18 @@ func TestCallAfterSetuidSaysSo(t *testing.T) {
 	said := startChild(t, setuidEnv, at(7471)).readLine(t)
 	assert.Contains(t, said, "after Setuid")
 	assert.NotContains(t, said, "CAP_NET_BIND_SERVICE")
+}
+
+func TestECEIsNegotiatedThroughTheProvider(t *testing.T) {
+	client, server := pair(t)
+	offered := server.Peer().ECE
+	require.Equal(t, testbed.OnModel(), offered.Options != 0, "libmlx5 has options, and Soft-RoCE none")
+	require.Equal(t, offered, client.Peer().ECE)
+	for _, id := range []*cm.ID{client, server} {
+		require.NoError(t, bridge.UseQP(id.QP(), func(qp driver.QP) error {
+			granted, _ := qp.(driver.ECEQP).QueryECE() // zero where there is none
+			assert.Equal(t, offered, cm.ECE(granted))
+			return nil
+		}))
+	}
 }

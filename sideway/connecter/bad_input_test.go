@@ -20,6 +20,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/connecter"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const aBuffer = `{"addr":4096,"len":64,"rkey":7}`
@@ -81,8 +82,8 @@ type fields map[string]any
 func frameWith(e *end, changes fields) string {
 	source := must(must(e.pd.Device().QueryGIDs(1)).Select())
 	f := fields{
-		"gid": [16]byte(source.GID), "lid": 0, "port_num": 1, "num": 17, "sideway": 1, "transport": "RC", "psn": 5,
-		"mtu": 1024, "gid_type": "RoCE v2", "read_depth": 1, "qkey": 0, "peer_gid": source.GID,
+		"gid": [16]byte(source.GID), "lid": must(e.pd.Device().QueryPort(1)).LID, "port_num": 1, "num": 17, "sideway": 1, "transport": "RC", "psn": 5,
+		"mtu": 1024, "gid_type": source.Type, "read_depth": 1, "qkey": 0, "peer_gid": source.GID,
 	}
 	maps.Copy(f, changes)
 	maps.DeleteFunc(f, func(_ string, v any) bool { return v == nil })
@@ -112,6 +113,9 @@ func TestAPeersValuesAreChecked(t *testing.T) {
 		"ff02::2, which no port can": {"gids": []fields{{"gid": "ff02::2"}}},
 	} {
 		t.Run(words, func(t *testing.T) {
+			if words == "is zero" { // on InfiniBand the LID would do
+				sidewaytest.Needs(t, sidewaytest.RoCE)
+			}
 			bothRoles(t, func(t *testing.T, c *connecter.Conn, raw net.Conn, listening bool) {
 				writeRaw(raw, frameWith(e, changes))
 				requireWords(t, e.connect(patient(t), c), words)
@@ -128,9 +132,9 @@ func TestAPeersValuesAreChecked(t *testing.T) {
 func TestTheListenerTakesOnlyWhatItOffered(t *testing.T) {
 	e, _ := newEnds(t, qpstate.RC)
 	for words, changes := range map[string]fields{
-		"fd00::99 (RoCE v2), which was not offered": {"peer_gid": "fd00::99"},
-		"(IB), which was not offered":               {"gid_type": "IB"},
-		"answers in version 2":                      {"sideway": 2},
+		"chose fd00::99 (":                 {"peer_gid": "fd00::99"},
+		"(RoCE v1), which was not offered": {"gid_type": "RoCE v1"},
+		"answers in version 2":             {"sideway": 2},
 	} {
 		conn, raw := tcpPair(t)
 		writeRaw(raw, frameWith(e, changes))

@@ -37,7 +37,9 @@ const opConnect = "connect a QP with"
 // can send. It takes a QP in RESET, or an RC or UC one in INIT, whose receives stay posted.
 //
 // If the exchange fails, the QP is in RESET: out of the peer's reach, rid of its receives,
-// and fit for another try. One in a state that Connect does not take is left alone.
+// and fit for another try. One in a state that Connect does not take is left alone. An Intel
+// E810 has no way back from RESET: there an RC or UC queue pair stays in INIT if the exchange failed
+// before BeforeReady, and after any other failure the next try needs a new one.
 func (c *Conn) Connect(ctx context.Context, qp *sideway.QP, opts Options) (Link, error) {
 	return c.connect(ctx, &handshake{qp: qp, opts: opts})
 }

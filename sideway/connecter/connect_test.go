@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/netip"
 	"os"
 	"os/exec"
 	"strings"
@@ -354,6 +355,24 @@ func TestAnOfferedGIDMayChangeItsSlot(t *testing.T) {
 	other := sidewaytest.NewDevice(t, sidewaytest.Shape{Ports: []sidewaytest.Port{{GIDs: gid.Table{{GID: gid.MustParse("fd00::2"), Type: gid.RoCEv2}}}}})
 	a, b := newEnd(dev.Device, qpstate.RC), newEnd(other.Device, qpstate.RC)
 	join(t, connecter.Server(afterWrite{accepted, move}, calm), connecter.Client(dialed, calm), a, b)
+	require.NoError(t, errors.Join(a.err, b.err))
+	requireTalk(t, a, b)
+}
+
+func TestAnE810ConnectsWithoutAReset(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.E810})
+	a, b := newEnd(dev.Device, qpstate.UD), newEnd(dev.Device, qpstate.UD)
+	b.opts.GIDFilters = []gid.Filter{gid.InSubnet(netip.MustParsePrefix("fe80::/10"))} // which is not the listener's best
+	meet(t, a, b)
+	require.NoError(t, errors.Join(a.err, b.err))
+	require.Equal(t, 2*3, dev.Calls(sidewaytest.ModifyQP))
+	requireTalk(t, a, b)
+
+	a, b = newEnd(dev.Device, qpstate.RC), newEnd(dev.Device, qpstate.RC)
+	server, client := connPair(t)
+	client.Abort(errors.New("not yet"))
+	require.Error(t, a.connect(patient(t), server))
+	meet(t, a, b)
 	require.NoError(t, errors.Join(a.err, b.err))
 	requireTalk(t, a, b)
 }

@@ -8,6 +8,7 @@ import (
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
 // handshake is the queue pair's side of one Connect. It does no I/O.
@@ -18,6 +19,7 @@ type handshake struct {
 	shared bool // a UD queue pair that serves others too, and must not change
 
 	moved   bool // we have changed the QP's state
+	posted  bool // BeforeReady has been called
 	port    uint8
 	sources gid.Table // the GIDs that the QP may send from, best first
 }
@@ -79,6 +81,7 @@ func (h *handshake) finish(source gid.Entry) (err error) {
 		}
 	}
 	if h.opts.BeforeReady != nil {
+		h.posted = true
 		if err := h.opts.BeforeReady(h.qp); err != nil {
 			return err
 		}
@@ -108,12 +111,6 @@ func (h *handshake) fitPlain(addr sideway.QPAddress) (sideway.QPAddress, error) 
 }
 
 func (h *handshake) prepareAgain(want sideway.QPAddress, source gid.Entry) (err error) {
-	if want.Transport == qpstate.UD {
-		// Prepare took it to RTS. Nothing is posted yet, so nothing is lost.
-		if err := h.reset(); err != nil {
-			return err
-		}
-	}
 	opts := h.opts.ConnectOptions
 	opts.Port, opts.PSN, opts.QKey, opts.GIDFilters = h.port, &want.PSN, want.QKey, byAddress(source)
 	if h.Local, err = h.qp.Prepare(opts); err != nil {
@@ -135,16 +132,22 @@ func byAddress(e gid.Entry) []gid.Filter {
 	return filters
 }
 
-func (h *handshake) reset() error {
-	return h.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Reset))
-}
-
 // undo puts the QP out of the peer's reach. It can fail only on a QP or device that is gone.
 func (h *handshake) undo() {
 	if h.Destination.AH != nil {
 		_ = h.Destination.AH.Close()
 	}
-	if h.moved {
-		_ = h.reset()
+	if h.moved && !h.keepsInit() {
+		_ = h.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Reset))
 	}
+}
+
+// keepsInit reports whether the QP must stay in INIT to be fit for another try, as on a device
+// that has no way back from RESET. No peer can reach it there.
+func (h *handshake) keepsInit() bool {
+	if h.posted || !bridge.QuirksOf(h.qp.PD().Device()).NoInitAfterReset {
+		return false
+	}
+	state, err := h.qp.QueryState()
+	return err == nil && state == qpstate.Init
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/rdma/rdma/cmd/sideway/internal/perf"
@@ -15,8 +16,9 @@ const (
 	checkDirect = "direct"
 	// trialTime takes a NIC around its rings some thousand times.
 	trialTime = 25 * time.Millisecond
-	// worthwhile is the least gain that runs this short can tell from noise.
+	// Runs this short cannot tell a smaller gain in the mean, or loss in one trial, from noise.
 	worthwhile = 1.05
+	clearLoss  = 0.85
 )
 
 // trial is one short run, which is made on both paths.
@@ -77,8 +79,7 @@ func (e *exam) directPath(ctx context.Context, dev *sideway.Device) {
 
 // compare runs each trial on both paths. The rate that run returns is of verified messages.
 func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func(t trial, direct bool) (float64, error)) {
-	var logGain float64
-	passed := 0
+	var gains []float64
 	for _, t := range trials {
 		provider, err := run(t, false)
 		if ctx.Err() != nil {
@@ -107,20 +108,25 @@ func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func
 		}
 		e.ok(checkDirect, "%s: verified; %.2f million a second, and %.2f on the provider's path", t.name, direct/1e6, provider/1e6)
 		e.findings[len(e.findings)-1].Rates = &Rates{Provider: provider, Direct: direct}
-		logGain += math.Log(direct / provider)
-		passed++
+		gains = append(gains, direct/provider)
 	}
-	if passed < len(trials) {
-		e.add(Warn, checkDirect, "mend the above, and run this again", "only %d of %d operations could be compared, so there is no advice", passed, len(trials))
+	if len(gains) < len(trials) {
+		e.add(Warn, checkDirect, "mend the above, and run this again", "only %d of %d operations could be compared, so there is no advice", len(gains), len(trials))
 		return
 	}
-	e.ok(checkDirect, "%s", advice(math.Exp(logGain/float64(passed)), inUse))
+	e.ok(checkDirect, "%s", advice(gains, inUse))
 }
 
-// advice is for a direct path that passed every trial, with gain as the geometric mean of its speed-ups.
-func advice(gain float64, inUse bool) string {
+// advice is for a direct path that passed every trial, with these ratios of its rate to the provider's.
+func advice(gains []float64, inUse bool) string {
+	gain := 1.0 // their geometric mean
+	for _, g := range gains {
+		gain *= math.Pow(g, 1/float64(len(gains)))
+	}
 	verdict := fmt.Sprintf("the direct path passed, at %.2f times the provider's rate: ", gain)
 	switch {
+	case gain >= worthwhile && slices.Min(gains) < clearLoss:
+		return verdict + "some operations gained and others lost, so run this again on an idle machine, or measure your own program with " + sideway.DirectEnv + "=1"
 	case gain >= worthwhile && inUse:
 		return verdict + "keep " + sideway.DirectEnv + "=1"
 	case gain >= worthwhile:

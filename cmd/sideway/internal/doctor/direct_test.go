@@ -43,3 +43,7 @@ func TestAdviceFollowsBothPaths(t *testing.T) {
 		})
 	}
 }
+
+func TestRatesThatDisagreeAreNoGroundForAdvice(t *testing.T) {
+	require.Contains(t, advice([]float64{2.2, 1.9, 0.4, 1}, false), "run this again on an idle machine")
+}
