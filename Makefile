@@ -1,11 +1,16 @@
 # make test runs every test; .ci/run adds the static checks. make help lists the targets.
 #
 # Build tags:
-#   rxe   tests that need the virtual machine; !rxe marks those that need the host, or never touch rxe0
-#   abi   tests that need the RDMA headers
-#   qemu  rxevm's own tests, which boot machines
+#   rxe    tests that need the virtual machine; !rxe marks those that need the host, or never touch rxe0
+#   model  tests that need the mlx5 model; !model marks those that never touch it
+#   abi    tests that need the RDMA headers
+#   qemu   rxevm's own tests, which boot machines
 
+# The set-ups that .ci/each-setup knows.
 KERNELS ?= 6.1 6.12
+MODEL_SETUPS ?= roce infiniband direct
+# The NICs whose shape soft0 takes for the upper layers' tests.
+PROFILES ?= connectx connectx-ib e810 broadcom mana
 # Extra flags for go test, such as TESTFLAGS='-v -run Drain'.
 TESTFLAGS ?=
 # Machines at once. Each has two processors, but most tests keep only one busy.
@@ -20,25 +25,50 @@ BENCHFLAGS ?=
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sideway-tools
 LINT_VERSION := v2.15.0
 LINT_DIR := $(TOOLS)/golangci-lint-$(LINT_VERSION)
+RDMA_CORE_65 := $(TOOLS)/rdma-core-65
 RXEVM := $(CURDIR)/bin/rxevm
+MLX5MODEL := $(CURDIR)/bin/mlx5model
 SIDEWAYVET := $(CURDIR)/bin/sidewayvet
 
 MODULES := $(sort $(dir $(shell find . -name '.?*' -prune -o -name testdata -prune -o -name go.mod -print)))
 # No one build has both the rxe and the !rxe files.
-TAG_SETS := abi,qemu rxe
+TAG_SETS := abi,qemu rxe,model
 CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
 each = for module in $(MODULES); do (cd $$module && $(1)) || exit; done
 
+# $(call on_setups,SETUPS,TAG,FLAGS) links each package that can reach a device once, and runs it on
+# every set-up. test-soft has run the other packages, and go vet.
+on_setups = $(call each,packages=$$("$(CURDIR)/.ci/device-packages" $(2)) && { [ -z "$$packages" ] || \
+	SETUPS='$(1)' go test -count=1 -vet=off -tags $(2) $(3) -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) $$packages; })
+
+# The race detector otherwise sleeps for a second in each process that exits.
+export GORACE := atexit_sleep_ms=0 $(GORACE)
+
 .NOTPARALLEL:
-.PHONY: soak check-install test test-soft test-races test-abi test-rxevm test-rxe proptest-long mutants rxevm deps \
+.PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-arm64 test-races test-abi test-rxevm \
+	test-rxe proptest-long mutants bench rxevm mlx5model deps \
 	check-format check-tidy check-generated vet sidewayvet lint cross help
 
-test: deps test-soft test-abi test-rxevm test-rxe ## install what is missing, then run every test
+test: deps test-soft test-profiles test-model test-arm64 test-abi test-rxevm test-rxe ## install what is missing, then run every test
 
 test-soft: ## the tests on soft0, with the race detector; needs only Go and gcc
 	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) ./...)
+
+test-profiles: ## the upper layers on soft0, in the shape of each of PROFILES
+	SETUPS='$(addprefix soft0:,$(PROFILES))' go test -count=1 -vet=off -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) \
+		./sideway/cm ./sideway/connecter ./sideway/rsocket ./sideway/endpoint
+
+test-model: deps mlx5model ## the tests on the real libmlx5 over the model, with the race detector, on each of MODEL_SETUPS
+	$(call on_setups,$(MODEL_SETUPS),model,-race -p 4)
+
+test-model-65: ## test-model under rdma-core 65 from conda-forge; needs micromamba, and is not part of make test
+	[ -e "$(RDMA_CORE_65)/lib/libmlx5.so.1" ] || micromamba create -q -y -p "$(RDMA_CORE_65)" -c conda-forge rdma-core=65
+	RDMA_CORE="$(RDMA_CORE_65)" $(MAKE) test-model
+
+test-arm64: deps ## the code that writes mlx5's rings, with arm64's barriers, under qemu-user
+	GOARCH=arm64 CGO_ENABLED=0 go test -exec qemu-aarch64 $(TESTFLAGS) ./sideway/internal/driver/mlx5
 
 test-races: ## a million wake-up races for each way of waiting, on soft0; not part of make test
 	SIDEWAY_DEVICE=soft0 go test -count=1 -run TestWaitLosesNoWakeUp ./sideway -races 1000000
@@ -50,12 +80,12 @@ test-rxevm: deps ## rxevm itself
 	go test -count=1 -tags qemu $(TESTFLAGS) ./cmd/rxevm
 
 test-rxe: deps rxevm ## the tests on rxe0, under each of KERNELS
-	for kernel in $(KERNELS); do \
-		echo "== kernel $$kernel" && "$(RXEVM)" -kernel $$kernel true </dev/null || exit; \
-		$(call each,SIDEWAY_DEVICE=rxe0 go test -count=1 -p $(VMS) -tags rxe -exec "'$(RXEVM)' -kernel $$kernel" $(TESTFLAGS) ./...); \
-	done
+	SETUPS='$(KERNELS)' .ci/each-setup true </dev/null
+	$(call on_setups,$(KERNELS),rxe,-p $(VMS))
 
-proptest-long: deps rxevm ## over 100,000 transitions and 10,000 programs against each of KERNELS, from a random seed
+proptest-long: deps rxevm mlx5model ## over 100,000 transitions and 10,000 programs against the model and each of KERNELS, from a random seed
+	SETUPS='$(MODEL_SETUPS)' go test -count=1 -timeout 0 -v -tags model -exec "'$(CURDIR)/.ci/each-setup'" ./proptest \
+		-run 'WalksKeep|EqualsTheKernel' -walks 4500 -programs 10000 -rapid.seed 0 $(TESTFLAGS)
 	for kernel in $(KERNELS); do \
 		go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $$kernel -timeout 0" ./proptest \
 			-run 'WalksGet|EqualsTheKernel' -walks 4500 -programs 10000 -rapid.seed 0 $(TESTFLAGS) || exit; \
@@ -65,10 +95,12 @@ mutants: deps rxevm ## break the transition table and soft0, and require that th
 	proptest/testdata/mutants/run "$(RXEVM)" $(KERNELS)
 
 SOAK ?= 20m
-soak: deps rxevm ## SOAK of mixed traffic, kills, loss and flaps, on soft0 and on rxe0 at once
+soak: deps rxevm mlx5model ## SOAK of mixed traffic, kills, loss and flaps, on soft0, the model and rxe0 at once
 	SIDEWAY_DEVICE=soft0 go test -count=1 -timeout 0 -v ./sideway/internal/rig/soak -soak $(SOAK) & soft=$$!; \
+	go test -count=1 -timeout 0 -v -tags model -exec "'$(MLX5MODEL)'" ./sideway/internal/rig/soak -soak $(SOAK) & model=$$!; \
 	SIDEWAY_DEVICE=rxe0 go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $(lastword $(KERNELS)) -timeout 0" \
-		./sideway/internal/rig/soak -soak $(SOAK); rxe=$$?; wait $$soft && exit $$rxe
+		./sideway/internal/rig/soak -soak $(SOAK); rxe=$$?; \
+	wait $$soft; soft=$$?; wait $$model && exit $$((soft | rxe))
 
 check-install: ## go get and go install the module from outside, by git and by a file proxy
 	.ci/check-install
@@ -81,6 +113,9 @@ bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUN
 # A snapshot belongs to one build of rxevm, so keep the path and the commit out of it.
 rxevm: ## build bin/rxevm
 	go build -trimpath -buildvcs=false -o "$(RXEVM)" ./cmd/rxevm
+
+mlx5model: ## build bin/mlx5model
+	go build -buildvcs=false -o "$(MLX5MODEL)" ./cmd/mlx5model
 
 deps: ## install the missing Debian packages
 	@.ci/install-packages
@@ -115,4 +150,4 @@ cross: ## build without cgo for each of CROSS_TARGETS, and vet the tests for the
 	done
 
 help: ## list the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "%-16s %s\n", $$1, $$2 }' Makefile

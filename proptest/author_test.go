@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package proptest_test
 
@@ -29,7 +29,8 @@ type record struct {
 	sends    []request // not complete yet
 	receives []receive
 	window   windowRecord
-	posted   int // sends since RESET
+	posted   int  // sends since RESET
+	wasInRTS bool // since RESET
 }
 
 type windowRecord struct {
@@ -59,6 +60,7 @@ func (a *author) connect() op {
 	o := connect{link: link{
 		mtu:      pick(a.dice, mtu.MTU256, mtu.MTU512, mtu.MTU1024),
 		rnrRetry: pick(a.dice, 0, 2, qpstate.RNRRetryForever, qpstate.RNRRetryForever),
+		retries:  qpstate.MaxRetryCount,
 		reads:    pick[uint8](a.dice, 1, 2, 16),
 	}}
 	for s := range a.sides {
@@ -67,6 +69,9 @@ func (a *author) connect() op {
 		o.access[s] = rarely(a.dice, remoteRights, remoteRights&qpstate.Access(a.Uint32()))
 		o.upTo[s] = rarely(a.dice, qpstate.RTS, pick(a.dice, qpstate.Init, qpstate.RTR))
 		a.forget(side(s))
+	}
+	if noPause.applies() && a.oneIn(4) {
+		o.timeout, o.retries = 1, upTo[qpstate.RetryCount](a.dice, 2)
 	}
 	o.linger = timerOutlivesReset.covers(a.timed)
 	a.link, a.timed = o.link, false
@@ -81,8 +86,9 @@ func rarely[T any](d dice, usual, rare T) T {
 	return usual
 }
 
-// forget notes that a side's queues were dropped without completions.
+// forget notes that a side's queues were dropped without completions, and its window revoked.
 func (a *author) forget(s side) {
+	a.sides[s].window, a.sides[s].wasInRTS = windowRecord{}, false
 	if a.sides[s].sends, a.sides[s].posted = nil, 0; !a.shared {
 		a.sides[s].receives = nil
 	}
@@ -125,7 +131,6 @@ func (a *author) attempt(s side) op {
 		return modify{s, qpstate.Reset}
 	case roll == 99:
 		a.forget(s)
-		own.window = windowRecord{}
 		return closeQP{s}
 	}
 	return nil
@@ -145,7 +150,7 @@ func (a *author) advance(s side) op {
 
 func (r *record) mayPause() bool {
 	const slots = 2 * queueDepth // in rxe's ring
-	return !pauseUnderWay.covers(len(r.sends) > 0) && !neverDrains.covers(r.posted >= slots)
+	return !noPause.applies() && !pauseUnderWay.covers(len(r.sends) > 0) && !neverDrains.covers(r.posted >= slots)
 }
 
 // replaceSpare is the only way to a bad local key, since the library refuses one at the post.
@@ -251,7 +256,7 @@ func (a *author) postSends(s side) op {
 	}
 	deaf := peer.state < qpstate.RTR || peer.state >= qpstate.Err
 	giveUp := a.transport == qpstate.RC && own.state == qpstate.RTS && deaf && a.oneIn(2) && own.mayPause()
-	if own.state < qpstate.RTS || room < 2 { // one place is kept for the post that resumes
+	if own.state < qpstate.RTS || noSendBeforeRTS.covers(!own.wasInRTS) || room < 2 { // one place is kept for the post that resumes
 		return nil
 	}
 	return a.batch(postSends{side: s, giveUp: giveUp, retries: upTo[qpstate.RetryCount](a.dice, 2)}, room-1)
@@ -289,10 +294,12 @@ func (a *author) starved(s side, next request) []request {
 	return nil
 }
 
-// recovers reports whether rxe copes with r at the end of the queue, if the peer does not take it at once.
+// recovers reports whether the device copes with r at the end of the queue, if the peer does not take it at once.
 func (a *author) recovers(o postSends, r request) bool {
 	failing := a.starved(o.side, r)
 	switch {
+	case wholeMessages.covers(len(failing) > 0 && a.isLongWriteImm(r)):
+		return false
 	case a.transport == qpstate.UC:
 		return !brokenMessage.covers(len(failing) > 0 && a.isLongWriteImm(r))
 	case o.giveUp && len(o.requests) == 0 && (r.verb == verbBind || r.verb == verbInvalidate):
@@ -377,18 +384,13 @@ func (a *author) bind(own *record, r *request) bool {
 	at := 8 * upTo(a.dice, 100)
 	r.pieces = []piece{{targetAt + at, areaLen - at - upTo(a.dice, 1000)}}
 	r.access = rarely(a.dice, remoteRights, remoteRights&qpstate.Access(a.Uint32())) | pick(a.dice, 0, qpstate.ZeroBased)
-	switch own.window.state {
-	case windowFree:
-		return true
-	case windowBound: // it will fail
-		return a.oneIn(8) && !localErrorFlushes.covers(len(own.sends) > 0)
-	}
-	return false
+	return own.window.state == windowFree // the library refuses any other
 }
 
-// invalidate chooses a key of the owner's to revoke.
+// invalidate chooses a key of the owner's to revoke. The library lets only the peer name a wrong one.
 func (a *author) invalidate(owner *record, r *request) bool {
-	if r.key = keyWindow; a.oneIn(20) {
+	r.key = keyWindow
+	if r.verb == verbSendInvalidate && a.oneIn(20) && !wrongKeyFailsSender.covers(true) {
 		r.key = pick(a.dice, keyWrongWindow, keySpare)
 		return true
 	}
@@ -410,6 +412,7 @@ func (a *author) learn(seen [2]sight) {
 	for s := range a.sides {
 		own := &a.sides[s]
 		own.sight = seen[s]
+		own.wasInRTS = own.wasInRTS || own.state == qpstate.RTS
 		for _, o := range own.done[sendQueue] {
 			for len(own.sends) > 0 && own.sends[0].id <= o.ID {
 				if o.Opcode == sideway.OpBind && own.sends[0].id == o.ID {

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package proptest_test
 
@@ -15,14 +15,17 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
 
-var programCount = flag.Int("programs", 300, "random programs to run on soft0 and on rxe0; one has about 25 steps")
+var programCount = flag.Int("programs", 300, "random programs to run on soft0 and on the real provider; one has about 25 steps")
 
 func TestSoftDeviceEqualsTheKernel(t *testing.T) {
-	soft, kernel, rest := newMachine(t, softDevice), newMachine(t, kernelDevice), newQuiet(t)
+	testbed.Require(t)
+	soft, kernel := newMachine(t, softDevice), newMachine(t, testbed.Device)
+	rest := newQuiet(t, kernel.site)
 	logExceptions(t)
 	tally := programTally{outcomes: map[string]int{}}
 	checkScripts(t, *programCount, func(sc script) error {
@@ -98,7 +101,7 @@ func (m *machine) replay(p program, rest quiet) (err error) {
 	defer func() { err = errors.Join(err, m.finish()) }()
 	for i, s := range p.steps {
 		if err := m.replayStep(s, rest); err != nil {
-			return p.explain(kernelDevice, i+1, err)
+			return p.explain(testbed.Device, i+1, err)
 		}
 	}
 	return nil
@@ -113,14 +116,14 @@ func (m *machine) replayStep(s step, rest quiet) error {
 	}
 	var got [2]sight
 	for limit := newLimit(timerPatience); limit.allows(); time.Sleep(time.Millisecond) {
-		if err := errors.Join(rest.wait(), m.poll(&got)); err != nil {
+		if err := errors.Join(rest(), m.poll(&got)); err != nil {
 			return err
 		}
 		if countDone(got) >= countDone(s.want) {
 			break
 		}
 	}
-	if err := errors.Join(rest.wait(), m.look(&got)); err != nil {
+	if err := errors.Join(rest(), m.look(&got)); err != nil {
 		return err
 	}
 	return errors.Join(differences(0, got[0], s.want[0]), differences(1, got[1], s.want[1]))
@@ -142,7 +145,7 @@ func differences(s side, got, want sight) (err error) {
 	if got.state != want.state {
 		err = errors.Join(err, fmt.Errorf("side %d is in %v, not %v", s, got.state, want.state))
 	}
-	if !bytes.Equal(got.memory, want.memory) {
+	if want.memory != nil && !bytes.Equal(got.memory, want.memory) {
 		at := 0
 		for got.memory[at] == want.memory[at] {
 			at++
@@ -183,11 +186,18 @@ func (c *programTally) check(t *testing.T) {
 	for _, kind := range []fmt.Stringer{
 		sideway.OpSend, sideway.OpWrite, sideway.OpRead, sideway.OpCompareSwap, sideway.OpFetchAdd, sideway.OpBind,
 		sideway.OpLocalInvalidate, sideway.OpRecv, sideway.OpRecvWriteImm,
-		sideway.StatusFlushed, sideway.StatusLocalQPOperationError, sideway.StatusRemoteInvalidRequest, sideway.StatusRemoteAccessError,
+		sideway.StatusFlushed, shortReceiveStatus(), sideway.StatusRemoteInvalidRequest, sideway.StatusRemoteAccessError,
 		sideway.StatusRemoteOperationError, sideway.StatusRetryExceeded, sideway.StatusRNRRetryExceeded,
 	} {
 		require.Positive(t, c.outcomes[kind.String()], "no program came to %q; run more", kind)
 	}
+}
+
+func shortReceiveStatus() sideway.Status {
+	if shortReceive.applies() {
+		return sideway.StatusLocalQPOperationError
+	}
+	return sideway.StatusLocalLengthError
 }
 
 // parting says whether the two devices can go on together after a step.
@@ -199,7 +209,7 @@ const (
 	partBefore         // the program ends without it
 )
 
-// translate turns what soft0 showed into what rxe shows, where an exception says that they differ.
+// translate turns what soft0 showed into what the other device shows, where an exception says that they differ.
 func (a *author) translate(before [2]record, want *[2]sight) (p parting) {
 	for s := range want {
 		want[s].done = [2][]outcome{slices.Clone(want[s].done[sendQueue]), slices.Clone(want[s].done[recvQueue])}
@@ -268,6 +278,9 @@ func (a *author) translateReceive(o *outcome, s side, before [2]record, want *[2
 		o.Status = sideway.StatusLocalQPOperationError
 	case writeImmBadKey.covers(o.Status == sideway.StatusLocalAccessError):
 		o.Status = sideway.StatusRemoteAccessError
+	case wholeReceives.covers(short || o.Status == sideway.StatusLocalProtectionError):
+		want[s].memory = nil
+		return partAfter
 	}
 	return together
 }

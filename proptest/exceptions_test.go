@@ -8,6 +8,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/internal/testbed"
 )
 
 // exception is a case in which the kernel is not the oracle. The properties allow no difference that
@@ -49,17 +51,37 @@ const (
 	revokedMidway
 	lostWithoutTimeout
 
+	noPause
+	noSendBeforeRTS
+	remoteRightsOnly
+	depthsAsLogarithms
+	noSourceGID
+
+	wholeMessages
+	wholeReceives
+	wrongKeyFailsSender
+
 	firstUnreached
 )
 
 // entry describes an exception.
 type entry struct {
 	heading string // of the group that starts here
+	device  deviceKind
 	kernel  string // the series that it holds for; empty for all
 
 	when, ours, linux, why string
 	handling               handling
 }
+
+// deviceKind says where an exception holds.
+type deviceKind int
+
+const (
+	onRXE deviceKind = iota
+	onMLX5
+	onBoth
+)
 
 // handling is what the properties do about an exception.
 type handling string
@@ -175,9 +197,9 @@ var exceptions = append([]entry{
 		ours: "Remote access error", linux: "Allowed", why: "`check_rkey` checks the region's bounds only", handling: avoided,
 	},
 	freeWindow: {
-		when: "Invalidating the key of a window that is not bound",
+		when: "A peer invalidates the key of a window that is not bound",
 		ours: "Succeeds", linux: "Would crash the kernel, by its source; never tried",
-		why: "`rxe_do_invalidate_mw` follows a null pointer", handling: avoided,
+		why: "`rxe_do_invalidate_mw` follows a null pointer", handling: avoided, device: onBoth,
 	},
 	noInvalidateOnUC: {
 		when: "A local invalidation on UC",
@@ -188,7 +210,7 @@ var exceptions = append([]entry{
 		heading: "Where either is right", handling: avoided,
 		when: "A read or atomic whose local key is bad",
 		ours: "Fails before later requests start", linux: "Fails at the reply, when they have arrived",
-		why: "The specification does not say when the key is checked",
+		why: "The specification does not say when the key is checked", device: onBoth,
 	},
 	revokedMidway: {
 		when: "A key is revoked while a write of several packets with immediate data waits for a receive",
@@ -199,6 +221,42 @@ var exceptions = append([]entry{
 		when: "Timeout 0, and a request sent before the peer reached RTR",
 		ours: "Waits for ever", linux: "Is resent once a later one shows the gap",
 		why: "soft0 sends nothing behind a lost request", handling: avoided,
+	},
+
+	noPause: {
+		heading: "Where mlx5 differs, by the source of its driver and provider", device: onMLX5, handling: expected,
+		when: "The move from RTS to SQD",
+		ours: "Passed on; soft0 pauses", linux: "Refused", why: "`__mlx5_ib_modify_qp` has no such command. Programs set their timeout before RTS instead",
+	},
+	noSendBeforeRTS: {
+		when: "A send on a QP in ERR that has never been in RTS", device: onMLX5, handling: avoided,
+		ours: "Flushed", linux: "Refused", why: "libmlx5 keeps the send queue full until RTS",
+	},
+	remoteRightsOnly: {
+		when: "Queried access flags", device: onMLX5, handling: expected,
+		ours: "As set", linux: "Only the remote rights, and only write while no reads may be served", why: "`set_qpc_atomic_flags` keeps three bits",
+	},
+	depthsAsLogarithms: {
+		when: "Queried read depths", device: onMLX5, handling: expected,
+		ours: "As set", linux: "Rounded up to a power of two, and 1 for 0", why: "The NIC keeps their logarithms",
+	},
+	noSourceGID: {
+		when: "A queried address", device: onMLX5, handling: expected,
+		ours: "As set", linux: "No source GID or GID type", why: "The NIC keeps the slot's index",
+	},
+
+	wholeMessages: {
+		heading: "Where the model differs, and no NIC has been asked", device: onMLX5, handling: avoided,
+		when: "A write of several packets with immediate data finds no receive",
+		ours: "All but the last packet is written", linux: "Nothing is written", why: "The model moves whole messages",
+	},
+	wholeReceives: {
+		when: "The buffer of a receive that fails", device: onMLX5, handling: allowed,
+		ours: "Holds the packets that fitted", linux: "Is untouched", why: "The same",
+	},
+	wrongKeyFailsSender: {
+		when: "A send that invalidates a wrong key", device: onMLX5, handling: avoided,
+		ours: "Succeeds, and fails the receiver", linux: "Fails both", why: "The model answers after the invalidation, and soft0 before it",
 	},
 }, unreached...)
 
@@ -217,9 +275,14 @@ var unreached = []entry{
 	{when: "Hop limit and flow label in a datagram's header", ours: "As set", linux: "64 and 0"},
 }
 
-// applies reports whether e holds on the kernel that runs the test.
+// applies reports whether e holds on the device and the kernel that run the test.
 func (e exception) applies() bool {
-	return e != noException && (exceptions[e].kernel == "" || exceptions[e].kernel == os.Getenv("RXEVM"))
+	here := onRXE
+	if testbed.OnModel() {
+		here = onMLX5
+	}
+	entry := exceptions[e]
+	return e != noException && (entry.device == here || entry.device == onBoth) && (entry.kernel == "" || entry.kernel == testbed.Kernel())
 }
 
 var timesMet [firstUnreached]int
@@ -271,8 +334,15 @@ func exceptionTables() string {
 		}
 		if e.heading != "" {
 			fmt.Fprintf(&text, "\n### %s\n\n", e.heading)
-			row([]string{"Case", "Library and `soft0`", "`rxe`", "Reason", "In the tests"}[:columns]...)
+			other := "`rxe`"
+			if e.device == onMLX5 {
+				other = "The mlx5 model"
+			}
+			row([]string{"Case", "Library and `soft0`", other, "Reason", "In the tests"}[:columns]...)
 			text.WriteString(strings.Repeat("|---", columns) + "|\n")
+		}
+		if e.device == onBoth {
+			e.handling += ", on mlx5 too"
 		}
 		if e.kernel != "" {
 			e.linux += " (" + e.kernel + " only)"

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package proptest_test
 
@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
@@ -94,11 +95,20 @@ func (m *machine) start(l layout) (err error) {
 				return err
 			}
 		}
-		if e.window, err = m.pd.AllocMW(); err != nil {
+		if e.window, err = m.newWindow(); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+// The programs keep within their windows where a device would not check.
+func (m *machine) newWindow() (*sideway.MW, error) {
+	window, err := m.pd.AllocMW()
+	if err == nil {
+		window.AllowWholeRegion(true)
+	}
+	return window, err
 }
 
 func (m *machine) finish() (err error) {
@@ -165,7 +175,7 @@ func (m *machine) moveTo(s side, to qpstate.State) error {
 		State: to, Port: m.port.Num, Access: m.access[s], QKey: programQKey,
 		AddressVector: m.self, PathMTU: m.mtu, DestQPNum: m.ends[s.peer()].num, RQPSN: m.psn[s.peer()], SQPSN: m.psn[s],
 		MaxDestReadAtomic: m.served[s], MaxReadAtomic: m.reads,
-		MinRNRTimer: rnrTimer, RNRRetry: m.rnrRetry, RetryCount: qpstate.MaxRetryCount,
+		Timeout: m.timeout, MinRNRTimer: rnrTimer, RNRRetry: m.rnrRetry, RetryCount: m.retries,
 	}, mask))
 }
 
@@ -199,7 +209,7 @@ func (o replaceSpare) run(m *machine) (err error) {
 func (o replaceWindow) run(m *machine) (err error) {
 	e := &m.ends[o.side]
 	old := e.window
-	e.window, err = m.pd.AllocMW()
+	e.window, err = m.newWindow()
 	return errors.Join(err, old.Close())
 }
 
@@ -356,7 +366,9 @@ func (m *machine) outcome(c sideway.Completion, s side, q queue) (outcome, error
 	if own := m.self.DestGID; err == nil && (d.SourceQPNum != m.ends[s.peer()].num || d.Header.SourceGID != own || d.Header.DestGID != own) {
 		err = fmt.Errorf("it is from QP %d with header %+v", d.SourceQPNum, d.Header)
 	}
-	o.WireLen = d.Header.PayloadLength
+	if !testbed.InfiniBand() { // whose header is not the IPv4 one that soft0 writes
+		o.WireLen = d.Header.PayloadLength
+	}
 	return o, err
 }
 

@@ -11,12 +11,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/proptest/internal/probe"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
-
-const kernelDevice = "rxe0"
 
 func TestWalksGetTheKernelsVerdicts(t *testing.T) {
 	o := openOracle(t)
@@ -72,7 +71,7 @@ type oracle struct {
 
 func openOracle(t *testing.T) *oracle {
 	oneProcessor(t)
-	o := &oracle{site: openSite(t, kernelDevice), raw: must(probe.Open(kernelDevice))(t)}
+	o := &oracle{site: openSite(t, testbed.Device), raw: must(probe.Open(testbed.Device))(t)}
 	t.Cleanup(func() { require.NoError(t, o.raw.Close()) })
 	return o
 }

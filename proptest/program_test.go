@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package proptest_test
 
@@ -46,8 +46,11 @@ type link struct {
 	psn      [2]qpstate.PSN
 	rnrRetry qpstate.RNRRetry
 	reads    uint8
-	served   [2]uint8
-	access   [2]qpstate.Access
+	// The timeout is 0, which is for ever, unless the device has no SQD in which to set it later.
+	timeout qpstate.Timeout
+	retries qpstate.RetryCount
+	served  [2]uint8
+	access  [2]qpstate.Access
 }
 
 // op is one step of a program: any of the types below.
@@ -218,7 +221,7 @@ const closed = qpstate.Err + 1
 type sight struct {
 	done   [2][]outcome // by queue, since the step before
 	state  qpstate.State
-	memory []byte
+	memory []byte // nil where it cannot be foretold
 }
 
 type step struct {

@@ -1,4 +1,4 @@
-//go:build rxe
+//go:build rxe || model
 
 package proptest_test
 
@@ -13,19 +13,32 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/internal/testbed"
 )
 
-// quiet tells when Soft-RoCE has nothing left to do but wait for timers. Completions cannot tell: a
+// quiet waits until a device has nothing left to do but wait for timers. Completions cannot tell: a
 // dropped datagram has none, and nor has the far end of a write.
-//
-// Each piece of rxe's work wakes the kernel thread for the next before it ends. So, on one
-// processor, all of it is over as soon as no thread but ours is ready to run.
-type quiet struct{ loadavg *os.File }
+type quiet func() error
+
+func newQuiet(t *testing.T, s *site) quiet {
+	if testbed.OnModel() {
+		// The model does the work of every doorbell before it answers a command.
+		return func() error {
+			_, err := s.dev.QueryPort(1)
+			return err
+		}
+	}
+	oneProcessor(t)
+	loadavg := must(os.Open("/proc/loadavg"))(t)
+	t.Cleanup(func() { require.NoError(t, loadavg.Close()) })
+	return func() error { return awaitIdleKernel(loadavg) }
+}
 
 // oneProcessor takes the guest's others away for the length of the test. On a busy host that is
 // faster too, as none waits for another.
 func oneProcessor(t *testing.T) {
-	require.NotEmpty(t, os.Getenv("RXEVM"), "this test needs the virtual machine; run it with go test -tags rxe -exec rxevm")
+	testbed.RequireVM(t)
 	threads := runtime.GOMAXPROCS(1)
 	t.Cleanup(func() { runtime.GOMAXPROCS(threads) })
 	for _, online := range must(filepath.Glob("/sys/devices/system/cpu/cpu[1-9]*/online"))(t) {
@@ -41,18 +54,13 @@ func oneProcessor(t *testing.T) {
 	}
 }
 
-func newQuiet(t *testing.T) quiet {
-	oneProcessor(t)
-	q := quiet{must(os.Open("/proc/loadavg"))(t)}
-	t.Cleanup(func() { require.NoError(t, q.loadavg.Close()) })
-	return q
-}
-
-func (q quiet) wait() error {
+// Each piece of rxe's work wakes the kernel thread for the next before it ends. So, on one
+// processor, all of it is over as soon as no thread but ours is ready to run.
+func awaitIdleKernel(loadavg *os.File) error {
 	var line [64]byte // "0.10 0.20 0.30 1/70 123", where 1 of 70 threads is ready
 	for limit := newLimit(patience); limit.allows(); {
 		yield()
-		n, err := syscall.Pread(int(q.loadavg.Fd()), line[:], 0)
+		n, err := syscall.Pread(int(loadavg.Fd()), line[:], 0)
 		if err != nil {
 			return fmt.Errorf("read the load: %w", err)
 		}

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 )
@@ -32,7 +33,8 @@ func (c *walkTally) check(t *testing.T, s *site) {
 	var accepted, refused int
 	for _, state := range qpstate.States() {
 		accepted, refused = accepted+c.accepted[state], refused+c.refused[state]
-		if state != qpstate.SQE || s.isSoft() {
+		unreachable := state == qpstate.SQE || state == qpstate.SQD && noPause.applies()
+		if s.isSoft() || !unreachable {
 			require.Positive(t, min(c.accepted[state], c.refused[state]), "too few walks reach %v", state)
 		}
 	}
@@ -119,6 +121,10 @@ func (w *walker) step(m move) error {
 	}
 	_, refused := errors.AsType[*sideway.RefusedError](answer)
 	switch valid := w.valid(from, m); {
+	case noPause.covers(valid && m.attr.State == qpstate.SQD && !w.isSoft()):
+		if answer == nil {
+			return errors.Join(err, errors.New("the device took a move to SQD"))
+		}
 	case valid && answer != nil:
 		return errors.Join(err, fmt.Errorf("a valid move failed: %w", answer))
 	case !valid && !refused:
@@ -158,7 +164,7 @@ func (w *walker) compare() (err error) {
 	mask := (w.known | qpstate.MaskState) &^ (qpstate.MaskCurrentState | qpstate.MaskSQDAsyncNotify)
 	want, got := qpstate.Attributes{}.Merge(w.model, mask), qpstate.Attributes{}.Merge(w.queried, mask)
 	if !w.isSoft() {
-		want = asTheKernelReports(want)
+		want = asTheKernelReports(want, mask)
 	}
 	if got != want {
 		return fmt.Errorf("the query gives\n%#v, but the model has\n%#v", got, want)
@@ -167,10 +173,23 @@ func (w *walker) compare() (err error) {
 }
 
 // asTheKernelReports applies the exceptions that bear on a query.
-func asTheKernelReports(a qpstate.Attributes) qpstate.Attributes {
-	for _, depth := range []*uint8{&a.MaxReadAtomic, &a.MaxDestReadAtomic} {
-		if roundedDepths.covers(bits.OnesCount8(*depth) > 1) {
+func asTheKernelReports(a qpstate.Attributes, known qpstate.Mask) qpstate.Attributes {
+	rights := qpstate.RemoteWrite
+	if a.MaxDestReadAtomic > 0 {
+		rights |= qpstate.RemoteRead | qpstate.RemoteAtomic
+	}
+	if remoteRightsOnly.covers(a.Access&^rights != 0) {
+		a.Access &= rights
+	}
+	for bit, depth := range map[qpstate.Mask]*uint8{qpstate.MaskMaxReadAtomic: &a.MaxReadAtomic, qpstate.MaskMaxDestReadAtomic: &a.MaxDestReadAtomic} {
+		uneven := known.Has(bit) && bits.OnesCount8(*depth) != 1
+		if roundedDepths.covers(uneven && *depth > 0) || depthsAsLogarithms.covers(uneven) {
 			*depth = 1 << bits.Len8(*depth)
+		}
+	}
+	for _, v := range []*ah.Address{&a.AddressVector, &a.AltPath.Address} {
+		if noSourceGID.covers(v.Global) {
+			v.SourceGID, v.DestGIDType = gid.GID{}, 0
 		}
 	}
 	if v := a.AddressVector; partialAddress.covers(v.Global) {

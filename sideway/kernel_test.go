@@ -15,8 +15,8 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -25,21 +25,21 @@ const slowness = 10
 
 // joinGroup makes the guest's IP stack take a group's packets, as the connection manager would.
 func joinGroup(t *testing.T, group gid.GID) {
-	rxetest.Require(t)
-	netdev := must(openNamed(t, rxetest.Device).QueryGIDs(1))[rxetest.GIDIndex].Netdev
+	testbed.RequireVM(t)
+	netdev := must(openNamed(t, testbed.Device).QueryGIDs(1))[testbed.GIDIndex].Netdev
 	member := must(net.ListenMulticastUDP("udp4", must(net.InterfaceByName(netdev)), &net.UDPAddr{IP: group.Addr().AsSlice()}))
 	t.Cleanup(func() { require.NoError(t, member.Close()) })
 }
 
 func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
-	before := rxetest.Resources(t, rxetest.Device)
+	before := testbed.Resources(t, testbed.Device)
 	a, _ := setup{}.pair(t)
-	require.Equal(t, before.QPs+2, rxetest.Resources(t, rxetest.Device).QPs)
+	require.Equal(t, before.QPs+2, testbed.Resources(t, testbed.Device).QPs)
 	require.NoError(t, a.pd.Device().Close())
 	for round := range uint64(*stressRounds) {
 		closeBesideTraffic(t, rand.New(rand.NewPCG(2, round)))
 	}
-	rxetest.AwaitResources(t, rxetest.Device, before)
+	testbed.AwaitResources(t, testbed.Device, before)
 }
 
 func openNamed(t *testing.T, name string) *sideway.Device {
@@ -49,9 +49,9 @@ func openNamed(t *testing.T, name string) *sideway.Device {
 }
 
 func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	dev, absent := openNamed(t, link.A.Device), link.B.Addr.Next().Next()
-	rxetest.Run(t, "ip", "route", "replace", absent.String(), "dev", link.A.Interface)
+	testbed.Run(t, "ip", "route", "replace", absent.String(), "dev", link.A.Interface)
 	addr := must(ah.NewAddressHandleAttribute().DestGID(gid.FromAddr(absent)).Build())
 	initial := must(typedRC(dev).ToInit(rcToInit))
 	for _, err := range []error{errOf(initial.ToRTR(rcToRTR.AddressVector(addr))), errOf(initial.QP().PD().CreateAH(addr))} {
@@ -61,7 +61,7 @@ func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
 }
 
 func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	s := setup{dev: openNamed(t, link.A.Device)}
 	s.prepared(t)
 	link.Down()
@@ -74,15 +74,15 @@ func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
 
 func TestOpenPassesOverADeviceThatIsDownAndExplainsAHiddenOne(t *testing.T) {
 	t.Setenv(sideway.DeviceEnv, "")
-	link := rxetest.NewLink(t)
+	link := testbed.NewLink(t)
 	link.Down()
 	require.Len(t, must(sideway.Devices()), 3)
-	require.Equal(t, rxetest.Device, openNamed(t, "").Name())
+	require.Equal(t, testbed.Device, openNamed(t, "").Name())
 
 	const node = "/dev/infiniband/uverbs0"
 	require.NoError(t, os.Rename(node, node+".hidden"))
 	t.Cleanup(func() { require.NoError(t, os.Rename(node+".hidden", node)) })
-	requireRefused(t, errOf(sideway.Open(rxetest.Device)), "has no device node "+node)
+	requireRefused(t, errOf(sideway.Open(testbed.Device)), "has no device node "+node)
 }
 
 func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
@@ -95,14 +95,14 @@ func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
 	require.NoError(t, syscall.Seteuid(65534))
 	defer func() { require.NoError(t, syscall.Seteuid(0)) }()
 	// The kernel takes commands only from those who opened the device.
-	unprivileged := openNamed(t, rxetest.Device)
+	unprivileged := openNamed(t, testbed.Device)
 	_, err := must(unprivileged.AllocPD()).AllocMR(1<<20, 0)
 	require.ErrorIs(t, err, syscall.ENOMEM)
 	requireWords(t, err, "1048576 bytes", "limit of 65536 bytes", "ulimit -l", "LimitMEMLOCK", "IPC_LOCK")
 }
 
 func TestHugePagesCarryData(t *testing.T) {
-	rxetest.Require(t)
+	testbed.RequireVM(t)
 	require.NoError(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("2"), 0))
 	a, b := setup{}.pair(t)
 	for range 2 { // the second time needs the pages that Close gave back

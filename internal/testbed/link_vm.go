@@ -55,6 +55,8 @@ func newVeth(t testing.TB) *veth {
 		} {
 			require.NoError(t, os.WriteFile("/proc/sys/net/"+fmt.Sprintf(setting, end.Interface), []byte(value), 0))
 		}
+		// Packets that two processors receive can pass each other, and Soft-RoCE takes that for loss.
+		require.NoError(t, os.WriteFile("/sys/class/net/"+end.Interface+"/queues/rx-0/rps_cpus", []byte("1"), 0))
 	}
 	batch(t, "rdma", l.script("link add $device type rxe netdev $interface"))
 	t.Cleanup(func() {

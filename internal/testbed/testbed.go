@@ -21,19 +21,19 @@ import (
 // patience bounds every wait. Emulation on a busy host is slow.
 const patience = 2 * time.Minute
 
-// Device is the first device, and Addr its IP address. GIDIndex is the slot of the GID to use, on
-// Device and on both ends of a Link.
-var Device, Addr, GIDIndex = firstDevice()
+// Device is the first device, Interface the network interface under it, and Addr its IP address.
+// GIDIndex is the slot of the GID to use, on Device and on both ends of a Link.
+var Device, Interface, Addr, GIDIndex = firstDevice()
 
-func firstDevice() (name string, addr netip.Addr, gidIndex int) {
+func firstDevice() (name, netdev string, addr netip.Addr, gidIndex int) {
 	if !OnModel() {
-		return "rxe0", netip.AddrFrom4([4]byte{192, 0, 2, 1}), 1
+		return "rxe0", "eth0", netip.AddrFrom4([4]byte{192, 0, 2, 1}), 1
 	}
 	first := modelEnd(0)
 	if InfiniBand() {
-		return first.Device, first.Addr, 0
+		return first.Device, first.Interface, first.Addr, 0
 	}
-	return first.Device, first.Addr, 3
+	return first.Device, first.Interface, first.Addr, 3
 }
 
 // InVM reports whether the test runs in the virtual machine, on Soft-RoCE.
@@ -77,6 +77,9 @@ func Host(dev OpenDevice) (netip.Addr, error) {
 		return netip.Addr{}, err
 	}
 	entry, err := table.Select()
+	if entry.Type == gid.IB && err == nil {
+		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil // soft0 with an InfiniBand profile
+	}
 	return entry.GID.Addr(), err
 }
 

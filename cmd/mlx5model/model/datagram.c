@@ -71,6 +71,8 @@ static void make_header(const struct datagram *datagram, uint8_t header[HEADER_S
 	bool over_udp = source->type == IB_UVERBS_GID_TYPE_ROCE_V2;
 	size_t length = roundup(datagram->payload->length, 4) + TRANSPORT_OVERHEAD + (over_udp ? UDP_HEADER_SIZE : 0);
 
+	if (datagram->wqe->control->opcode == OP_SEND_IMMEDIATE)
+		length += sizeof(datagram->wqe->control->immediate);
 	if (over_udp && gid_is_ipv4(source->gid)) {
 		struct iphdr ip = {
 			.version = 4,

@@ -86,10 +86,20 @@ static enum syndrome take_write(struct qp *qp, const struct wqe *wqe, const stru
 	struct receive receive;
 	enum syndrome syndrome = open_remote(qp, wqe, message->length, IB_UVERBS_ACCESS_REMOTE_WRITE, &target);
 
-	if (syndrome || wqe->control->opcode == OP_WRITE)
+	if (wqe->control->opcode == OP_WRITE)
 		return syndrome ?: copy(&target, message, SOURCE_FAILED);
+
+	/* The first packet has the key, and the last needs a receive. One that is both takes the receive first. */
+	bool one_packet = message->length <= mtu_bytes(qp->attributes.path_mtu);
+
+	if (syndrome && !(one_packet && syndrome == REMOTE_ACCESS_ERROR && qp->type == IB_UVERBS_QPT_RC))
+		return syndrome;
 	if (!receive_take(qp, &receive))
 		return RNR_RETRIES_EXCEEDED;
+	if (syndrome) {
+		receive_fail(qp, &receive, LOCAL_ACCESS_ERROR);
+		return syndrome;
+	}
 	syndrome = copy(&target, message, SOURCE_FAILED);
 	if (syndrome)
 		receive_fail(qp, &receive, LOCAL_PROTECTION_ERROR);

@@ -29,14 +29,10 @@ var sessions = map[string]session{"stream": streamSession, "endpoint": endpointS
 // largest is the most that one transfer moves.
 const largest = 256 << 10
 
-const witnessID = 3
-
 var (
 	errCorrupt = errors.New("WRONG DATA")
-	// Plain verbs have few retries, and under loss Soft-RoCE now and then runs out of them.
+	// Plain verbs have few retries, and under loss Soft-RoCE now and then runs out of them, or fails a read.
 	errGivenUp = errors.New("the device gave a request up")
-	// Any resend can cause this, and a veth pair reorders packets even when it drops none.
-	errCutShort = errors.New("the device stopped the QP after a read")
 )
 
 func isCorruption(err error) bool { return errors.Is(err, errCorrupt) }
@@ -152,9 +148,7 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 		out, in := side.mr.Range(0, n), side.mr.Range(largest, n)
 		fill(random, out.Bytes())
 		batch.Write(1, out, side.remote).Unsignaled()
-		// Soft-RoCE can report success for a read that it has cut short, but then fails the next.
-		batch.Read(2, in, side.remote).Unsignaled()
-		batch.Read(witnessID, side.mr.Range(2*largest, 1), side.remote)
+		batch.Read(2, in, side.remote)
 		if err := batch.Post(); err != nil {
 			return verified, err
 		}
@@ -162,11 +156,9 @@ func verbsSession(dialing context.Context, dev *sideway.Device, to ports, random
 			return verified, err
 		}
 		if err := done[0].Err(); err != nil {
-			switch status := done[0].Status(); {
-			case status == sideway.StatusRetryExceeded:
+			status := done[0].Status()
+			if status == sideway.StatusRetryExceeded || status == sideway.StatusBadResponse {
 				err = fmt.Errorf("%w: %w", errGivenUp, err)
-			case status == sideway.StatusFlushed && done[0].ID == witnessID:
-				err = fmt.Errorf("%w: %w", errCutShort, err)
 			}
 			return verified, errors.Join(err, side.qp.Drain(ctx))
 		}
@@ -200,7 +192,7 @@ func connectVerbs(ctx context.Context, dev *sideway.Device, conn *connecter.Conn
 	if s.cq, err = dev.CQBuilder().Build(); err != nil {
 		return nil, err
 	}
-	if s.mr, err = s.pd.AllocMR(2*largest+1, rights); err != nil {
+	if s.mr, err = s.pd.AllocMR(2*largest, rights); err != nil {
 		return nil, err
 	}
 	reset, err := s.pd.QPBuilder().SendCQ(s.cq).RecvCQ(s.cq).BuildRC()

@@ -83,9 +83,9 @@ type target struct {
 	resends bool
 }
 
-// kernelFault reports whether a session of plain verbs has met one of Soft-RoCE's known faults.
+// kernelFault reports whether a session of plain verbs was given up by Soft-RoCE in a spell of loss.
 func (to *target) kernelFault(err error, losses uint64) bool {
-	return to.resends && (errors.Is(err, errCutShort) || errors.Is(err, errGivenUp) && !to.loss.calmSince(losses))
+	return to.resends && errors.Is(err, errGivenUp) && !to.loss.calmSince(losses)
 }
 
 type tally struct{ sessions, broken, excused, bytes, kills, flaps, losses atomic.Int64 }

@@ -1,4 +1,4 @@
-//go:build rxe && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+//go:build (rxe || model) && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
 package ibverbs
 
@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma/rdma/ah"
-	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
@@ -78,7 +77,14 @@ func newRig(t *testing.T, name string, extended bool) *rig {
 	r.mr = own(t, func() (driver.MR, error) {
 		return r.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&r.memory[0]), Len: rigMemory, Access: rigAccess | qpstate.WindowBind})
 	})
-	r.address = ah.Address{Port: 1, Global: true, DestGID: gid.FromAddr(testbed.Addr), SourceGIDIndex: testbed.GIDIndex, SourceGIDSet: true, HopLimit: 64}
+	port, err := r.device.QueryPort(1)
+	require.NoError(t, err)
+	gids, err := r.device.QueryGIDs(1)
+	require.NoError(t, err)
+	r.address = ah.Address{Port: 1, Global: true, DestLID: port.LID, SourceGIDIndex: testbed.GIDIndex, SourceGIDSet: true, HopLimit: 64}
+	if testbed.GIDIndex < len(gids) { // a device that a test has added may have no address
+		r.address.DestGID = gids[testbed.GIDIndex].GID
+	}
 	return r
 }
 

@@ -1,4 +1,4 @@
-//go:build rxe && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+//go:build (rxe || model) && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
 package ibverbs
 
@@ -11,7 +11,9 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -83,10 +85,13 @@ func TestDatagramsNameTheirSenderAndReachAGroup(t *testing.T) {
 		require.NotZero(t, got.Flags&driver.HasGRH)
 		require.Equal(t, r.memory[:100], r.memory[secondHalf+40:][:100])
 
-		group := gid.MustParse("239.1.2.3")
-		require.NoError(t, to.AttachMulticast(group, 0))
+		group, lid := gid.MustParse("239.1.2.3"), ah.LID(0)
+		if testbed.InfiniBand() {
+			group, lid = gid.MustParse("ff12:401b:ffff::1"), 0xc001
+		}
+		require.NoError(t, to.AttachMulticast(group, lid))
 		require.Equal(t, syscall.EBUSY, to.Close(), "the kernel holds the membership")
-		require.NoError(t, to.DetachMulticast(group, 0))
+		require.NoError(t, to.DetachMulticast(group, lid))
 	})
 }
 

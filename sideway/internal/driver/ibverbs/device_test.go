@@ -1,8 +1,10 @@
-//go:build rxe && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
+//go:build (rxe || model) && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
 package ibverbs
 
 import (
+	"cmp"
+	"encoding/binary"
 	"fmt"
 	"os"
 	"os/exec"
@@ -15,28 +17,31 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
-	"github.com/rdma/rdma/mtu"
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/rig/rxetest"
 )
 
 func TestDeviceIsDescribedAsByTheCTool(t *testing.T) {
-	r := newRig(t, rxetest.Device, false)
+	r := newRig(t, testbed.Device, false)
 	info := r.device.Info()
 	listed, err := List()
 	require.NoError(t, err)
-	require.Contains(t, listed, driver.DeviceInfo{Name: rxetest.Device, GUID: info.GUID, NUMANode: -1})
+	want := driver.DeviceInfo{Name: testbed.Device, GUID: info.GUID, NUMANode: -1} // Soft-RoCE is on no bus
+	if testbed.OnModel() {
+		want.NUMANode, want.PCIAddress = 0, "0000:08:00.0"
+	}
+	require.Contains(t, listed, want)
 	attrs, err := r.device.Query()
 	require.NoError(t, err)
 	port, err := r.device.QueryPort(1)
 	require.NoError(t, err)
 
-	tool := strings.Join(strings.Fields(rxetest.Run(t, "ibv_devinfo", "-v", "-d", rxetest.Device)), " ")
+	tool := strings.Join(strings.Fields(testbed.Run(t, "ibv_devinfo", "-v", "-d", testbed.Device)), " ")
 	limits := attrs.Limits
 	for name, value := range map[string]any{
 		"node_guid": fmt.Sprintf("%04x:%04x:%04x:%04x", info.GUID>>48, uint16(info.GUID>>32), uint16(info.GUID>>16), uint16(info.GUID)),
-		"fw_ver":    attrs.Firmware, "vendor_id": fmt.Sprintf("%#x", attrs.VendorID), "phys_port_cnt": attrs.Ports,
+		"fw_ver":    attrs.Firmware, "vendor_id": fmt.Sprintf("0x%04x", attrs.VendorID), "phys_port_cnt": attrs.Ports,
 		"max_mr_size": fmt.Sprintf("%#x", limits.MaxMRSize), "max_qp": limits.MaxQP, "max_qp_wr": limits.MaxWR,
 		"max_sge": limits.MaxSGE, "max_sge_rd": limits.MaxReadSGE, "max_cq": limits.MaxCQ, "max_cqe": limits.MaxCQEntries,
 		"max_mr": limits.MaxMR, "max_pd": limits.MaxPD, "max_mw": limits.MaxMW, "max_ah": limits.MaxAH,
@@ -47,9 +52,15 @@ func TestDeviceIsDescribedAsByTheCTool(t *testing.T) {
 	} {
 		require.Contains(t, tool, fmt.Sprintf(" %s: %v ", name, value))
 	}
-	require.Equal(t, driver.Features{Atomics: true, MemoryWindows: true}, attrs.Features)
-	require.Equal(t, []any{driver.PortActive, true, mtu.MTU1024}, []any{port.State, port.Ethernet, port.ActiveMTU})
-	require.True(t, strings.HasPrefix(readAttribute("/sys/class/infiniband/rxe0/ports/1/rate"), fmt.Sprint(float64(port.RateMbps)/1000, " Gb/sec")))
+	require.True(t, attrs.Features.Atomics && attrs.Features.MemoryWindows)
+	require.Equal(t, strings.Contains(tool, " ODP_SUPPORT "), attrs.Features.OnDemandPaging)
+	require.Equal(t, strings.Contains(tool, " timestamp_mask: 0x"), attrs.Features.Timestamps)
+	require.Equal(t, driver.PortActive, port.State)
+	require.Equal(t, !testbed.InfiniBand(), port.Ethernet)
+	require.Contains(t, tool, fmt.Sprintf(" active_mtu: %d ", port.ActiveMTU.Bytes()))
+	require.Contains(t, tool, fmt.Sprintf(" port_lid: %d ", port.LID))
+	rate := readAttribute(cmp.Or(os.Getenv("SYSFS_PATH"), "/sys") + "/class/infiniband/" + testbed.Device + "/ports/1/rate")
+	require.True(t, strings.HasPrefix(rate, fmt.Sprint(float64(port.RateMbps)/1000, " Gb/sec")))
 
 	pkey, err := r.device.QueryPKey(1, 0)
 	require.NoError(t, err)
@@ -61,41 +72,54 @@ func TestDeviceIsDescribedAsByTheCTool(t *testing.T) {
 }
 
 func TestGIDTableIsTheSameFromLibraryAndSysfs(t *testing.T) {
-	r := newRig(t, rxetest.Device, false)
+	r := newRig(t, testbed.Device, false)
 	table, err := r.device.QueryGIDs(1)
 	require.NoError(t, err)
-	require.Contains(t, table, gid.Entry{Port: 1, Index: rxetest.GIDIndex, GID: gid.FromAddr(rxetest.Addr), Type: gid.RoCEv2, Netdev: "eth0"})
+	want := gid.Entry{Port: 1, Index: testbed.GIDIndex, GID: gid.FromAddr(testbed.Addr), Type: gid.RoCEv2, Netdev: testbed.Interface}
+	if testbed.InfiniBand() {
+		want = gid.Entry{Port: 1, GID: gid.MustParse("fe80::"), Type: gid.IB}
+		binary.BigEndian.PutUint64(want.GID[8:], uint64(r.device.Info().GUID))
+	}
+	require.Contains(t, table, want)
 	_, fromLibrary := r.device.(*device).gidEntries()
 	require.True(t, fromLibrary)
-	slow, err := r.device.(*device).sysfs().gids(1, true)
+	slow, err := r.device.(*device).sysfs().gids(1, !testbed.InfiniBand())
 	require.NoError(t, err)
 	require.Equal(t, table, slow)
 }
 
 func TestCountersRiseWithTraffic(t *testing.T) {
-	r := newRig(t, rxetest.Device, false)
+	r := newRig(t, testbed.Device, false)
 	before, err := r.device.Counters(1)
 	require.NoError(t, err)
 	r.post(r.looped(r.qpConfig(qpstate.RC)), nil, r.request(1, driver.OpWrite, 0))
 	r.succeeded(1)
 	after, err := r.device.Counters(1)
 	require.NoError(t, err)
-	require.Contains(t, before, "sent_pkts")
+	sent := "sent_pkts"
+	if testbed.OnModel() {
+		sent = "port_xmit_packets"
+	}
+	require.Contains(t, before, sent)
 	// The kernel serves an old value for a few milliseconds.
-	for deadline := time.Now().Add(patience); after["sent_pkts"] == before["sent_pkts"] && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(patience); after[sent] == before[sent] && time.Now().Before(deadline); {
 		after, _ = r.device.Counters(1)
 	}
-	require.Greater(t, after["sent_pkts"], before["sent_pkts"])
+	require.Greater(t, after[sent], before[sent])
 }
 
 func TestQueryGivesBackWhatModifySet(t *testing.T) {
-	r := newRig(t, rxetest.Device, false)
+	r := newRig(t, testbed.Device, false)
 	r.address.TrafficClass, r.address.FlowLabel = 96, 0x12345
 	qp := r.looped(r.qpConfig(qpstate.RC))
 	got, err := qp.Query()
 	require.NoError(t, err)
 	want := r.attributes(qp)
 	want.State, want.Capacity, want.QKey = qpstate.RTS, qp.Capacity(), 0
+	if testbed.OnModel() {
+		// mlx5 keeps only the remote rights.
+		want.Access &^= qpstate.LocalWrite
+	}
 	// rxe reports neither of these.
 	want.CurrentState, want.AddressVector.Port = got.CurrentState, got.AddressVector.Port
 	got.AltPath = qpstate.AltPath{}
@@ -108,7 +132,8 @@ func TestQueryGivesBackWhatModifySet(t *testing.T) {
 }
 
 func TestWhatRXELacksIsUnsupported(t *testing.T) {
-	r := newRig(t, rxetest.Device, true)
+	testbed.RequireVM(t)
+	r := newRig(t, testbed.Device, true)
 	config := r.cqConfig(8)
 	config.Timestamps = true
 	_, err := r.device.CreateCQ(config)
@@ -140,7 +165,7 @@ func TestArmedCQNotifiesWithoutAllocating(t *testing.T) {
 }
 
 func TestCQClosesWithANotificationUnderWay(t *testing.T) {
-	r := newRig(t, rxetest.Device, false)
+	r := newRig(t, testbed.Device, false)
 	for range 50 {
 		cq, err := r.device.CreateCQ(r.cqConfig(8))
 		require.NoError(t, err)
@@ -182,18 +207,24 @@ func TestEventsReachTheirObjects(t *testing.T) {
 			r.post(qp, nil, r.request(4, driver.OpWrite, 0))
 		}
 		r.awaitEvent(driver.EventCQError)
-
-		other := r.qpConfig(qpstate.RC)
-		other.SendCQ = r.newCQ(3)
-		pause := qpstate.Attributes{State: qpstate.SQD, SQDAsyncNotify: true}
-		require.NoError(t, r.looped(other).Modify(&pause, qpstate.MaskState|qpstate.MaskSQDAsyncNotify))
-		r.awaitEvent(driver.EventSQDrained)
 	})
+}
+
+func TestPausedQPAnnouncesThatItHasDrained(t *testing.T) {
+	r := newRig(t, testbed.Device, false)
+	pause := qpstate.Attributes{State: qpstate.SQD, SQDAsyncNotify: true}
+	err := r.looped(r.qpConfig(qpstate.RC)).Modify(&pause, qpstate.MaskState|qpstate.MaskSQDAsyncNotify)
+	if testbed.OnModel() {
+		require.Error(t, err, "the mlx5 kernel driver has no way into SQD")
+		return
+	}
+	require.NoError(t, err)
+	r.awaitEvent(driver.EventSQDrained)
 }
 
 func TestClosingLeavesNoDescriptorOrKernelObject(t *testing.T) {
 	use := func(t *testing.T) {
-		r := newRig(t, rxetest.Device, true)
+		r := newRig(t, testbed.Device, true)
 		r.looped(r.qpConfig(qpstate.RC))
 	}
 	descriptors := func() int {
@@ -202,41 +233,42 @@ func TestClosingLeavesNoDescriptorOrKernelObject(t *testing.T) {
 		return len(open)
 	}
 	t.Run("first", use)
-	objects, open := rxetest.Resources(t, rxetest.Device), descriptors()
+	objects, open := testbed.Resources(t, testbed.Device), descriptors()
 	t.Run("second", use)
-	rxetest.AwaitResources(t, rxetest.Device, objects)
+	testbed.AwaitResources(t, testbed.Device, objects)
 	require.Equal(t, open, descriptors())
 }
 
-// Soft-RoCE cannot be removed while it is open, so the null device tests that.
+// Soft-RoCE cannot be removed while it is open.
 func TestPortThatGoesDownIsReportedAndADeletedDeviceIsUnknown(t *testing.T) {
-	rxetest.Require(t)
-	rxetest.Run(t, "ip", "link", "add", "doomed", "up", "type", "dummy")
-	defer rxetest.Run(t, "ip", "link", "del", "doomed")
-	rxetest.Run(t, "rdma", "link", "add", "doomed0", "type", "rxe", "netdev", "doomed")
+	testbed.RequireVM(t)
+	testbed.Run(t, "ip", "link", "add", "doomed", "up", "type", "dummy")
+	defer testbed.Run(t, "ip", "link", "del", "doomed")
+	testbed.Run(t, "rdma", "link", "add", "doomed0", "type", "rxe", "netdev", "doomed")
 	t.Run("open", func(t *testing.T) {
 		r := newRig(t, "doomed0", false)
 		own(t, func() (driver.QP, error) { return r.pd.CreateQP(r.qpConfig(qpstate.RC)) })
-		rxetest.Run(t, "ip", "link", "set", "doomed", "down")
+		testbed.Run(t, "ip", "link", "set", "doomed", "down")
 		r.awaitEvent(driver.EventPortError)
 	})
-	rxetest.Run(t, "rdma", "link", "delete", "doomed0")
+	testbed.Run(t, "rdma", "link", "delete", "doomed0")
 	_, err := Opener("doomed0")(nil)
 	require.Equal(t, syscall.ENODEV, err)
 }
 
 func TestMissingNodeIsNamedAndHidesNoOtherDevice(t *testing.T) {
-	link := rxetest.NewLink(t)
+	testbed.RequireVM(t)
+	link := testbed.NewLink(t)
 	hide := func(name string) {
 		node := "/dev/infiniband/" + thisHost().nodeName(name)
 		require.NoError(t, os.Rename(node, node+".hidden"))
 		t.Cleanup(func() { require.NoError(t, os.Rename(node+".hidden", node)) })
 	}
-	hide(rxetest.Device)
+	hide(testbed.Device)
 	listed, err := List()
 	require.NoError(t, err)
 	require.Len(t, listed, 2)
-	_, err = Opener(rxetest.Device)(nil)
+	_, err = Opener(testbed.Device)(nil)
 	require.ErrorIs(t, err, syscall.ENODEV)
 	require.ErrorContains(t, err, "rxe0 has no device node /dev/infiniband/uverbs0")
 
@@ -247,13 +279,13 @@ func TestMissingNodeIsNamedAndHidesNoOtherDevice(t *testing.T) {
 }
 
 func TestUserWithoutPermissionIsToldSo(t *testing.T) {
+	testbed.RequireVM(t)
 	if os.Geteuid() != 0 { // the child
-		_, err := Opener(rxetest.Device)(nil)
+		_, err := Opener(testbed.Device)(nil)
 		require.ErrorIs(t, err, os.ErrPermission)
 		require.ErrorContains(t, err, "user 65534 has no permission for /dev/infiniband/uverbs0")
 		return
 	}
-	rxetest.Require(t)
 	const node = "/dev/infiniband/uverbs0"
 	info, err := os.Stat(node)
 	require.NoError(t, err)
@@ -268,7 +300,7 @@ func TestUserWithoutPermissionIsToldSo(t *testing.T) {
 
 // BenchmarkConnectionPath times the calls that each connection may make, for comparing among them.
 func BenchmarkConnectionPath(b *testing.B) {
-	open := Opener(rxetest.Device)
+	open := Opener(testbed.Device)
 	device, err := open(nil)
 	require.NoError(b, err)
 	defer device.Close()
