@@ -250,6 +250,8 @@ func translateSend(o *outcome) {
 	switch {
 	case localErrorHidden.covers(badKey || o.Status == sideway.StatusWindowBindError || o.Status == sideway.StatusLocalQPOperationError):
 		o.Status = sideway.StatusFlushed
+	case invalidationIsABind.covers(o.Status == sideway.StatusLocalQPOperationError):
+		o.Status = sideway.StatusWindowBindError
 	case badLocalKey.covers(badKey):
 		o.Status = sideway.StatusLocalQPOperationError
 	}

@@ -53,6 +53,7 @@ const (
 
 	noPause
 	noSendBeforeRTS
+	invalidationIsABind
 	remoteRightsOnly
 	depthsAsLogarithms
 	noSourceGID
@@ -231,6 +232,10 @@ var exceptions = append([]entry{
 	noSendBeforeRTS: {
 		when: "A send on a QP in ERR that has never been in RTS", device: onMLX5, handling: avoided,
 		ours: "Flushed", linux: "Refused", why: "libmlx5 keeps the send queue full until RTS",
+	},
+	invalidationIsABind: {
+		when: "The status of an invalidation whose window has been closed", device: onMLX5, handling: expected,
+		ours: "Local QP operation error", linux: "Window bind error", why: "libmlx5 posts both as the same request",
 	},
 	remoteRightsOnly: {
 		when: "Queried access flags", device: onMLX5, handling: expected,

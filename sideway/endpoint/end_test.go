@@ -1,4 +1,4 @@
-//go:build !rxe
+//go:build !rxe && !model
 
 package endpoint_test
 

@@ -2,7 +2,9 @@ package sidewaytest
 
 import (
 	"errors"
+	"fmt"
 	"net/netip"
+	"os"
 	"syscall"
 	"testing"
 
@@ -14,6 +16,10 @@ import (
 // the first active port that has one.
 func Address(t testing.TB, dev *sideway.Device) netip.Addr {
 	t.Helper()
+	addr, found := modelIPoIB(dev)
+	if found {
+		return addr
+	}
 	why := errors.New("no port is active")
 	for i := range dev.Attributes().Ports {
 		port, err := dev.QueryPort(i + 1)
@@ -30,6 +36,14 @@ func Address(t testing.TB, dev *sideway.Device) netip.Addr {
 	}
 	t.Fatalf("sidewaytest: %s has no IP address: %v", dev.Name(), why)
 	return netip.Addr{}
+}
+
+// modelIPoIB returns the address that the command mlx5model gives an InfiniBand port. No
+// interface has it, so cm.PortAddr cannot find it.
+func modelIPoIB(dev *sideway.Device) (addr netip.Addr, found bool) {
+	var index byte
+	_, err := fmt.Sscanf(dev.Name(), "mlx5_%d", &index)
+	return netip.AddrFrom4([4]byte{127, 5, 0, index + 1}), err == nil && os.Getenv("MLX5MODEL") == "ib"
 }
 
 // HostPort returns Address with port 0, in the form that the Listen functions take.

@@ -62,9 +62,15 @@ enum syndrome receive_fill(struct qp *qp, const struct receive *receive, uint64_
 	uint64_t length = offset + message->length;
 	struct spans target;
 
-	if (length > capacity(receive))
-		return LOCAL_LENGTH_ERROR;
 	spans_clear(&target);
+	if (length > capacity(receive)) {
+		/* The packets that fit come first, and may meet a bad key. */
+		uint64_t fitting = capacity(receive) - capacity(receive) % mtu_bytes(qp->attributes.path_mtu);
+
+		if (qp->type == IB_UVERBS_QPT_UD || open_buffers(qp, receive, fitting, &target))
+			return LOCAL_LENGTH_ERROR;
+		return LOCAL_PROTECTION_ERROR;
+	}
 	if (length && length <= qp->receive_data_in_cqe) {
 		bool fits_in_32 = length <= sizeof(entry->cqe.data);
 
