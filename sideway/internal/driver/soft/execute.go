@@ -77,27 +77,41 @@ func (q *qp) execute(p *packet, after *aftermath) reply {
 	if need == 0 {
 		return q.receive(p, after)
 	}
-	t, ok := q.target(p, need)
-	if !ok {
+	var t target
+	if !t.find(q, p, need) {
 		return q.refuse(p, accessDenied, after)
 	}
 	defer t.release()
-	if q.loans != nil && p.op != driver.OpRead {
-		q.loans.settleAnswered(q.loans.sent.Load())
-		q.pd.writing(t.memory)
-		defer q.pd.writing(t.memory)
-	}
 	switch {
+	case q.loans != nil && p.op != driver.OpRead:
+		return q.changeStrictly(p, t.memory, after)
 	case isWrite(p.op):
 		return q.write(p, t.memory, after)
-	case p.op == driver.OpRead:
-		copyFromTarget(p.data, t.memory[p.offset:][:p.size])
+	}
+	return q.serveFetch(p, t.memory, after)
+}
+
+// changeStrictly carries out a write or atomic on a strict device.
+func (q *qp) changeStrictly(p *packet, memory []byte, after *aftermath) reply {
+	q.loans.settleAnswered(q.loans.sent.Load())
+	q.pd.writing(memory)
+	defer q.pd.writing(memory)
+	if isWrite(p.op) {
+		return q.write(p, memory, after)
+	}
+	return q.serveFetch(p, memory, after)
+}
+
+// serveFetch carries out a read or atomic on the memory that it names.
+func (q *qp) serveFetch(p *packet, memory []byte, after *aftermath) reply {
+	if p.op == driver.OpRead {
+		copyFromTarget(p.data, memory[p.offset:][:p.size])
 		q.rq.counts[sentBytes] += uint64(p.size)
 		r := p.answer(verdictData)
 		r.size = p.size
 		return r
 	}
-	word := unsafe.Pointer(&t.memory[0])
+	word := unsafe.Pointer(&memory[0])
 	if uintptr(word)%atomicSize != 0 {
 		return q.refuse(p, invalidRequest, after)
 	}

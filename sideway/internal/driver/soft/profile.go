@@ -97,6 +97,7 @@ var (
 		features:   driver.Features{Atomics: true, MemoryWindows: true},
 		maxInline:  defaultInline,
 		transports: allTransports,
+		postInErr:  flushedInErr,
 	}
 
 	nics = map[Profile]*nic{

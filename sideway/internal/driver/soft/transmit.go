@@ -92,11 +92,11 @@ func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) b
 func (q *qp) address(w *sendWQE) *packet {
 	sq := &q.sq
 	p := &sq.packet
-	p.request = request{
-		dest: uint32(q.attr.DestQPNum), src: q.num, epoch: sq.epoch, psn: w.psn,
-		total: uint32(w.total), offset: sq.offset, imm: w.Imm,
-		op: w.Op, flags: w.Flags, transport: uint8(q.transport), mtu: q.mtu(),
-	}
+	// Field by field, since copying a struct that was just built stalls the processor.
+	p.request = request{}
+	p.dest, p.src, p.epoch, p.psn = uint32(q.attr.DestQPNum), q.num, sq.epoch, w.psn
+	p.total, p.offset, p.imm = uint32(w.total), sq.offset, w.Imm
+	p.op, p.flags, p.transport, p.mtu = w.Op, w.Flags, uint8(q.transport), q.mtu()
 	p.route = &q.route
 	switch {
 	case q.transport == qpstate.UD:

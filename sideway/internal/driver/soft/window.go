@@ -139,30 +139,30 @@ type target struct {
 	window *window
 }
 
-// target checks a peer's key for a whole message, and reports whether it passes. An
-// empty message needs no key.
-func (q *qp) target(p *packet, need qpstate.Access) (t target, ok bool) {
+// find checks a peer's key for a whole message, and reports whether it passes. An empty
+// message needs no key.
+func (t *target) find(q *qp, p *packet, need qpstate.Access) bool {
 	if p.total == 0 {
-		return t, true
+		return true
 	}
 	if p.key>>keyShift < windowIndices.first {
 		t.memory, t.region = q.pd.pin(p.key, p.addr, uint64(p.total), need)
-		return t, t.region != nil
+		return t.region != nil
 	}
-	t.window = q.lockWindow(p.key)
-	if t.window == nil {
-		return t, false
+	w := q.lockWindow(p.key)
+	if w == nil {
+		return false
 	}
-	t.memory, ok = t.window.slice(p.addr, uint64(p.total), need)
-	if !ok || t.window.key != p.key || t.window.qp != q || !t.window.region.pin() {
-		t.release()
-		return target{}, false
+	memory, ok := w.slice(p.addr, uint64(p.total), need)
+	if !ok || w.key != p.key || w.qp != q || !w.region.pin() {
+		w.mu.Unlock()
+		return false
 	}
-	t.region = t.window.region
-	return t, true
+	t.memory, t.region, t.window = memory, w.region, w
+	return true
 }
 
-func (t target) release() {
+func (t *target) release() {
 	if t.region != nil {
 		t.region.unpin()
 	}
