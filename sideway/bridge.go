@@ -3,6 +3,7 @@ package sideway
 import (
 	"sync"
 
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -37,12 +38,23 @@ func init() {
 		defer qp.obj.leave()
 		return f(qp.drv)
 	}
+	bridge.IsReset = func(of bridge.QP) bool {
+		qp := of.(*QP)
+		if qp.lock("query QP") != nil {
+			return false
+		}
+		defer qp.unlock()
+		return qp.state == qpstate.Reset
+	}
 	bridge.Works = func(dev bridge.Device) bool {
 		return !dev.(*Device).fatal.Load() && bridge.Use(dev, func(driver.Device) error { return nil }) == nil
 	}
 	bridge.Attachments = func(dev bridge.Device) *sync.Map { return &dev.(*Device).attachments }
 	bridge.WatchEvents = func(dev bridge.Device, f func(driver.EventType, uint8)) { dev.(*Device).watcher.Store(&f) }
-	bridge.LockedMemoryLimit = lockedMemoryLimit
+	bridge.LockedMemoryLimit = func() (uint64, bool) {
+		bytes, limited := lockedMemoryLimit()
+		return bytes, limited && !mayLockAnyAmount()
+	}
 	bridge.Track = func(dev bridge.Device) { dev.(*Device).tree.tracked.Store(true) }
 	bridge.OpenObjects = func(dev bridge.Device) []bridge.Object {
 		var open []bridge.Object

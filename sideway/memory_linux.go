@@ -3,6 +3,7 @@ package sideway
 import (
 	"fmt"
 	"math"
+	"sync"
 	"unsafe"
 
 	"golang.org/x/sys/unix"
@@ -65,3 +66,18 @@ func lockedMemoryLimit() (bytes uint64, limited bool) {
 	err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit)
 	return limit.Cur, err == nil && limit.Cur != math.MaxUint64
 }
+
+// mayLockAnyAmount reports whether the process has the capability that lifts the locked-memory limit.
+func mayLockAnyAmount() bool {
+	var capabilities [2]unix.CapUserData
+	err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &capabilities[0])
+	return err == nil && capabilities[0].Effective&(1<<unix.CAP_IPC_LOCK) != 0 && inFirstUserNamespace()
+}
+
+// inFirstUserNamespace reports whether capabilities count for the limit, as they do not in a
+// rootless container. The kernel gives that namespace a fixed inode number.
+var inFirstUserNamespace = sync.OnceValue(func() bool {
+	const firstUserNamespace = 0xeffffffd // PROC_USER_INIT_INO
+	var stat unix.Stat_t
+	return unix.Stat("/proc/self/ns/user", &stat) == nil && stat.Ino == firstUserNamespace
+})

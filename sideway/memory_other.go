@@ -25,3 +25,5 @@ func allocHugeMemory(int) (memory, error) {
 }
 
 func lockedMemoryLimit() (bytes uint64, limited bool) { return 0, false }
+
+func mayLockAnyAmount() bool { return false }

@@ -53,7 +53,7 @@ func (ch *Channel) next(ctx context.Context) (Event, error) {
 			}
 			continue
 		}
-		if show, err := event.ID.deliver(&event); err != nil {
+		if show, err := event.ID.deliver(ctx, &event); err != nil {
 			return Event{}, err
 		} else if show {
 			return event, nil

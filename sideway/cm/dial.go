@@ -1,6 +1,10 @@
 package cm
 
-import "context"
+import (
+	"context"
+
+	"github.com/rdma/rdma/sideway/internal/throttle"
+)
 
 // Dial connects to a "host:port", with the zero Config and Params.
 func Dial(ctx context.Context, address string) (*ID, error) {
@@ -28,9 +32,13 @@ func (c Config) DialFunc(ctx context.Context, address string, connect func(*ID) 
 	}
 	var first error
 	for _, info := range infos {
-		id, err := c.NewID()
+		var id *ID
+		err := throttle.Do(ctx, nil, func() (err error) {
+			id, err = c.NewID()
+			return err
+		})
 		if err != nil {
-			return nil, err
+			return nil, failure(opConnect, info.Destination, err)
 		}
 		if err = id.ResolveAddr(ctx, info.Source, info.Destination); err == nil {
 			err = id.ResolveRoute(ctx)

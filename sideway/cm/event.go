@@ -2,13 +2,14 @@ package cm
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"syscall"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/turns"
+	"github.com/rdma/rdma/sideway/internal/throttle"
 )
 
 // EventType says what happened to an id, with its value in librdmacm's ABI.
@@ -165,7 +166,7 @@ func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
 }
 
 // deliver does what is due before the caller of Next sees an event, and reports whether it should.
-func (id *ID) deliver(event *Event) (bool, error) {
+func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 	if event.Type == ConnectRequest {
 		return event.Listener.handOver(id)
 	}
@@ -194,7 +195,10 @@ func (id *ID) deliver(event *Event) (bool, error) {
 		id.setPhase(responded)
 		if id.queues.Load() != nil {
 			event.Type = Established
-			fail(ConnectError, opConnect, turns.Do(id.finishConnect))
+			if !id.blocking {
+				ctx = context.WithoutCancel(ctx) // it bounds Channel.Next, and not the id
+			}
+			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), id.finishConnect))
 		}
 	case MulticastJoin, MulticastError:
 		return id.deliverGroup(event), nil

@@ -14,7 +14,6 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/turns"
 )
 
 // phase is how far an id has come. It stays as it was when the id ends.
@@ -104,7 +103,7 @@ func (c Config) newID(ch *Channel) (*ID, error) {
 	if hold != nil {
 		id.holds = append(id.holds, hold)
 	}
-	if err := turns.Do(id.open); err != nil {
+	if err := id.open(); err != nil {
 		_ = id.Close() // the first error says more
 		return nil, failure(op, netip.AddrPort{}, err)
 	}
@@ -236,7 +235,7 @@ func (id *ID) call(op string, f func() error, phases ...phase) error {
 	if err := id.check(phases); err != nil {
 		return id.failure(op, err)
 	}
-	err := turns.Do(f)
+	err := f()
 	id.noteFailure(err)
 	return id.failure(op, err)
 }

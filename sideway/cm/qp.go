@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
 const (
@@ -200,7 +201,8 @@ func (id *ID) AttachQP(qp *sideway.QP) error {
 		if err := id.checkNewQP(qp.PD().Device()); err != nil {
 			return err
 		}
-		if state, err := qp.QueryState(); err != nil || state != qpstate.Reset {
+		if !bridge.IsReset(qp) {
+			state, err := qp.QueryState()
 			return cmp.Or(err, fmt.Errorf("the QP is in %v; move it to RESET first", state))
 		}
 		return id.adopt(&queues{qp: qp})

@@ -11,6 +11,7 @@ import (
 	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/throttle"
 )
 
 // answerLimit bounds the wait for a peer where no context's deadline does. The kernel gives up on a silent peer
@@ -39,8 +40,8 @@ func (id *ID) await(ctx context.Context, op string, step func() error, ends func
 	if err := ctx.Err(); err != nil {
 		return Event{}, id.failure(op, err)
 	}
-	if err := step(); err != nil || ends == nil {
-		return Event{}, err
+	if err := throttle.Do(ctx, id.Device(), step); err != nil || ends == nil {
+		return Event{}, id.failure(op, err)
 	}
 	ctx, cancel := id.backstop(ctx, op)
 	defer cancel()

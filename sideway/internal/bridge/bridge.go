@@ -41,6 +41,9 @@ var (
 	Use func(dev Device, f func(driver.Device) error) error
 	// UseQP is Use for the driver behind a *sideway.QP.
 	UseQP func(qp QP, f func(driver.QP) error) error
+	// IsReset reports whether a *sideway.QP is open and in RESET. It does not ask the device, since
+	// a QP cannot leave that state by itself.
+	IsReset func(QP) bool
 	// Works reports whether a device is neither closed nor has had its fatal event.
 	Works func(Device) bool
 	// Attachments returns where the packages over sideway keep what they know of a device.
@@ -49,7 +52,7 @@ var (
 	// WatchEvents sets the one function that sees each event of a device or its ports, besides
 	// Device.NextEvent. It must neither block nor use the device.
 	WatchEvents func(dev Device, f func(event driver.EventType, port uint8))
-	// LockedMemoryLimit returns how much memory the process may lock without privilege.
+	// LockedMemoryLimit returns how much memory the process may lock, unless nothing limits that.
 	LockedMemoryLimit func() (bytes uint64, limited bool)
 	// Track makes a device record where each later object is made.
 	Track func(Device)
