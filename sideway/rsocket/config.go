@@ -69,7 +69,7 @@ type Polling = engine.Polling
 
 // The choices of Polling.
 const (
-	// PollBriefly polls for up to 100 µs, and seldom on a connection where that is in vain.
+	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where that is in vain.
 	PollBriefly = engine.PollBriefly
 	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
 	PollNever = engine.PollNever

@@ -3,7 +3,8 @@
 //
 // [Listen] and [Dial] stand in for those of package net, and [DialContext] fits http.Transport.
 // Addresses are "host:port", or "RDMA@host:port". [ListenAuto] and [DialAuto] take RDMA for that
-// prefix and TCP without it, so that a configuration file can choose. The address picks the
+// prefix and TCP without it, so that a configuration file can choose. [ListenDual] serves both on
+// one port, and a [DualDialer] falls back from one to the other. The address picks the
 // device, unless $SIDEWAY_DEVICE is soft0 or [Config.Device] is set.
 //
 // # The model
@@ -13,8 +14,9 @@
 // the writer, and what Write has taken is on its way whatever the reader does. Small writes go out
 // at once on an idle connection, and are merged while earlier ones are in flight.
 //
-// A call that must wait spins for a moment, unless other goroutines need the processor, and then
-// parks. An idle connection holds no thread.
+// A call that must wait polls until nothing has come for 100 µs, and then parks; see
+// [Config.Polling]. An idle connection holds no thread.
+// [Conn.Stats], [Listener.Stats] and [Config.Logger] show what goes on.
 //
 // # The end of a connection
 //

@@ -171,7 +171,7 @@ func (c *Conn) flush() {
 // With now, data does not wait for what is in flight.
 func (c *Conn) transmit(now bool) {
 	if c.rc.Err() != nil {
-		c.out.stop(c.rc.Err())
+		c.out.pause()
 		return
 	}
 	err := c.addCredits()
@@ -188,7 +188,8 @@ func (c *Conn) transmit(now bool) {
 	}
 	if err != nil {
 		c.rc.Fail(err)
-		c.out.stop(err)
+		c.out.pause()
+		return
 	}
 	c.out.updateLimit()
 	c.rc.Stall(c.out.stalled())

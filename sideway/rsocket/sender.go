@@ -113,6 +113,10 @@ func (s *sender) updateLimit() {
 	}
 }
 
+// pause makes writers wait while the connection ends. They learn why only after the last
+// completion, which may be the peer's farewell.
+func (s *sender) pause() { s.limit.Store(0) }
+
 // stop fixes the length of the stream. A writer adds to taken and then reads merging, so either
 // its bytes count here, or it comes for the lock and learns that they do not.
 func (s *sender) stop(why error) {

@@ -43,8 +43,6 @@ type Quirks struct {
 	// CutsReads: a read whose resent answer comes out of sequence is given up, but completes
 	// with success. The QP then stops.
 	CutsReads bool
-	// UsesThreads: a post leaves its work to kernel threads, which may wait for the poster's processor.
-	UsesThreads bool
 	// RetriesForever: a retry count of 7 never runs out, and a lower one runs out under loss even
 	// while data gets through. The device cannot be left to notice a dead peer.
 	RetriesForever bool
@@ -137,7 +135,7 @@ var quirks = map[Provider]Quirks{
 	ProviderIonic:  {NoCQResize: true},
 	ProviderQEDR:   {NoCQResize: true},
 	ProviderCxgb4:  {NoCQResize: true},
-	ProviderSIW:    {NoCQResize: true, UsesThreads: true, PostsByWrite: true},
+	ProviderSIW:    {NoCQResize: true, PostsByWrite: true},
 	ProviderRXE: {
 		FreesSlotsEarly:    true,
 		NeedsRepeatedErr:   true,
@@ -145,7 +143,6 @@ var quirks = map[Provider]Quirks{
 		PauseNeedsDoorbell: true,
 		RetriesForever:     true,
 		CutsReads:          true,
-		UsesThreads:        true,
 		PostsByWrite:       true,
 		LooseWindows:       true,
 		UnderstatesSRQ:     true,

@@ -46,7 +46,7 @@ type Polling uint8
 
 // The choices of Polling.
 const (
-	// PollBriefly polls for up to 100 µs, and seldom on a connection where that is in vain.
+	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where that is in vain.
 	PollBriefly Polling = iota
 	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
 	PollNever

@@ -212,7 +212,9 @@ func (c *Conn) Connect(ctx context.Context, data []byte) error {
 // connection ends as soon as it is started.
 func (c *Conn) Accept(ctx context.Context, data []byte) error {
 	// If the peer's confirmation is lost, its first data says as much, and seconds sooner.
-	_ = c.cq.Arm() // without it, the connection manager repeats the answer
+	if err := c.cq.Arm(); err != nil {
+		return err
+	}
 	returned := make(chan struct{})
 	var watcher sync.WaitGroup
 	watcher.Go(func() {
@@ -281,7 +283,7 @@ func (c *Conn) Fail(err error) {
 	if c.err != nil {
 		return
 	}
-	c.err = err
+	c.err = c.explainRefusedPost(err)
 	if c.state == running {
 		c.state = ending
 		c.Kick()
@@ -319,7 +321,12 @@ func (c *Conn) close(early state, tellPeer func() error) (err error) {
 	c.closing.Do(func() {
 		c.stop(early)
 		// The id holds the device, so what was made on that goes first.
-		err = c.Control(context.Background(), func() error { return cmp.Or(c.closeQueues(), tellPeer(), c.id.Close()) })
+		free := func() error { return cmp.Or(c.closeQueues(), tellPeer(), c.id.Close()) }
+		if c.handler == nil {
+			err = free() // without waiting in line, since a dial whose context has ended comes this way
+		} else {
+			err = c.Control(context.Background(), free)
+		}
 		c.stopLogging()
 		c.Lock()
 		defer c.Unlock()

@@ -1,10 +1,13 @@
 package engine_test
 
 import (
+	"context"
 	"errors"
 	"net"
 	"syscall"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -13,6 +16,7 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/engine"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/internal/throttle"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -69,12 +73,33 @@ func TestConnectionMakesNoCallThatItDoesNotNeed(t *testing.T) {
 	for _, dev := range []*sidewaytest.Device{p.near, p.far} {
 		for call, want := range map[sidewaytest.Call]int{
 			sidewaytest.AllocPD: 1, sidewaytest.CreateCQ: 1, sidewaytest.CreateQP: 1, sidewaytest.ResizeCQ: 0,
+			sidewaytest.QueryQP: 0, sidewaytest.ModifyQP: 4, // INIT, RTR, RTS and ERR
 		} {
 			require.Equal(t, want, dev.Calls(call), call)
 		}
 	}
 	require.Equal(t, depth, p.client.QP().Capacity().MaxSendWR, "the probe's place is within the ring")
 	require.Equal(t, depth-1, p.client.granted.Sends)
+}
+
+func TestDialEndsWithItsContextWhileTheDeviceIsBusy(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		near, far := newDevice(t, sidewaytest.Shape{}), newDevice(t, sidewaytest.Shape{})
+		l := listen(t, engine.Config{Device: far.Device})
+		for range 4 {
+			go throttle.Do(t.Context(), near.Device, func() error { //nolint:errcheck // it only holds a slot
+				<-t.Context().Done()
+				return nil
+			})
+		}
+		synctest.Wait()
+		start := time.Now()
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		_, err := dialCounter(ctx, engine.Config{Device: near.Device}, l)
+		require.ErrorIs(t, err, context.DeadlineExceeded)
+		require.Equal(t, time.Millisecond, time.Since(start))
+	})
 }
 
 func TestConnectionsTakeTheCompletionVectorsInTurn(t *testing.T) {

@@ -31,8 +31,8 @@ var (
 func (c *Conn) failRequest(d *sideway.Completion) {
 	denied := d.Status() == sideway.StatusRemoteAccessError
 	switch {
-	case denied && errors.Is(c.err, errDisconnected):
-		c.err = fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err()) // which is why the peer has disconnected
+	case denied && (errors.Is(c.err, errDisconnected) || errors.Is(c.err, errFlushed)):
+		c.err = fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err()) // which is the cause of the other
 	case c.err != nil:
 	case c.id.Err() != nil && !denied:
 		c.Fail(c.idError())
@@ -45,6 +45,17 @@ func (c *Conn) failRequest(d *sideway.Completion) {
 	default:
 		c.Fail(fmt.Errorf("%w: %w", syscall.ECONNRESET, d.Err()))
 	}
+}
+
+// explainRefusedPost returns why the QP has stopped, if err only says that it has.
+func (c *Conn) explainRefusedPost(err error) error {
+	switch {
+	case !c.engine.quirks.RefusesPostInErr || !errors.Is(err, syscall.EINVAL):
+		return err
+	case c.id.Err() != nil:
+		return c.idError()
+	}
+	return errFlushed
 }
 
 func (c *Conn) portIsDown() bool {

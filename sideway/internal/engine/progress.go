@@ -14,7 +14,6 @@ package engine
 // then reads pollers, while a poller leaves pollers and then reads armed, so one sees the other.
 
 import (
-	"errors"
 	"slices"
 	"sync"
 	"time"
@@ -84,13 +83,7 @@ func (c *Conn) armIfNeeded() {
 		return
 	}
 	c.armed.Store(true)
-	err := c.cq.Arm()
-	switch {
-	case errors.Is(err, errors.ErrUnsupported):
-		// The device has no completion channel, so the list's timer keeps the CQ polled.
-		c.armed.Store(false)
-		c.engine.unarmed.add(c)
-	case err != nil:
+	if err := c.cq.Arm(); err != nil {
 		c.Fail(err)
 	}
 	c.drain() // what came before the arming brings no notification

@@ -16,8 +16,10 @@ import (
 )
 
 const (
-	// pollTime outlasts the wake-up of a peer that has parked.
+	// pollTime is how long a waiter polls with no completion. It outlasts the wake-up of a peer that has parked.
 	pollTime = 100 * time.Microsecond
+	// maxPollTime is how long it polls while completions come, and so how late it may see its cancel.
+	maxPollTime = 5 * time.Millisecond
 	// maxPolls ends the polling where the clock stands still, as it does under testing/synctest.
 	maxPolls = 4096
 	// yieldInterval is above a round trip, because a yield may wake a thread.
@@ -53,55 +55,67 @@ func (c *Conn) Wait(cond Condition, cancel <-chan struct{}) bool {
 // Spin is the first half of Wait, for a cond that is not ready. It polls for a moment, and reports
 // whether cond came true. If not, Park must follow.
 func (c *Conn) Spin(cond Condition) bool {
-	var ready bool
+	result := inVain
 	switch {
 	case c.drain() && cond.Ready():
-		ready = true
+		result = ready
 	case c.pollers.Load() > 0 || c.state != running:
 		// Another caller polls already, or there is nothing to poll for.
 	case c.cfg.Polling == PollNever || c.backoff.skips():
-		ready = c.pollFor(0, cond)
+		result = c.pollFor(0, cond)
 	default:
-		ready = c.pollFor(pollTime, cond)
-		c.backoff.record(ready)
+		result = c.pollFor(pollTime, cond)
+		c.backoff.record(result != inVain)
 	}
-	if ready {
+	if result == ready {
 		c.callerLeaves()
 	}
-	return ready
+	return result == ready
 }
 
-// pollFor polls until cond is ready or the time is up, and at least once.
-func (c *Conn) pollFor(limit time.Duration, cond Condition) bool {
+// pollResult says why polling has stopped.
+type pollResult uint8
+
+const (
+	ready     pollResult = iota
+	inVain               // no completion came in time
+	stillBusy            // completions came for maxPollTime, but not the one that is waited for
+)
+
+// pollFor polls until cond is ready or nothing has come for so long, and at least once.
+func (c *Conn) pollFor(patience time.Duration, cond Condition) pollResult {
 	c.pollers.Add(1)
 	runnable.Add(1)
 	defer c.pollers.Add(-1)
 	defer runnable.Add(-1)
-	var start, yielded time.Duration
-	for polls := range maxPolls {
+	start := clock()
+	yielded, heard := start, start
+	for emptyPolls := 0; emptyPolls < maxPolls; emptyPolls++ {
 		c.Unlock()
 		now := clock()
-		if polls == 0 {
-			start, yielded = now, now
-		}
 		if now-yielded >= yieldInterval || runnable.Load() > processors.Load() {
 			runtime.Gosched()
 			yielded = now
 		}
 		c.Lock()
-		c.drain()
-		if cond.Ready() {
-			return true
+		if c.drain() {
+			heard, emptyPolls = now, 0
 		}
-		if now-start >= limit {
-			break
+		switch {
+		case cond.Ready():
+			return ready
+		case now-heard >= patience:
+			return inVain
+		case now-start >= maxPollTime:
+			return stillBusy
 		}
 	}
-	return false
+	return inVain
 }
 
 // backoff makes polling rare on a connection where it is in vain: because its peer answers late,
-// or because the peer's process needs the very processor that the poller holds.
+// or because the peer's process needs the very processor that the poller holds. A failure costs
+// far more than a success saves, so it takes many successes to make up for one.
 type backoff struct {
 	skip int // waits that are still to park at once
 	next int // what skip becomes at the next failure
@@ -117,7 +131,7 @@ func (b *backoff) skips() bool {
 
 func (b *backoff) record(succeeded bool) {
 	if succeeded {
-		b.next /= 2
+		b.next = max(b.next-1, 0)
 		return
 	}
 	b.skip = b.next

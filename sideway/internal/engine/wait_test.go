@@ -107,6 +107,30 @@ func TestIdleConnectionRunsNoTimerButItsKeepAlive(t *testing.T) {
 	})
 }
 
+func TestPollingGoesOnWhileCompletionsCome(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		p := newOwnPair(t, engine.Config{})
+		p.client.locked(func() {
+			p.client.goal = 3
+			require.True(t, p.client.Spin(&trickle{pair: p}))
+		})
+	})
+}
+
+// trickle is a condition that takes three messages, each of which comes only after most of a spin.
+type trickle struct {
+	pair  ownPair
+	looks int
+}
+
+func (c *trickle) Ready() bool {
+	c.looks++
+	if c.looks%(engine.MaxPolls*3/4) == 0 {
+		c.pair.server.locked(c.pair.server.send)
+	}
+	return c.pair.client.Ready()
+}
+
 // pollsPerWait counts the polls of waits that nothing ends but their cancel.
 func pollsPerWait(t *testing.T, polling engine.Polling, waits int) (polls int) {
 	synctest.Test(t, func(t *testing.T) {

@@ -9,7 +9,11 @@ import (
 	"time"
 )
 
-var sizes = []int{64, 4 << 10, 64 << 10}
+// sizes has both sides of the default EagerLimit of an endpoint.
+var sizes = []int{64, 4 << 10, 16 << 10, 17 << 10, 64 << 10, 1 << 20, 16 << 20}
+
+// atOnce is how many connections are set up together.
+const atOnce = 100
 
 // compare runs a benchmark on each transport, with the server in this process and in another.
 func compare(b *testing.B, name string, run func(b *testing.B, t transport, address string)) {
@@ -97,7 +101,6 @@ func BenchmarkManyConnections(b *testing.B) {
 // BenchmarkConnectAndClose does what cmtime does: it makes 100 connections at once, and then closes
 // them. One op is one connection.
 func BenchmarkConnectAndClose(b *testing.B) {
-	const atOnce = 100
 	compare(b, fmt.Sprintf("connections=%d", atOnce), func(b *testing.B, t transport, address string) {
 		connect(b, t, address, 64, 1) // which keeps the device open, as cmtime does
 		b.ResetTimer()

@@ -55,7 +55,7 @@ func check(err error) {
 
 // startChild returns the first line that the helper prints.
 func startChild(b *testing.B, role string) string {
-	cmd := exec.Command(os.Args[0], "-hogs="+*hogs)
+	cmd := exec.Command(os.Args[0], "-hogs="+*hogs, fmt.Sprint("-buffer=", *buffer))
 	cmd.Env = append(os.Environ(), childEnv+"="+role)
 	cmd.Stderr = os.Stderr
 	input, output := must(cmd.StdinPipe()), must(cmd.StdoutPipe())

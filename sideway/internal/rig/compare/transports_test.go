@@ -2,6 +2,7 @@ package compare
 
 import (
 	"context"
+	"flag"
 	"io"
 	"net"
 
@@ -31,8 +32,8 @@ type transport struct {
 var transports = []transport{
 	{
 		name:   "rsocket",
-		listen: func(address string) listener { return streamListener(must(rsocket.Listen(address))) },
-		dial:   func(address string) (conn, error) { return asStream(rsocket.Dial(context.Background(), address)) },
+		listen: func(address string) listener { return streamListener(must(streamConfig().Listen(context.Background(), address))) },
+		dial:   func(address string) (conn, error) { return asStream(streamConfig().Dial(context.Background(), address)) },
 	},
 	{
 		name: "endpoint",
@@ -48,6 +49,10 @@ var transports = []transport{
 		dial:   func(address string) (conn, error) { return asStream(net.Dial("tcp", address)) },
 	},
 }
+
+var buffer = flag.Int("buffer", 0, "the size of rsocket's buffers, in bytes")
+
+func streamConfig() rsocket.Config { return rsocket.Config{ReadBuffer: *buffer, WriteBuffer: *buffer} }
 
 type stream struct{ net.Conn }
 
