@@ -31,9 +31,13 @@ type transport struct {
 
 var transports = []transport{
 	{
-		name:   "rsocket",
-		listen: func(address string) listener { return streamListener(must(streamConfig().Listen(context.Background(), address))) },
-		dial:   func(address string) (conn, error) { return asStream(streamConfig().Dial(context.Background(), address)) },
+		name: "rsocket",
+		listen: func(address string) listener {
+			return streamListener(must(streamConfig().Listen(context.Background(), address)))
+		},
+		dial: func(address string) (conn, error) {
+			return asStream(streamConfig().Dial(context.Background(), address))
+		},
 	},
 	{
 		name: "endpoint",
