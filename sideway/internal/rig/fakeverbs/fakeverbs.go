@@ -1,6 +1,6 @@
 //go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
-package nulldev
+package fakeverbs
 
 /*
 #cgo LDFLAGS: -ldl
@@ -11,14 +11,14 @@ package nulldev
 static void *library;
 
 static int load(const char *path) { return (library = dlopen(path, RTLD_NOW)) != NULL; }
-static void set(const char *name, int64_t value) { ((void (*)(const char *, int64_t))dlsym(library, "null_set"))(name, value); }
-static int64_t get(const char *name) { return ((int64_t (*)(const char *))dlsym(library, "null_get"))(name); }
-static void reset(void) { ((void (*)(void))dlsym(library, "null_reset"))(); }
-static void hang_up(void *context) { ((void (*)(void *))dlsym(library, "null_hang_up"))(context); }
+static void set(const char *name, int64_t value) { ((void (*)(const char *, int64_t))dlsym(library, "fake_set"))(name, value); }
+static int64_t get(const char *name) { return ((int64_t (*)(const char *))dlsym(library, "fake_get"))(name); }
+static void reset(void) { ((void (*)(void))dlsym(library, "fake_reset"))(); }
+static void hang_up(void *context) { ((void (*)(void *))dlsym(library, "fake_hang_up"))(context); }
 
 static int raise_event(void *context, uint32_t kind, uintptr_t element)
 {
-	return ((int (*)(void *, uint32_t, uintptr_t))dlsym(library, "null_raise"))(context, kind, element);
+	return ((int (*)(void *, uint32_t, uintptr_t))dlsym(library, "fake_raise"))(context, kind, element);
 }
 */
 import "C"
@@ -39,7 +39,7 @@ import (
 )
 
 // Name is the device's name.
-const Name = "null0"
+const Name = "fake0"
 
 // The sources are embedded so that Go's test cache sees them change.
 //
@@ -60,16 +60,16 @@ const (
 // folder is dir/sysfs, which the caller may fill.
 func Load(ctx context.Context, dir string, vintage Vintage) error {
 	if err := os.CopyFS(dir, sources); err != nil {
-		return errors.Wrap(err, "unpack the null device")
+		return errors.Wrap(err, "unpack the fake library")
 	}
 	_, thisFile, _, _ := runtime.Caller(0)
 	path := filepath.Join(dir, "libibverbs.so.1")
 	args := []string{
-		"-O2", "-g", "-Wall", "-Wextra", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing", "-fno-semantic-interposition",
+		"-g", "-Wall", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing",
 		"-I", filepath.Join(filepath.Dir(thisFile), "../../driver/ibverbs"),
 		"-DSYSFS=" + strconv.Quote(filepath.Join(dir, "sysfs")),
 		"-Wl,-soname,libibverbs.so.1,--version-script,versions.map",
-		"-o", path, "device.c", "objects.c", "poll.c", "queues.c",
+		"-o", path, "device.c", "objects.c", "queues.c",
 	}
 	if vintage == Old {
 		args = append(args, "-DOLD")
@@ -77,7 +77,7 @@ func Load(ctx context.Context, dir string, vintage Vintage) error {
 	gcc := exec.CommandContext(ctx, "gcc", args...)
 	gcc.Dir = filepath.Join(dir, "lib")
 	if output, err := gcc.CombinedOutput(); err != nil {
-		return errors.Wrapf(err, "build the null device: %s", output)
+		return errors.Wrapf(err, "build the fake library: %s", output)
 	}
 	name := C.CString(path)
 	defer C.free(unsafe.Pointer(name))

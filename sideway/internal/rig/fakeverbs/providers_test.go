@@ -1,8 +1,9 @@
 //go:build !rxe && !model && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
-package nulldev_test
+package fakeverbs_test
 
 import (
+	"errors"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -11,11 +12,11 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
-	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/fakeverbs"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-// In these tests the null device poses as what the source of a NIC's provider shows.
+// In these tests the fake library poses as what the source of a NIC's provider shows.
 
 // requireDatagramArrives sends one from a new UD queue pair to itself.
 func requireDatagramArrives(t *testing.T, pd *sideway.PD, cq *sideway.CQ) *sideway.QP {
@@ -64,17 +65,24 @@ func TestExtendedCallsThatAreMissingOrBrokenAreNotUsed(t *testing.T) {
 	}
 }
 
-// As mlx5.
-func TestSRQTakesAsManyReceivesAsItReports(t *testing.T) {
-	pose(t, "has.spare_srq_places", 64)
-	srq := must(openDevice(t).SRQBuilder().MaxWR(50).Build())
-	recvs := srq.RecvBatch()
-	for range must(srq.Query()).MaxWR {
-		recvs.Recv(0, sideway.Buffer{})
+// As irdma and erdma.
+func TestEmptyRequestIsNotGivenAnEarlierOnesBuffer(t *testing.T) {
+	pose(t, "reads.first_element", 1)
+	pose(t, "vendor", 0x8086)
+	for _, extended := range []bool{false, true} {
+		pd := openDevice(t)
+		cq, mr := must(pd.Device().CQBuilder().Build()), must(pd.AllocMR(4096, sideway.RemoteWrite))
+		qp := must(pd.QPBuilder().SendCQ(cq).RecvCQ(cq).Extended(extended).Build())
+		require.NoError(t, qp.Connect(must(qp.Prepare(sideway.ConnectOptions{}))))
+		recvs, sends := qp.RecvBatch(), qp.Batch()
+		for _, buffer := range []sideway.Buffer{mr.All(), {}} {
+			recvs.Recv(1, buffer)
+			sends.Write(2, buffer, mr.Remote())
+			require.NoError(t, errors.Join(recvs.Post(), sends.Post()))
+			require.EqualValues(t, buffer.Len(), fakeverbs.Get("receive.length"))
+			require.EqualValues(t, buffer.Len(), fakeverbs.Get("request.length"))
+		}
 	}
-	require.NoError(t, recvs.Post())
-	recvs.Recv(0, sideway.Buffer{})
-	require.ErrorIs(t, recvs.Post(), sideway.ErrQueueFull)
 }
 
 // As efa.
@@ -88,28 +96,27 @@ func TestPortWithNoLinkLayerRoutesByGID(t *testing.T) {
 	require.ErrorContains(t, second(pd.CreateAH(ah.Address{DestLID: 1})), "needs a destination GID")
 }
 
-// As mlx5, which copies a small message out of its completion during the poll.
+// As hns, which copies a small message out of its completion during the poll.
 func TestClosingAnMRPollsWhatHasArrivedInIt(t *testing.T) {
-	for _, shared := range []bool{false, true} {
-		f := newFixture(openDevice(t), job{Shape: nulldev.Shape{Operation: nulldev.SendReceive, Batch: 16}, srq: shared})
-		recvs, sends, depth := f.qps[0].RecvBatch(), f.qps[0].Batch(), f.qps[0].Capacity().MaxRecvWR
-		if shared {
-			recvs, depth = f.srq.RecvBatch(), must(f.srq.Query()).MaxWR
-		}
-		inbox := must(f.pd.RegisterMR(make([]byte, 8), sideway.LocalWrite))
-		for id := range uint64(depth) {
-			recvs.Recv(id, inbox.All())
-		}
-		require.NoError(t, recvs.Post())
-		sends.Send(0, f.mr.Range(0, 8)).Unsignaled()
-		require.NoError(t, sends.Post())
+	pose(t, "vendor", 0x19e5)
+	pd := openDevice(t)
+	cq := must(pd.Device().CQBuilder().Build())
+	outbox, inbox := must(pd.AllocMR(8, 0)), must(pd.AllocMR(8, sideway.LocalWrite))
+	qp := must(pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxRecvWR(1).Build())
+	require.NoError(t, qp.Connect(must(qp.Prepare(sideway.ConnectOptions{}))))
+	recvs, sends := qp.RecvBatch(), qp.Batch()
+	recvs.Recv(1, inbox.All())
+	sends.Send(2, outbox.All()).Unsignaled()
+	require.NoError(t, errors.Join(recvs.Post(), sends.Post()))
 
-		// The receive's place is free only once the provider has polled it.
-		postOne := func() error { recvs.Recv(0, f.mr.All()); return recvs.Post() }
-		require.ErrorIs(t, postOne(), sideway.ErrQueueFull)
-		require.NoError(t, inbox.Close())
-		require.NoError(t, postOne())
-		require.Equal(t, 1, must(f.cq.Poll(f.done)))
-		require.Equal(t, 8, f.done[0].Len())
+	// The receive's place is free only once the provider has polled it.
+	postOne := func() error {
+		recvs.Recv(3, sideway.Buffer{})
+		return recvs.Post()
 	}
+	require.ErrorIs(t, postOne(), sideway.ErrQueueFull)
+	require.NoError(t, inbox.Close())
+	require.NoError(t, postOne())
+	done := sidewaytest.Next(t, cq)
+	require.Equal(t, 8, done.Len())
 }

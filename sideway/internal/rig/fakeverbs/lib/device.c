@@ -7,7 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "objects.h"
+#include "fake.h"
 
 pthread_mutex_t big_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -30,13 +30,13 @@ static int64_t *lock_entry(const char *name)
 	return &table[i].value;
 }
 
-void null_set(const char *name, int64_t value)
+void fake_set(const char *name, int64_t value)
 {
 	*lock_entry(name) = value;
 	pthread_mutex_unlock(&table_lock);
 }
 
-int64_t null_get(const char *name)
+int64_t fake_get(const char *name)
 {
 	int64_t value = *lock_entry(name);
 
@@ -44,7 +44,7 @@ int64_t null_get(const char *name)
 	return value;
 }
 
-void null_reset(void)
+void fake_reset(void)
 {
 	pthread_mutex_lock(&table_lock);
 	memset(table, 0, sizeof(table));
@@ -62,13 +62,13 @@ void decoy(void)
 
 static struct sw_ibv_device devices[] = {
 	{ .name = "broken0" },
-	{ .name = "null0", .ibdev_path = SYSFS },
+	{ .name = "fake0", .ibdev_path = SYSFS },
 };
 
 struct sw_ibv_device **get_device_list(int *count)
 {
 	static struct sw_ibv_device *list[] = { &devices[0], &devices[1], NULL };
-	int broken = null_get("has.broken_device");
+	int broken = fake_get("has.broken_device");
 
 	*count = 1 + broken;
 	return list + !broken;
@@ -76,7 +76,6 @@ struct sw_ibv_device **get_device_list(int *count)
 
 void ibv_free_device_list(struct sw_ibv_device **list)
 {
-	(void)list;
 }
 
 uint64_t ibv_get_device_guid(struct sw_ibv_device *device)
@@ -86,13 +85,12 @@ uint64_t ibv_get_device_guid(struct sw_ibv_device *device)
 
 int ibv_query_device(struct sw_ibv_context *context, struct sw_ibv_device_attr *attr)
 {
-	(void)context;
 	*attr = (struct sw_ibv_device_attr){
 		.fw_ver = "0.0.0", .max_mr_size = 1ULL << 46, .phys_port_cnt = 1, .atomic_cap = 1,
-		.vendor_id = null_get("vendor"), .vendor_part_id = null_get("part"),
+		.vendor_id = fake_get("vendor"), .vendor_part_id = fake_get("part"),
 		.device_cap_flags = SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B,
-		.max_qp = MAX_QP - 2, .max_qp_wr = 1 << 15, .max_sge = MAX_SGE, .max_sge_rd = MAX_SGE,
-		.max_cq = 1 << 16, .max_cqe = 1 << 22, .max_mr = 1 << 20, .max_pd = 1 << 16, .max_mw = 1 << 20,
+		.max_qp = MAX_QP - 2, .max_qp_wr = MAX_DEPTH, .max_sge = MAX_SGE, .max_sge_rd = MAX_SGE,
+		.max_cq = 1 << 16, .max_cqe = MAX_CQE, .max_mr = 1 << 20, .max_pd = 1 << 16, .max_mw = 1 << 20,
 		.max_qp_rd_atom = 16, .max_qp_init_rd_atom = 16, .max_mcast_grp = 64, .max_ah = 1 << 20,
 		.max_srq = 1 << 16, .max_srq_wr = 1 << 15, .max_srq_sge = MAX_SGE,
 	};
@@ -101,33 +99,30 @@ int ibv_query_device(struct sw_ibv_context *context, struct sw_ibv_device_attr *
 
 int ibv_query_port(struct sw_ibv_context *context, uint8_t port, struct sw_ibv_port_attr *attr)
 {
-	(void)context;
 	*attr = (struct sw_ibv_port_attr){
 		.state = 4, .max_mtu = 5, .active_mtu = 5, .gid_tbl_len = 256, .pkey_tbl_len = 1, .max_msg_sz = 1 << 23,
 		.active_width = 2, .active_speed = 32, .link_layer = SW_IBV_LINK_LAYER_ETHERNET,
 		.flags = SW_IBV_QPF_GRH_REQUIRED,
 	};
-	if (null_get("lacks.link_layer"))
+	if (fake_get("lacks.link_layer"))
 		attr->link_layer = attr->flags = 0;
 	return port != 1 ? EINVAL : failure("fail.query_port");
 }
 
 int ibv_query_pkey(struct sw_ibv_context *context, uint8_t port, int index, uint16_t *pkey)
 {
-	(void)context;
 	*pkey = htobe16(0x8001);
 	errno = ENOENT;
 	return port == 1 && index == 0 ? 0 : -1;
 }
 
 #ifndef OLD
-/* Slot n holds 192.0.2.(n+1), on the loopback interface. */
+/* Slot n holds 127.0.2.(n+1), on the loopback interface. */
 long _ibv_query_gid_table(struct sw_ibv_context *context, struct sw_ibv_gid_entry *entries, size_t room,
 			  uint32_t flags, size_t size)
 {
-	size_t count = 1 + null_get("has.more_gids");
+	size_t count = 1 + fake_get("has.more_gids");
 
-	(void)context;
 	if (count > room || flags || size != sizeof(*entries))
 		return -EINVAL;
 	for (size_t i = 0; i < count; i++)
@@ -135,7 +130,7 @@ long _ibv_query_gid_table(struct sw_ibv_context *context, struct sw_ibv_gid_entr
 			.gid.raw = { [10] = 0xff, 0xff, 127, 0, 2, i + 1 },
 			.gid_index = i, .port_num = 1, .gid_type = SW_IBV_GID_TYPE_ROCE_V2, .ndev_ifindex = 1,
 		};
-	if (null_get("lacks.link_layer"))
+	if (fake_get("lacks.link_layer"))
 		entries[0] = (struct sw_ibv_gid_entry){ .gid.raw = { 0xfe, 0x80, [15] = 1 }, .port_num = 1 };
 	return count;
 }
@@ -146,23 +141,21 @@ static int query_device_ex(struct sw_ibv_context *context, const struct sw_ibv_q
 {
 	if (input || size < sizeof(*attr))
 		return EINVAL;
-	attr->odp_caps.general_caps = null_get("lacks.odp") ? 0 : SW_IBV_ODP_SUPPORT;
-	attr->completion_timestamp_mask = null_get("lacks.timestamps") ? 0 : UINT64_MAX;
-	attr->hca_core_clock = null_get("lacks.timestamps") ? 0 : 1000000;
+	attr->odp_caps.general_caps = fake_get("lacks.odp") ? 0 : SW_IBV_ODP_SUPPORT;
+	attr->completion_timestamp_mask = fake_get("lacks.timestamps") ? 0 : UINT64_MAX;
+	attr->hca_core_clock = fake_get("lacks.timestamps") ? 0 : 1000000;
 	return ibv_query_device(context, &attr->orig_attr);
 }
 
 static int failing_post_send(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, struct sw_ibv_send_wr **bad)
 {
-	(void)qp;
 	*bad = (void *)wr->next;
-	return null_get("fail.data_path");
+	return fake_get("fail.data_path");
 }
 
 static int failing_poll(struct sw_ibv_cq *cq, int room, struct sw_ibv_wc *wc)
 {
-	(void)cq, (void)room, (void)wc;
-	return null_get("fail.data_path");
+	return fake_get("fail.data_path");
 }
 
 struct context {
@@ -188,19 +181,18 @@ struct sw_ibv_context *ibv_open_device(struct sw_ibv_device *device)
 	c->writer = ends[1];
 	c->verbs = (struct sw_verbs_context){
 		.query_device_ex = query_device_ex,
-		.create_cq_ex = null_get("lacks.extended") ? NULL : create_cq_ex,
-		.create_qp_ex = null_get("lacks.extended") ? NULL : create_qp_ex,
+		.create_cq_ex = fake_get("lacks.extended") ? NULL : create_cq_ex,
+		.create_qp_ex = fake_get("lacks.extended") ? NULL : create_qp_ex,
 		.sz = sizeof(c->verbs),
 		.context = { .device = device, .async_fd = ends[0], .num_comp_vectors = 8 },
 	};
 	set_queue_ops(&c->verbs.context.ops);
-	set_poll_ops(&c->verbs.context.ops);
 #ifndef OLD
 	c->verbs.context.abi_compat = UINTPTR_MAX;
 	c->verbs.context.ops.alloc_mw = alloc_mw;
 	c->verbs.context.ops.dealloc_mw = dealloc_mw;
 #endif
-	if (null_get("fail.data_path")) {
+	if (fake_get("fail.data_path")) {
 		c->verbs.context.ops.post_send = failing_post_send;
 		c->verbs.context.ops.poll_cq = failing_poll;
 	}
@@ -215,7 +207,7 @@ int ibv_close_device(struct sw_ibv_context *context)
 	return 0;
 }
 
-int null_raise(struct sw_ibv_context *context, uint32_t kind, uintptr_t element)
+int fake_raise(struct sw_ibv_context *context, uint32_t kind, uintptr_t element)
 {
 	struct sw_ibv_async_event event = { element, kind };
 
@@ -223,7 +215,7 @@ int null_raise(struct sw_ibv_context *context, uint32_t kind, uintptr_t element)
 }
 
 /* From now on the descriptor is always readable and every read fails, as after a removal. */
-void null_hang_up(struct sw_ibv_context *context)
+void fake_hang_up(struct sw_ibv_context *context)
 {
 	close(whole(context)->writer);
 	whole(context)->writer = -1;
@@ -240,12 +232,11 @@ int read_event(int fd, void *event, size_t size)
 
 int ibv_get_async_event(struct sw_ibv_context *context, struct sw_ibv_async_event *event)
 {
-	null_set("async.reads", null_get("async.reads") + 1);
+	fake_set("async.reads", fake_get("async.reads") + 1);
 	return read_event(context->async_fd, event, sizeof(*event));
 }
 
 void ibv_ack_async_event(struct sw_ibv_async_event *event)
 {
-	(void)event;
-	null_set("async.acks", null_get("async.acks") + 1);
+	fake_set("async.acks", fake_get("async.acks") + 1);
 }

@@ -1,11 +1,10 @@
 /* The objects on the device. Calls record their arguments, and check next to nothing. */
 #define _GNU_SOURCE
-#include <endian.h>
 #include <fcntl.h>
 #include <sched.h>
 #include <unistd.h>
 
-#include "objects.h"
+#include "fake.h"
 
 static void *refuse(int reason)
 {
@@ -22,15 +21,6 @@ static int release(void *object)
 	return rc;
 }
 
-static uint32_t power_of_two(uint32_t at_least)
-{
-	uint32_t size = 1;
-
-	while (size < at_least)
-		size *= 2;
-	return size;
-}
-
 static uint32_t new_key(void)
 {
 	static uint32_t last;
@@ -40,8 +30,8 @@ static uint32_t new_key(void)
 
 struct sw_ibv_pd *ibv_alloc_pd(struct sw_ibv_context *context)
 {
-	if (null_get("fail.alloc_pd"))
-		return refuse(null_get("errno"));
+	if (fake_get("fail.alloc_pd"))
+		return refuse(fake_get("errno"));
 
 	struct sw_ibv_pd *pd = allocate(sizeof(*pd));
 
@@ -54,17 +44,14 @@ int ibv_dealloc_pd(struct sw_ibv_pd *pd)
 	return release(pd);
 }
 
-static struct sw_ibv_mr *new_mr(struct sw_ibv_pd *pd, uint64_t start, size_t length, uint64_t iova, unsigned access)
+static struct sw_ibv_mr *new_mr(struct sw_ibv_pd *pd, unsigned access)
 {
-	if (access & SW_IBV_ACCESS_ON_DEMAND && null_get("lacks.odp"))
+	if (access & SW_IBV_ACCESS_ON_DEMAND && fake_get("lacks.odp"))
 		return refuse(EINVAL);
 
 	struct sw_ibv_mr *mr = allocate(sizeof(*mr));
 
-	null_set("mr.start", start);
-	null_set("mr.length", length);
-	null_set("mr.iova", iova);
-	null_set("mr.access", access);
+	fake_set("mr.access", access);
 	mr->context = pd->context;
 	mr->lkey = new_key();
 	mr->rkey = new_key();
@@ -75,21 +62,20 @@ struct sw_ibv_mr *ibv_reg_mr(struct sw_ibv_pd *pd, void *addr, size_t length, in
 {
 	if (access & SW_IBV_ACCESS_OPTIONAL_RANGE)
 		return refuse(EINVAL);
-	return new_mr(pd, (uintptr_t)addr, length, (uintptr_t)addr, access);
+	return new_mr(pd, access);
 }
 
 #ifndef OLD
 struct sw_ibv_mr *ibv_reg_mr_iova2(struct sw_ibv_pd *pd, void *addr, size_t length, uint64_t iova, unsigned access)
 {
-	return new_mr(pd, (uintptr_t)addr, length, iova, access);
+	return new_mr(pd, access);
 }
 
 struct sw_ibv_mr *ibv_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access)
 {
-	if (null_get("lacks.dmabuf"))
+	if (fake_get("lacks.dmabuf"))
 		return refuse(EPROTONOSUPPORT); /* what a kernel without the call says */
-	null_set("mr.fd", fd);
-	return new_mr(pd, offset, length, iova, access);
+	return new_mr(pd, access);
 }
 
 struct sw_ibv_qp_ex *ibv_qp_to_qp_ex(struct sw_ibv_qp *qp)
@@ -109,7 +95,6 @@ struct sw_ibv_mw *alloc_mw(struct sw_ibv_pd *pd, uint32_t type)
 {
 	struct sw_ibv_mw *mw = allocate(sizeof(*mw));
 
-	null_set("mw.type", type);
 	mw->context = pd->context;
 	mw->rkey = new_key();
 	return mw;
@@ -120,22 +105,12 @@ int dealloc_mw(struct sw_ibv_mw *mw)
 	return release(mw);
 }
 
-static void record_address(const struct sw_ibv_ah_attr *attr)
-{
-	null_set("address.traffic_class", attr->grh.traffic_class);
-	null_set("address.flow_label", attr->grh.flow_label);
-	null_set("address.hop_limit", attr->grh.hop_limit);
-	null_set("address.service_level", attr->sl);
-}
-
 struct sw_ibv_ah *ibv_create_ah(struct sw_ibv_pd *pd, struct sw_ibv_ah_attr *attr)
 {
-	struct ah *ah = allocate(sizeof(*ah));
+	struct sw_ibv_ah *ah = allocate(sizeof(*ah));
 
-	record_address(attr);
-	ah->verbs.context = pd->context;
-	memcpy(&ah->route, attr->grh.dgid.raw + 8, sizeof(ah->route));
-	return &ah->verbs;
+	ah->context = pd->context;
+	return ah;
 }
 
 int ibv_destroy_ah(struct sw_ibv_ah *ah)
@@ -196,18 +171,9 @@ void ibv_ack_cq_events(struct sw_ibv_cq *cq, unsigned count)
 	__atomic_sub_fetch(&((struct cq *)cq)->unacknowledged, count, __ATOMIC_SEQ_CST);
 }
 
-int ibv_resize_cq(struct sw_ibv_cq *verbs, int entries)
+int ibv_resize_cq(struct sw_ibv_cq *cq, int entries)
 {
-	struct cq *cq = (void *)verbs;
-	uint32_t size = power_of_two(entries);
-	struct cqe *moved = allocate(size * sizeof(*moved));
-
-	for (uint32_t i = cq->consumed; i != cq->produced; i++)
-		moved[i & (size - 1)] = cq->entries[i & (cq->size - 1)];
-	free(cq->entries);
-	cq->entries = moved;
-	verbs->cqe = cq->size = size;
-	return 0;
+	return EOPNOTSUPP;
 }
 
 struct sw_ibv_cq *ibv_create_cq(struct sw_ibv_context *context, int entries, void *owner,
@@ -215,12 +181,10 @@ struct sw_ibv_cq *ibv_create_cq(struct sw_ibv_context *context, int entries, voi
 {
 	struct cq *cq = allocate(sizeof(*cq));
 
-	null_set("cq.vector", vector);
-	null_set("cq.fields", 0);
+	fake_set("cq.vector", vector);
 	cq->verbs._cq = (struct sw_ibv_cq){ .context = context, .channel = channel, .cq_context = (uintptr_t)owner };
 	cq->number = new_key();
-	pthread_spin_init(&cq->lock, PTHREAD_PROCESS_PRIVATE);
-	ibv_resize_cq(&cq->verbs._cq, entries);
+	cq->verbs._cq.cqe = entries;
 	pthread_mutex_lock(&big_lock);
 	channel->refcnt++;
 	cq->next = live_cqs;
@@ -231,15 +195,14 @@ struct sw_ibv_cq *ibv_create_cq(struct sw_ibv_context *context, int entries, voi
 
 struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_cq_init_attr_ex *attr)
 {
-	if (attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS && null_get("lacks.path_bits"))
+	if (attr->wc_flags & SW_IBV_WC_EX_WITH_DLID_PATH_BITS && fake_get("lacks.path_bits"))
 		return refuse(EOPNOTSUPP);
-	if (attr->wc_flags & (SW_IBV_WC_EX_WITH_SLID | SW_IBV_WC_EX_WITH_SL) && null_get("lacks.lid_with_timestamp"))
+	if (attr->wc_flags & (SW_IBV_WC_EX_WITH_SLID | SW_IBV_WC_EX_WITH_SL) && fake_get("lacks.lid_with_timestamp"))
 		return refuse(EOPNOTSUPP);
 
 	struct sw_ibv_cq_ex *cq = (void *)ibv_create_cq(context, attr->cqe, (void *)attr->cq_context, attr->channel,
 							attr->comp_vector);
 
-	null_set("cq.fields", attr->wc_flags);
 	set_cq_ops(cq);
 	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_COMPLETION_TIMESTAMP))
 		cq->read_completion_ts = NULL;
@@ -249,7 +212,7 @@ struct sw_ibv_cq_ex *create_cq_ex(struct sw_ibv_context *context, struct sw_ibv_
 		cq->read_slid = NULL;
 	if (!(attr->wc_flags & SW_IBV_WC_EX_WITH_SL))
 		cq->read_sl = NULL;
-	if (null_get("lacks.imm_reader"))
+	if (fake_get("lacks.imm_reader"))
 		cq->read_imm_data = NULL;
 	return cq;
 }
@@ -269,59 +232,32 @@ int ibv_destroy_cq(struct sw_ibv_cq *verbs)
 	pthread_mutex_unlock(&big_lock);
 	while (__atomic_load_n(&cq->unacknowledged, __ATOMIC_SEQ_CST))
 		sched_yield();
-	free(cq->entries);
 	free(cq);
 	return 0;
 }
 
-static void make_ring(struct ring *ring, uint32_t *size, uint32_t max_sge, uint32_t bytes)
-{
-	pthread_spin_init(&ring->lock, PTHREAD_PROCESS_PRIVATE);
-	*size = power_of_two(*size);
-	ring->max_sge = max_sge;
-	ring->layout = (struct layout){ .mask = *size - 1, .stride = power_of_two(bytes) };
-	ring->layout.entries = allocate((size_t)*size * ring->layout.stride);
-	ring->layout.ids = allocate(*size * sizeof(uint64_t));
-}
-
-static void free_ring(struct ring *ring)
-{
-	free(ring->layout.entries);
-	free(ring->layout.ids);
-}
-
+/* An SRQ is only something that events can name. */
 struct sw_ibv_srq *ibv_create_srq(struct sw_ibv_pd *pd, struct sw_ibv_srq_init_attr *attr)
 {
-	struct srq *srq = allocate(sizeof(*srq));
+	struct sw_ibv_srq *srq = allocate(sizeof(*srq));
 
-	srq->verbs = (struct sw_ibv_srq){ pd->context, attr->srq_context };
-	make_ring(&srq->ring, &attr->attr.max_wr, attr->attr.max_sge, attr->attr.max_sge * sizeof(struct segment));
-	return &srq->verbs;
+	*srq = (struct sw_ibv_srq){ pd->context, attr->srq_context };
+	return srq;
 }
 
 int ibv_modify_srq(struct sw_ibv_srq *srq, struct sw_ibv_srq_attr *attr, int mask)
 {
-	((struct srq *)srq)->limit = attr->srq_limit;
-	return mask == SW_IBV_SRQ_LIMIT ? 0 : EINVAL;
+	return EOPNOTSUPP;
 }
 
-int ibv_query_srq(struct sw_ibv_srq *verbs, struct sw_ibv_srq_attr *attr)
+int ibv_query_srq(struct sw_ibv_srq *srq, struct sw_ibv_srq_attr *attr)
 {
-	struct srq *srq = (void *)verbs;
-
-	*attr = (struct sw_ibv_srq_attr){ srq->ring.layout.mask + 1 + null_get("has.spare_srq_places"), srq->ring.max_sge, srq->limit };
-	return 0;
+	return EOPNOTSUPP;
 }
 
 int ibv_destroy_srq(struct sw_ibv_srq *srq)
 {
-	int rc = failure("fail.destroy");
-
-	if (rc)
-		return rc;
-	free_ring(&((struct srq *)srq)->ring);
-	free(srq);
-	return 0;
+	return release(srq);
 }
 
 struct sw_ibv_qp *ibv_create_qp(struct sw_ibv_pd *pd, struct sw_ibv_qp_init_attr *attr)
@@ -329,26 +265,21 @@ struct sw_ibv_qp *ibv_create_qp(struct sw_ibv_pd *pd, struct sw_ibv_qp_init_attr
 	static uint32_t number;
 	struct sw_ibv_qp_cap *cap = &attr->cap;
 
-	if (cap->max_inline_data > MAX_INLINE)
+	if (cap->max_inline_data > MAX_INLINE || cap->max_send_wr > MAX_DEPTH || cap->max_recv_wr > MAX_DEPTH)
 		return refuse(EINVAL);
 
 	struct qp *qp = allocate(sizeof(*qp));
-	uint32_t data = cap->max_send_sge * sizeof(struct segment);
 
-	make_ring(&qp->send, &cap->max_send_wr, cap->max_send_sge,
-		  sizeof(struct wqe) + (data > cap->max_inline_data ? data : cap->max_inline_data));
-	if (!attr->srq)
-		make_ring(&qp->own_receives, &cap->max_recv_wr, cap->max_recv_sge, cap->max_recv_sge * sizeof(struct segment));
-	qp->receives = attr->srq ? &((struct srq *)attr->srq)->ring : &qp->own_receives;
+	qp->sends.depth = cap->max_send_wr;
+	qp->receives.depth = cap->max_recv_wr;
 	qp->send_cq = (void *)attr->send_cq;
 	qp->recv_cq = (void *)attr->recv_cq;
 	qp->attr.cap = *cap;
-	null_set("qp.operations", 0);
+	fake_set("qp.operations", 0);
 	pthread_mutex_lock(&big_lock);
 	do
 		number = (number + 1) % MAX_QP;
 	while (number < 2 || qps[number]);
-	qp->number = htobe32(number);
 	qp->verbs.qp_base = (struct sw_ibv_qp){
 		.context = pd->context, .qp_context = attr->qp_context, .qp_num = number, .qp_type = attr->qp_type,
 	};
@@ -367,18 +298,18 @@ struct sw_ibv_qp *create_qp_ex(struct sw_ibv_context *context, struct sw_ibv_qp_
 {
 	if (attr->pd->context != context || attr->comp_mask != (SW_IBV_QP_INIT_ATTR_PD | SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS))
 		return refuse(EINVAL);
-	if (attr->send_ops_flags & null_get("lacks.operations"))
+	if (attr->send_ops_flags & fake_get("lacks.operations"))
 		return refuse(EOPNOTSUPP);
 
 	struct sw_ibv_qp *qp = ibv_create_qp(attr->pd, (void *)attr);
 
 	if (qp)
 		set_qp_ops((void *)qp);
-	if (qp && null_get("lacks.invalidate_builder"))
+	if (qp && fake_get("lacks.invalidate_builder"))
 		((struct sw_ibv_qp_ex *)qp)->wr_local_inv = NULL;
-	if (qp && null_get("has.broken_builders"))
+	if (qp && fake_get("has.broken_builders"))
 		((struct sw_ibv_qp_ex *)qp)->wr_complete = lose_list;
-	null_set("qp.operations", attr->send_ops_flags);
+	fake_set("qp.operations", attr->send_ops_flags);
 	return qp;
 }
 
@@ -406,24 +337,13 @@ int ibv_modify_qp(struct sw_ibv_qp *verbs, struct sw_ibv_qp_attr *attr, int mask
 	KEEP(16, sq_psn);
 	KEEP(17, max_dest_rd_atomic);
 	KEEP(20, dest_qp_num);
-	if (mask >> 7 & 1)
-		record_address(&attr->ah_attr);
-	qp->state = qp->attr.qp_state;
-	qp->dest_qp = qp->attr.dest_qp_num;
-	if (qp->state == STATE_ERR)
-		flush_receives(qp);
-	if (qp->state == STATE_RESET) {
-		qp->send.tail = qp->send.head;
-		qp->own_receives.tail = qp->own_receives.taken = qp->own_receives.head;
-	}
 	return 0;
 }
 
 int ibv_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask, struct sw_ibv_qp_init_attr *created)
 {
-	(void)created;
 	*attr = ((struct qp *)qp)->attr;
-	return mask & null_get("lacks.attributes") ? EOPNOTSUPP : 0;
+	return mask & fake_get("lacks.attributes") ? EOPNOTSUPP : 0;
 }
 
 int ibv_destroy_qp(struct sw_ibv_qp *verbs)
@@ -436,15 +356,12 @@ int ibv_destroy_qp(struct sw_ibv_qp *verbs)
 	pthread_mutex_lock(&big_lock);
 	qps[verbs->qp_num] = NULL;
 	pthread_mutex_unlock(&big_lock);
-	free_ring(&qp->send);
-	free_ring(&qp->own_receives);
 	free(qp);
 	return 0;
 }
 
 int ibv_attach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid)
 {
-	(void)qp, (void)group, (void)lid;
 	return failure("fail.multicast");
 }
 

@@ -1,6 +1,6 @@
 //go:build !rxe && !model && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
-package nulldev_test
+package fakeverbs_test
 
 import (
 	"context"
@@ -9,15 +9,17 @@ import (
 	"path/filepath"
 	"testing"
 
+	"github.com/stretchr/testify/require"
 	"go.uber.org/goleak"
 
-	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/rig/fakeverbs"
 )
 
 // oldLibrary is set in the process that runs the tests of an old libibverbs.
-const oldLibrary = "NULLDEV_OLD"
+const oldLibrary = "FAKEVERBS_OLD"
 
-// sysfs is the null device's folder.
+// sysfs is the fake library's folder.
 var sysfs string
 
 func TestMain(m *testing.M) {
@@ -28,17 +30,17 @@ func TestMain(m *testing.M) {
 }
 
 func run(m *testing.M) error {
-	dir, err := os.MkdirTemp("", "nulldev")
+	dir, err := os.MkdirTemp("", "fakeverbs")
 	if err != nil {
 		return err
 	}
 	defer os.RemoveAll(dir) //nolint:errcheck // a temporary folder
 	sysfs = filepath.Join(dir, "sysfs")
-	vintage := nulldev.Current
+	vintage := fakeverbs.Current
 	if os.Getenv(oldLibrary) != "" {
-		vintage = nulldev.Old
+		vintage = fakeverbs.Old
 	}
-	if err := nulldev.Load(context.Background(), dir, vintage); err != nil {
+	if err := fakeverbs.Load(context.Background(), dir, vintage); err != nil {
 		return err
 	}
 	if m.Run() != 0 {
@@ -49,8 +51,14 @@ func run(m *testing.M) error {
 
 // pose sets one of the device's switches for the rest of a test.
 func pose(t *testing.T, name string, value int64) {
-	nulldev.Set(name, value)
-	t.Cleanup(nulldev.Reset)
+	fakeverbs.Set(name, value)
+	t.Cleanup(fakeverbs.Reset)
+}
+
+func openDevice(t *testing.T) *sideway.PD {
+	dev := must(sideway.Open(fakeverbs.Name))
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	return must(dev.AllocPD())
 }
 
 func must[T any](value T, err error) T {

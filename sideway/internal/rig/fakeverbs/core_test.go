@@ -1,6 +1,6 @@
 //go:build !rxe && !model && cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
-package nulldev_test
+package fakeverbs_test
 
 import (
 	"os"
@@ -17,7 +17,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
-	"github.com/rdma/rdma/sideway/internal/rig/nulldev"
+	"github.com/rdma/rdma/sideway/internal/rig/fakeverbs"
 )
 
 // These tests call the cgo core directly, for what no kernel of ours can show.
@@ -42,9 +42,9 @@ func own[T driver.Object](t *testing.T, object T) T {
 }
 
 func openCore(t *testing.T) *core {
-	t.Cleanup(nulldev.Reset)
+	t.Cleanup(fakeverbs.Reset)
 	c := &core{t: t, events: make(chan event, 64)}
-	c.device = own(t, must(ibverbs.Opener(nulldev.Name)(func(kind driver.EventType, port uint8) {
+	c.device = own(t, must(ibverbs.Opener(fakeverbs.Name)(func(kind driver.EventType, port uint8) {
 		c.events <- event{"device", kind, port}
 	})))
 	c.pd, c.channel = own(t, must(c.device.AllocPD())), own(t, must(c.device.CreateChannel()))
@@ -108,13 +108,13 @@ func TestEveryWayOfFailingBecomesOneErrno(t *testing.T) {
 		{int64(syscall.ENOSYS), 0, syscall.EOPNOTSUPP},
 		{524, 0, syscall.EOPNOTSUPP},
 	} {
-		nulldev.Set("fail.modify_qp", way.returns)
-		nulldev.Set("errno", int64(way.errno))
+		fakeverbs.Set("fail.modify_qp", way.returns)
+		fakeverbs.Set("errno", int64(way.errno))
 		require.Equal(t, way.want, qp.Modify(&qpstate.Attributes{}, 0), "%+v", way)
 	}
-	nulldev.Set("fail.alloc_pd", 1)
+	fakeverbs.Set("fail.alloc_pd", 1)
 	for errno, want := range map[int64]syscall.Errno{0: syscall.EINVAL, 12: syscall.ENOMEM, -12: syscall.ENOMEM} {
-		nulldev.Set("errno", errno)
+		fakeverbs.Set("errno", errno)
 		_, err := c.device.AllocPD()
 		require.Equal(t, want, err)
 	}
@@ -125,11 +125,11 @@ func TestDataPathFailuresBecomeErrnosWithACount(t *testing.T) {
 	qp, cq := openCore(t).looped(false)
 	done := make([]driver.Completion, 4)
 	for returns, want := range map[int64]syscall.Errno{-1: syscall.ENOMEM, -12: syscall.ENOMEM, 28: syscall.ENOMEM, 22: syscall.EINVAL} {
-		nulldev.Set("fail.data_path", returns)
+		fakeverbs.Set("fail.data_path", returns)
 		posted, polled, err := qp.PostSendAndPoll(writes(3), done)
 		require.Equal(t, []any{1, 0, want}, []any{posted, polled, err})
 	}
-	nulldev.Set("fail.data_path", -2)
+	fakeverbs.Set("fail.data_path", -2)
 	polled, err := cq.Poll(done)
 	require.Equal(t, []any{0, syscall.EIO}, []any{polled, err})
 }
@@ -137,13 +137,13 @@ func TestDataPathFailuresBecomeErrnosWithACount(t *testing.T) {
 func TestFailedCloseLeavesTheObjectUsable(t *testing.T) {
 	c := openCore(t)
 	qp, cq := c.looped(false)
-	nulldev.Set("fail.destroy", int64(syscall.EIO)) // though the device still answers
+	fakeverbs.Set("fail.destroy", int64(syscall.EIO)) // though the device still answers
 	require.Equal(t, syscall.EIO, qp.Close())
 	require.Equal(t, syscall.EBUSY, c.channel.Close())
-	nulldev.Set("fail.destroy", 0)
+	fakeverbs.Set("fail.destroy", 0)
 	require.Equal(t, 1, must(qp.PostSend(writes(1))))
 	require.Equal(t, 1, must(cq.Poll(make([]driver.Completion, 1))))
-	require.True(t, nulldev.Raise(c.device.Raw(), driver.EventQPFatal, uintptr(qp.Raw())))
+	require.True(t, fakeverbs.Raise(c.device.Raw(), driver.EventQPFatal, uintptr(qp.Raw())))
 	require.Equal(t, "qp", c.next().owner)
 }
 
@@ -156,12 +156,12 @@ func TestRemovalIsFatalOnceAndEverythingStillCloses(t *testing.T) {
 			own(t, must(c.pd.CreateSRQ(driver.SRQConfig{MaxWR: 1, MaxSGE: 1})))
 			own(t, must(c.pd.RegisterMR(driver.MRConfig{Len: 1})))
 			if announced {
-				require.True(t, nulldev.Raise(c.device.Raw(), driver.EventDeviceFatal, 0))
+				require.True(t, fakeverbs.Raise(c.device.Raw(), driver.EventDeviceFatal, 0))
 			}
-			nulldev.Remove(c.device.Raw())
+			fakeverbs.Remove(c.device.Raw())
 			require.Equal(t, event{"device", driver.EventDeviceFatal, 0}, c.next())
 			require.NoError(t, qp.DetachMulticast(gid.GID{0xff}, 0))
-			require.Never(t, func() bool { return nulldev.Get("async.reads") > 4 }, 50*time.Millisecond, 10*time.Millisecond, "the reader spins")
+			require.Never(t, func() bool { return fakeverbs.Get("async.reads") > 4 }, 50*time.Millisecond, 10*time.Millisecond, "the reader spins")
 		})
 		require.Empty(t, c.events)
 	}
@@ -176,16 +176,16 @@ func TestEachEventIsAcknowledgedAndReachesItsOwner(t *testing.T) {
 		"cq", "qp", "qp", "qp", "qp", "qp", "qp", "qp", "device", "device", "device", "device", "device", "device",
 		"srq", "srq", "qp", "device", "device",
 	}
-	require.True(t, nulldev.Raise(c.device.Raw(), 99, 0), "a kind from the future is dropped")
+	require.True(t, fakeverbs.Raise(c.device.Raw(), 99, 0), "a kind from the future is dropped")
 	for kind, owner := range owners {
-		require.True(t, nulldev.Raise(c.device.Raw(), driver.EventType(kind), elements[owner]))
+		require.True(t, fakeverbs.Raise(c.device.Raw(), driver.EventType(kind), elements[owner]))
 		want := event{owner: owner, kind: driver.EventType(kind)}
 		if owner == "device" {
 			want.port = 1
 		}
 		require.Equal(t, want, c.next())
 	}
-	require.EqualValues(t, len(owners)+1, nulldev.Get("async.acks"))
+	require.EqualValues(t, len(owners)+1, fakeverbs.Get("async.acks"))
 }
 
 func TestManyCQsOnOneChannelAreAllNotified(t *testing.T) {
@@ -238,7 +238,7 @@ func TestExtendedQueuesCarryListsAndTakeWhatFits(t *testing.T) {
 func TestOperationThatTheExtendedCallsLackIsPostedClassically(t *testing.T) {
 	pose(t, "lacks.operations", 1<<driver.OpBind)
 	qp, cq := openCore(t).looped(true)
-	require.EqualValues(t, 1<<driver.OpLocalInvalidate-1, nulldev.Get("qp.operations"))
+	require.EqualValues(t, 1<<driver.OpLocalInvalidate-1, fakeverbs.Get("qp.operations"))
 	list := writes(3)
 	list.WRs[1].Op = driver.OpLocalInvalidate
 	done := make([]driver.Completion, 8)
@@ -329,7 +329,7 @@ func TestOldLibraryLosesOnlyItsNewerFeatures(t *testing.T) {
 	qp, cq := c.looped(false)
 	require.Equal(t, 2, must(qp.PostSend(writes(2))))
 	own(t, must(c.pd.RegisterMR(driver.MRConfig{Len: 1, Access: qpstate.LocalWrite | qpstate.RelaxedOrdering})))
-	require.EqualValues(t, qpstate.LocalWrite, nulldev.Get("mr.access"))
+	require.EqualValues(t, qpstate.LocalWrite, fakeverbs.Get("mr.access"))
 
 	refused := func(_ driver.Object, err error) { require.Equal(t, syscall.EOPNOTSUPP, err) }
 	refused(c.device.CreateCQ(c.cqConfig(true)))
