@@ -38,7 +38,7 @@ func BenchmarkPosed(b *testing.B) {
 }
 
 func posed(baseline string, g goal) row {
-	return row{"path", baseline, g, suite{dir: "."}, benchmark{Name: "Posed/size=6/impl=ours", Time: "1x"}, benchmark{Name: "Posed/size=6/impl=" + baseline, Time: "1x"}}
+	return row{"path", baseline, g, suite{".", soft}, []pair{against(baseline, "Posed/size=6", "ours", "1x")}}
 }
 
 func reportOf(t *testing.T, rows ...row) (out, order string, err error) {
@@ -56,14 +56,22 @@ func reportOf(t *testing.T, rows ...row) (out, order string, err error) {
 }
 
 func TestPairsTakeTurnsAndTheirMedianRatioCounts(t *testing.T) {
-	out, order, err := reportOf(t, posed("c", noTarget), posed("c", rateAtLeast(200)), posed("c", timeAtMost(0.01)))
+	out, order, err := reportOf(t, posed("c", showTime), posed("c", rateAtLeast(200)), posed("c", timeAtMost(0.01)))
 	require.NoError(t, err, "a missed target is no failure")
 	require.Equal(t, strings.Repeat("ours c ", 9), order)
-	require.Contains(t, out, heading(true)+
-		"| path | c | 11 ns | 2 µs | 181.82x rate | 107.58 to 290.91 | at least 200x | **no** |\n"+
-		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 | at most 0.01x | yes |\n"+
-		heading(false)+
-		"| path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 |\n\n1 of 2 targets met.")
+	require.Contains(t, out, heading+
+		"| soft0 | path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 |  |\n"+
+		"| soft0 | path | c | 11 ns | 2 µs | 181.82x rate | 107.58 to 290.91 | at least 200x: **missed** |\n"+
+		"| soft0 | path | c | 11 ns | 2 µs | 0.01x time | 0.00 to 0.02 | at most 0.01x: met |\n"+
+		"\n1 of 2 targets met.")
+}
+
+func TestRowShowsItsWorstPair(t *testing.T) {
+	pairs := batches("Write", "ours", 1, 16)
+	got := samples{pairs[0].ours: {10}, pairs[0].baseline: {20}, pairs[1].ours: {6}, pairs[1].baseline: {3}}
+	for _, g := range []goal{rateAtLeast(1), timeAtMost(1)} {
+		require.Regexp(t, `write \(batch 16\) .* 6 ns .*missed`, compare(verbs("write", g, pairs), got, 1))
+	}
 }
 
 func TestAMissingOrBrokenBenchmarkFailsTheRunAndHidesNoOther(t *testing.T) {
@@ -75,19 +83,18 @@ func TestAMissingOrBrokenBenchmarkFailsTheRunAndHidesNoOther(t *testing.T) {
 
 func TestFilter(t *testing.T) {
 	var out strings.Builder
-	require.NoError(t, run(t.Context(), options{filter: "EMPTY poll, c", list: true}, allRows(), &out))
-	require.Equal(t, "null: empty poll, classic vs bare cgo call\n", out.String())
+	require.NoError(t, run(t.Context(), options{filter: "MODEL.*empty poll", list: true}, allRows(), &out))
+	require.Equal(t, "model: direct: empty poll vs C\n", out.String())
 	require.ErrorContains(t, run(t.Context(), options{filter: "nothing"}, allRows(), &out), "no row matches")
 	require.ErrorContains(t, run(t.Context(), options{filter: "("}, allRows(), &out), "no regular expression")
 }
 
-func TestRowsAreDistinctAndInTheRightTable(t *testing.T) {
+func TestRowsAreDistinctAndNoneOnSoftRoCEHasATarget(t *testing.T) {
 	seen := map[string]bool{}
-	for i, r := range allRows() {
+	for _, r := range allRows() {
 		require.False(t, seen[r.label()], r.label())
 		seen[r.label()] = true
-		require.NotEqual(t, r.ours, r.baseline, r.label())
-		require.Equal(t, i < len(targets()), r.goal.limit != 0, r.label())
+		require.False(t, r.suite.device == rxe && r.goal.limit != 0, r.label())
 		require.DirExists(t, filepath.Join("../..", r.suite.dir))
 	}
 }

@@ -26,16 +26,14 @@ func (r *runner) describe(ctx context.Context, rows []row, out io.Writer) {
 	}
 	fmt.Fprintf(out, "- Machine: %s, %d processors, %s; load average %s at the start.\n",
 		find("/proc/cpuinfo", `model name\s*: (.*)`), runtime.NumCPU(), ask("uname", "-srm"), find("/proc/loadavg", `(\S+)`))
-	fmt.Fprintf(out, "- Build: commit %s, %s, gcc %s.\n", ask("git", "describe", "--always", "--dirty"), runtime.Version(), ask("gcc", "-dumpfullversion"))
-	method := fmt.Sprintf("%d", r.repeats(row{}))
-	if i := slices.IndexFunc(rows, func(r row) bool { return r.suite.guest }); i >= 0 {
-		version := func(name string) string { return ask("dpkg-query", "-W", "-f", "${Version}", name) }
-		fmt.Fprintf(out, "- `rxe0`: Soft-RoCE in `rxevm`, Linux %s, QEMU %s, rdma-core %s, perftest %s.\n",
-			ask(r.rxevm, "-kernel", r.kernel, "uname", "-r"), version("qemu-system-x86"), version("libibverbs1"), version("perftest"))
-		method += fmt.Sprintf(" (on `rxe0`: %d, in one boot)", r.repeats(rows[i]))
+	version := func(name string) string { return ask("dpkg-query", "-W", "-f", "${Version}", name) }
+	fmt.Fprintf(out, "- Build: commit %s, %s, gcc %s, rdma-core %s, perftest %s.\n", ask("git", "describe", "--always", "--dirty"),
+		runtime.Version(), ask("gcc", "-dumpfullversion"), version("libibverbs1"), version("perftest"))
+	if slices.ContainsFunc(rows, func(r row) bool { return r.suite.device == rxe }) {
+		fmt.Fprintf(out, "- `rxe0`: Linux %s under QEMU %s.\n", ask(r.rxevm, "-kernel", r.kernel, "uname", "-r"), version("qemu-system-x86"))
 	}
-	fmt.Fprintf(out, "- Method: times are per operation, each the median of %s runs that take turns with the baseline's. "+
-		"The ratio and its quartiles are over the pairs of runs. No figure comes from a real NIC.\n", method)
+	fmt.Fprintf(out, "- Pairs of runs for each row: %d on the model, %d on `soft0` and %d on `rxe0`.\n",
+		r.repeats(model), r.repeats(soft), r.repeats(rxe))
 	if r.quick {
 		fmt.Fprintln(out, "- **This run only checks that the benchmarks work: its figures mean nothing.**")
 	}

@@ -7,20 +7,35 @@ import (
 	"strings"
 )
 
+// device is where a benchmark runs.
+type device struct {
+	name    string
+	tag     string // to build with
+	repeats int    // by default
+}
+
+var (
+	model = device{name: "model", tag: "model", repeats: 5}
+	soft  = device{name: "soft0", repeats: 11}
+	rxe   = device{name: "rxe0", tag: "rxe", repeats: 5}
+)
+
 // suite is a package's test binary, and where it runs.
 type suite struct {
-	dir   string
-	guest bool // built with the tag rxe, and run in the virtual machine
-	// slowStart says that the binary takes long to start, so rows share its processes.
-	slowStart bool
+	dir    string
+	device device
 }
 
 // benchmark is one leaf of a Go benchmark, and how to run it.
 type benchmark struct {
 	Name string // without "Benchmark"
 	Time string // for -benchtime
-	Env  string // variables, separated by spaces
-	Side string // what precedes "ns/op" in the unit, where one benchmark gives both sides
+}
+
+// pair is two benchmarks that give ns/op for the same unit of work.
+type pair struct {
+	name           string // tells it from the other pairs of its row
+	ours, baseline benchmark
 }
 
 // goal bounds a ratio. With no limit, it only says which ratio to show.
@@ -29,63 +44,10 @@ type goal struct {
 	limit float64
 }
 
+var showTime = goal{}
+
 func timeAtMost(limit float64) goal  { return goal{limit: limit} }
 func rateAtLeast(limit float64) goal { return goal{rate: true, limit: limit} }
-
-// row is one comparison. Both benchmarks give ns/op for the same unit of work.
-type row struct {
-	path, against  string
-	goal           goal
-	suite          suite
-	ours, baseline benchmark
-}
-
-func (r row) label() string { return r.path + " vs " + r.against }
-
-// batches groups the rows that are measured together.
-func batches(rows []row) (all [][]row) {
-	const most = 16
-	for _, r := range rows {
-		if n := len(all) - 1; n >= 0 && r.suite.slowStart && all[n][0].suite == r.suite && len(all[n]) < most {
-			all[n] = append(all[n], r)
-		} else {
-			all = append(all, []row{r})
-		}
-	}
-	return all
-}
-
-// samples are the ns/op of each repeat.
-type samples map[benchmark][]float64
-
-type result struct {
-	row
-	broken             bool
-	oursNs, baselineNs float64
-	// The quartiles of the ratios of single repeats. A slow spell of the machine hits both
-	// halves of a repeat, so their ratio is steadier than either.
-	low, ratio, high float64
-}
-
-func compare(r row, got samples, repeats int) result {
-	ours, baseline := got[r.ours], got[r.baseline]
-	if len(ours) != repeats || len(baseline) != repeats {
-		return result{row: r, broken: true}
-	}
-	ratios := make([]float64, repeats)
-	for i := range ratios {
-		ratios[i] = r.goal.ratio(ours[i], baseline[i])
-	}
-	return result{
-		row: r, oursNs: quantile(ours, 0.5), baselineNs: quantile(baseline, 0.5),
-		low: quantile(ratios, 0.25), ratio: quantile(ratios, 0.5), high: quantile(ratios, 0.75),
-	}
-}
-
-func quantile(values []float64, q float64) float64 {
-	sorted, at := slices.Sorted(slices.Values(values)), q*float64(len(values)-1)
-	return (sorted[int(math.Floor(at))] + sorted[int(math.Ceil(at))]) / 2
-}
 
 func (g goal) ratio(ours, baseline float64) float64 {
 	if g.rate {
@@ -94,34 +56,94 @@ func (g goal) ratio(ours, baseline float64) float64 {
 	return ours / baseline
 }
 
-func (r result) met() bool {
-	return !r.broken && r.goal.limit != 0 && (r.goal.rate && r.ratio >= r.goal.limit || !r.goal.rate && r.ratio <= r.goal.limit)
+func (g goal) isWorse(ratio, than float64) bool {
+	if g.rate {
+		return ratio < than
+	}
+	return ratio > than
 }
 
-func heading(targeted bool) string {
-	if targeted {
-		return "\n### Targets\n\n| Path | Baseline | Ours | Theirs | Ratio | Quartiles | Target | Met |\n|---|---|--:|--:|--:|--:|---|---|\n"
-	}
-	return "\n### Without a target\n\n| Path | Baseline | Ours | Theirs | Ratio | Quartiles |\n|---|---|--:|--:|--:|--:|\n"
+// row is one line of the table. If it has several pairs, it shows the worst.
+type row struct {
+	path, against string
+	goal          goal
+	suite         suite
+	pairs         []pair
 }
+
+func (r row) label() string { return r.suite.device.name + ": " + r.path + " vs " + r.against }
+
+// samples are the ns/op of each repeat.
+type samples map[benchmark][]float64
+
+type result struct {
+	row
+	shown              pair
+	broken             bool
+	oursNs, baselineNs float64
+	// The quartiles of the ratios of single repeats. A slow spell of the machine hits both
+	// halves of a repeat, so their ratio is steadier than either.
+	low, ratio, high float64
+}
+
+func compare(r row, got samples, repeats int) (worst result) {
+	for i, p := range r.pairs {
+		ours, baseline := got[p.ours], got[p.baseline]
+		if len(ours) != repeats || len(baseline) != repeats {
+			return result{row: r, broken: true}
+		}
+		ratios := make([]float64, repeats)
+		for repeat := range ratios {
+			ratios[repeat] = r.goal.ratio(ours[repeat], baseline[repeat])
+		}
+		this := result{
+			row: r, shown: p, oursNs: quantile(ours, 0.5), baselineNs: quantile(baseline, 0.5),
+			low: quantile(ratios, 0.25), ratio: quantile(ratios, 0.5), high: quantile(ratios, 0.75),
+		}
+		if i == 0 || r.goal.isWorse(this.ratio, worst.ratio) {
+			worst = this
+		}
+	}
+	return worst
+}
+
+func quantile(values []float64, q float64) float64 {
+	sorted, at := slices.Sorted(slices.Values(values)), q*float64(len(values)-1)
+	return (sorted[int(math.Floor(at))] + sorted[int(math.Ceil(at))]) / 2
+}
+
+func (r result) met() bool {
+	return !r.broken && r.goal.limit != 0 && !r.goal.isWorse(r.ratio, r.goal.limit)
+}
+
+const heading = "| Device | Path | Baseline | Ours | Theirs | Ratio | Quartiles | Target |\n|---|---|---|--:|--:|--:|--:|---|\n"
 
 // String gives a line of the table.
 func (r result) String() string {
-	kind, bound, verdict := "time", "at most", "**no**"
+	kind, bound := "time", "at most"
 	if r.goal.rate {
 		kind, bound = "rate", "at least"
 	}
-	if r.met() {
-		verdict = "yes"
+	path := r.path
+	if len(r.pairs) > 1 && !r.broken {
+		path += " (" + r.shown.name + ")"
 	}
-	cells := []string{r.path, r.against, "", "", "**BROKEN**", ""}
+	figures := []string{"", "", "**BROKEN**", ""}
 	if !r.broken {
-		cells = append(cells[:2], duration(r.oursNs), duration(r.baselineNs),
-			fmt.Sprintf("%.2fx %s", r.ratio, kind), fmt.Sprintf("%.2f to %.2f", r.low, r.high))
+		figures = []string{
+			duration(r.oursNs), duration(r.baselineNs),
+			fmt.Sprintf("%.2fx %s", r.ratio, kind), fmt.Sprintf("%.2f to %.2f", r.low, r.high),
+		}
 	}
+	var target string
 	if r.goal.limit != 0 {
-		cells = append(cells, fmt.Sprintf("%s %gx", bound, r.goal.limit), verdict)
+		verdict := "**missed**"
+		if r.met() {
+			verdict = "met"
+		}
+		target = fmt.Sprintf("%s %gx: %s", bound, r.goal.limit, verdict)
 	}
+	cells := slices.Concat([]string{r.suite.device.name, path, r.against}, figures, []string{target})
 	return "| " + strings.Join(cells, " | ") + " |"
 }
 

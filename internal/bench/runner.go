@@ -28,23 +28,21 @@ type runner struct {
 }
 
 func (r *runner) binary(s suite) string {
-	return filepath.Join(r.dir, filepath.Base(s.dir)+map[bool]string{true: "-rxe"}[s.guest]+".test")
+	return filepath.Join(r.dir, filepath.Base(s.dir)+"-"+s.device.name+".test")
 }
 
-func (r *runner) command() string { return filepath.Join(r.dir, "sideway") }
+func (r *runner) command(name string) string { return filepath.Join(r.dir, name) }
 
 // build makes every binary first, so that no compiler runs beside a benchmark.
 func (r *runner) build(ctx context.Context, rows []row) error {
-	var builds [][]string
-	for i := range rows {
-		s := rows[i].suite
-		if slices.IndexFunc(rows, func(other row) bool { return other.suite == s }) < i {
-			continue
+	builds := [][]string{{"build", "-o", r.dir, "./cmd/mlx5model", "./cmd/sideway"}}
+	built := map[suite]bool{}
+	for _, row := range rows {
+		s := row.suite
+		if !built[s] {
+			builds = append(builds, []string{"test", "-c", "-vet=off", "-tags=" + s.device.tag, "-o", r.binary(s), "./" + s.dir})
 		}
-		builds = append(builds, []string{"test", "-c", "-vet=off", "-tags=" + map[bool]string{true: "rxe"}[s.guest], "-o", r.binary(s), "./" + s.dir})
-		if s == commandRXE {
-			builds = append(builds, []string{"build", "-o", r.command(), "./cmd/sideway"})
-		}
+		built[s] = true
 	}
 	for _, args := range builds {
 		log.Print("building ", args[len(args)-1])
@@ -55,32 +53,32 @@ func (r *runner) build(ctx context.Context, rows []row) error {
 	return nil
 }
 
-// job is one process, which runs benchmarks that have the same time and variables.
+// job is one process, which runs one benchmark.
 type job struct {
-	Binary, Dir string
-	Env         []string
-	Time        string
-	Benchmarks  []benchmark
+	Command   []string
+	Dir       string
+	Env       []string
+	Benchmark benchmark
 }
 
-// jobs returns the processes of one repeat of a batch. Repeats follow each other, so the
-// two benchmarks of a row take turns.
-func (r *runner) jobs(batch []row) (jobs []job) {
-	s := batch[0].suite
-	device := map[bool]string{false: "soft0", true: "rxe0"}[s.guest]
-	for _, row := range batch {
-		for _, b := range []benchmark{row.ours, row.baseline} {
-			i := slices.IndexFunc(jobs, func(j job) bool { return j.Benchmarks[0].Time == b.Time && j.Benchmarks[0].Env == b.Env })
-			if i < 0 {
-				env := append(strings.Fields(b.Env), "SIDEWAY_DEVICE="+device, "SIDEWAY_COMMAND="+r.command())
-				i, jobs = len(jobs), append(jobs, job{Binary: r.binary(s), Dir: s.dir, Env: env, Time: b.Time})
-			}
+// jobs returns the processes of one repeat of a row, in which the two benchmarks of each pair take turns.
+func (r *runner) jobs(of row) (jobs []job) {
+	command := []string{r.binary(of.suite)}
+	env := []string{"SIDEWAY_COMMAND=" + r.command("sideway"), "MLX5MODEL_COMMAND=" + r.command("mlx5model")}
+	if of.suite.device == model {
+		command = slices.Insert(command, 0, r.command("mlx5model"))
+	} else {
+		env = append(env, "SIDEWAY_DEVICE="+of.suite.device.name)
+	}
+	for _, p := range of.pairs {
+		for _, b := range []benchmark{p.ours, p.baseline} {
+			time := b.Time
 			if r.quick {
-				jobs[i].Time = "1x"
+				time = "1x"
 			}
-			if !slices.Contains(jobs[i].Benchmarks, b) {
-				jobs[i].Benchmarks = append(jobs[i].Benchmarks, b)
-			}
+			pattern := "^Benchmark" + strings.ReplaceAll(regexp.QuoteMeta(b.Name), "/", "$/^") + "$"
+			flags := []string{"-test.run=^$", "-test.bench=" + pattern, "-test.benchtime=" + time}
+			jobs = append(jobs, job{slices.Concat(command, flags), of.suite.dir, env, b})
 		}
 	}
 	return jobs
@@ -98,11 +96,15 @@ type outcome struct {
 }
 
 // measure returns the samples that it got, even with an error.
-func (r *runner) measure(ctx context.Context, batch []row) (samples, error) {
-	jobs := slices.Repeat(r.jobs(batch), r.repeats(batch[0]))
+func (r *runner) measure(ctx context.Context, of row) (samples, error) {
+	jobs := slices.Repeat(r.jobs(of), r.repeats(of.suite.device))
 	var got outcome
-	if batch[0].suite.guest {
-		got = r.inGuest(ctx, jobs)
+	if of.suite.device == rxe {
+		var err error
+		got, err = r.inGuest(ctx, jobs)
+		if err != nil {
+			return nil, errors.Wrap(err, "the virtual machine failed")
+		}
 	} else {
 		got = runJobs(ctx, jobs)
 	}
@@ -117,21 +119,23 @@ func (r *runner) measure(ctx context.Context, batch []row) (samples, error) {
 }
 
 // inGuest runs all the jobs in one boot.
-func (r *runner) inGuest(ctx context.Context, jobs []job) (got outcome) {
+func (r *runner) inGuest(ctx context.Context, jobs []job) (got outcome, err error) {
 	self, err := os.Executable()
-	in, unmarshalable := json.Marshal(jobs)
-	if err = cmp.Or(err, unmarshalable); err == nil {
-		cmd := interruptible(ctx, r.rxevm, "-kernel", r.kernel, "-timeout", "0", self, "-guest")
-		cmd.Stdin, cmd.Stderr = bytes.NewReader(in), os.Stderr
-		var out []byte
-		if out, err = cmd.Output(); err == nil {
-			err = json.Unmarshal(out, &got)
-		}
-	}
 	if err != nil {
-		return outcome{Error: "the virtual machine failed: " + err.Error()}
+		return got, err
 	}
-	return got
+	in, err := json.Marshal(jobs)
+	if err != nil {
+		return got, err
+	}
+	cmd := interruptible(ctx, r.rxevm, "-kernel", r.kernel, "-timeout", "0", self, "-guest")
+	cmd.Stdin, cmd.Stderr = bytes.NewReader(in), os.Stderr
+	out, err := cmd.Output()
+	if err != nil {
+		return got, err
+	}
+	err = json.Unmarshal(out, &got)
+	return got, err
 }
 
 func serveGuest(ctx context.Context, in io.Reader, out io.Writer) error {
@@ -152,44 +156,34 @@ func interruptible(ctx context.Context, name string, args ...string) *exec.Cmd {
 
 func runJobs(ctx context.Context, jobs []job) (got outcome) {
 	for _, j := range jobs {
-		found, err := j.run(ctx)
-		if got.Samples = append(got.Samples, found...); err != nil {
+		ns, err := j.run(ctx)
+		if err != nil {
 			got.Error = err.Error()
 			break
 		}
+		got.Samples = append(got.Samples, sample{j.Benchmark, ns})
 	}
 	return got
 }
 
-func (j job) run(ctx context.Context) (found []sample, err error) {
+// run returns the benchmark's ns/op.
+func (j job) run(ctx context.Context) (float64, error) {
 	ctx, cancel := context.WithTimeout(ctx, jobLimit)
 	defer cancel()
-	var patterns []string
-	for _, b := range j.Benchmarks {
-		patterns = append(patterns, "^Benchmark"+strings.ReplaceAll(regexp.QuoteMeta(b.Name), "/", "$/^")+"$")
-	}
-	cmd := interruptible(ctx, j.Binary, "-test.run=^$", "-test.bench="+strings.Join(patterns, "|"), "-test.benchtime="+j.Time)
+	cmd := interruptible(ctx, j.Command[0], j.Command[1:]...)
 	cmd.Dir, cmd.Env = j.Dir, append(os.Environ(), j.Env...)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
-		return nil, errors.Wrapf(cmp.Or(ctx.Err(), err), "%sthe benchmarks of %s failed", out, j.Dir)
+		return 0, errors.Wrapf(cmp.Or(ctx.Err(), err), "%sBenchmark%s of %s failed", out, j.Benchmark.Name, j.Dir)
 	}
-	for _, b := range j.Benchmarks {
-		ns, ok := nsPerOp(out, b)
-		if !ok {
-			return nil, errors.Errorf("%s%s gave no ns/op for Benchmark%s", out, j.Dir, b.Name)
-		}
-		found = append(found, sample{b, ns})
-	}
-	return found, nil
-}
 
-// nsPerOp reads a benchmark's line, whose name ends in GOMAXPROCS unless that is 1.
-func nsPerOp(out []byte, b benchmark) (float64, bool) {
-	match := regexp.MustCompile(`(?m)^Benchmark` + regexp.QuoteMeta(b.Name) + `(?:-\d+)?[ \t].*?(\S+) ` + b.Side + `ns/op`).FindSubmatch(out)
-	if match == nil {
-		return 0, false
+	// The name in a benchmark's line ends in GOMAXPROCS, unless that is 1.
+	line := regexp.MustCompile(`(?m)^Benchmark` + regexp.QuoteMeta(j.Benchmark.Name) + `(?:-\d+)?[ \t].*?(\S+) ns/op`)
+	if match := line.FindSubmatch(out); match != nil {
+		ns, err := strconv.ParseFloat(string(match[1]), 64)
+		if err == nil && ns > 0 {
+			return ns, nil
+		}
 	}
-	ns, err := strconv.ParseFloat(string(match[1]), 64)
-	return ns, err == nil && ns > 0
+	return 0, errors.Errorf("%s%s gave no ns/op for Benchmark%s", out, j.Dir, j.Benchmark.Name)
 }

@@ -98,6 +98,7 @@ void cq_publish(void)
 	process_write(process, cq->ring + staged.offset, staged.bytes, before_end);
 	if (before_end < staged.length)
 		process_write(process, cq->ring, staged.bytes + before_end, staged.length - before_end);
+	cq->published_at = now();
 	process_write(process, cq->ring + staged.offset + cq->entry_size - 1, &valid, sizeof(valid));
 	if (cq->channel) {
 		set_unannounced(cq, true);

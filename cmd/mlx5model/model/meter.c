@@ -41,27 +41,40 @@ static uint64_t await_quiet(struct qp *qp)
 	return changed;
 }
 
+static bool is_near(double value, double expected)
+{
+	return value > 0.9 * expected && value < 1.1 * expected;
+}
+
+/*
+ * If either side loses its processor, a burst can only seem slower than it was. A burst does not
+ * count unless the queue was full both before and after it.
+ */
 void meter_run(struct qp *qp)
 {
+	static uint64_t previous_requests;
 	uint64_t executed_before = requests_executed;
+	uint64_t published_before = qp->send_cq->published_at;
 	uint16_t first = qp->send.next;
 
 	await_quiet(qp);
 	requester_run(qp);
-	cq_publish();
+	process_read_record(process_of(&qp->object), qp->records + RECORD_SEND, &qp->send.posted);
 
-	uint64_t start = now();
 	uint64_t requests = requests_executed - executed_before;
 	uint16_t blocks = qp->send.next - first;
+	bool was_full = (uint16_t)qp->send.posted == qp->send.next && is_near(requests, previous_requests);
+	bool was_held = qp->send_cq->published_at == published_before;
 
-	if (requests < SMALLEST_BURST)
+	previous_requests = requests;
+	cq_publish();
+	if (requests < SMALLEST_BURST || !was_full || !was_held)
 		return;
 
-	uint64_t elapsed = await_quiet(qp) - start;
+	uint64_t elapsed = await_quiet(qp) - qp->send_cq->published_at;
 	double refilled = (double)(uint16_t)(qp->send.posted - qp->send.next) / blocks;
 
-	/* The last burst of a run is short, and so is one in which the program lost its processor. */
-	if (refilled > 0.9 && burst_count < COUNT(bursts))
+	if (is_near(refilled, 1) && burst_count < COUNT(bursts))
 		bursts[burst_count++] = elapsed / (refilled * requests);
 }
 

@@ -208,6 +208,7 @@ struct cq {
 	unsigned last_sequence; /* of the arming that raised the last event */
 	uint64_t last_doorbells; /* the UAR's cq_doorbells at that time */
 	unsigned notifications;
+	uint64_t published_at; /* just before its latest entries could be seen */
 	bool unannounced;
 	LIST_ENTRY(cq) unannounced_link;
 };

@@ -9,6 +9,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/require"
+
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/rig/mlx5bench"
 )
@@ -124,6 +126,7 @@ func BenchmarkManyQPs(b *testing.B) {
 // emptyPolls returns a function that polls an empty CQ, and counts the polls that found nothing.
 func emptyPolls(b *testing.B, extended bool, how impl) func(polls int) int {
 	cq := must(openDevice(b, how).CQBuilder().Extended(extended).Build())
+	require.Equal(b, how.direct, cq.DataPath() == sideway.DirectPath)
 	if how.inC {
 		raw := must(cq.Raw())
 		return func(polls int) int { return mlx5bench.EmptyPollsInC(raw, extended, polls) }

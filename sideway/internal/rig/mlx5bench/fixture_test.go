@@ -66,9 +66,17 @@ type fixture struct {
 	nextQP int
 }
 
+func chooseDataPath(tb testing.TB, how impl) {
+	setting := "0"
+	if how.direct {
+		setting = "1"
+	}
+	tb.Setenv("SIDEWAY_DIRECT", setting)
+}
+
 func openDevice(tb testing.TB, how impl) *sideway.Device {
 	mlx5test.Require(tb)
-	tb.Setenv("SIDEWAY_DIRECT", map[bool]string{false: "0", true: "1"}[how.direct])
+	chooseDataPath(tb, how)
 	dev := must(sideway.Open(""))
 	tb.Cleanup(func() { require.NoError(tb, dev.Close()) })
 	return dev
@@ -79,6 +87,7 @@ func newFixture(tb testing.TB, j job, how impl) *fixture {
 	f := &fixture{job: j, tb: tb, done: make([]sideway.Completion, j.Batch)}
 	f.rounds = (windowRequests + j.Batch - 1) / j.Batch
 	f.build(must(openDevice(tb, how).AllocPD()))
+	require.Equal(tb, how.direct, f.qps[0].DataPath() == sideway.DirectPath)
 	if how.inC {
 		f.loop = f.work().InC()
 	} else {

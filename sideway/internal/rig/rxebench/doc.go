@@ -1,4 +1,3 @@
-// Package rxebench holds the benchmarks that set this library against C on Soft-RoCE and
-// belong to no one package: sideway perf against perftest, and validated transitions against
-// raw ones. They need the build tag rxe and the virtual machine; make bench runs them.
+// Package rxebench sets sideway perf against perftest on Soft-RoCE. It needs the build tag rxe
+// and the virtual machine; make bench runs it.
 package rxebench
