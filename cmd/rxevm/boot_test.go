@@ -263,3 +263,8 @@ func TestQEMUDiesWithRxevm(t *testing.T) {
 		return err != nil || bytes.Contains(stat, []byte(") Z "))
 	}, time.Minute, 10*time.Millisecond)
 }
+
+func TestGuestCanHaveSoftIWARPInstead(t *testing.T) {
+	got := finish(t, shell(`ls /sys/class/infiniband; echo $SIDEWAY_DEVICE; cat /sys/class/infiniband/*/node_type`, "-device", "siw0"))
+	assert.Equal(t, result{stdout: "siw0\nsiw0\n4: RNIC\n"}, got)
+}

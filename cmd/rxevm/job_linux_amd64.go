@@ -31,7 +31,7 @@ func newJob(opts options) (protocol.Job, error) {
 	stderr, _ := os.Stderr.Stat()
 	return protocol.Job{
 		Args:    opts.command,
-		Env:     guestEnv(os.Environ(), opts.kernel),
+		Env:     guestEnv(os.Environ(), opts.kernel, opts.device),
 		Dir:     dir,
 		Umask:   umask,
 		Scratch: scratchDirs("/tmp", "/run", "/var/tmp", os.TempDir(), os.Getenv("GOTMPDIR"), os.Getenv("XDG_RUNTIME_DIR")),
@@ -40,13 +40,13 @@ func newJob(opts options) (protocol.Job, error) {
 	}, nil
 }
 
-func guestEnv(host []string, kernel string) []string {
-	const device = "SIDEWAY_DEVICE="
+func guestEnv(host []string, kernel string, device protocol.Device) []string {
+	const choice = "SIDEWAY_DEVICE="
 	env := slices.DeleteFunc(slices.Clone(host), func(entry string) bool {
-		return strings.HasPrefix(entry, "RXEVM=") || entry == device
+		return strings.HasPrefix(entry, "RXEVM=") || entry == choice
 	})
-	if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, device) }) {
-		env = append(env, device+protocol.Device)
+	if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, choice) }) {
+		env = append(env, choice+string(device))
 	}
 	return append(env, "RXEVM="+kernel)
 }

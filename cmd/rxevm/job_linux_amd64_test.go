@@ -11,9 +11,9 @@ import (
 )
 
 func TestGuestEnvKeepsAChosenDevice(t *testing.T) {
-	assert.Equal(t, []string{"A=1", "SIDEWAY_DEVICE=rxe0", "RXEVM=6.1"}, guestEnv([]string{"A=1", "RXEVM=old"}, "6.1"))
-	assert.Equal(t, []string{"SIDEWAY_DEVICE=rxe0", "RXEVM=6.1"}, guestEnv([]string{"SIDEWAY_DEVICE="}, "6.1"))
-	assert.Equal(t, []string{"SIDEWAY_DEVICE=soft0", "RXEVM=6.1"}, guestEnv([]string{"SIDEWAY_DEVICE=soft0"}, "6.1"))
+	assert.Equal(t, []string{"A=1", "SIDEWAY_DEVICE=rxe0", "RXEVM=6.1"}, guestEnv([]string{"A=1", "RXEVM=old"}, "6.1", "rxe0"))
+	assert.Equal(t, []string{"SIDEWAY_DEVICE=siw0", "RXEVM=6.1"}, guestEnv([]string{"SIDEWAY_DEVICE="}, "6.1", "siw0"))
+	assert.Equal(t, []string{"SIDEWAY_DEVICE=soft0", "RXEVM=6.1"}, guestEnv([]string{"SIDEWAY_DEVICE=soft0"}, "6.1", "rxe0"))
 }
 
 func TestOutputsOfATestBinaryAreFound(t *testing.T) {

@@ -1,4 +1,5 @@
-// Rxevm runs a command in a virtual machine that has a Soft-RoCE device, rxe0.
+// Rxevm runs a command in a virtual machine that has a Soft-RoCE device, rxe0, or with
+// -device siw0 a Soft-iWARP one.
 //
 //	rxevm ibv_devinfo
 //	go test -exec "rxevm -kernel 6.1" ./...

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
 )
 
 const (
@@ -19,6 +21,7 @@ const (
 
 type options struct {
 	kernel    string
+	device    protocol.Device
 	timeout   time.Duration
 	cpus      int
 	memoryMiB int
@@ -31,6 +34,8 @@ func (o *options) flags() *flag.FlagSet {
 	flags := flag.NewFlagSet("rxevm", flag.ContinueOnError)
 	flags.SetOutput(io.Discard)
 	flags.StringVar(&o.kernel, "kernel", "6.12", "kernel `series`: 6.1 or 6.12")
+	o.device = protocol.SoftRoCE
+	flags.Func("device", "the guest's `device`: rxe0 for Soft-RoCE (the default), or siw0 for Soft-iWARP", o.setDevice)
 	flags.DurationVar(&o.timeout, "timeout", 15*time.Minute, "time limit for the command, such as 90s or 1h; 0 is none")
 	flags.IntVar(&o.cpus, "cpus", 2, "`number` of processors")
 	flags.IntVar(&o.memoryMiB, "memory", 2048, "memory in `MiB`")
@@ -45,9 +50,21 @@ func (o *options) flags() *flag.FlagSet {
 	return flags
 }
 
+func (o *options) setDevice(name string) error {
+	switch strings.ToLower(strings.TrimSpace(name)) {
+	case "rxe0", "rxe", "roce":
+		o.device = protocol.SoftRoCE
+	case "siw0", "siw", "iwarp":
+		o.device = protocol.SoftIWARP
+	default:
+		return errors.New("use rxe0 or siw0")
+	}
+	return nil
+}
+
 func printUsage(w io.Writer) {
 	fmt.Fprint(w, "Usage: rxevm [flags] command [argument...]\n\n"+
-		"Runs a command in a virtual machine that has the Soft-RoCE device rxe0.\n\n")
+		"Runs a command in a virtual machine that has a Soft-RoCE or a Soft-iWARP device.\n\n")
 	flags := new(options).flags()
 	flags.SetOutput(w)
 	flags.PrintDefaults()

@@ -11,10 +11,10 @@ import (
 )
 
 func TestFlagsEndAtTheCommand(t *testing.T) {
-	opts, err := parseOptions([]string{"--kernel", " V6.1 ", "-timeout=90s", "-share", "a,b", "-share", "c", "ls", "-timeout", "x"})
+	opts, err := parseOptions([]string{"--kernel", " V6.1 ", "-device", "iWARP", "-timeout=90s", "-share", "a,b", "-share", "c", "ls", "-timeout", "x"})
 	require.NoError(t, err)
 	assert.Equal(t, options{
-		kernel: "6.1", timeout: 90 * time.Second, cpus: 2, memoryMiB: 2048,
+		kernel: "6.1", device: "siw0", timeout: 90 * time.Second, cpus: 2, memoryMiB: 2048,
 		shared: []string{"a,b", "c"}, command: []string{"ls", "-timeout", "x"},
 	}, opts)
 }
@@ -25,6 +25,7 @@ func TestBadOptionsNameTheRemedy(t *testing.T) {
 		"-kernel ../6.1 true": "use 6.1 or 6.12",
 		"-timeout -1s true":   "use 0 for no limit",
 		"-timeout soon true":  "see rxevm -help",
+		"-device mlx5_0 true": "use rxe0 or siw0",
 		"-cpus 0 true":        "use 1 to 64",
 		"-memory 2 true":      "(MiB)",
 		"-share= true":        "the path is empty",

@@ -34,6 +34,7 @@ func run(opts options) (int, error) {
 	}
 	cfg := vm.Config{
 		Kernel:    opts.kernel,
+		Device:    opts.device,
 		CPUs:      opts.cpus,
 		MemoryMiB: opts.memoryMiB,
 		Timeout:   opts.timeout,

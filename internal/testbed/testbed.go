@@ -26,6 +26,9 @@ const patience = 2 * time.Minute
 var Device, Interface, Addr, GIDIndex = firstDevice()
 
 func firstDevice() (name, netdev string, addr netip.Addr, gidIndex int) {
+	if IWARP() {
+		return "siw0", "eth0", netip.AddrFrom4([4]byte{192, 0, 2, 1}), 0
+	}
 	if !OnModel() {
 		return "rxe0", "eth0", netip.AddrFrom4([4]byte{192, 0, 2, 1}), 1
 	}
@@ -36,8 +39,14 @@ func firstDevice() (name, netdev string, addr netip.Addr, gidIndex int) {
 	return first.Device, first.Interface, first.Addr, 3
 }
 
-// InVM reports whether the test runs in the virtual machine, on Soft-RoCE.
+// InVM reports whether the test runs in the virtual machine.
 func InVM() bool { return os.Getenv("RXEVM") != "" }
+
+// IWARP reports whether the virtual machine's device is Soft-iWARP, and not Soft-RoCE.
+func IWARP() bool {
+	_, err := os.Stat("/sys/class/infiniband/siw0")
+	return InVM() && err == nil
+}
 
 // Require fails the test unless it runs in the virtual machine or on the model.
 func Require(t testing.TB) {
@@ -71,6 +80,9 @@ func Host(dev OpenDevice) (netip.Addr, error) {
 	index, found := modelIndex(dev.Name())
 	if found {
 		return modelEnd(index).Addr, nil // on InfiniBand, no GID holds it
+	}
+	if IWARP() && dev.Name() == Device {
+		return Addr, nil // its GID holds the MAC
 	}
 	table, err := dev.QueryGIDs(1)
 	if err != nil {

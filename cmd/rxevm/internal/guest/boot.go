@@ -109,26 +109,29 @@ func addDevice() error {
 	if err := mountHost(); err != nil {
 		return err
 	}
+	device := protocol.Device(os.Getenv(protocol.GuestVariable))
 	cmd := exec.Command("/bin/sh", "-exc", `
 		ip link set lo up
 		ip link del dummy0
 		ip link add eth0 address 02:00:00:00:00:01 type dummy
 		ip address add 192.0.2.1/24 dev eth0
 		ip link set eth0 up
-		rdma link add `+protocol.Device+` type rxe netdev eth0`)
+		rdma link add `+string(device)+` type `+device.Driver()+` netdev eth0`)
 	cmd.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}
 	cmd.Dir = "/"
 	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: hostRoot}
 	if out, err := cmd.CombinedOutput(); err != nil {
-		return errors.Wrapf(err, "add %s:\n%s", protocol.Device, out)
+		return errors.Wrapf(err, "add %s:\n%s", device, out)
 	}
-	// The kernel fills the GID table in the background.
-	err := await("the IPv4 GID", func() bool {
-		_, err := os.ReadFile("/sys/class/infiniband/" + protocol.Device + "/ports/1/gid_attrs/types/1")
-		return err == nil
-	})
-	if err != nil {
-		return err
+	if device == protocol.SoftRoCE {
+		// The kernel fills RoCE's GID table in the background.
+		err := await("the IPv4 GID", func() bool {
+			_, err := os.ReadFile("/sys/class/infiniband/" + string(device) + "/ports/1/gid_attrs/types/1")
+			return err == nil
+		})
+		if err != nil {
+			return err
+		}
 	}
 	return errors.Wrap(unix.Unmount(hostRoot, 0), "unmount the host's files")
 }

@@ -16,8 +16,8 @@ import (
 const (
 	// Ready is the byte that the guest sends when it can be snapshotted.
 	Ready = 'R'
-	// GuestVariable is set through the kernel's command line for init alone. Being
-	// process 1 is not proof enough of being in the guest: containers have one too.
+	// GuestVariable is set through the kernel's command line for init alone, and names
+	// the Device. Being process 1 is not proof enough of being in the guest: containers have one too.
 	GuestVariable = "RXEVM_INIT"
 	// ReadOnlyTag names the 9p export of the host's files.
 	ReadOnlyTag = "root"
@@ -25,8 +25,6 @@ const (
 	WritableTag = "shared"
 	// ModuleDir is where the initramfs keeps kernel modules, named in load order.
 	ModuleDir = "modules"
-	// Device is the name of the guest's RDMA device.
-	Device = "rxe0"
 	// ChunkSize is the most that one Message carries.
 	ChunkSize = 64 << 10
 )

@@ -17,15 +17,20 @@ import (
 
 const kernelFile = "vmlinuz"
 
-// modules are loaded at boot, with what they depend on. The guest can load no others.
-var modules = []string{
-	"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay",
-	"dummy", "veth", "sch_netem", "inet_diag", "tcp_diag",
-	"crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe",
+// modulesFor lists what is loaded at boot, with what that depends on. The guest can load no others.
+func modulesFor(device protocol.Device) []string {
+	modules := []string{
+		"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay",
+		"dummy", "veth", "sch_netem", "inet_diag", "tcp_diag",
+	}
+	if device == protocol.SoftIWARP {
+		return append(modules, "crc32c_generic", "ib_uverbs", "rdma_ucm", "siw")
+	}
+	return append(modules, "crc32_generic", "ib_uverbs", "rdma_ucm", "rdma_rxe")
 }
 
-// fetchKernel puts Debian's newest kernel of a series, and its modules, in dir.
-func fetchKernel(dir, series string) error {
+// fetchKernel puts Debian's newest kernel of a series, and its modules for device, in dir.
+func fetchKernel(dir, series string, device protocol.Device) error {
 	// apt-cache fails only when it knows neither name, and the next check says so better.
 	depends, _ := output(dir, "apt-cache", "depends", "linux-image-"+series+"-amd64", "linux-image-amd64")
 	release := kernelRelease(string(depends), series)
@@ -40,7 +45,12 @@ func fetchKernel(dir, series string) error {
 	if err := os.Rename(filepath.Join(tree, "boot", "vmlinuz-"+release), filepath.Join(dir, kernelFile)); err != nil {
 		return errors.WithStack(err)
 	}
-	if err := copyModules(filepath.Join(dir, protocol.ModuleDir), tree, release); err != nil {
+	if device == protocol.SoftIWARP {
+		if err := buildSIW(tree, series, release); err != nil {
+			return err
+		}
+	}
+	if err := copyModules(filepath.Join(dir, protocol.ModuleDir), tree, release, modulesFor(device)); err != nil {
 		return err
 	}
 	return errors.WithStack(os.RemoveAll(tree))
@@ -55,19 +65,22 @@ func kernelRelease(depends, series string) string {
 	return ""
 }
 
-func unpack(tree, name string) error {
-	if err := os.Mkdir(tree, 0o700); err != nil {
+// unpack downloads packages, and puts their files under tree.
+func unpack(tree string, names ...string) error {
+	if err := os.MkdirAll(tree, 0o700); err != nil {
 		return errors.WithStack(err)
 	}
-	if _, err := output(tree, "apt-get", "download", name); err != nil {
+	if _, err := output(tree, "apt-get", append([]string{"download"}, names...)...); err != nil {
 		return errors.Wrap(err, "download the kernel (sudo apt-get update may help)")
 	}
 	entries, err := os.ReadDir(tree)
-	if err != nil || len(entries) != 1 {
-		return errors.Errorf("apt-get download %s did not leave one file", name)
+	if err != nil || len(entries) != len(names) {
+		return errors.Errorf("apt-get download did not leave one file for each of %s", strings.Join(names, ", "))
 	}
-	if _, err := output(tree, "dpkg-deb", "-x", entries[0].Name(), "."); err != nil {
-		return err
+	for _, entry := range entries {
+		if _, err := output(tree, "dpkg-deb", "-x", entry.Name(), "."); err != nil {
+			return err
+		}
 	}
 	// Packages since Debian 13 have only /usr/lib; older ones already have /lib.
 	_ = os.Symlink("usr/lib", filepath.Join(tree, "lib"))
@@ -75,7 +88,7 @@ func unpack(tree, name string) error {
 }
 
 // copyModules writes the modules to dir, uncompressed and numbered in load order.
-func copyModules(dir, tree, release string) error {
+func copyModules(dir, tree, release string, modules []string) error {
 	if _, err := output(tree, "depmod", "-b", tree, release); err != nil {
 		return err
 	}

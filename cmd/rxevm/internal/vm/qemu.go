@@ -21,7 +21,7 @@ import (
 )
 
 var kernelOptions = []string{
-	"console=ttyS0", "loglevel=5", protocol.GuestVariable + "=1",
+	"console=ttyS0", "loglevel=5",
 	// Any oops ends the machine, through -no-reboot.
 	"oops=panic", "panic=-1",
 	// A busy host stalls the guest, which must not take that for its own fault.
@@ -49,7 +49,7 @@ func hardware(cfg Config, kernelDir, cpu string) []string {
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none",
 		"-machine", "pc,memory-backend=ram", "-accel", accel, "-cpu", model,
 		"-smp", strconv.Itoa(cfg.CPUs), "-m", fmt.Sprintf("%dM", cfg.MemoryMiB),
-		"-kernel", filepath.Join(kernelDir, kernelFile), "-append", strings.Join(kernelOptions, " "),
+		"-kernel", filepath.Join(kernelDir, kernelFile), "-append", strings.Join(kernelOptions, " ") + " " + protocol.GuestVariable + "=" + string(cfg.Device),
 		"-chardev", "socket,id=monitor,fd=3", "-mon", "monitor,mode=control",
 		"-chardev", "socket,id=port,fd=4", "-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=port,nr=1",
 		"-chardev", "socket,id=console,fd=5", "-serial", "chardev:console",

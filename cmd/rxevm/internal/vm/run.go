@@ -22,6 +22,7 @@ const grace = 10 * time.Second
 // Config describes a machine and where its streams lead.
 type Config struct {
 	Kernel    string // a series, such as "6.1"
+	Device    protocol.Device
 	CPUs      int
 	MemoryMiB int
 	Timeout   time.Duration // for the command alone; 0 is none

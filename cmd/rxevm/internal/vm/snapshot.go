@@ -33,15 +33,15 @@ type snapshot struct {
 
 // loadSnapshot finds the snapshot for cfg, and first makes whatever the cache lacks.
 func loadSnapshot(cfg Config) (*snapshot, error) {
-	kernelDir := filepath.Join(cfg.CacheDir, "kernels", cfg.Kernel+"-"+digest(modules...))
-	needs := runNeeds
+	kernelDir := filepath.Join(cfg.CacheDir, "kernels", cfg.Kernel+"-"+digest(modulesFor(cfg.Device)...))
+	needs := slices.Concat(runNeeds, []string{providerOf[cfg.Device]})
 	if !touch(kernelDir) {
-		needs = slices.Concat(runNeeds, fetchNeeds)
+		needs = slices.Concat(needs, fetchNeeds, buildNeeds[cfg.Device])
 	}
 	if err := need(needs...); err != nil {
 		return nil, err
 	}
-	if err := cached(kernelDir, func(dir string) error { return fetchKernel(dir, cfg.Kernel) }); err != nil {
+	if err := cached(kernelDir, func(dir string) error { return fetchKernel(dir, cfg.Kernel, cfg.Device) }); err != nil {
 		return nil, err
 	}
 	program, err := os.ReadFile("/proc/self/exe")

@@ -11,24 +11,35 @@ import (
 	"strings"
 
 	"github.com/pkg/errors"
+
+	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
 )
 
 const (
 	qemuProgram = "qemu-system-x86_64"
 	rxeProvider = "/etc/libibverbs.d/rxe.driver"
+	siwProvider = "/etc/libibverbs.d/siw.driver"
+	elfLibrary  = "/usr/lib/x86_64-linux-gnu/libelf.so.1"
 	cmLibrary   = "/usr/lib/x86_64-linux-gnu/librdmacm.so.1"
 )
 
-// What the host must have for every run, and to fetch a kernel.
+// What the host must have for every run, to fetch a kernel, and to build the driver of a device.
 var (
-	runNeeds   = []string{qemuProgram, "ip", "rdma", rxeProvider, cmLibrary}
+	runNeeds   = []string{qemuProgram, "ip", "rdma", cmLibrary}
 	fetchNeeds = []string{"apt-cache", "apt-get", "dpkg-deb", "depmod", "modprobe", "xz"}
+	providerOf = map[protocol.Device]string{protocol.SoftRoCE: rxeProvider, protocol.SoftIWARP: siwProvider}
+	buildNeeds = map[protocol.Device][]string{protocol.SoftIWARP: {"make", "gcc", "tar", elfLibrary}}
 )
 
 // packageOf gives the Debian package of each program and file that rxevm needs.
 var packageOf = map[string]string{
 	qemuProgram: "qemu-system-x86",
 	rxeProvider: "ibverbs-providers",
+	siwProvider: "ibverbs-providers",
+	elfLibrary:  "libelf1",
+	"make":      "make",
+	"gcc":       "gcc",
+	"tar":       "tar",
 	cmLibrary:   "librdmacm1",
 	"ip":        "iproute2",
 	"rdma":      "iproute2",
@@ -80,7 +91,7 @@ func output(dir, program string, args ...string) ([]byte, error) {
 	var stderr bytes.Buffer
 	cmd := exec.Command(path, args...)
 	cmd.Dir = dir
-	cmd.Env = append(os.Environ(), "LC_ALL=C")
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "MAKEFLAGS=") // a make above us must not steer the kernel's
 	cmd.Stderr = &stderr
 	cmd.SysProcAttr = dieWithParent()
 	out, err := cmd.Output()
