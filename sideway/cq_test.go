@@ -14,12 +14,20 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-var wakeRaces = flag.Int("races", 5000/slowness, "how many times a completion races with Wait")
+var wakeRaces = flag.Int("races", defaultRaces(), "how many times a completion races with Wait")
+
+func defaultRaces() int {
+	if testbed.OnModel() {
+		return 500 // the test spins, and the model's own process waits for a processor in each race
+	}
+	return 5000 / slowness
+}
 
 func (e *side) writeEmpty(id uint64) {
 	e.t.Helper()

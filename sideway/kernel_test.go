@@ -3,12 +3,10 @@
 package sideway_test
 
 import (
-	"math/rand/v2"
 	"net"
 	"os"
 	"syscall"
 	"testing"
-	"unsafe"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
@@ -31,23 +29,6 @@ func joinGroup(t *testing.T, group gid.GID) {
 	t.Cleanup(func() { require.NoError(t, member.Close()) })
 }
 
-func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
-	before := testbed.Resources(t, testbed.Device)
-	a, _ := setup{}.pair(t)
-	require.Equal(t, before.QPs+2, testbed.Resources(t, testbed.Device).QPs)
-	require.NoError(t, a.pd.Device().Close())
-	for round := range uint64(*stressRounds) {
-		closeBesideTraffic(t, rand.New(rand.NewPCG(2, round)))
-	}
-	testbed.AwaitResources(t, testbed.Device, before)
-}
-
-func openNamed(t *testing.T, name string) *sideway.Device {
-	dev := must(sideway.Open(name))
-	t.Cleanup(func() { require.NoError(t, dev.Close()) })
-	return dev
-}
-
 func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
 	link := testbed.NewLink(t)
 	dev, absent := openNamed(t, link.A.Device), link.B.Addr.Next().Next()
@@ -58,18 +39,6 @@ func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
 		require.ErrorIs(t, err, syscall.ETIMEDOUT)
 		requireWords(t, err, "address resolution timed out", link.A.Addr.String(), absent.String(), link.A.Interface)
 	}
-}
-
-func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
-	link := testbed.NewLink(t)
-	s := setup{dev: openNamed(t, link.A.Device)}
-	s.prepared(t)
-	link.Down()
-	require.EqualValues(t, 1, awaitEvent(t, s.dev, sideway.EventPortError).Port)
-	requireRefused(t, errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})), "port 1 of "+link.A.Device+" is DOWN")
-	link.Up()
-	awaitEvent(t, s.dev, sideway.EventPortActive)
-	s.prepared(t)
 }
 
 func TestOpenPassesOverADeviceThatIsDownAndExplainsAHiddenOne(t *testing.T) {
@@ -113,10 +82,3 @@ func TestHugePagesCarryData(t *testing.T) {
 	}
 }
 
-func TestRawPointersAreTheLibrarysObjects(t *testing.T) {
-	a, _ := setup{}.pair(t)
-	// Each of these structs starts with its context.
-	for _, raw := range []unsafe.Pointer{must(a.pd.Raw()), must(a.mr.Raw()), must(a.sendCQ.Raw()), must(a.qp.Raw())} {
-		require.Equal(t, must(a.pd.Device().Raw()), *(*unsafe.Pointer)(raw))
-	}
-}

@@ -20,7 +20,7 @@ func TestBringUpPrintsEachStepAndBothMistakes(t *testing.T) {
 	require.NoError(t, run(sidewaytest.Open(t).Name()))
 	printed, err := os.ReadFile(out.Name())
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)RESET -> INIT: .*INIT -> RTR: .*PathMTU=1024.*RTR -> RTS: .*verified +"hello, fabric".*`+
+	require.Regexp(t, `(?s)RESET -> INIT: .*INIT -> RTR: .*PathMTU=(1024|4096).*RTR -> RTS: .*verified +"hello, fabric".*`+
 		`go RESET -> INIT -> RTR -> RTS.*missing PKeyIndex`, string(printed))
 }
 

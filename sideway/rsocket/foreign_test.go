@@ -127,6 +127,7 @@ func TestOffersFollowThePeersByteOrderAndSlotCount(t *testing.T) {
 }
 
 func TestDialerChoosesTheTrafficClass(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.RoCE) // on InfiniBand, the subnet manager chooses
 	l := must(cm.Listen(enginetest.Address(t)))
 	defer l.Close()
 	dialed := inBackground(func() error { return errOf(rsocket.Config{TOS: 104}.Dial(t.Context(), l.Addr().String())) })
