@@ -41,6 +41,11 @@ func TestDefaultsGiveASafeWorkingConnection(t *testing.T) {
 	}
 }
 
+// On InfiniBand the subnet manager chooses a path's traffic class and flow label.
+func isRoCE(id *cm.ID) bool {
+	return must(id.Device().QueryPort(id.Port())).LinkLayer == sideway.Ethernet
+}
+
 func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 	client, server := pairWith(t, cm.Config{TOS: 0x68, AckTimeout: 14}, cm.Config{AckTimeout: 15},
 		cm.Params{}.PrivateData([]byte("hello")).ResponderResources(4).InitiatorDepth(8).RetryCount(3).RNRRetry(0).FlowControl(false),
@@ -49,10 +54,12 @@ func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 	assert.Equal(t, cm.Peer{
 		PrivateData: padded([]byte("hello"), cm.MaxConnectData), QPNum: client.QP().Num(),
 		ResponderResources: 4, InitiatorDepth: 8, RetryCount: 3,
+		ECE: server.Peer().ECE, // the device's own, if it has any
 	}, server.Peer())
 	assert.Equal(t, cm.Peer{
 		PrivateData: padded([]byte("welcome"), cm.MaxAcceptData), QPNum: server.QP().Num(),
 		ResponderResources: 2, InitiatorDepth: 4, RNRRetry: 5, FlowControl: true,
+		ECE: client.Peer().ECE,
 	}, client.Peer())
 
 	c, s := must(client.QP().Query()), must(server.QP().Query())
@@ -60,8 +67,10 @@ func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 	assert.Equal(t, []qpstate.RNRRetry{5, 0}, []qpstate.RNRRetry{c.RNRRetry, s.RNRRetry})
 	assert.Equal(t, []qpstate.RetryCount{3, 3}, []qpstate.RetryCount{c.RetryCount, s.RetryCount})
 	assert.Equal(t, []qpstate.Timeout{14, 15}, []qpstate.Timeout{c.Timeout, s.Timeout})
-	assert.Equal(t, []ah.TrafficClass{0x68, 0x68}, []ah.TrafficClass{c.AddressVector.TrafficClass, s.AddressVector.TrafficClass})
-	assert.NotZero(t, c.AddressVector.FlowLabel)
+	if isRoCE(client) {
+		assert.Equal(t, []ah.TrafficClass{0x68, 0x68}, []ah.TrafficClass{c.AddressVector.TrafficClass, s.AddressVector.TrafficClass})
+		assert.NotZero(t, c.AddressVector.FlowLabel)
+	}
 	assert.Equal(t, c.AddressVector.FlowLabel, s.AddressVector.FlowLabel)
 	assert.Equal(t, c.AddressVector.ServiceLevel, s.AddressVector.ServiceLevel)
 }
@@ -227,7 +236,9 @@ func TestOptionsCanBeSetOnOneID(t *testing.T) {
 	require.NoError(t, server.Accept(ctx, cm.Params{}))
 	require.NoError(t, connected())
 	for _, id := range []*cm.ID{client, server} {
-		assert.EqualValues(t, 0x20, must(id.QP().Query()).AddressVector.TrafficClass)
+		if isRoCE(id) {
+			assert.EqualValues(t, 0x20, must(id.QP().Query()).AddressVector.TrafficClass)
+		}
 	}
 	assert.EqualValues(t, 12, must(client.QP().Query()).Timeout)
 	assert.GreaterOrEqual(t, must(server.QP().Query()).Timeout, qpstate.Timeout(12), "the route's, raised to the device's ACK delay")
