@@ -2,6 +2,7 @@ package mlx5
 
 import (
 	"syscall"
+	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
@@ -65,28 +66,32 @@ func (cq *CQ) refuse(polled int) (int, error) {
 	return 0, syscall.EIO
 }
 
+// run returns the next CQE, and how many can be read from there with one owner bit, up to a limit.
+func (cq *CQ) run(limit int) (first *cqe, count int) {
+	return cq.ring.entry(cq.consumed), min(limit, int(cq.ring.mask-cq.consumed&cq.ring.mask)+1)
+}
+
 // takeSends takes the CQEs of a queue's successful sends, for as long as they follow each other.
+// There is at least one.
 func (cq *CQ) takeSends(q *SendQueue, done []driver.Completion) int {
-	ring, next := cq.ring, cq.consumed
-	wanted := trailer(q.num) << 32
-	var finished uint32
+	entries, count := cq.run(len(done))
+	wanted := trailer(q.num)<<32 | cq.ring.owner(cq.consumed)
+	var r *request
 	n := 0
-	for ; n < len(done); n++ {
-		e := ring.entry(next)
+	for ; n < count; n++ {
+		e := at(entries, n)
 		t := e.load()
-		if t&(qpNumBits|opcodeBits|formatBits|ownerBit) != wanted|ring.owner(next) {
+		if t&(qpNumBits|opcodeBits|formatBits|ownerBit) != wanted {
 			break
 		}
 		fromDeviceBarrier()
-		r := q.request(t.index() & q.mask)
-		c := &done[n]
+		r = q.request(t.index() & q.mask)
+		c := at(unsafe.SliceData(done), n)
 		c.Outcome = driver.Outcome{}
 		c.ID, c.Op, c.Len, c.QPNum = r.id, r.op, swap32(e.length), q.num
-		finished = r.count
-		next++
 	}
-	cq.consumed = next
-	fastsync.StoreRelease(&q.finished, finished)
+	cq.consumed += uint32(n)
+	fastsync.StoreRelease(&q.finished, r.count)
 	return n
 }
 
@@ -107,14 +112,14 @@ func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 	if srq != nil && !srq.mu.TryLock() {
 		srq.mu.Lock()
 	}
-	ring, next := cq.ring, cq.consumed
-	wanted := trailer(qp.Send.num) << 32
+	entries, count := cq.run(len(done))
+	wanted := trailer(qp.Send.num)<<32 | cq.ring.owner(cq.consumed)
 	n := 0
-	for ; n < len(done); n++ {
-		e := ring.entry(next)
+	for ; n < count; n++ {
+		e := at(entries, n)
 		t := e.load()
 		opcode := t.opcode()
-		if t&(qpNumBits|formatBits|ownerBit) != wanted|ring.owner(next) || opcode-1 >= cqeReceivedInvalidate {
+		if t&(qpNumBits|formatBits|ownerBit) != wanted || opcode-1 >= cqeReceivedInvalidate {
 			break
 		}
 		fromDeviceBarrier()
@@ -133,9 +138,8 @@ func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 		if qp.Send.datagram {
 			e.readSource(c)
 		}
-		next++
 	}
-	cq.consumed = next
+	cq.consumed += uint32(n)
 	if srq != nil {
 		srq.mu.Unlock()
 	}

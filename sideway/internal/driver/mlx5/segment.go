@@ -14,7 +14,10 @@ type segment struct{ low, high uint64 }
 func (s *segment) set(first, second uint64) { s.low, s.high = swap64(first), swap64(second) }
 
 // setData makes it a struct mlx5_wqe_data_seg.
-func (s *segment) setData(sge *driver.SGE) { s.set(uint64(sge.Len)<<32|uint64(sge.LKey), sge.Addr) }
+func (s *segment) setData(sge *driver.SGE) {
+	lengthAndKey := *(*uint64)(unsafe.Pointer(&sge.Len))
+	s.set(bits.RotateLeft64(lengthAndKey, 32), sge.Addr)
+}
 
 // setRemote makes it a struct mlx5_wqe_raddr_seg.
 func (s *segment) setRemote(addr uint64, rkey uint32) {
@@ -24,6 +27,11 @@ func (s *segment) setRemote(addr uint64, rkey uint32) {
 // after returns the segment that lies so many further on.
 func (s *segment) after(n uint32) *segment {
 	return (*segment)(unsafe.Add(unsafe.Pointer(s), uintptr(n)*segmentSize))
+}
+
+// at returns an element of an array with no check of its bounds.
+func at[T any](first *T, n int) *T {
+	return (*T)(unsafe.Add(unsafe.Pointer(first), uintptr(n)*unsafe.Sizeof(*first)))
 }
 
 // setScatterList writes the buffers of a receive into a list with room for so many.

@@ -108,7 +108,11 @@ func (q *SendQueue) PostSend(list *driver.SendList) (int, error) {
 	if room := q.depth - (q.posted - atomic.LoadUint32(&q.finished)); len(wrs) > int(room) {
 		return q.postFirst(list, int(room))
 	}
-	if simple := q.writeSimple(wrs, list.SGEs); simple < len(wrs) {
+	simple := 0
+	if !q.datagram && q.fence == 0 {
+		simple = q.writeSimple(wrs, list.SGEs)
+	}
+	if simple < len(wrs) {
 		q.writeAll(wrs[simple:], list.SGEs[simple:])
 	}
 
@@ -141,38 +145,67 @@ func (q *SendQueue) postFirst(list *driver.SendList, room int) (int, error) {
 	return room, syscall.ENOMEM
 }
 
-// writeSimple is the fast path of write. It takes requests for as long as each is a send, write or read
-// of one buffer on a connected QP, whose WQE fits one block, and returns how many those were.
-func (q *SendQueue) writeSimple(wrs []driver.SendWR, sges []driver.SGE) int {
-	if q.datagram || q.fence != 0 {
-		return 0
+// template is the part of a simple WQE that depends only on the request's operation and flags.
+// A request is simple if it is a send, write or read of one buffer that is not inline.
+type template struct {
+	control segment // without the index, the QP number and the immediate data
+	immMask uint32
+	done    driver.CompletionOp
+	dataAt  uintptr // the offset of the data segment; 0 if the request is not simple
+}
+
+// templateIndex is below 256 for every request.
+func templateIndex(op driver.SendOp, flags driver.SendFlags) uint8 {
+	return uint8(op)<<4 + uint8(flags)
+}
+
+var templates [256]template
+
+func init() {
+	for code, op := range operations {
+		for flags, control := range controlFlags {
+			t := &templates[templateIndex(driver.SendOp(code), driver.SendFlags(flags))]
+			t.control.setControl(0, op.opcode, 0, uint32(op.headers)+1, control, 0)
+			t.immMask, t.done, t.dataAt = op.immMask, op.done, uintptr(op.headers)*segmentSize
+		}
 	}
-	block := q.next
+}
+
+// writeSimple is the fast path of writeAll, for a connected QP. It takes simple requests, each
+// of which fills one block, up to the end of the ring. It returns how many it took.
+func (q *SendQueue) writeSimple(wrs []driver.SendWR, sges []driver.SGE) int {
+	index := q.next & q.mask
+	count := min(len(wrs), len(sges), len(q.requests)-int(index))
+	requests, wqes := q.request(index), unsafe.Add(q.ring, uintptr(index)*blockSize)
+	// The size of the ring divides 65536, so the 16 bits of the index do not overflow here.
+	indexAndQP := uint64(uint16(q.next))<<40 | uint64(q.num<<8)
+	posted := q.posted
 	n := 0
-	for ; n < len(wrs); n++ {
-		wr := &wrs[n]
-		op := &operations[wr.Op&15]
-		flags := wr.Flags
-		if wr.NumSGE != 1 || flags >= driver.Inline || op.headers == 0 {
+	for ; n < count; n++ {
+		wr := at(unsafe.SliceData(wrs), n)
+		t := &templates[templateIndex(wr.Op, wr.Flags)]
+		if wr.NumSGE != 1 || t.dataAt == 0 {
 			break
 		}
-		index := block & q.mask
-		r := q.request(index)
-		r.id, r.count, r.op = wr.ID, q.posted+uint32(n)+1, op.done
-		wqe := (*segment)(unsafe.Add(q.ring, uintptr(index)*blockSize))
-		wqe.setControl(block, op.opcode, q.num, uint32(op.headers)+1, controlFlags[flags], wr.Imm&op.immMask)
+		posted++
+		r := at(requests, n)
+		r.id, r.count, r.op = wr.ID, posted, t.done
+		wqe := (*segment)(unsafe.Add(wqes, n*blockSize))
+		wqe.low = t.control.low | swap64(indexAndQP)
+		wqe.high = t.control.high | uint64(wr.Imm&t.immMask)<<32
 		wqe.after(1).setRemote(wr.Remote()) // a send's data takes its place
-		wqe.after(uint32(op.headers)).setData(&sges[n])
-		block++
+		(*segment)(unsafe.Add(unsafe.Pointer(wqe), t.dataAt)).setData(at(unsafe.SliceData(sges), n))
+		indexAndQP += 1 << 40
 	}
-	q.posted += uint32(n)
-	q.next, q.last = block, block-1
+	q.posted = posted
+	q.next += uint32(n)
+	q.last = q.next - 1
 	return n
 }
 
 // request returns the entry for an index that has been masked.
 func (q *SendQueue) request(index uint32) *request {
-	return (*request)(unsafe.Add(unsafe.Pointer(unsafe.SliceData(q.requests)), uintptr(index)*unsafe.Sizeof(request{})))
+	return at(unsafe.SliceData(q.requests), int(index))
 }
 
 // segment returns a segment of the ring, counted from the last RESET.
