@@ -155,9 +155,12 @@ func (cq *CQ) pollAndFilter(done []Completion, at []Ticks) (int, error) {
 // filter shows completions to their QPs, removes those that are the library's own together
 // with their timestamps, and returns how many are left.
 func (cq *CQ) filter(done []Completion, at []Ticks) int {
-	var qp *QP
+	qp := cq.watched.Get(done[0].raw.QPNum)
 	kept := 0
-	for i := range done {
+	if qp != nil && qp.send.slots != nil {
+		kept = qp.send.slots.completePlain(done)
+	}
+	for i := kept; i < len(done); i++ {
 		c := &done[i]
 		if qp == nil || qp.num != c.QPNum() {
 			qp = cq.watched.Get(c.raw.QPNum)

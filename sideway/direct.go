@@ -142,7 +142,7 @@ func (qp *QP) takeOverRings() error {
 		return fmt.Errorf("%w; give the QP CQs that are built with Direct(false)", noDirectPath(qp.pd.dev, err))
 	}
 	if qp.sendCQ.direct {
-		qp.send.sender, qp.send.pollingSender = &qp.rings.Send, nil
+		qp.send.sender = &qp.rings.Send
 	}
 	if qp.recvCQ.direct {
 		qp.recv.receiver = &qp.rings.Recv

@@ -140,6 +140,9 @@ func (b *sendBatch) Post() error {
 	if !q.mu.TryLock() {
 		q.mu.Lock()
 	}
+	if q.lentToCQ {
+		q.reclaim()
+	}
 	if !b.isRoutine(q) {
 		return b.checkAndPost()
 	}
@@ -165,7 +168,7 @@ func (b *sendBatch) PostRest() error {
 	return b.Post()
 }
 
-// PostAndPoll is Post and then Poll of the QP's send CQ, in one call into C. An error
+// PostAndPoll is Post and then Poll of the QP's send CQ, with one lock and one call into C. An error
 // that is no *PostError comes from the poll, and all the requests were posted.
 func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 	if b.ready != &b.gather {
@@ -175,36 +178,50 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 		return 0, b.refuse(errors.Unwrap(errNoRoom))
 	}
 	q := b.queue
-	if q.pollingSender != nil {
-		q.mu.Lock()
-		q.cq.mu.Lock()
-		if b.isRoutine(q) && !q.cq.slow {
-			return b.postAndPollLocked(done)
+	cq := q.cq
+	if !cq.mu.TryLock() {
+		cq.mu.Lock()
+	}
+	if !q.lentToCQ || cq.slow || !b.isRoutine(q) {
+		return b.postThenPoll(done)
+	}
+	var posted, polled int
+	var err error
+	if cq.direct {
+		posted, err = q.qp.rings.Send.PostSend(&b.list)
+		if err == nil {
+			polled, err = cq.rings.Poll(rawCompletions(done))
 		}
-		q.cq.mu.Unlock()
-		q.mu.Unlock()
+	} else {
+		posted, polled, err = q.qp.drv.PostSendAndPoll(&b.list, rawCompletions(done))
 	}
-	if err := b.Post(); err != nil {
-		return 0, err
-	}
-	return q.cq.Poll(done)
-}
-
-// postAndPollLocked posts a routine batch, and unlocks the queue and its CQ.
-func (b *sendBatch) postAndPollLocked(done []Completion) (int, error) {
-	q := b.queue
-	posted, polled, err := q.pollingSender.PostSendAndPoll(&b.list, rawCompletions(done))
-	q.cq.mu.Unlock()
 	if posted < len(b.list.WRs) {
-		return 0, b.finish(posted, err)
+		q.unsignaled = unsignaledAfter(q.unsignaled, b.list.WRs[:posted])
+		cq.mu.Unlock()
+		return 0, b.failed(posted, err)
 	}
 	b.countUnsignaled(q)
-	q.mu.Unlock()
+	cq.mu.Unlock()
 	b.empty()
 	if polled > 0 {
 		return polled, nil
 	}
-	return 0, q.cq.pollError(err)
+	return 0, cq.pollError(err)
+}
+
+// postThenPoll is the slow path of PostAndPoll. It unlocks the CQ. After a routine batch it
+// lends the queue to the CQ, for the next call.
+func (b *sendBatch) postThenPoll(done []Completion) (int, error) {
+	q := b.queue
+	lend := !q.cq.slow && b.plain(noteUnsignaled)
+	q.cq.mu.Unlock()
+	if err := b.Post(); err != nil {
+		return 0, err
+	}
+	if lend {
+		q.lendToCQ()
+	}
+	return q.cq.Poll(done)
 }
 
 // isRoutine reports whether the batch can go to the locked queue with no further check.
@@ -291,11 +308,16 @@ func (b *sendBatch) finish(posted int, err error) error {
 	q.mu.Unlock()
 	b.leaveGuards()
 	b.withdrawBinds(posted)
-	if err == nil {
-		b.reset()
-		return nil
+	if err != nil {
+		return b.failed(posted, err)
 	}
-	failure := &PostError{Posted: posted, Total: len(b.list.WRs), Err: q.driverRefused(opPostSend, err)}
+	b.reset()
+	return nil
+}
+
+// failed ends a post of which the driver took only so many requests.
+func (b *sendBatch) failed(posted int, err error) error {
+	failure := &PostError{Posted: posted, Total: len(b.list.WRs), Err: b.queue.driverRefused(opPostSend, err)}
 	if errors.Is(failure, ErrQueueFull) {
 		b.dropPosted(posted)
 	} else {

@@ -59,7 +59,7 @@ func (qp *QP) init(drv driver.QP) {
 		c.MaxInlineData = 0
 	}
 	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
-	qp.send = sendQueue{sender: drv, pollingSender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
+	qp.send = sendQueue{sender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
 	qp.recv = recvQueue{receiver: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: max(c.MaxRecvSGE, 1)}}
 	if qp.transport == qpstate.UD {
 		qp.recv.minLen = ah.GRHLen
@@ -132,7 +132,7 @@ func (qp *QP) handle() handle {
 	if qp == nil {
 		return handle{}
 	}
-	qp.send.mu.Lock()
+	qp.send.lock()
 	defer qp.send.mu.Unlock()
 	return handle{qp: qp, epoch: qp.send.epoch}
 }
@@ -234,7 +234,7 @@ func takesSends(state qpstate.State) bool {
 }
 
 func (qp *QP) lockQueues() {
-	qp.send.mu.Lock()
+	qp.send.lock()
 	qp.recv.mu.Lock()
 }
 

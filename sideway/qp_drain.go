@@ -67,7 +67,7 @@ func drainsByCount(quirks *driver.Quirks) bool {
 // mayHaveSends reports whether the QP can have taken a send. Most devices take them in ERR
 // even on a QP that never reached RTS.
 func (qp *QP) mayHaveSends() bool {
-	qp.send.mu.Lock()
+	qp.send.lock()
 	defer qp.send.mu.Unlock()
 	return !qp.send.neverTakesSends()
 }
@@ -102,7 +102,7 @@ func (h handle) drainByCount(ctx context.Context) error {
 			return false, err
 		}
 		failure := errors.Join(qp.sendCQ.collect(), qp.recvCQ.collect())
-		qp.send.mu.Lock()
+		qp.send.lock()
 		sends, unsignaled := int(qp.send.slots.taken()), qp.send.unsignaled
 		qp.send.mu.Unlock()
 		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.taken.Load() > 0) {

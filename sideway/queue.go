@@ -30,14 +30,40 @@ type workQueue struct {
 
 type sendQueue struct {
 	workQueue
-	sender        driver.Sender
-	pollingSender driver.PollingSender // the same, if it gains by posting and polling in one call
-	slots         *sendSlots           // the same, if the queue's slots are counted
-	cq            *CQ
-	unsignaled    int // requests posted since the last signaled one
-	path          sendPath
-	reachedRTS    bool // since the last RESET
-	hasBound      bool // a window has been bound through it, so its receive CQ watches it
+	sender     driver.Sender
+	slots      *sendSlots // the same, if the queue's slots are counted
+	cq         *CQ
+	unsignaled int // requests posted since the last signaled one
+	path       sendPath
+	// lentToCQ says that the CQ's lock guards the queue, so that PostAndPoll needs only that one.
+	// It changes under both locks.
+	lentToCQ   bool
+	reachedRTS bool // since the last RESET
+	hasBound   bool // a window has been bound through it, so its receive CQ watches it
+}
+
+// lock takes the queue's lock, and with it the right to use the queue.
+func (q *sendQueue) lock() {
+	q.mu.Lock()
+	if q.lentToCQ {
+		q.reclaim()
+	}
+}
+
+// lendToCQ makes the CQ's lock guard the queue, until somebody takes the queue's own.
+func (q *sendQueue) lendToCQ() {
+	q.mu.Lock()
+	q.setLent(true)
+	q.mu.Unlock()
+}
+
+// reclaim undoes lendToCQ. The caller holds the queue's lock.
+func (q *sendQueue) reclaim() { q.setLent(false) }
+
+func (q *sendQueue) setLent(lent bool) {
+	q.cq.mu.Lock()
+	q.lentToCQ = lent
+	q.cq.mu.Unlock()
 }
 
 // sendPath is what the QP's transitions have fixed for its sends.
@@ -82,8 +108,8 @@ func (s *queueSet) waitOut() {
 	queues := slices.Collect(maps.Keys(s.all))
 	s.mu.Unlock()
 	for _, q := range queues {
-		q.mu.Lock()
-		q.mu.Unlock() //nolint:staticcheck // only to wait
+		q.lock()
+		q.mu.Unlock()
 	}
 }
 

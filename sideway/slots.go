@@ -38,7 +38,7 @@ func (qp *QP) countSlots(extended bool) {
 	}
 	q := &qp.send
 	q.slots = newSendSlots(q.sender, q.depth, splitsReads(quirks, qp.transport))
-	q.sender, q.pollingSender = q.slots, nil
+	q.sender = q.slots
 	if qp.srq != nil {
 		qp.recv.slots = qp.srq.queue.slots
 	} else if countsSlots(quirks) {
@@ -176,6 +176,24 @@ func (s *sendSlots) complete(c *Completion) bool {
 	shown := r.readLen == 0 || s.completeSplit(r, c)
 	fastsync.StoreRelease(&s.polled, sequence+1)
 	return shown
+}
+
+// completePlain is the fast path of complete. It takes completions for as long as they are this
+// queue's successes and need nothing but their ids, and returns how many those were.
+func (s *sendSlots) completePlain(done []Completion) int {
+	if s.parts != nil {
+		return 0
+	}
+	var sequence uint32
+	n := 0
+	for ; n < len(done) && s.owns(&done[n]) && done[n].raw.Status == driver.Success; n++ {
+		sequence = uint32(done[n].ID) & sequenceMask
+		done[n].ID = s.request(sequence).id
+	}
+	if n > 0 {
+		fastsync.StoreRelease(&s.polled, sequence+1)
+	}
+	return n
 }
 
 // recvSlots counts the slots of a receive queue or an SRQ. Each receive has one completion.

@@ -116,6 +116,7 @@ const (
 )
 
 const (
+	inlineHeaderSize   = 4 // the length, which comes before inline data
 	inlineSegmentFlag  = 1 << 31
 	extendedVectorFlag = 1 << 31
 	invalidLKey        = 0x100 // ends a scatter list

@@ -51,3 +51,7 @@ func swap64(v uint64) uint64 { return bits.ReverseBytes64(v) }
 
 // pointerTo turns an address from a descriptor into a pointer. Such memory is pinned or is not Go's.
 func pointerTo(addr uintptr) unsafe.Pointer { return *(*unsafe.Pointer)(unsafe.Pointer(&addr)) }
+
+func copyBytes(to, from unsafe.Pointer, length uint32) {
+	copy(unsafe.Slice((*byte)(to), length), unsafe.Slice((*byte)(from), length))
+}

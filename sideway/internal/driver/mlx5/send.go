@@ -109,7 +109,7 @@ func (q *SendQueue) PostSend(list *driver.SendList) (int, error) {
 		return q.postFirst(list, int(room))
 	}
 	simple := 0
-	if !q.datagram && q.fence == 0 {
+	if wrs[0].NumSGE == 1 && wrs[0].Flags < driver.Inline && !q.datagram && q.fence == 0 {
 		simple = q.writeSimple(wrs, list.SGEs)
 	}
 	if simple < len(wrs) {
@@ -241,13 +241,18 @@ func (q *SendQueue) writeAll(wrs []driver.SendWR, sges []driver.SGE) {
 
 		own := sges[:wr.NumSGE]
 		sges = sges[len(own):]
-		if wr.Flags&driver.Inline != 0 && len(own) > 0 {
-			end = q.writeInline(own, end)
-		} else {
+		dataAt, inlineLen := end, uint32(0)
+		if wr.Flags&driver.Inline == 0 || len(own) == 0 {
 			for j := range own {
 				q.segment(end).setData(&own[j])
 				end++
 			}
+		} else {
+			for j := range own {
+				inlineLen += own[j].Len
+			}
+			*(*uint32)(unsafe.Pointer(q.segment(end))) = swap32(inlineLen | inlineSegmentFlag)
+			end += (inlineHeaderSize + inlineLen + segmentSize - 1) / segmentSize
 		}
 
 		control.setControl(q.next, op.opcode, q.num, end-start, flags, imm)
@@ -256,6 +261,13 @@ func (q *SendQueue) writeAll(wrs []driver.SendWR, sges []driver.SGE) {
 		r.id, r.count, r.op = wr.ID, q.posted, op.done
 		q.last = q.next
 		q.next += (end - start + segmentsPerBlock - 1) / segmentsPerBlock
+
+		// The copy comes last, so that few values must be kept across its call.
+		offset := dataAt*segmentSize + inlineHeaderSize
+		for j := 0; inlineLen > 0 && j < len(own); j++ {
+			q.copyInline(offset, &own[j])
+			offset += own[j].Len
+		}
 	}
 }
 
@@ -270,23 +282,16 @@ func (s *segment) setAddressVector(wr *driver.SendWR) {
 	to[1], to[2] = from[1], from[2]
 }
 
-// writeInline copies the data of a request into the ring from a segment on, behind its length.
-// It returns the segment after the data.
-func (q *SendQueue) writeInline(sges []driver.SGE, at uint32) uint32 {
-	const lengthSize = 4
-	ring := unsafe.Slice((*byte)(q.ring), len(q.requests)*blockSize)
-	start := int(at) * segmentSize & (len(ring) - 1)
-	length := uint32(0)
-	for i := range sges {
-		data := unsafe.Slice((*byte)(pointerTo(uintptr(sges[i].Addr))), sges[i].Len)
-		copied := copy(ring[(start+lengthSize+int(length))&(len(ring)-1):], data)
-		if copied < len(data) {
-			copy(ring, data[copied:])
-		}
-		length += sges[i].Len
+// copyInline copies a buffer into the ring, at an offset that is counted from the last RESET.
+func (q *SendQueue) copyInline(offset uint32, sge *driver.SGE) {
+	size := (q.mask + 1) * blockSize
+	offset &= size - 1
+	from, length := pointerTo(uintptr(sge.Addr)), sge.Len
+	if beforeEnd := size - offset; length > beforeEnd {
+		copyBytes(q.ring, unsafe.Add(from, beforeEnd), length-beforeEnd)
+		length = beforeEnd
 	}
-	*(*uint32)(unsafe.Pointer(&ring[start])) = swap32(length | inlineSegmentFlag)
-	return at + (lengthSize+length+segmentSize-1)/segmentSize
+	copyBytes(unsafe.Add(q.ring, offset), from, length)
 }
 
 // writeRareHeaders writes what follows the control segment of an atomic, a send with invalidate
