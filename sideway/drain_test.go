@@ -14,6 +14,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -79,12 +80,17 @@ func TestDrainWaitsForSendsPostedInErrBeforeRTS(t *testing.T) {
 		const sends = 32
 		a := (&setup{dev: dev}).prepared(t)
 		require.NoError(t, a.qp.Modify(to(qpstate.Err)))
-		a.mustPost(func(s *sideway.Batch) {
+		err := a.post(func(s *sideway.Batch) {
 			for i := range uint64(sends) {
 				s.Send(i, a.mr.Range(0, 100))
 			}
 		})
 		require.NoError(t, a.qp.Drain(patient(t)))
+		if bridge.QuirksOf(dev).RefusesSendsBeforeRTS {
+			requireRefused(t, err, "never reached RTS")
+			return
+		}
+		require.NoError(t, err)
 		requireFlushed(t, pollAll(t, a.sendCQ), sends)
 	}
 	drain(sidewaytest.Open(t))
@@ -201,7 +207,6 @@ func TestDrainThatGivesUpShowsNoMarker(t *testing.T) {
 	}
 }
 
-// PostAndPoll takes no lock of the CQ's, which Drain and Resize of its neighbours must allow for.
 func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, _ *side) {
 		cq, ctx := a.sendCQ, patient(t)
@@ -234,4 +239,45 @@ func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
 		}
 		require.NoError(t, others.Wait())
 	})
+}
+
+func TestDrainReturnsOnEveryNIC(t *testing.T) {
+	for _, profile := range sidewaytest.Profiles() {
+		t.Run(string(profile), func(t *testing.T) {
+			s := setup{dev: sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device, access: sideway.LocalWrite}
+			s.qp = func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendSGE(1).MaxRecvSGE(1).MaxInlineData(0) }
+			if profile == sidewaytest.EFA {
+				s.transport = qpstate.UD
+			}
+			unconnected := s.prepared(t)
+			unconnected.recv(0, unconnected.mr.All())
+			require.NoError(t, unconnected.qp.Drain(patient(t)))
+			requireFlushed(t, pollAll(t, unconnected.recvCQ), 1)
+			if profile == sidewaytest.EFA {
+				return
+			}
+
+			// An unsignaled request that has finished keeps its place in the queue, and has no completion.
+			a, b := s.pair(t)
+			b.recv(1, sideway.Buffer{})
+			a.mustPost(func(s *sideway.Batch) { s.Send(1, sideway.Buffer{}).Unsignaled() })
+			b.received(1)
+			b.mustPost(func(s *sideway.Batch) {
+				s.Send(0, sideway.Buffer{}) // these wait for a receive
+				s.Send(1, sideway.Buffer{}).Unsignaled()
+			})
+			require.NoError(t, b.qp.Drain(patient(t)))
+			requireFlushed(t, pollAll(t, b.sendCQ), 2)
+			require.NoError(t, a.qp.Drain(patient(t)))
+			require.Empty(t, pollAll(t, a.sendCQ))
+		})
+	}
+}
+
+func TestDrainMovesToErrOnce(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.ConnectX})
+	a, _ := setup{dev: dev.Device}.pair(t)
+	before := dev.Calls(sidewaytest.ModifyQP)
+	require.NoError(t, errors.Join(a.qp.Drain(patient(t)), a.qp.Drain(patient(t))))
+	require.Equal(t, before+1, dev.Calls(sidewaytest.ModifyQP))
 }

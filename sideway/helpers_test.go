@@ -2,6 +2,7 @@ package sideway_test
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"math/rand/v2"
 	"runtime"
@@ -73,6 +74,7 @@ type setup struct {
 	dev       *sideway.Device // by default that of the environment
 	transport qpstate.Transport
 	extended  bool
+	access    sideway.Access // of the memory; by default all rights
 	opts      sideway.ConnectOptions
 	cq        func(sideway.CQBuilder) sideway.CQBuilder
 	qp        func(sideway.QPBuilder) sideway.QPBuilder
@@ -88,7 +90,7 @@ func (s *setup) reset(t testing.TB) *side {
 		cqs = s.cq(cqs)
 	}
 	e := &side{t: t, pd: must(s.dev.AllocPD()), sendCQ: must(cqs.Build()), recvCQ: must(cqs.Build())}
-	e.mr = must(e.pd.AllocMR(memorySize, remoteRights|sideway.WindowBind))
+	e.mr = must(e.pd.AllocMR(memorySize, cmp.Or(s.access, remoteRights|sideway.WindowBind)))
 	b := e.pd.QPBuilder().SendCQ(e.sendCQ).RecvCQ(e.recvCQ).MaxSendSGE(4).MaxRecvSGE(4).MaxInlineData(128).Extended(s.extended)
 	if s.transport != 0 {
 		b = b.Transport(s.transport)

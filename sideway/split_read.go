@@ -2,9 +2,9 @@ package sideway
 
 import "github.com/rdma/rdma/sideway/internal/driver"
 
-// When the answer to a read is resent and comes out of sequence, Soft-RoCE gives the read up
-// and moves the QP to ERR, but completes the read with success and its tail missing. A read
-// that fits one packet cannot go wrong that way.
+// When a late acknowledgement arrives in the middle of the answer to a read, Soft-RoCE gives the
+// read up and moves the QP to ERR, but completes the read with success and its tail missing
+// (check_ack in rxe_comp.c). A read that fits one packet cannot go wrong that way.
 //
 // So there each longer read is posted as two: first all but its last packet's worth,
 // unsignaled, and then the rest. If the first part is given up, the second is flushed, and

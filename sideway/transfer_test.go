@@ -367,3 +367,39 @@ func TestZeroBasedWindowIsAddressedByOffset(t *testing.T) {
 	a.sent(2, sideway.OpWrite)
 	require.Equal(t, out.Bytes(), b.bytes(4096+8, 16))
 }
+
+// On Soft-RoCE each of these is posted in two parts.
+func TestReadOfAnyShapeHasOneCompletion(t *testing.T) {
+	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
+		source := b.fill(0, 8192).Bytes()
+		for _, pieces := range [][]int{{256}, {257}, {512}, {5000}, {300, 1}, {1, 300}, {200, 56, 256}} {
+			clear(a.mr.Bytes())
+			total := pieces[0]
+			a.mustPost(func(s *sideway.Batch) {
+				r := s.Read(7, a.mr.Range(0, total), b.mr.Remote())
+				for _, length := range pieces[1:] {
+					r.Add(a.mr.Range(total, length))
+					total += length
+				}
+			})
+			c := a.sent(7, sideway.OpRead)
+			require.Equal(t, total, c.Len())
+			require.Equal(t, append(source[:total:total], 0), a.bytes(0, total+1), "%v", pieces)
+		}
+
+		depth := a.qp.Capacity().MaxSendWR
+		wrong := sideway.NewRemoteBuffer(b.mr.Remote().Addr(), 5000, b.mr.Remote().Key()^0xff00)
+		a.mustPost(func(s *sideway.Batch) {
+			for id := range uint64(depth) {
+				s.Read(id, a.mr.Range(0, 5000), wrong)
+			}
+		})
+		a.ended(a.sendCQ, 0, sideway.StatusRemoteAccessError)
+		require.NoError(t, a.qp.Drain(patient(t)))
+		rest := pollAll(t, a.sendCQ)
+		require.Len(t, rest, depth-1)
+		for i, c := range rest {
+			require.Equal(t, []any{uint64(i + 1), sideway.StatusFlushed}, []any{c.ID, c.Status()})
+		}
+	})
+}

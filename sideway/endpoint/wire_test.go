@@ -111,4 +111,3 @@ func FuzzFrame(f *testing.F) {
 		}
 	})
 }
-

@@ -40,7 +40,7 @@ type Quirks struct {
 	RefusesSendsBeforeRTS bool
 	// ReadsFirstElement: a request with no buffers still uses the first element of its list.
 	ReadsFirstElement bool
-	// CutsReads: a read whose resent answer comes out of sequence is given up, but completes
+	// CutsReads: a read whose answer meets a late acknowledgement is given up, but completes
 	// with success. The QP then stops.
 	CutsReads bool
 	// RetriesForever: a retry count of 7 never runs out, and a lower one runs out under loss even

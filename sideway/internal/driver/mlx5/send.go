@@ -134,7 +134,10 @@ func (q *SendQueue) PostSend(list *driver.SendList) (int, error) {
 }
 
 func (q *SendQueue) prefersBlueFlame(wr *driver.SendWR) bool {
-	return q.blueFlame == BlueFlameAlways || (q.blueFlame == BlueFlameInline && wr.Flags&driver.Inline != 0)
+	if q.blueFlame == BlueFlameInline {
+		return wr.Flags&driver.Inline != 0 && wr.NumSGE > 0
+	}
+	return q.blueFlame == BlueFlameAlways
 }
 
 // postFirst posts the part of a list for which the queue has room.
