@@ -25,6 +25,7 @@ import (
 )
 
 func TestQueuePairsOfEveryTransportShareOneConnectionAndOutliveIt(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	for name, pair := range map[string]func() (net.Conn, net.Conn){
 		"TCP":             func() (net.Conn, net.Conn) { return tcpPair(t) },
 		"unbuffered pipe": net.Pipe,
@@ -153,6 +154,7 @@ func TestTrafficClassFlowLabelAndServiceLevelApply(t *testing.T) {
 }
 
 func TestOneUDQueuePairServesManyPeers(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	dev, ctx := sidewaytest.Open(t), patient(t)
 	hub := newEnd(dev, qpstate.UD)
 	must(hub.qp.Prepare(sideway.ConnectOptions{QKey: 42}))
@@ -201,6 +203,7 @@ func TestAFailureOnEitherSideReachesTheOtherAndBothCanTryAgain(t *testing.T) {
 }
 
 func TestADriverErrorKeepsItsErrnoHereAndItsWordsThere(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	a, b := newEnd(dev.Device, qpstate.UD), newEnd(sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device, qpstate.UD)
 	sidewaytest.CheckLeaks(t, b.pd.Device()) // b's address handle
@@ -211,6 +214,7 @@ func TestADriverErrorKeepsItsErrnoHereAndItsWordsThere(t *testing.T) {
 }
 
 func TestDifferentTransportsAreRefused(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	dev := sidewaytest.Open(t)
 	a, b := newEnd(dev, qpstate.RC), newEnd(dev, qpstate.UD)
 	meet(t, a, b)
@@ -219,6 +223,7 @@ func TestDifferentTransportsAreRefused(t *testing.T) {
 }
 
 func TestAQueuePairInUseIsRefusedAndLeftAlone(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	eachTransport(t, func(t *testing.T, transport qpstate.Transport) {
 		a, b := newEnds(t, transport)
 		meet(t, a, b)
@@ -229,6 +234,7 @@ func TestAQueuePairInUseIsRefusedAndLeftAlone(t *testing.T) {
 }
 
 func TestMisuseGetsAnErrorAndNoPanic(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	ctx := patient(t)
 	rc, _ := newEnds(t, qpstate.RC)
 	ud, _ := newEnds(t, qpstate.UD)
@@ -288,6 +294,7 @@ func TestBuffersCrossAndTheirKeysWork(t *testing.T) {
 const childVariable = "CONNECTER_TEST_LISTENER"
 
 func TestTwoProcesses(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	ctx := patient(t)
 	var c *connecter.Conn
 	if address := os.Getenv(childVariable); address != "" {
@@ -325,6 +332,7 @@ func TestTwoProcesses(t *testing.T) {
 
 // On a NIC each modify is a command to the firmware.
 func TestAQueuePairComesUpInThreeModifies(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	for _, transport := range transports {
 		dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 		a, b := newEnd(dev.Device, transport), newEnd(dev.Device, transport)
