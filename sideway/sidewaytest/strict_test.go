@@ -1,8 +1,12 @@
 package sidewaytest_test
 
 import (
+	"bytes"
+	"runtime"
+	"sync"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/qpstate"
@@ -172,6 +176,25 @@ func TestRightProgramsPass(t *testing.T) {
 			}
 			succeed(t, b, 2)
 			require.Equal(t, "two", string(b.MR.Bytes()[:3]))
+		},
+		"receives share a buffer while another goroutine polls": func(t *testing.T, a, b *sidewaytest.End) {
+			const count, size = 100, 8192
+			for i := range count {
+				postRecv(t, b, b.MR.Range(0, size))
+				copy(a.MR.Bytes()[i*size:], bytes.Repeat([]byte{byte(i)}, size))
+			}
+			var sender sync.WaitGroup
+			sender.Go(func() {
+				batch := a.QP.Batch()
+				for i := range count {
+					batch.Send(1, a.MR.Range(i*size, size))
+					assert.NoError(t, batch.Post())
+					runtime.Gosched()
+				}
+			})
+			succeed(t, b, count)
+			sender.Wait()
+			require.Equal(t, bytes.Repeat([]byte{count - 1}, size), b.MR.Bytes()[:size])
 		},
 		"the peer's write answers a write": func(t *testing.T, a, b *sidewaytest.End) {
 			write(t, a, b, "ping")

@@ -164,7 +164,7 @@ func (q *qp) receive(p *packet, after *aftermath) reply {
 		data = p.before(uint32(wqe.total) / size * size)
 	}
 	switch {
-	case !wqe.fill(q.receives().pd, p.offset, data):
+	case !q.fillReceive(p.offset, data):
 		return q.refuse(p, badReceive, after)
 	case len(data) < len(p.data):
 		return q.refuse(p, shortReceive, after)
@@ -183,6 +183,14 @@ func (q *qp) receive(p *packet, after *aftermath) reply {
 	return p.answer(verdictAck)
 }
 
+// fillReceive copies data into the receive that is held, and reports whether it could.
+func (q *qp) fillReceive(offset uint32, data []byte) bool {
+	if q.loans != nil {
+		q.loans.landing(offset, data)
+	}
+	return q.rq.wqe.fill(q.receives().pd, offset, data)
+}
+
 const (
 	transportHeaders = 12 + 8 + 4 // the BTH, DETH and ICRC of a datagram
 	udpHeader        = 8
@@ -192,7 +200,7 @@ func (q *qp) receiveDatagram(p *packet, after *aftermath) {
 	if !q.holdReceive() {
 		return
 	}
-	wqe, pd, r := &q.rq.wqe, q.receives().pd, p.route
+	wqe, r := &q.rq.wqe, p.route
 	outcome := driver.Outcome{
 		Op: driver.DoneRecv, Len: ah.GRHLen + p.total, SourceQPNum: p.src,
 		PKeyIndex: q.attr.PKeyIndex, SourceLID: uint16(r.sourceLID), ServiceLevel: uint8(r.serviceLevel),
@@ -217,7 +225,7 @@ func (q *qp) receiveDatagram(p *packet, after *aftermath) {
 			TrafficClass: r.trafficClass, FlowLabel: r.flowLabel, HopLimit: r.hopLimit,
 		}.Put(header)
 	}
-	if !wqe.fill(pd, 0, header) || !wqe.fill(pd, ah.GRHLen, p.data) {
+	if !q.fillReceive(0, header) || !q.fillReceive(ah.GRHLen, p.data) {
 		q.refuse(p, badReceive, after)
 		return
 	}

@@ -111,10 +111,13 @@ func (l *loan) record(p *pd, list *scatter, n uint64) {
 		sge := list.at(i)
 		size := min(n, uint64(sge.Len))
 		n -= size
-		if memory, r := p.pin(sge.LKey, sge.Addr, size, 0); r != nil {
-			l.pieces = append(l.pieces, piece{r, memory})
-			r.unpin()
+		memory, r := p.pin(sge.LKey, sge.Addr, size, 0)
+		if r == nil {
+			l.pieces = l.pieces[:0]
+			return
 		}
+		l.pieces = append(l.pieces, piece{r, memory})
+		r.unpin()
 	}
 }
 
@@ -149,23 +152,28 @@ func (l *loan) watch() {
 
 var allOnes = sync.OnceValue(func() []byte { return slices.Repeat([]byte{0xff}, 4096) })
 
+// hide fills the pieces with the complement of what belongs there.
 func (l *loan) hide() {
+	source := l.hidden
 	for _, p := range l.pieces {
-		l.hidden = append(l.hidden, p.memory...)
 		deviceWrites.add(p.memory)
 		for rest := p.memory; len(rest) > 0; {
-			rest = rest[subtle.XORBytes(rest, rest, allOnes()):]
+			n := subtle.XORBytes(rest, source[:len(rest)], allOnes())
+			rest, source = rest[n:], source[n:]
 		}
 		deviceWrites.add(p.memory)
 	}
 	l.watch()
 }
 
+// reveal is not shown to the race detector, since a later message may rightly be landing in
+// the same buffer. The detector saw this one land.
 func (l *loan) reveal() {
 	rest := l.hidden
 	for _, p := range l.pieces {
 		deviceWrites.add(p.memory)
-		rest = rest[copy(p.memory, rest):]
+		copyToTarget(p.memory, rest[:len(p.memory)])
+		rest = rest[len(p.memory):]
 		deviceWrites.add(p.memory)
 	}
 }
@@ -222,6 +230,8 @@ type loans struct {
 	*strictness
 	sends, receives ledger
 
+	landed []byte // of the receive that is being filled; guarded by the QP's rq.mu
+
 	sent     atomic.Uint32 // the number of the first send that has not gone out
 	answered uint32        // likewise of the first that has no answer; guarded by sends.mu
 }
@@ -255,7 +265,26 @@ func (q *qp) hideFetched(w *sendWQE) {
 	defer g.mu.Unlock()
 	l := g.loans.at(int(w.loan - g.first))
 	l.record(q.pd, &w.scatter, min(w.total, maxHidden))
-	l.withMemory(l.hide)
+	l.withMemory(func() {
+		for _, p := range l.pieces {
+			l.hidden = append(l.hidden, p.memory...)
+		}
+		l.hide()
+	})
+}
+
+// landing keeps a copy of what goes into the receive that is held. The buffer itself will not
+// do, since the poll of an earlier receive into the same one may overwrite it at any moment.
+func (s *loans) landing(offset uint32, data []byte) {
+	if offset == 0 {
+		s.landed = s.landed[:0]
+	}
+	if offset < maxHidden {
+		for len(s.landed) < int(offset) {
+			s.landed = append(s.landed, 0) // where a datagram has no GRH
+		}
+		s.landed = append(s.landed, data...)
+	}
 }
 
 // hideReceived precedes the completion of the receive that is held.
@@ -267,6 +296,7 @@ func (q *qp) hideReceived(outcome driver.Outcome) {
 	l.answers = q.loans.sent.Load()
 	if outcome.Status == driver.Success && outcome.Op == driver.DoneRecv {
 		l.record(q.receives().pd, &w.scatter, min(uint64(outcome.Len), maxHidden))
+		l.hidden = append(l.hidden, q.loans.landed[:min(outcome.Len, maxHidden)]...)
 		l.withMemory(l.hide)
 	}
 }
