@@ -62,7 +62,7 @@ func TestDevicesOfEveryShapeConnect(t *testing.T) {
 
 func TestReadDepthsSettleOnTheSmallerDevice(t *testing.T) {
 	small := sidewaytest.Shape{Limits: sideway.Limits{MaxReadAtomic: 1, MaxDestReadAtomic: 2}}
-	client, _ := newFabric(t, sidewaytest.Shape{}, small).connect(t)
+	client, _ := newFabric(t, sidewaytest.Shape{Name: "large"}, small).connect(t)
 	attrs := must(client.QP().Query())
 	assert.Equal(t, []uint8{2, 1}, []uint8{attrs.MaxReadAtomic, attrs.MaxDestReadAtomic})
 }

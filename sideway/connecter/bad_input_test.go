@@ -91,6 +91,7 @@ func frameWith(e *end, changes fields) string {
 }
 
 func TestAPeersValuesAreChecked(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	e, _ := newEnds(t, qpstate.RC)
 	for words, changes := range map[string]fields{
 		"QP number is 16777216":      {"num": 1 << 24},
@@ -130,7 +131,7 @@ func TestAPeersValuesAreChecked(t *testing.T) {
 }
 
 func TestTheListenerTakesOnlyWhatItOffered(t *testing.T) {
-	e, _ := newEnds(t, qpstate.RC)
+	e := newEnd(sidewaytest.NewDevice(t, sidewaytest.Shape{Name: "only-v2"}).Device, qpstate.RC)
 	for words, changes := range map[string]fields{
 		"chose fd00::99 (":                 {"peer_gid": "fd00::99"},
 		"(RoCE v1), which was not offered": {"gid_type": "RoCE v1"},
@@ -195,6 +196,7 @@ type noDeadlines struct{ net.Conn }
 func (noDeadlines) SetDeadline(time.Time) error { return errors.ErrUnsupported }
 
 func TestASilentOrDrippingPeerCostsABoundedTime(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	hasty := connecter.Config{Timeout: 30 * time.Millisecond}
 	e, _ := newEnds(t, qpstate.RC)
 	silent, _ := tcpPair(t)

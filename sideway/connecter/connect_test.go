@@ -51,6 +51,7 @@ func TestQueuePairsOfEveryTransportShareOneConnectionAndOutliveIt(t *testing.T) 
 }
 
 func TestTypedHandlesComeBackInRTS(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	ctx := patient(t)
 	for transport, typed := range map[qpstate.Transport]func(*connecter.Conn, *end){
 		qpstate.RC: func(c *connecter.Conn, e *end) {
@@ -178,6 +179,7 @@ func TestOneUDQueuePairServesManyPeers(t *testing.T) {
 
 //sidewayvet:ignore badattribute The test wants the refusal.
 func TestAFailureOnEitherSideReachesTheOtherAndBothCanTryAgain(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	for words, spoil := range map[string]func(*end){
 		"no room for you": func(e *end) { e.opts.BeforeReady = func(*sideway.QP) error { return errors.New("no room for you") } },
 		"port 9":          func(e *end) { e.opts.Port = 9 },

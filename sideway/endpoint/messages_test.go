@@ -18,6 +18,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 var huge = flag.Bool("huge", false, "send a message of the default limit, which takes 2 GiB of memory")
@@ -304,6 +305,7 @@ func requireUnreachable(t *testing.T, e *endpoint.Endpoint, remote sideway.Remot
 }
 
 func TestKeyOfALargeMessageDiesWithTheTransfer(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	endpoint.TrustAllWindows(t)
 	for windows, name := range []string{"temporary registration", "window"} {
 		cfg, q := queued(endpoint.Config{})
