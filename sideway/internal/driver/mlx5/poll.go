@@ -24,7 +24,6 @@ func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, err
 		if !cq.ring.isNew(first, t) {
 			break
 		}
-		raceOrder()
 		qp := cq.latest
 		if qp == nil || qp.Send.num != t.qpNum() {
 			qp = cq.qps.Get(t.qpNum())
@@ -85,6 +84,7 @@ func (cq *CQ) takeSends(q *SendQueue, done []driver.Completion) int {
 			break
 		}
 		fromDeviceBarrier()
+		raceOrder()
 		r = q.request(t.index() & q.mask)
 		c := at(unsafe.SliceData(done), n)
 		c.Outcome = driver.Outcome{}
@@ -123,6 +123,7 @@ func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 			break
 		}
 		fromDeviceBarrier()
+		raceOrder()
 		c := &done[n]
 		c.Outcome = driver.Outcome{}
 		if srq != nil {
@@ -159,6 +160,7 @@ func (e *cqe) readSource(c *driver.Completion) {
 // takeFailure takes one failed CQE, and returns 1 if it is for the caller, or else 0.
 func (cq *CQ) takeFailure(qp *QP, c *driver.Completion) int {
 	fromDeviceBarrier()
+	raceOrder()
 	e := cq.ring.entry(cq.consumed)
 	cq.consumed++
 	t, syndromes := e.load(), swap64(e.ticks)
