@@ -17,12 +17,7 @@ type budget struct {
 	limit func() (bytes uint64, limited bool)
 }
 
-var lockedMemory = budget{limit: lockedMemoryLimit}
-
-func lockedMemoryLimit() (bytes uint64, limited bool) {
-	bytes, limited = bridge.LockedMemoryLimit()
-	return bytes, limited && !mayLockAnyAmount()
-}
+var lockedMemory = budget{limit: bridge.LockedMemoryLimit}
 
 // take reserves n bytes, and reports whether it could.
 func (b *budget) take(n int) bool {

@@ -242,6 +242,7 @@ func (e *Endpoint) shrinkIfUnused() {
 	if !e.working() {
 		return
 	}
+	defer e.advance()
 	g.refused, g.cut = false, 0
 	if g.used || g.state != sizeSteady {
 		g.used = false
@@ -255,7 +256,6 @@ func (e *Endpoint) shrinkIfUnused() {
 		tx.peerSize = base
 		e.putResize(base)
 	}
-	e.advance()
 }
 
 // takeResize takes the peer's request for receives of another size.

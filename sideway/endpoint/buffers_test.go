@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 )
@@ -50,6 +51,15 @@ func TestIdleEndpointLocksLittleAlsoAfterABusySpell(t *testing.T) {
 		}
 		requireAlive(t, a, b)
 	}
+}
+
+func TestSendQueueIsNotRoundedUp(t *testing.T) {
+	a, _ := pair(t)
+	want := 128
+	if testbed.InVM() {
+		want = 255 // Soft-RoCE keeps one entry of its ring free, and so doubles it
+	}
+	require.Equal(t, want, endpoint.StateOf(a).SendQueue)
 }
 
 func TestBuffersMayResizeInTheMidstOfTraffic(t *testing.T) {

@@ -21,10 +21,11 @@ import (
 )
 
 const (
-	// sendQueueSize is the size of the QP's send queue in all. A deeper one moves small blocks no faster.
+	// sendQueueSize is the size of the QP's send queue in all. It is the least with which
+	// blocks of 4 KiB fill a link of 400 Gb/s that has a round trip of 5 µs.
 	sendQueueSize = 128
-	// wantInline is the most that fits a request of 256 bytes on mlx5, which keeps that ring at 32 KiB.
-	wantInline = 188
+	// wantInline is what most devices grant. On mlx5 a request then takes 512 bytes, and the ring 64 KiB.
+	wantInline = 256
 	minSends   = 4
 )
 

@@ -14,13 +14,15 @@
 //	n, err := ep.Recv(ctx, reply)
 //
 // Messages keep their bounds and their order. One of up to Config.EagerLimit bytes is copied:
-// Send returns at once, and the peer keeps it until it is received. A larger one stays where it
-// is until the peer has a receive for it and reads it from there, so Send waits for that receive.
+// Send returns at once, and the peer keeps it until it is received. For a larger one Send waits
+// until the peer has received it. Any []byte will do, however little memory the process may lock.
+// [Endpoint.SendParts] sends a header and a body as one message.
 //
 // # One-sided reads and writes
 //
 // [Endpoint.Export] opens memory to the peer, which can reach no other. Send it the region's
 // Remote, and it can [Endpoint.Read] and [Endpoint.Write] there without this program's help.
+// [Endpoint.Grant] does the same cheaply for a part of registered memory and a short while.
 //
 // # Operations
 //
@@ -40,7 +42,8 @@
 //
 // After [Endpoint.Shutdown] or [Endpoint.Close] the peer receives all that was sent, and then
 // io.EOF. A peer that dies gives an error that matches syscall.ECONNRESET or syscall.ETIMEDOUT,
-// and never io.EOF. Every endpoint must be closed.
+// and never io.EOF. [Endpoint.CloseSend] gives the peer io.EOF while its answers can still come.
+// Every endpoint must be closed.
 //
 // # Concurrency
 //

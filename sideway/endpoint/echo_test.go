@@ -165,7 +165,7 @@ func (c client) suite(t *testing.T) {
 
 func (c client) testSizes(t *testing.T) {
 	ctx, limit := enginetest.Context(t), c.EagerLimit()
-	for i, size := range []int{0, 1, 176, 177, 244, 245, 2036, 2037, limit - 1, limit, limit + 1, large, pastChunk, inPlace} {
+	for i, size := range []int{0, 1, 244, 245, 2036, 2037, limit - 1, limit, limit + 1, large, pastChunk, inPlace} {
 		want, got := pattern(i, size), make([]byte, size+1)
 		require.NoError(t, c.Send(ctx, want))
 		n, err := c.Recv(ctx, got)

@@ -103,3 +103,41 @@ func ExampleEndpoint_Post() {
 	// 0: one
 	// 1: context canceled
 }
+
+func ExampleEndpoint_Grant() {
+	ctx := context.Background()
+	client, server, closeAll := connectedPair(ctx, endpoint.Config{})
+	defer closeAll()
+
+	// The server registers its pool once, and opens one block of it for each request.
+	pool := must(server.Register([]byte("aaaabbbbcccc")))
+	grant := must(server.Grant(ctx, pool.Range(4, 4), sideway.RemoteRead))
+	check(server.Send(ctx, must(grant.Remote().MarshalBinary())))
+
+	var remote sideway.RemoteBuffer
+	check(remote.UnmarshalBinary(must(client.RecvMessage(ctx))))
+	block := make([]byte, remote.Len())
+	check(client.Read(ctx, block, remote))
+	check(client.Send(ctx, []byte("done")))
+
+	must(server.RecvMessage(ctx))
+	check(grant.Revoke())
+	fmt.Printf("%s\n", block)
+	// Output: bbbb
+}
+
+func ExampleEndpoint_CloseSend() {
+	ctx := context.Background()
+	client, server, closeAll := connectedPair(ctx, endpoint.Config{})
+	defer closeAll()
+
+	check(client.SendParts(ctx, []byte("header,"), []byte("body")))
+	check(client.CloseSend())
+
+	request := must(server.RecvMessage(ctx))
+	_, err := server.RecvMessage(ctx)
+	check(server.Send(ctx, fmt.Appendf(nil, "%s and then %v", request, err)))
+
+	fmt.Printf("%s\n", must(client.RecvMessage(ctx)))
+	// Output: header,body and then EOF
+}

@@ -5,15 +5,18 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
-const CopyLimit = copyLimit
+// CopyLimit is lower in tests, so that those of the way in place move fewer bytes.
+const CopyLimit = 1 << 20
 
 // UsualAnswerGrace is the answerGrace of programs.
 var UsualAnswerGrace = answerGrace
 
 // Tests must not depend on the load of the machine, or on its locked-memory limit, unless they ask to.
 func init() {
+	copyLimit = CopyLimit
 	answerGrace = time.Minute
 	lockedMemory.limit = func() (uint64, bool) { return 0, false }
 }
@@ -34,6 +37,8 @@ func HasWindows(e *Endpoint) bool { return trustsWindows(e.Device()) }
 
 func SetAnswerGrace(t testing.TB, d time.Duration) { replace(t, &answerGrace, d) }
 
+func SetMaxRetiredWindows(t testing.TB, n int) { replace(t, &maxRetiredWindows, n) }
+
 func SetShrinkAfter(t testing.TB, d time.Duration) { replace(t, &shrinkAfter, d) }
 
 // SetLockedMemoryLimit makes the test's endpoints believe in a limit.
@@ -42,7 +47,7 @@ func SetLockedMemoryLimit(t testing.TB, bytes uint64) {
 }
 
 // UseRealLockedMemoryLimit is for a process that runs no other test.
-func UseRealLockedMemoryLimit() { lockedMemory.limit = lockedMemoryLimit }
+func UseRealLockedMemoryLimit() { lockedMemory.limit = bridge.LockedMemoryLimit }
 
 // BudgetTaken returns how much memory the process has locked for speed.
 func BudgetTaken() int64 {
@@ -54,6 +59,7 @@ func BudgetTaken() int64 {
 // State is what tests watch of an endpoint's inside.
 type State struct {
 	Requests  uint64 // ever posted to the send queue
+	SendQueue int    // as the device has granted it
 	DataRoom  int    // the requests that transfers may post now
 	Backlog   int    // messages and offers
 	Offers    []sideway.RemoteBuffer
@@ -71,6 +77,7 @@ func StateOf(e *Endpoint) State {
 		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.transmits, Windows: len(e.mem.offerWindows),
 		FrameSize: e.tx.frameSize(), Resizing: e.growth.state != sizeSteady || e.growth.owesAnswer || e.mem.running,
 	}
+	s.SendQueue = e.conn.QP().Capacity().MaxSendWR
 	s.Receives = len(e.live.filter(func(t *task) bool { return t.kind.receives() }))
 	for p := e.in.backlog.Bytes(); len(p) > 0; p = p[recordLen(p):] {
 		s.Backlog++

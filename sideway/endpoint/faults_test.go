@@ -88,6 +88,7 @@ func TestMemoryThatCannotBeRegisteredIsCopied(t *testing.T) {
 }
 
 func TestRegisteredMessagesNeedNoRegistrationAndOneWindow(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	ctx := enginetest.Context(t)
 	cfg, dev := onDevice(t, sidewaytest.Shape{})
 	cfg, q := queued(cfg)
@@ -189,6 +190,7 @@ func TestFailedDeviceEndsEveryOperation(t *testing.T) {
 }
 
 func TestSharedPDKeepsItsMemoryAndNothingOfTheEndpoints(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	pd, err := dev.AllocPD()
 	require.NoError(t, err)
@@ -315,6 +317,7 @@ func TestInlineLimitIsLearnedOnceForADevice(t *testing.T) {
 }
 
 func TestGrantWithAWindowAllocatesNothing(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	cfg, _ := onDevice(t, sidewaytest.Shape{Lenient: true})
 	a, _ := pairOf(t, cfg, cfg)
 	ctx, block := enginetest.Context(t), registered(t, a, []byte{1})
@@ -337,6 +340,7 @@ func TestGrantIsARegistrationWhereThereAreNoWindows(t *testing.T) {
 }
 
 func TestGrantWhoseContextEndsLeavesNoKey(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	synctest.Test(t, func(t *testing.T) {
 		cfg, dev := onDevice(t, sidewaytest.Shape{})
 		a, b := pairOf(t, cfg, cfg)
@@ -366,4 +370,18 @@ func TestRangeAboveTheLongestBindIsRegistered(t *testing.T) {
 	cfg, _ = onDevice(t, sidewaytest.Shape{Profile: sidewaytest.ConnectX})
 	a, _ = pairOf(t, cfg, cfg)
 	require.EqualValues(t, min(2<<30, math.MaxInt), endpoint.SetMaxBind(a, 0))
+}
+
+func TestRetiredWindowsAreBounded(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
+	endpoint.SetMaxRetiredWindows(t, 2)
+	cfg, dev := onDevice(t, sidewaytest.Shape{Limits: sideway.Limits{MaxMW: 4}})
+	a, _ := pairOf(t, cfg, cfg)
+	block := registered(t, a, []byte{1})
+	before := dev.Calls(sidewaytest.RegisterMR)
+	for range 8 * 255 {
+		require.NoError(t, grant(t, a, block, sideway.RemoteRead).Revoke())
+	}
+	require.Equal(t, 8, dev.Calls(sidewaytest.AllocMW))
+	require.Equal(t, before, dev.Calls(sidewaytest.RegisterMR))
 }

@@ -16,11 +16,10 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-const (
-	bindsPerWindow = 255
-	// maxRetiredWindows keeps a revoked key dead for more than a million grants on its connection.
-	maxRetiredWindows = 4096
-)
+const bindsPerWindow = 255
+
+// maxRetiredWindows keeps a revoked key dead for more than a million grants on its connection.
+var maxRetiredWindows = 4096
 
 // Grant is the peer's right to a range of registered memory, until Revoke. It is a small value
 // whose copies stand for the same grant. The zero Grant grants nothing.

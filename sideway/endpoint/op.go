@@ -31,7 +31,7 @@ func (k Kind) String() string {
 func (k Kind) receives() bool { return k == KindRecv || k == KindNotice }
 
 // Memory is what an operation takes its bytes from, or leaves them in. A []byte is copied through
-// the endpoint's own buffers or, above 1 MiB and if locked memory allows, registered for the length
+// the endpoint's own buffers or, above 8 MiB and if locked memory allows, registered for the length
 // of the operation. A Buffer, from Endpoint.Alloc or Endpoint.Register, needs neither in a read or
 // write, or in a message above 32 KiB.
 type Memory interface{ []byte | sideway.Buffer }

@@ -71,7 +71,7 @@ var steps = rapid.Custom(func(t *rapid.T) Step {
 		return Step{Size: rapid.IntRange(0, 4).Draw(t, "ago")}
 	}
 	// The inline limit, half the eager limit, the eager limit, the window, and one request.
-	edges := []int{1, 176, scriptLimit / 2, scriptLimit, scriptLimit, scriptWindow}
+	edges := []int{1, 244, scriptLimit / 2, scriptLimit, scriptLimit, scriptWindow}
 	if enginetest.OnSoft() {
 		edges = append(edges, pastChunk-1)
 	}

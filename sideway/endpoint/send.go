@@ -23,13 +23,13 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-const (
-	// copyLimit is the longest []byte that is always copied. Above it, registering the memory at
-	// both ends costs less than the copies do.
-	copyLimit = 1 << 20
-	// bufferCopyLimit is the same for a Buffer, which needs only a window and one more round trip.
-	bufferCopyLimit = 32 << 10
-)
+// copyLimit is the longest []byte that is always copied. The copies at the two ends overlap with
+// each other and with the wire, while registrations come one after the other, so those pay only
+// for very long messages.
+var copyLimit = 8 << 20
+
+// bufferCopyLimit is the same for a Buffer, which needs only a window and one more round trip.
+const bufferCopyLimit = 32 << 10
 
 // outbox is what waits for room in a frame, and the large messages that wait for an answer.
 type outbox struct {

@@ -251,7 +251,7 @@ func (e *Endpoint) putEnding() {
 	if x.closed && !x.closedSent && e.transmits > 0 {
 		_, x.closedSent = e.putUrgent(recordClosed, 0)
 	}
-	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.transmits > 0 || e.out.control.count > 0 {
+	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.transmits > 0 {
 		return
 	}
 	// The end's own acknowledgement may never come, so it cannot vouch for the last messages.

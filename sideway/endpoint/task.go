@@ -213,10 +213,13 @@ func (e *Endpoint) cancel(t *task, cause error) {
 	}
 }
 
+// maxDetached bounds what a detached send copies to the heap. It is at most copyLimit.
+const maxDetached = 1 << 20
+
 // canDetach reports whether the task can go on without the caller's memory, which the device
 // never sees.
 func (t *task) canDetach() bool {
-	return !t.kind.receives() && t.blocks == nil && t.buffer.MR() == nil && t.size <= copyLimit
+	return !t.kind.receives() && t.blocks == nil && t.buffer.MR() == nil && t.size <= maxDetached
 }
 
 // detach gives a canceled task's memory back to its caller, and returns the caller's error. The

@@ -1,5 +1,0 @@
-//go:build !linux
-
-package endpoint
-
-func mayLockAnyAmount() bool { return false }
