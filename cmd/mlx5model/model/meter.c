@@ -23,21 +23,28 @@ bool metering;
 static double bursts[1 << 16]; /* nanoseconds for each request */
 static size_t burst_count;
 
+/* Each look takes the record's cache line from the program, so the looks are few. */
+static bool record_changed(struct qp *qp)
+{
+	__be32 record;
+
+	for (uint64_t start = now(); now() - start < SAMPLE_INTERVAL;)
+		continue;
+	if (process_read(process_of(&qp->object), qp->records + RECORD_SEND, &record, sizeof(record)) ||
+	    be32toh(record) == qp->send.posted)
+		return false;
+	qp->send.posted = be32toh(record);
+	return true;
+}
+
 /* await_quiet returns when the doorbell record last changed. */
 static uint64_t await_quiet(struct qp *qp)
 {
 	uint64_t changed = now();
 
-	for (uint64_t sampled = changed; sampled - changed < QUIET_TIME;) {
-		uint32_t before = qp->send.posted;
-
-		while (now() - sampled < SAMPLE_INTERVAL)
-			continue;
-		sampled = now();
-		process_read_record(process_of(&qp->object), qp->records + RECORD_SEND, &qp->send.posted);
-		if (qp->send.posted != before)
+	while (now() - changed < QUIET_TIME)
+		if (record_changed(qp))
 			changed = now();
-	}
 	return changed;
 }
 
