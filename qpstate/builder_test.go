@@ -118,12 +118,3 @@ func TestASuccessfulBuildDoesNotAllocate(t *testing.T) {
 	require.Zero(t, testing.AllocsPerRun(10, func() { err = buildBringUp() }))
 	require.NoError(t, err)
 }
-
-func BenchmarkBuildBringUp(b *testing.B) {
-	b.ReportAllocs()
-	for b.Loop() {
-		if err := buildBringUp(); err != nil {
-			b.Fatal(err)
-		}
-	}
-}

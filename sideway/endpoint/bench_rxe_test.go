@@ -20,14 +20,6 @@ func init() {
 		micros := runTool(b, port, result, "fi_pingpong", "-p", "verbs", "-e", "msg", "-d", testbed.Device, "-S", strconv.Itoa(size), "-I", strconv.Itoa(b.N))
 		b.ReportMetric(2*micros*1000, "ns/op")
 	}
-	for _, tool := range []string{"ib_send_bw", "ib_read_bw"} {
-		baselines[tool] = func(b *testing.B, size int) {
-			const port, result, fewest = 18515, `(?m)^ *([0-9]+\.[0-9]+) *$`, 5
-			mebibytes := runTool(b, port, result, tool, "-d", testbed.Device, "-x", strconv.Itoa(testbed.GIDIndex), "-F", "--noPeak",
-				"--output=bandwidth", "-s", strconv.Itoa(size), "-n", strconv.Itoa(max(b.N, fewest)))
-			b.ReportMetric(float64(size)/(mebibytes*(1<<20))*1e9, "ns/op")
-		}
-	}
 }
 
 // runTool runs a tool's server and client, and returns the number in the client's output.

@@ -8,30 +8,26 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
-	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma/rdma/sideway/endpoint"
 )
 
 // The benchmarks run between two processes, as the C tools do.
 
-// depth is how many large messages are posted at once.
-const depth = 16
-
 // baselines are the C tools, in the virtual machine. Each reports the ns/op of its benchmark.
 var baselines = map[string]func(b *testing.B, size int){}
 
-func compare(b *testing.B, params, tool string, size int, ours func(*testing.B)) {
-	b.Run(fmt.Sprintf("size=%d/%simpl=ours", size, params), ours)
+func compare(b *testing.B, tool string, size int, ours func(*testing.B)) {
+	b.Run(fmt.Sprintf("size=%d/impl=ours", size), ours)
 	if run := baselines[tool]; run != nil {
-		b.Run(fmt.Sprintf("size=%d/%simpl=%s", size, params, tool), func(b *testing.B) { run(b, size) })
+		b.Run(fmt.Sprintf("size=%d/impl=%s", size, tool), func(b *testing.B) { run(b, size) })
 	}
 }
 
 // BenchmarkRoundTrip has as its op one message each way, from registered memory.
 func BenchmarkRoundTrip(b *testing.B) {
 	for _, size := range []int{64, 4096, 1 << 20} {
-		compare(b, "", "fi_pingpong", size, func(b *testing.B) {
+		compare(b, "fi_pingpong", size, func(b *testing.B) {
 			c, ctx := startBenchmark(b, "reflect", size), b.Context()
 			buf := registered(b, c.Endpoint, make([]byte, size))
 			ops := []endpoint.Op{endpoint.Send(buf), endpoint.Recv(buf)}
@@ -43,60 +39,6 @@ func BenchmarkRoundTrip(b *testing.B) {
 			})
 		})
 	}
-}
-
-// BenchmarkMessageRate has as its op one message, up to the peer's Recv.
-func BenchmarkMessageRate(b *testing.B) {
-	for _, w := range []struct{ size, senders int }{{64, 1}, {64, 16}, {4096, 16}} {
-		compare(b, fmt.Sprintf("senders=%d/", w.senders), "ib_send_bw", w.size, func(b *testing.B) {
-			c, ctx, p := startBenchmark(b, "sink", w.size), b.Context(), make([]byte, w.size)
-			c.measure(b, w.size, func() error {
-				var g errgroup.Group
-				for first := range w.senders {
-					g.Go(func() (err error) {
-						for i := first; i < b.N && err == nil; i += w.senders {
-							err = c.Send(ctx, p)
-						}
-						return err
-					})
-				}
-				if err := g.Wait(); err != nil {
-					return err
-				}
-				_, err := c.Recv(ctx, nil)
-				return err
-			})
-		})
-	}
-}
-
-// BenchmarkBandwidth has as its op one large message, between registered buffers.
-func BenchmarkBandwidth(b *testing.B) {
-	for _, size := range []int{64 << 10, 1 << 20} {
-		compare(b, "", "ib_read_bw", size, func(b *testing.B) {
-			c := startBenchmark(b, "fetch", size)
-			send := endpoint.Send(registered(b, c.Endpoint, make([]byte, size)))
-			c.measure(b, size, func() error { return pipeline(b.Context(), c.Endpoint, c.queue, send, b.N) })
-		})
-	}
-}
-
-// BenchmarkReadBlocks has as its op one block of a vectored read of up to 1,024.
-func BenchmarkReadBlocks(b *testing.B) {
-	const size, count = 4096, 1024
-	compare(b, "", "ib_read_bw", size, func(b *testing.B) {
-		c := startBenchmark(b, "sink", size)
-		into, blocks := registered(b, c.Endpoint, make([]byte, exportedSize)).MR(), make([]endpoint.Block, count)
-		for i := range blocks {
-			blocks[i] = endpoint.Block{Local: into.Range(i*size%exportedSize, size), Remote: c.exported.Range(i*7*size%exportedSize, size)}
-		}
-		c.measure(b, size, func() (err error) {
-			for left := b.N; left > 0 && err == nil; left -= count {
-				_, err = c.Do(b.Context(), endpoint.ReadBlocks(blocks[:min(left, count)]))
-			}
-			return err
-		})
-	})
 }
 
 // startBenchmark tells a new server the size and number of messages, and waits until it is ready.
@@ -119,23 +61,6 @@ func (c client) measure(b *testing.B, size int, run func() error) {
 	b.StopTimer()
 	require.NoError(b, err)
 	b.ReportMetric(float64(endpoint.StateOf(c.Endpoint).Requests-before)/float64(b.N), "requests/op")
-}
-
-// pipeline runs an operation count times, with depth of them posted.
-func pipeline(ctx context.Context, e *endpoint.Endpoint, q *endpoint.CompletionQueue, op endpoint.Op, count int) error {
-	for i := range count + depth {
-		if i >= depth {
-			if done, err := q.Next(ctx); err != nil || done.Err != nil {
-				return errors.Join(err, done.Err)
-			}
-		}
-		if i < count {
-			if err := e.Post(0, op); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }
 
 func init() {
@@ -170,13 +95,4 @@ func init() {
 		}
 		return err
 	})
-	add("sink", func(ctx context.Context, j job) error {
-		for range j.count {
-			if _, err := j.Do(ctx, j.recv); err != nil {
-				return err
-			}
-		}
-		return j.Send(ctx, nil)
-	})
-	add("fetch", func(ctx context.Context, j job) error { return pipeline(ctx, j.Endpoint, &childQueue, j.recv, j.count) })
 }

@@ -297,29 +297,3 @@ func TestUserWithoutPermissionIsToldSo(t *testing.T) {
 	require.NoError(t, err, "%s", output)
 	require.Contains(t, string(output), "--- PASS")
 }
-
-// BenchmarkConnectionPath times the calls that each connection may make, for comparing among them.
-func BenchmarkConnectionPath(b *testing.B) {
-	open := Opener(testbed.Device)
-	device, err := open(nil)
-	require.NoError(b, err)
-	defer device.Close()
-	closed := func(object driver.Object, err error) error {
-		if err != nil {
-			return err
-		}
-		return object.Close()
-	}
-	for name, call := range map[string]func() error{
-		"open":    func() error { return closed(open(nil)) },
-		"channel": func() error { return closed(device.CreateChannel()) },
-		"pd":      func() error { return closed(device.AllocPD()) },
-		"gids":    func() error { _, err := device.QueryGIDs(1); return err },
-	} {
-		b.Run(name, func(b *testing.B) {
-			for b.Loop() {
-				require.NoError(b, call())
-			}
-		})
-	}
-}
