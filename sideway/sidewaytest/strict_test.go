@@ -2,11 +2,10 @@ package sidewaytest_test
 
 import (
 	"bytes"
-	"runtime"
-	"sync"
 	"testing"
+	"testing/synctest"
+	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/qpstate"
@@ -177,25 +176,6 @@ func TestRightProgramsPass(t *testing.T) {
 			succeed(t, b, 2)
 			require.Equal(t, "two", string(b.MR.Bytes()[:3]))
 		},
-		"receives share a buffer while another goroutine polls": func(t *testing.T, a, b *sidewaytest.End) {
-			const count, size = 100, 8192
-			for i := range count {
-				postRecv(t, b, b.MR.Range(0, size))
-				copy(a.MR.Bytes()[i*size:], bytes.Repeat([]byte{byte(i)}, size))
-			}
-			var sender sync.WaitGroup
-			sender.Go(func() {
-				batch := a.QP.Batch()
-				for i := range count {
-					batch.Send(1, a.MR.Range(i*size, size))
-					assert.NoError(t, batch.Post())
-					runtime.Gosched()
-				}
-			})
-			succeed(t, b, count)
-			sender.Wait()
-			require.Equal(t, bytes.Repeat([]byte{count - 1}, size), b.MR.Bytes()[:size])
-		},
 		"the peer's write answers a write": func(t *testing.T, a, b *sidewaytest.End) {
 			write(t, a, b, "ping")
 			post(t, b, func(batch *sideway.RCBatch) { batch.Write(1, b.MR.Range(0, 4), a.MR.Remote().Range(100, 4)) })
@@ -224,6 +204,22 @@ func TestRightProgramsPass(t *testing.T) {
 			program(t, a, b)
 		})
 	}
+}
+
+func TestAPollDoesNotSpoilAMessageThatIsLandingInTheSameBuffer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		h := newHosts(t)
+		require.NoError(t, h.near.SetSpeed(1, 800))
+		second := bytes.Repeat([]byte{2}, megabyte) // takes 10 ms
+		copy(h.a.MR.Bytes()[100:], second)
+		postRecv(t, h.b, h.b.MR.All())
+		postRecv(t, h.b, h.b.MR.All())
+		send(t, h.a, "first")
+		post(t, h.a, func(batch *sideway.RCBatch) { batch.Send(2, h.a.MR.Range(100, megabyte)) })
+		time.Sleep(5 * time.Millisecond)
+		succeed(t, h.b, 2)
+		require.True(t, bytes.Equal(second, h.b.MR.Bytes()[:megabyte]))
+	})
 }
 
 func TestOnlyAPollFreesASlot(t *testing.T) {
