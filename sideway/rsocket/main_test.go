@@ -124,9 +124,7 @@ func newFaultyPair(t testing.TB, cfg rsocket.Config, shape sidewaytest.Shape) fa
 	p := faultyPair{near: sidewaytest.NewDevice(t, shape), far: sidewaytest.NewDevice(t, shape)}
 	sidewaytest.CheckLeaks(t, p.near.Device)
 	sidewaytest.CheckLeaks(t, p.far.Device)
-	serverCfg := cfg
-	cfg.Device, serverCfg.Device = p.near.Device, p.far.Device
-	p.client, p.server = pairWith(t, cfg, serverCfg)
+	p.client, p.server = sidewaytest.StreamPairOn(t, p.near.Device, p.far.Device, cfg)
 	return p
 }
 
