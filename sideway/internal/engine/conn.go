@@ -220,7 +220,9 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 	watcher.Go(func() {
 		select {
 		case <-c.kick:
-			_ = c.id.Notify() // if this fails, so does the accept
+			woken.Add(-1)
+			defer c.Kick()                  // it was not ours to keep, if Close has made it
+			_ = c.Control(ctx, c.id.Notify) // if this fails, so does the accept
 		case <-returned:
 		}
 	})
@@ -350,6 +352,8 @@ func (c *Conn) stop(early state) {
 	c.Unlock()
 	if started {
 		<-c.done
+	} else {
+		c.refuseKicks()
 	}
 }
 

@@ -76,6 +76,7 @@ func (c *Conn) idError() error {
 
 // finish gets all memory back from the device, and tells the Handler.
 func (c *Conn) finish() {
+	c.refuseKicks()
 	c.Lock()
 	stoppedByItself := errors.Is(c.err, errFlushed)
 	c.Unlock()

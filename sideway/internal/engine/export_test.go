@@ -18,6 +18,8 @@ var (
 	WindowFor       = window
 )
 
+func Woken() int32 { return woken.Load() }
+
 func NextVector(dev *sideway.Device) int { return engineOf(dev).nextVector() }
 
 func (c *Conn) Done() <-chan struct{} { return c.done }

@@ -51,8 +51,15 @@ func (c *Conn) Attend(on bool) {
 func (c *Conn) Kick() {
 	select {
 	case c.kick <- struct{}{}:
+		woken.Add(1)
 	default:
 	}
+}
+
+// refuseKicks fills the channel for good, once nobody is left to receive from it.
+func (c *Conn) refuseKicks() {
+	c.Kick()
+	woken.Add(-1)
 }
 
 // notify is the device's call.
@@ -140,6 +147,7 @@ func (c *Conn) run() {
 	for alive := true; alive; {
 		select {
 		case <-c.kick:
+			woken.Add(-1)
 			c.Lock()
 			// Completions bring posts, and those more completions: arming in between would be wasted.
 			for c.state == running && c.poll() > 0 && c.pollers.Load() == 0 {

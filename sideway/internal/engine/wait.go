@@ -4,9 +4,9 @@ package engine
 // wakes it. It releases the lock between polls, and while it is parked.
 //
 // Polling must not keep a processor from the goroutine that is waited for. So a poller lets other
-// goroutines run every yieldInterval, and after every poll if there are more waiters that could
-// run than processors. Those then take turns in the scheduler's queue, which is what makes many
-// connections fair.
+// goroutines run every yieldInterval, and after every poll while one that the engine has woken is
+// yet to run, or pollers outnumber the processors. They then take turns in the scheduler's queue,
+// which is what makes many connections fair.
 
 import (
 	"runtime"
@@ -29,8 +29,9 @@ const (
 )
 
 var (
-	// runnable counts the waiters of the process that are polling, or have been woken and are yet to run.
-	runnable atomic.Int32
+	// polling counts the process's callers that poll, and woken the goroutines that the engine has
+	// woken and that are yet to run.
+	polling, woken atomic.Int32
 	// processors is GOMAXPROCS, which takes a lock to read.
 	processors atomic.Int32
 
@@ -85,15 +86,15 @@ const (
 // pollFor polls until cond is ready or nothing has come for so long, and at least once.
 func (c *Conn) pollFor(patience time.Duration, cond Condition) pollResult {
 	c.pollers.Add(1)
-	runnable.Add(1)
+	polling.Add(1)
 	defer c.pollers.Add(-1)
-	defer runnable.Add(-1)
+	defer polling.Add(-1)
 	start := clock()
 	yielded, heard := start, start
 	for emptyPolls := 0; emptyPolls < maxPolls; emptyPolls++ {
 		c.Unlock()
 		now := clock()
-		if now-yielded >= yieldInterval || runnable.Load() > processors.Load() {
+		if now-yielded >= yieldInterval || woken.Load() > 0 || polling.Load() > processors.Load() {
 			runtime.Gosched()
 			yielded = now
 		}
@@ -162,7 +163,7 @@ func (c *Conn) Park(cond Condition, cancel <-chan struct{}) bool {
 type waiter struct {
 	cond   Condition
 	asleep atomic.Bool
-	woken  chan struct{} // gets one value for each sleep
+	signal chan struct{} // gets one value for each sleep
 }
 
 // wake reports whether the waiter was asleep. It needs no lock.
@@ -170,8 +171,8 @@ func (w *waiter) wake() bool {
 	if !w.asleep.CompareAndSwap(true, false) {
 		return false
 	}
-	runnable.Add(1)
-	w.woken <- struct{}{}
+	woken.Add(1)
+	w.signal <- struct{}{}
 	return true
 }
 
@@ -183,12 +184,12 @@ func (c *Conn) sleep(cond Condition, cancel <-chan struct{}) {
 	c.armIfNeeded()
 	c.Unlock()
 	select {
-	case <-w.woken:
+	case <-w.signal:
 	case <-cancel:
 		w.wake()
-		<-w.woken
+		<-w.signal
 	}
-	runnable.Add(-1)
+	woken.Add(-1)
 	c.Lock()
 	i := slices.Index(c.parked, w)
 	c.setParked(slices.Delete(c.parked, i, i+1))
@@ -199,7 +200,7 @@ func (c *Conn) sleep(cond Condition, cancel <-chan struct{}) {
 func (c *Conn) newWaiter() *waiter {
 	last := len(c.spare) - 1
 	if last < 0 {
-		return &waiter{woken: make(chan struct{}, 1)}
+		return &waiter{signal: make(chan struct{}, 1)}
 	}
 	w := c.spare[last]
 	c.spare = c.spare[:last]

@@ -117,6 +117,27 @@ func TestPollingGoesOnWhileCompletionsCome(t *testing.T) {
 	})
 }
 
+// A count that drifted would make every poller of the process yield always, or never.
+func TestClosedConnectionsLeaveNobodyCountedAsWoken(t *testing.T) {
+	before := engine.Woken()
+	synctest.Test(t, func(t *testing.T) {
+		p := newOwnPair(t, engine.Config{Polling: engine.PollNever})
+		p.server.locked(func() { p.server.echo = true })
+		p.client.roundTrip(t, nil)
+		require.NoError(t, p.client.Close())
+		p.client.Kick()
+	})
+	synctest.Test(t, func(t *testing.T) {
+		r := newAcceptorRig(t, 0)
+		go r.dialSilently()
+		request := must(openCounter(t.Context(), must(r.listener.Next(t.Context()))))
+		go request.Accept(t.Context(), nil) //nolint:errcheck // Close makes it fail
+		synctest.Wait()
+		require.NoError(t, request.Close())
+	})
+	require.Equal(t, before, engine.Woken())
+}
+
 // trickle is a condition that takes three messages, each of which comes only after most of a spin.
 type trickle struct {
 	pair  ownPair
