@@ -91,6 +91,12 @@ func (e *Endpoint) do(ctx context.Context, op *Op, parts [][]byte) (int, error) 
 	if op.kind == KindSend && e.sendAtOnce(source{op.bytes, parts}, size) {
 		return size, nil
 	}
+	if op.kind == KindRecv && !op.allocates {
+		n, ok := e.recvAtOnce(op.bytes)
+		if ok {
+			return n, nil
+		}
+	}
 	t := e.pool.get(op, parts, size)
 	e.begin(t)
 	if !t.Ready() {

@@ -279,7 +279,7 @@ func (e *Endpoint) match() {
 func (e *Endpoint) matchBacklog() {
 	in := &e.in
 	for in.backlog.Len() > 0 {
-		r := record(in.backlog.Bytes()[:recordLen(in.backlog.Bytes())])
+		r := in.first()
 		if r.typ() == recordOffer && !e.working() {
 			// Its send fails, and no message may be received past a lost one.
 			if e.phase == ended {
@@ -298,10 +298,40 @@ func (e *Endpoint) matchBacklog() {
 				e.claim(t, r.slot())
 			}
 		}
-		in.backlog.Next(len(r))
-		in.consumed += uint64(len(r))
-		e.rx.owed.bytes += len(r)
+		e.consume(r)
 	}
+}
+
+// first returns the oldest record of a backlog that is not empty.
+func (in *inbox) first() record {
+	p := in.backlog.Bytes()
+	return p[:recordLen(p)]
+}
+
+// consume removes the backlog's first record, whose room the peer is then owed.
+func (e *Endpoint) consume(first record) {
+	e.in.backlog.Next(len(first))
+	e.in.consumed += uint64(len(first))
+	e.rx.owed.bytes += len(first)
+}
+
+// recvAtOnce receives an eager message that is there already, if it fits and no other receive is
+// ahead, and reports whether it could. This is the usual receive of a flood, and needs no task.
+func (e *Endpoint) recvAtOnce(p []byte) (n int, ok bool) {
+	in := &e.in
+	if in.backlog.Len() == 0 || in.recvs.head != nil || in.matched.head != nil {
+		return 0, false
+	}
+	r := in.first()
+	if r.typ() != recordMessage || len(r.body()) > len(p) {
+		return 0, false
+	}
+	n = copy(p, r.body())
+	e.consume(r)
+	e.count(KindRecv, n)
+	e.bindings.Recvs.count(nil)
+	e.advance()
+	return n, true
 }
 
 // nextRecv takes the receive whose turn it is, if there is one.
