@@ -57,7 +57,7 @@ test-soft: ## the tests on soft0, with the race detector; needs only Go and gcc
 	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) ./...)
 
 test-profiles: ## the upper layers on soft0, in the shape of each of PROFILES
-	SETUPS='$(addprefix soft0:,$(PROFILES))' go test -count=1 -vet=off -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) \
+	SETUPS='$(addprefix soft0:,$(PROFILES))' go test -count=1 -vet=off -p 4 -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) \
 		./sideway/cm ./sideway/connecter ./sideway/rsocket ./sideway/endpoint
 
 test-model: deps mlx5model ## the tests on the real libmlx5 over the model, with the race detector, on each of MODEL_SETUPS

@@ -218,6 +218,10 @@ func (a *author) translate(before [2]record, want *[2]sight) (p parting) {
 		own := &want[s]
 		if o := firstFailure(own.done[sendQueue]); o != nil {
 			translateSend(o)
+			isRead := slices.ContainsFunc(before[s].sends, func(r request) bool { return r.id == o.ID && r.verb == verbRead })
+			if splitRead.covers(isRead && o.Status == sideway.StatusRemoteAccessError) {
+				own.memory, p = nil, max(p, partAfter)
+			}
 		}
 		if neverSQE.covers(own.state == qpstate.SQE) {
 			own.state, p = qpstate.Err, max(p, partAfter)

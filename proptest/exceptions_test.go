@@ -50,6 +50,7 @@ const (
 	readsAhead
 	revokedMidway
 	lostWithoutTimeout
+	splitRead
 
 	noPause
 	noSendBeforeRTS
@@ -222,6 +223,11 @@ var exceptions = append([]entry{
 		when: "Timeout 0, and a request sent before the peer reached RTR",
 		ours: "Waits for ever", linux: "Is resent once a later one shows the gap",
 		why: "soft0 sends nothing behind a lost request", handling: avoided,
+	},
+	splitRead: {
+		when: "The buffer of a read that runs past the end of its region",
+		ours: "Is untouched", linux: "May hold the part that lay within",
+		why: "On rxe the library splits a read, to notice one that is cut short", handling: allowed,
 	},
 
 	noPause: {
