@@ -12,12 +12,11 @@ import (
 
 // sendAll keeps every send queue full until the round is over and all of it has completed.
 func (v *verbs) sendAll(ctx context.Context, m *meter) (tally, error) {
-	list, signalEvery := int64(v.plan.PostList), v.signalEvery
 	busy, ending, messages := len(v.lanes), false, int64(0)
 	m.start()
 	for i := range v.lanes {
 		v.lanes[i].limit = m.count
-		if err := v.refill(&v.lanes[i], list, signalEvery); err != nil {
+		if err := v.refill(&v.lanes[i]); err != nil {
 			return tally{}, err
 		}
 	}
@@ -50,7 +49,7 @@ func (v *verbs) sendAll(ctx context.Context, m *meter) (tally, error) {
 			messages += ended
 			if l.completed == l.limit {
 				busy--
-			} else if err := v.refill(l, list, signalEvery); err != nil {
+			} else if err := v.refill(l); err != nil {
 				return tally{}, err
 			}
 		}
@@ -64,18 +63,24 @@ func (v *verbs) sendAll(ctx context.Context, m *meter) (tally, error) {
 	return sent, nil
 }
 
-// refill posts lists while they fit. A list's last request is signaled if the next list
-// could not otherwise fit, so a lane with work left always has a completion to come.
-func (v *verbs) refill(l *lane, list, signalEvery int64) error {
+// refill posts lists while they fit. One request in signalEvery is signaled. So is a list's last if
+// the next list could not otherwise fit, so a lane with work left always has a completion to come.
+func (v *verbs) refill(l *lane) error {
+	list := int64(v.plan.PostList)
 	for {
-		n := min(list, l.limit-l.posted)
-		if n == 0 || l.posted+n-l.completed > v.depth {
+		end := min(l.posted+list, l.limit)
+		if end == l.posted || end-l.completed > v.depth {
 			return nil
 		}
-		for ; n > 1; n-- {
-			v.add(l, l.unsignaled+1 == signalEvery)
+		for l.posted < end {
+			// A run ends with the list, or at the next request that is due to be signaled.
+			run := min(end-l.posted, v.signalEvery-l.unsignaled)
+			if run > 1 {
+				v.addUnsignaled(l, run-1)
+			}
+			pending := l.unsignaled + 1
+			v.add(l, pending == v.signalEvery || l.posted+1 == l.limit || pending+list > v.depth)
 		}
-		v.add(l, l.unsignaled+1 == signalEvery || l.posted+1 == l.limit || l.unsignaled+1+list > v.depth)
 		if err := l.sends.Post(); err != nil {
 			return err
 		}

@@ -33,12 +33,9 @@ func (v *verbs) connect(ctx context.Context, address string) (err error) {
 	if remote.Len() != v.mr.Len() {
 		return errors.Errorf("the %s offers %d bytes of memory, where the plan needs %d", v.peer, remote.Len(), v.mr.Len())
 	}
-	for _, slot := range v.slots {
-		offset := slot.Offset()
-		if v.op == Read {
-			offset = v.source.Offset()
-		}
-		v.targets = append(v.targets, remote.Range(offset, v.size))
+	for i, slot := range v.slots {
+		l := &v.lanes[i>>v.shift]
+		l.turns = append(l.turns, v.turnOf(slot, remote))
 	}
 	return nil
 }

@@ -27,7 +27,7 @@ func (v *verbs) serve() error {
 		v.beacon.sent = next(v.beacon.sent)
 		v.source.Bytes()[v.size-1] = v.beacon.sent
 	}
-	v.add(l, v.plan.Test.fetches() || l.unsignaled+1 == min(latencySignal, v.signalEvery))
+	v.add(l, l.unsignaled+1 == min(latencySignal, v.signalEvery) || v.plan.Test.fetches())
 	return l.sends.Post()
 }
 

@@ -38,6 +38,7 @@ type verbs struct {
 	listener *cm.Listener // of a server with Plan.CM
 
 	op          Operation
+	opcode      opcode
 	inline      bool
 	mtu         int
 	header      int  // bytes that the device puts in front of a message
@@ -47,9 +48,8 @@ type verbs struct {
 	signalEvery int64
 	source      sideway.Buffer
 	slots       []sideway.Buffer
-	targets     []sideway.RemoteBuffer // what each slot's request names at the peer
-	filled      []bool                 // the slots that took a receive in this round
-	received    int64                  // in this round
+	filled      []bool // the slots that took a receive in this round
+	received    int64  // in this round
 
 	beacon beacon
 }
@@ -62,6 +62,8 @@ type lane struct {
 	receives *sideway.RecvBatch
 	peer     sideway.Destination // on UD
 	first    int                 // slot
+	tag      uint64              // its part of a request's id
+	turns    []turn              // what its requests name, one after another
 
 	posted, completed, limit int64
 	unsignaled               int64
@@ -69,6 +71,7 @@ type lane struct {
 
 func (v *verbs) open(ctx context.Context) (_ string, err error) {
 	v.op, v.inline, v.depth = v.plan.Test.Operation, v.plan.inlines(v.size), int64(v.plan.TxDepth)
+	v.opcode = v.plan.opcode()
 	v.signalEvery = int64(v.plan.signalEvery(v.size))
 	if v.plan.Transport == qpstate.UD {
 		v.header = ah.GRHLen
@@ -158,7 +161,7 @@ func (v *verbs) openQueues() (err error) {
 		if err != nil {
 			return err
 		}
-		v.lanes = append(v.lanes, lane{qp: qp, first: i << v.shift})
+		v.lanes = append(v.lanes, lane{qp: qp, first: i << v.shift, tag: uint64(i) << countBits})
 	}
 	return nil
 }
@@ -167,55 +170,6 @@ func (v *verbs) slotOf(l *lane, n int64) int { return l.first + int(n&(1<<v.shif
 
 // receive adds a receive, whose id is its slot.
 func (v *verbs) receive(l *lane, slot int) { l.receives.Recv(uint64(slot), v.slots[slot]) }
-
-// A send's id holds its lane, and how many of that lane's requests it completes.
-const countBits = 48
-
-// add puts a lane's next request in its batch.
-func (v *verbs) add(l *lane, signaled bool) {
-	slot, turn := v.slotOf(l, l.posted), uint64(l.posted>>v.shift)
-	l.posted++
-	id := uint64(l.first>>v.shift)<<countBits | uint64(l.posted)&(1<<countBits-1)
-	var request sideway.Request
-	switch {
-	case v.op == Write:
-		request = l.sends.Write(id, v.source, v.targets[slot])
-	case v.op == Send && v.header == 0:
-		request = l.sends.Send(id, v.source)
-	case v.op == Send:
-		request = l.sends.SendTo(id, v.source, l.peer)
-	case v.op == Read:
-		request = l.sends.Read(id, v.slots[slot], v.targets[slot])
-	case v.plan.CompareSwap:
-		request = l.sends.CompareSwap(id, v.oldValue(slot), v.targets[slot], turn, turn+1)
-	default:
-		request = l.sends.FetchAdd(id, v.oldValue(slot), v.targets[slot], 1)
-	}
-	if v.inline {
-		request.Inline()
-	}
-	if l.unsignaled++; signaled {
-		l.unsignaled = 0
-	} else {
-		request.Unsignaled()
-	}
-}
-
-// oldValue returns where an atomic's answer goes. In a bidirectional test the slots are the peer's counters.
-func (v *verbs) oldValue(slot int) sideway.Buffer {
-	if v.plan.Bidirectional {
-		return v.source
-	}
-	return v.slots[slot]
-}
-
-// complete books a send's completion, and returns its lane and how many requests it ends.
-func (v *verbs) complete(id uint64) (*lane, int64) {
-	l := &v.lanes[id>>countBits]
-	ended := int64((id - uint64(l.completed)) & (1<<countBits - 1))
-	l.completed += ended
-	return l, ended
-}
 
 func (v *verbs) prepare(round int) {
 	fill(v.source.Bytes(), round)
