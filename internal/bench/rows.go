@@ -71,6 +71,7 @@ func connectionRows() []row {
 		tcp("rsocket", "streaming, 64 KiB", "Streaming/size=65536", rateAtLeast(1)),
 		tcp("endpoint", "round trip, 64 B", "RoundTrip/size=64", rateAtLeast(1)),
 		tcp("endpoint", "round trip, 64 KiB", "RoundTrip/size=65536", rateAtLeast(2)),
+		tcp("endpoint", "round trip, 1 MiB", "RoundTrip/size=1048576", rateAtLeast(1)),
 	}
 }
 
