@@ -97,8 +97,8 @@ void meter_report(void)
 	if (!metering)
 		return;
 	if (!burst_count) {
-		fprintf(stderr, "mlx5model: nothing was metered: keep %d or more writes or reads in one send queue\n",
-			SMALLEST_BURST);
+		fprintf(stderr, "mlx5model: nothing was metered: keep %d or more writes or reads in one send queue, "
+				"and leave two processors idle\n", SMALLEST_BURST);
 		return;
 	}
 	qsort(bursts, burst_count, sizeof(*bursts), compare);
