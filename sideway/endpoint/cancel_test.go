@@ -43,6 +43,9 @@ func TestCancelBreaksTheConnectionAfterItsBound(t *testing.T) {
 		"write": func(a, b *endpoint.Endpoint) endpoint.Op {
 			return endpoint.Write(registered(t, a, pattern(1, large)), export(t, b, make([]byte, large)))
 		},
+		"write that is posted in part": func(a, b *endpoint.Endpoint) endpoint.Op {
+			return endpoint.Write(registered(t, a, make([]byte, 5<<20)), export(t, b, make([]byte, 5<<20)))
+		},
 		"send": func(a, _ *endpoint.Endpoint) endpoint.Op { return endpoint.Send(registered(t, a, pattern(1, large))) },
 	} {
 		t.Run(name, func(t *testing.T) {

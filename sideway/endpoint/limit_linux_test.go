@@ -23,9 +23,8 @@ const (
 
 // runUnprivileged runs the test again in a process of its own, which root starts as another user.
 func runUnprivileged(t *testing.T) {
-	program, err := os.Executable()
-	require.NoError(t, err)
-	child := exec.Command(program, "-test.v", "-test.run=^"+t.Name()+"$")
+	// That user may not enter the folder in which the program lies.
+	child := exec.Command("/proc/self/exe", "-test.v", "-test.run=^"+t.Name()+"$")
 	child.Env = append(os.Environ(), limitedVariable+"=1", "GORACE=atexit_sleep_ms=0")
 	if os.Getuid() == 0 && testbed.InVM() {
 		child.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: nobody, Gid: nobody}}

@@ -352,8 +352,8 @@ func (e *Endpoint) end(err error) {
 	// The receives that wait are left to match, which gives them what has arrived, or the end.
 	for _, t := range e.live.filter(func(t *task) bool { return t.state < taskFinished && (t.matched || !t.kind.receives()) }) {
 		var cause error
-		// A write's notice may have left while its data was still in flight.
-		if t.state < taskReleasing || t.kind == KindWrite && t.requests > 0 && t.err == nil {
+		// A write that is still in flight has neither succeeded nor been canceled, whatever was decided.
+		if t.state < taskReleasing || t.kind == KindWrite && t.requests > 0 {
 			cause = x.cause()
 		}
 		t.requests = 0
