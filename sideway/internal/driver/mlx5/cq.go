@@ -174,7 +174,9 @@ func (cq *CQ) Resize(entries int) error {
 		return syscall.EINVAL
 	}
 	var moveErr error
-	err := cq.source.SwitchRing(size, func(start unsafe.Pointer) { moveErr = cq.moveTo(cqRing{start, size - 1}) })
+	err := cq.source.SwitchRing(size, func(start unsafe.Pointer) {
+		moveErr = cq.moveTo(cqRing{start, size - 1}, time.Now().Add(resizeTime))
+	})
 	if err != nil {
 		return err
 	}
@@ -183,14 +185,18 @@ func (cq *CQ) Resize(entries int) error {
 
 // moveTo follows the NIC into a new ring. The NIC has ended the former ring with a CQE of its
 // own kind, and numbers on from there. So each waiting CQE moves up by one, over that CQE's place.
-func (cq *CQ) moveTo(next cqRing) error {
+// The deadline ends only the wait for a CQE, never the copying of those that are there.
+func (cq *CQ) moveTo(next cqRing, deadline time.Time) error {
 	former := cq.ring
 	cq.ring = next
-	deadline := time.Now().Add(resizeTime)
-	for n := cq.consumed; time.Now().Before(deadline); {
+	for n := cq.consumed; ; {
+		late := time.Now().After(deadline)
 		e := former.entry(n)
 		t := e.load()
 		if !former.isNew(n, t) {
+			if late {
+				return syscall.EIO
+			}
 			continue
 		}
 		fromDeviceBarrier()
@@ -202,5 +208,4 @@ func (cq *CQ) moveTo(next cqRing) error {
 		n++
 		next.put(n, e)
 	}
-	return syscall.EIO
 }

@@ -8,6 +8,7 @@ import (
 	"math/rand/v2"
 	"syscall"
 	"testing"
+	"time"
 	"unsafe"
 
 	"github.com/stretchr/testify/require"
@@ -217,6 +218,23 @@ func TestPurgeAndResizeKeepTheOtherCompletionsInOrder(t *testing.T) {
 	}
 	require.Equal(t, syscall.EINVAL, cq.Resize(3))
 	require.Len(t, polledIDs(t, cq), 4)
+}
+
+// A process may be stopped or starved for longer than the deadline.
+func TestResizePastItsDeadlineKeepsTheCompletions(t *testing.T) {
+	cq, device := newCQ(t, 8)
+	q := newQueues(t, cq, 1, BlueFlameNever, nil)
+	for id := range uint64(3) {
+		device.complete(cqeSent, 1, q.sendEmpty(t, id))
+	}
+	passed := time.Now().Add(-time.Second)
+	require.NoError(t, device.SwitchRing(16, func(start unsafe.Pointer) {
+		require.NoError(t, cq.moveTo(cqRing{start, 15}, passed))
+	}))
+	require.Equal(t, []uint64{0, 1, 2}, polledIDs(t, cq))
+
+	// This time the NIC never ends the former ring.
+	require.Equal(t, syscall.EIO, cq.moveTo(cqRing{startOf(newRing(8)), 7}, passed))
 }
 
 func TestNumberOfADestroyedQPMayComeBackBeforeItIsRemoved(t *testing.T) {
