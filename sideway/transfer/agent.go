@@ -1,0 +1,147 @@
+package transfer
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"maps"
+	"math"
+	"math/rand/v2"
+	"net"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/endpoint"
+)
+
+// DefaultTimeout is the default of Config.Timeout.
+const DefaultTimeout = 10 * time.Second
+
+// Config describes an agent. The zero value works, and two agents need not agree on anything.
+type Config struct {
+	// Devices are the devices to use, which the agent never closes. Each active port that has an IP
+	// address is one NIC. The default is the device that $SIDEWAY_DEVICE names, or else all that have such a port.
+	Devices []*sideway.Device
+	// Allow decides, by its address, whether a peer's NIC may connect. If nil, all may.
+	Allow func(peer netip.Addr) bool
+	// Timeout is how long a transfer waits for a path that works, and a call for the peer's answer.
+	Timeout time.Duration
+	// AckTimeout is as in endpoint.Config. A path that is cut fails after 8 times this, 2 s by default.
+	AckTimeout qpstate.Timeout
+	// TOS is the type of service of the paths that this agent opens.
+	TOS uint8
+	// Logger hears of NICs that are left out, and of paths that fail or recover. If nil, nothing is logged.
+	Logger *slog.Logger
+}
+
+// id names an agent, a Peer, a link, a region or a notice. It is random, and never zero.
+type id uint64
+
+func newID() id { return id(rand.Uint64N(math.MaxUint64) + 1) }
+
+// Agent is a process's end of its transfers: its NICs, its regions and its peers.
+type Agent struct {
+	cfg     Config
+	id      id
+	nics    []*nic
+	opened  []*sideway.Device // by the agent itself
+	notices chan Notice
+
+	life    context.Context // ends with Close
+	end     context.CancelFunc
+	running sync.WaitGroup // the goroutines that listen and serve
+	closing sync.Once
+
+	mu      sync.Mutex
+	regions map[id]*Region
+	peers   map[*Peer]bool
+	addrs   []netip.AddrPort // one for each NIC, once it listens
+	guests  map[id]*guest
+	taken   map[id]time.Time // the notices that a peer may yet send again
+	// unfenced has, for each other agent, the failed links that it has not confirmed to be closed.
+	// They outlive their Peer, since they can spoil the writes of the next one.
+	unfenced map[id][]id
+}
+
+// NewAgent makes an agent. It can open peers at once, and be opened after Listen.
+func NewAgent(cfg Config) (*Agent, error) {
+	if cfg.Timeout < 0 {
+		return nil, fmt.Errorf("transfer: the timeout of %v is negative; leave it 0 for the default", cfg.Timeout)
+	}
+	cfg.Timeout = cmp.Or(cfg.Timeout, DefaultTimeout)
+	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
+	a := &Agent{
+		cfg: cfg, id: newID(), notices: make(chan Notice, maxNotices),
+		regions: map[id]*Region{}, peers: map[*Peer]bool{}, guests: map[id]*guest{},
+		taken: map[id]time.Time{}, unfenced: map[id][]id{},
+	}
+	a.life, a.end = context.WithCancel(context.Background())
+	if err := a.findNICs(); err != nil {
+		return nil, errors.Join(fmt.Errorf("transfer: %w", err), a.Close())
+	}
+	return a, nil
+}
+
+func (a *Agent) endpointConfig(n *nic) endpoint.Config {
+	return endpoint.Config{
+		PD: n.pd, Source: n.addr.String(), TOS: a.cfg.TOS, AckTimeout: a.cfg.AckTimeout,
+		MaxMessageSize: maxMessage, Linger: new(time.Duration(0)),
+	}
+}
+
+// ifOpen calls f with the lock held, unless Close has begun.
+func (a *Agent) ifOpen(f func()) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.life.Err() != nil {
+		return fmt.Errorf("the agent is closed: %w", net.ErrClosed)
+	}
+	f()
+	return nil
+}
+
+// Close closes the agent's peers, connections and regions. Once it has returned, nobody reaches the
+// memory. A second Close does nothing.
+func (a *Agent) Close() (err error) {
+	a.closing.Do(func() {
+		a.mu.Lock()
+		a.end()
+		peers, regions := slices.Collect(maps.Keys(a.peers)), slices.Collect(maps.Values(a.regions))
+		a.mu.Unlock()
+		for _, p := range peers {
+			err = errors.Join(err, p.Close())
+		}
+		a.running.Wait()
+		for _, r := range regions {
+			err = errors.Join(err, r.Close())
+		}
+		for _, n := range a.nics {
+			err = errors.Join(err, n.pd.Close())
+		}
+		for _, dev := range a.opened {
+			err = errors.Join(err, dev.Close())
+		}
+	})
+	return err
+}
+
+// The pause between two tries at something that has failed doubles, from the first to the last.
+const (
+	firstPause = 10 * time.Millisecond
+	lastPause  = 4 * time.Second
+)
+
+// backOff waits for the pause, or until the context ends, and returns the next pause.
+func backOff(ctx context.Context, pause time.Duration) time.Duration {
+	select {
+	case <-time.After(pause):
+	case <-ctx.Done():
+	}
+	return min(2*pause, lastPause)
+}

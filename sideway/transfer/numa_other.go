@@ -1,0 +1,5 @@
+//go:build !linux
+
+package transfer
+
+func numaNodeOf([]byte) int { return -1 }

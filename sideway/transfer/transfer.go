@@ -1,0 +1,298 @@
+package transfer
+
+// This file is a transfer, as its caller's goroutine takes it through these steps:
+//
+//  1. Check the blocks against this side's regions.
+//  2. Fence: have the peer close the links that have failed with writes in flight, which could
+//     otherwise still land. Look up the peer's regions, unless they are known, and check against those.
+//  3. Move: queue the blocks for schedule.go, and wait until no slice is in flight. If a path has
+//     failed, its slices are back in the queue, and the transfer goes back to step 2.
+//  4. Send the notice, if there is one.
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"slices"
+	"time"
+
+	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/endpoint"
+)
+
+// Block is Len bytes at an offset in one of this agent's regions, and as many in one of the peer's.
+type Block struct {
+	Local        *Region
+	LocalOffset  int
+	Remote       Descriptor
+	RemoteOffset int
+	Len          int
+}
+
+// transfer is a call of Read or Write. It is reused, so that a call allocates nothing.
+type transfer struct {
+	kind    endpoint.Kind
+	locals  map[*Region]bool // which it keeps open
+	remotes map[Descriptor]*remoteRegion
+	groups  []*group
+	stopped chan struct{} // gets a value when step 3 is over
+
+	// These need Peer.mu during step 3.
+	moving   bool
+	inFlight int // slices
+	moved    int // bytes
+	size     int
+	failure  error   // of a path, in the latest step 3
+	unfenced bool    // one of its writes has failed since the last fence
+	wroteOn  []*link // the links that have taken its writes
+}
+
+// Write copies the blocks to the peer, in any order, and returns when all are there. It fails with
+// ErrBadBlock or ErrNoRegion before anything moves, unless the peer closes a region meanwhile.
+// Any other error leaves some of the blocks written.
+//
+// Once Write has returned, the local memory is the caller's again. Unless the error is
+// ErrUndefined, nothing more lands at the peer. So a context that ends waits for the slices in flight.
+func (p *Peer) Write(ctx context.Context, blocks []Block) error {
+	return p.do(ctx, endpoint.KindWrite, blocks, nil)
+}
+
+// Read copies the blocks from the peer, on the terms of Write. It never fails with ErrUndefined.
+func (p *Peer) Read(ctx context.Context, blocks []Block) error {
+	return p.do(ctx, endpoint.KindRead, blocks, nil)
+}
+
+// WriteNotify is Write that then gives the peer's NextNotice up to MaxNoticeSize bytes. The notice
+// arrives once, after all the data. After any error but ErrUnconfirmed it never does.
+func (p *Peer) WriteNotify(ctx context.Context, blocks []Block, data []byte) error {
+	return p.do(ctx, endpoint.KindWrite, blocks, &notice{Data: data})
+}
+
+// ReadNotify is Read with a notice, which tells the peer that it may reuse the memory.
+func (p *Peer) ReadNotify(ctx context.Context, blocks []Block, data []byte) error {
+	return p.do(ctx, endpoint.KindRead, blocks, &notice{Data: data})
+}
+
+func (p *Peer) do(ctx context.Context, kind endpoint.Kind, blocks []Block, n *notice) error {
+	t, err := p.begin(ctx, kind, n)
+	if err == nil {
+		defer p.finish(t)
+		err = p.checkLocal(t, blocks)
+	}
+	if err == nil {
+		err = p.moveAll(ctx, t, blocks)
+	}
+	if err == nil && n != nil {
+		err = p.notify(ctx, t, n)
+	}
+	if err != nil {
+		return fmt.Errorf("transfer: %v with %s: %w", kind, p.address, err)
+	}
+	return nil
+}
+
+func (p *Peer) begin(ctx context.Context, kind endpoint.Kind, n *notice) (*transfer, error) {
+	if n != nil && len(n.Data) > MaxNoticeSize {
+		return nil, fmt.Errorf("%w: a notice of %d bytes, where %d fit; write the rest as a block", endpoint.ErrTooLarge, len(n.Data), MaxNoticeSize)
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.interruption(ctx); err != nil {
+		return nil, err
+	}
+	p.transfers.Add(1)
+	t, ok := p.idle.Get().(*transfer)
+	if !ok {
+		t = &transfer{locals: map[*Region]bool{}, remotes: map[Descriptor]*remoteRegion{}, stopped: make(chan struct{}, 1)}
+	}
+	t.kind = kind
+	return t, nil
+}
+
+func (p *Peer) finish(t *transfer) {
+	for r := range t.locals {
+		r.inUse.RUnlock()
+	}
+	clear(t.locals)
+	clear(t.remotes)
+	*t = transfer{locals: t.locals, remotes: t.remotes, groups: t.groups[:0], wroteOn: t.wroteOn[:0], stopped: t.stopped}
+	p.idle.Put(t)
+	p.transfers.Done()
+}
+
+// interruption returns why a transfer must not go on, or nil.
+func (p *Peer) interruption(ctx context.Context) error {
+	return cmp.Or(ctx.Err(), context.Cause(p.life))
+}
+
+func (p *Peer) checkLocal(t *transfer, blocks []Block) error {
+	for i := range blocks {
+		b := &blocks[i]
+		var err error
+		if i == 0 || b.Local != blocks[i-1].Local || b.Remote != blocks[i-1].Remote {
+			err = p.addRegions(t, b)
+		}
+		switch {
+		case err != nil:
+			return fmt.Errorf("block %d: %w", i, err)
+		case !within(b.LocalOffset, b.Len, b.Local.Len()):
+			return fmt.Errorf("block %d: %w: %d bytes at offset %d lie outside the local region of %d", i, ErrBadBlock, b.Len, b.LocalOffset, b.Local.Len())
+		case !within(b.RemoteOffset, b.Len, b.Remote.length):
+			return fmt.Errorf("block %d: %w: %d bytes at offset %d lie outside the remote region of %d", i, ErrBadBlock, b.Len, b.RemoteOffset, b.Remote.length)
+		}
+		t.size += b.Len
+	}
+	return nil
+}
+
+func within(offset, length, size int) bool {
+	return offset >= 0 && length >= 0 && length <= size-offset
+}
+
+func (p *Peer) addRegions(t *transfer, b *Block) error {
+	switch {
+	case b.Local == nil || b.Local.agent != p.agent:
+		return fmt.Errorf("%w: Local is no region of this agent; get one from its Register", ErrBadBlock)
+	case t.kind == endpoint.KindRead && b.Local.mrs[0].Access()&sideway.LocalWrite == 0:
+		return fmt.Errorf("%w: the local region cannot be read into; register it with sideway.LocalWrite", ErrBadBlock)
+	case b.Remote == Descriptor{}:
+		return fmt.Errorf("%w: Remote is not set", ErrBadBlock)
+	case b.Remote.agent != p.remote:
+		return fmt.Errorf("%w: the descriptor is another agent's; if the peer has restarted, open it again and get its new descriptors", ErrNoRegion)
+	case !t.locals[b.Local] && !b.Local.acquire():
+		return fmt.Errorf("the local region is closed: %w", net.ErrClosed)
+	}
+	t.locals[b.Local], t.remotes[b.Remote] = true, nil
+	return nil
+}
+
+// moveAll takes steps 2 and 3 until all has moved, or nothing has for Config.Timeout.
+func (p *Peer) moveAll(ctx context.Context, t *transfer, blocks []Block) error {
+	lastProgress := time.Now()
+	err := p.prepare(ctx, t, lastProgress)
+	if err == nil {
+		t.split(blocks)
+	}
+	for err == nil {
+		before := t.moved
+		p.move(ctx, t)
+		if t.moved == t.size {
+			return nil
+		}
+		if t.moved > before {
+			lastProgress = time.Now()
+		}
+		err = p.interruption(ctx)
+		if err == nil && time.Since(lastProgress) > p.agent.cfg.Timeout {
+			err = fmt.Errorf("%w: its paths connect but move no data; check their MTU: %s", ErrUnreachable, t.failure.Error())
+		}
+		if err == nil {
+			err = p.prepare(ctx, t, lastProgress)
+		}
+	}
+	if !t.unfenced {
+		return err
+	}
+	lastChance, cancel := context.WithTimeout(context.Background(), p.grace())
+	defer cancel()
+	if p.fence(lastChance) == nil {
+		return err
+	}
+	return doubtful(ctx, ErrUndefined, err)
+}
+
+// grace is how long a transfer that must end still waits for the answer that settles its outcome.
+func (p *Peer) grace() time.Duration { return p.agent.cfg.Timeout / 10 }
+
+// doubtful joins a cause to ErrUndefined or ErrUnconfirmed, and hides that of the context.
+func doubtful(ctx context.Context, outcome, cause error) error {
+	if ctx.Err() != nil {
+		return fmt.Errorf("%w: the peer had not answered after %q", outcome, ctx.Err().Error())
+	}
+	return fmt.Errorf("%w: %w", outcome, cause)
+}
+
+// prepare is step 2. As a rule it finds nothing to ask the peer.
+func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time) error {
+	var unknown []id
+	p.mu.Lock()
+	known, up := p.regions, p.anyUp()
+	for d := range t.remotes {
+		t.remotes[d] = known[d.region]
+		if known[d.region] == nil {
+			unknown = append(unknown, d.region)
+		}
+	}
+	p.mu.Unlock()
+	if !up || len(unknown) > 0 || len(p.unfenced()) > 0 {
+		bounded, cancel := p.bound(ctx, lastProgress)
+		defer cancel()
+		err := p.await(bounded, p.anyUp)
+		if err == nil {
+			err = p.fence(bounded)
+		}
+		if err == nil {
+			err = p.lookUp(bounded, t, unknown, known)
+		}
+		if err != nil {
+			return cmp.Or(ctx.Err(), err)
+		}
+	}
+	t.unfenced = false
+	for d, r := range t.remotes {
+		if err := p.checkRemote(t.kind, d, r); err != nil {
+			return fmt.Errorf("descriptor %v: %w", d, err)
+		}
+	}
+	return nil
+}
+
+func (p *Peer) lookUp(ctx context.Context, t *transfer, names []id, known map[id]*remoteRegion) error {
+	for some := range slices.Chunk(names, maxLookUp) {
+		answer, err := p.call(ctx, request{LookUp: some})
+		if err != nil {
+			return err
+		}
+		p.mu.Lock()
+		for d := range t.remotes {
+			if answer.Regions[d.region] != nil {
+				t.remotes[d], known[d.region] = answer.Regions[d.region], answer.Regions[d.region]
+			}
+		}
+		p.mu.Unlock()
+	}
+	return nil
+}
+
+func (p *Peer) checkRemote(kind endpoint.Kind, d Descriptor, r *remoteRegion) error {
+	switch {
+	case r == nil:
+		return fmt.Errorf("%w: it has closed it, or the descriptor is damaged", ErrNoRegion)
+	case len(r.Buffers) != len(p.nics):
+		return fmt.Errorf("%w: the peer has %d keys for %d NICs", endpoint.ErrProtocol, len(r.Buffers), len(p.nics))
+	case slices.ContainsFunc(r.Buffers, func(b sideway.RemoteBuffer) bool { return b.Len() != d.length }):
+		return fmt.Errorf("%w: the descriptor is damaged, for the region's length is not %d", ErrNoRegion, d.length)
+	case kind == endpoint.KindWrite && !r.Write:
+		return fmt.Errorf("%w: the peer must register the region with sideway.RemoteWrite", ErrBadBlock)
+	case kind == endpoint.KindRead && !r.Read:
+		return fmt.Errorf("%w: the peer must register the region with sideway.RemoteRead", ErrBadBlock)
+	}
+	return nil
+}
+
+// move is step 3.
+func (p *Peer) move(ctx context.Context, t *transfer) {
+	if t.size == 0 {
+		return
+	}
+	p.enqueue(t)
+	select {
+	case <-t.stopped:
+		return
+	case <-ctx.Done():
+	case <-p.life.Done():
+	}
+	p.cancel(t)
+	<-t.stopped
+}
