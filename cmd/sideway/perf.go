@@ -31,7 +31,7 @@ func (a *app) perf() *cobra.Command {
 		Short: "Measure bandwidth and latency, like perftest",
 		Long: `Measure bandwidth or latency. TEST is one of
 
-  send_bw   write_bw   read_bw   atomic_bw   stream_bw   endpoint_bw
+  send_bw   write_bw   read_bw   atomic_bw   stream_bw   endpoint_bw   transfer_bw
   send_lat  write_lat  read_lat  atomic_lat  stream_lat  endpoint_lat
 
 Without HOST it is the server, and takes the test's settings from its client.
@@ -94,6 +94,7 @@ func (p *perfCommand) run(ctx context.Context) (err error) {
 		return err
 	}
 	defer side.Device.Close()
+	side.AllDevices = p.device == ""
 	if bound, err := netip.ParseAddrPort(p.withPort(p.bind)); err == nil && !bound.Addr().IsUnspecified() {
 		side.Address = bound.Addr()
 	}

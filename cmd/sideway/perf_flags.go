@@ -116,6 +116,8 @@ func (f *perfFlags) check() error {
 		return errors.New("the count (-n) must be at least 1")
 	case f.set.Changed("atomic-type") && f.plan.Test.Operation != perf.Atomic:
 		return errors.Errorf("-A does not apply to %v", f.plan.Test)
+	case f.plan.Test.Operation == perf.Transfer && slices.ContainsFunc([]string{"ib-port", "gid-index", "ipv6"}, f.set.Changed):
+		return errors.Errorf("-i, -x and --ipv6 do not apply to %v, which uses every active port", f.plan.Test)
 	case f.set.Changed("tx-depth") && f.plan.Test.Operation == perf.Stream:
 		return errors.Errorf("-t does not apply to %v", f.plan.Test)
 	}

@@ -48,6 +48,11 @@ func (p *perfCommand) watch(side *perf.Side, r *perfReport) {
 		}
 		run.Results = append(run.Results, result)
 		printCells(p.text(), run.cells(result, p.gbits), false)
+		for _, share := range result.Shares {
+			if share.Error != "" {
+				p.notef("the path from %s to %s is down: %s", share.Device, share.RemoteDevice, share.Error)
+			}
+		}
 	}
 	side.Progress = func(now perf.Progress) {
 		if elapsed := now.Elapsed.Round(time.Second); int(elapsed.Seconds())%progressEvery == 2 {
@@ -57,6 +62,9 @@ func (p *perfCommand) watch(side *perf.Side, r *perfReport) {
 }
 
 func (r *perfRun) title(device string, first perf.Result) string {
+	if len(first.Shares) > 1 {
+		device = fmt.Sprint(len(first.Shares), " pairs of NICs")
+	}
 	parts := []string{fmt.Sprintf("%v on %s", r.Test, device)}
 	if r.Test.Verbs() {
 		parts = append(parts, r.Transport.String(), fmt.Sprint("MTU ", first.MTU))

@@ -9,6 +9,7 @@ var (
 	verbsOnModel   = suite{"sideway/internal/rig/mlx5bench", model}
 	compareOnModel = suite{"sideway/internal/rig/compare", model}
 	compareOnSoft  = suite{"sideway/internal/rig/compare", soft}
+	transferOnSoft = suite{"sideway/transfer", soft}
 	streamOnRXE    = suite{"sideway/rsocket", rxe}
 	endpointOnRXE  = suite{"sideway/endpoint", rxe}
 	cmOnRXE        = suite{"sideway/cm", rxe}
@@ -17,7 +18,7 @@ var (
 
 // allRows is the one table of the project's benchmarks and targets.
 func allRows() []row {
-	return slices.Concat(directRows(), providerRows(), connectionRows(), softRoCERows())
+	return slices.Concat(directRows(), providerRows(), connectionRows(), transferRows(), softRoCERows())
 }
 
 func directRows() []row {
@@ -72,6 +73,18 @@ func connectionRows() []row {
 		tcp("endpoint", "round trip, 64 B", "RoundTrip/size=64", rateAtLeast(1)),
 		tcp("endpoint", "round trip, 64 KiB", "RoundTrip/size=65536", rateAtLeast(2)),
 		tcp("endpoint", "round trip, 1 MiB", "RoundTrip/size=1048576", rateAtLeast(1)),
+	}
+}
+
+// The ports' speeds are limited, so 3.15 times one port is 90% of three and a half.
+func transferRows() []row {
+	ports := func(text, name string, g goal) row {
+		p := pair{ours: benchmark{"Paths/" + name, "4x"}, baseline: benchmark{"Paths/one", "1x"}}
+		return row{"transfer: " + text, "one port", g, transferOnSoft, []pair{p}}
+	}
+	return []row{
+		ports("four ports", "four", rateAtLeast(3.6)),
+		ports("four ports, one half as fast", "uneven", rateAtLeast(3.15)),
 	}
 }
 

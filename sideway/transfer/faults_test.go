@@ -138,6 +138,18 @@ func TestCanceledWriteToASilentPeerIsUndefinedAndAReadIsNot(t *testing.T) {
 	require.ErrorIs(t, read(), context.Canceled)
 }
 
+func TestPathThatTakesLongerThanTheTimeoutToFailIsSurvived(t *testing.T) {
+	r := newSoftRig(t, 2, 100, 300*time.Millisecond)
+	r.writeAll(t, 1)
+	require.NoError(t, r.local.Prefer(r.nearDevs[0].Name()))
+	release := r.nearDevs[0].Hold()
+	time.AfterFunc(350*time.Millisecond, func() {
+		r.nearDevs[0].SetSilent(true)
+		release()
+	})
+	r.writeAll(t, 2)
+}
+
 func TestNoticeWhoseAnswerIsLostArrivesOnce(t *testing.T) {
 	r := newSoftRig(t, 2, 1, 0)
 	release := r.farDevs[0].Hold()

@@ -305,8 +305,7 @@ func (p *Peer) sliceFailed(s *slice, err error) {
 // retire counts a slice that has ended, or puts it back in its group.
 func (p *Peer) retire(s *slice, err error, now time.Time) {
 	g, t, path := s.group, s.group.transfer, s.path
-	s.group = nil
-	p.free = append(p.free, s)
+	defer p.release(s)
 	t.inFlight--
 	if err != nil {
 		path.meter.inFlight -= s.size
@@ -330,4 +329,12 @@ func (p *Peer) retire(s *slice, err error, now time.Time) {
 		}
 	}
 	t.stopIfOver()
+}
+
+// release frees a slice, which must not keep its regions' memory from the garbage collector.
+func (p *Peer) release(s *slice) {
+	s.group = nil
+	clear(s.pieces)
+	clear(s.blocks)
+	p.free = append(p.free, s)
 }

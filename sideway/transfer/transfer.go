@@ -174,13 +174,13 @@ func (p *Peer) moveAll(ctx context.Context, t *transfer, blocks []Block) error {
 	if err == nil {
 		t.split(blocks)
 	}
-	for err == nil {
+	for round := 0; err == nil; round++ {
 		before := t.moved
 		p.move(ctx, t)
 		if t.moved == t.size {
 			return nil
 		}
-		if t.moved > before {
+		if t.moved > before || round == 0 { // a path may take longer than the timeout to fail
 			lastProgress = time.Now()
 		}
 		err = p.interruption(ctx)

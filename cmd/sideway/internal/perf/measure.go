@@ -32,6 +32,8 @@ type Result struct {
 	Inline bool `json:"inline"`
 	// Path is this side's data path: "provider", "direct" or "software".
 	Path string `json:"path"`
+	// Shares are those of the paths of transfer_bw.
+	Shares []Share `json:"shares,omitempty"`
 }
 
 var pathNames = map[sideway.DataPath]string{sideway.ProviderPath: "provider", sideway.DirectPath: "direct", sideway.SoftwarePath: "software"}
@@ -298,6 +300,8 @@ func (s *session) workload(size int) workload {
 	switch s.plan.Test.Operation {
 	case Stream:
 		return &piped{session: s, size: size, pipe: &streamPipe{device: s.Device}}
+	case Transfer:
+		return newTransfers(s, size)
 	case Endpoint:
 		return &piped{session: s, size: size, pipe: newEndpointPipe(s, size)}
 	}

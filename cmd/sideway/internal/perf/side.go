@@ -26,6 +26,8 @@ const (
 // Side is one end of a test, with the settings that are its own. Only Device is required.
 type Side struct {
 	Device *sideway.Device
+	// AllDevices gives transfer_bw the default devices of package transfer in place of a real Device.
+	AllDevices bool
 	// Options give the port, GID, MTU and timers. The plan gives the rest.
 	Options sideway.ConnectOptions
 	// Events sleeps until each completion, instead of polling.

@@ -9,7 +9,7 @@ import (
 // Operation is what a test times.
 type Operation string
 
-// The operations: four verbs, and the two layers above them.
+// The operations: four verbs, and the layers above them.
 const (
 	Send     Operation = "send"
 	Write    Operation = "write"
@@ -17,6 +17,7 @@ const (
 	Atomic   Operation = "atomic"
 	Stream   Operation = "stream"
 	Endpoint Operation = "endpoint"
+	Transfer Operation = "transfer"
 )
 
 // Test is an operation and what is measured of it.
@@ -30,7 +31,7 @@ func Tests() (all []Test) {
 	for _, op := range []Operation{Send, Write, Read, Atomic, Stream, Endpoint} {
 		all = append(all, Test{op, false}, Test{op, true})
 	}
-	return all
+	return append(all, Test{Operation: Transfer})
 }
 
 var testSpellings = strings.NewReplacer("_", "", "-", "", " ", "", "bandwidth", "bw", "latency", "lat", "rsocket", "stream")
@@ -65,7 +66,9 @@ func (t *Test) UnmarshalText(text []byte) (err error) {
 }
 
 // Verbs reports whether the test works on queue pairs of its own.
-func (t Test) Verbs() bool { return t.Operation != Stream && t.Operation != Endpoint }
+func (t Test) Verbs() bool {
+	return t.Operation != Stream && t.Operation != Endpoint && t.Operation != Transfer
+}
 
 // fetches reports whether each request brings its own answer back.
 func (t Test) fetches() bool { return t.Operation == Read || t.Operation == Atomic }

@@ -21,6 +21,7 @@ import (
 	"github.com/rdma/rdma/sideway/connecter"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/rsocket"
+	"github.com/rdma/rdma/sideway/transfer"
 )
 
 const (
@@ -29,7 +30,10 @@ const (
 )
 
 // ports are the addresses of a server.
-type ports struct{ Stream, Endpoint, Verbs string }
+type ports struct {
+	Stream, Endpoint, Verbs, Transfer string
+	Region                            transfer.Descriptor
+}
 
 // serve echoes on every layer until stop is called. Its errors show at the clients.
 func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
@@ -84,7 +88,8 @@ func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
 			}
 		})
 	})
-	return ports{streams.Addr().String(), endpoints.Addr().String(), verbs.Addr().String()}, stop, nil
+	transfers, region, err := serveTransfers(ctx, dev, &running)
+	return ports{streams.Addr().String(), endpoints.Addr().String(), verbs.Addr().String(), transfers, region}, stop, err
 }
 
 func echoStream(conn *rsocket.Conn) {

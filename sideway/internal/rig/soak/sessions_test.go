@@ -24,7 +24,7 @@ import (
 // bytes came back right. The context may end its connecting, and nothing later.
 type session func(dialing context.Context, dev *sideway.Device, to ports, random *rand.Rand) (int, error)
 
-var sessions = map[string]session{"stream": streamSession, "endpoint": endpointSession, "verbs": verbsSession}
+var sessions = map[string]session{"stream": streamSession, "endpoint": endpointSession, "verbs": verbsSession, "transfer": transferSession}
 
 // largest is the most that one transfer moves.
 const largest = 256 << 10
