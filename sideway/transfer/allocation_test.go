@@ -12,7 +12,6 @@ import (
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-// Under the race detector a sync.Pool drops some of what it is given.
 func TestTransferAllocatesNothing(t *testing.T) {
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Lenient: true})
 	cfg := Config{Devices: []*sideway.Device{dev.Device, dev.Device}}

@@ -41,7 +41,6 @@ type Peer struct {
 	transfers sync.WaitGroup
 	stopPaths context.CancelFunc
 	running   sync.WaitGroup
-	idle      sync.Pool // of *transfer
 
 	mu      sync.Mutex
 	changed chan struct{} // closed and replaced when a path's state changes
@@ -49,6 +48,7 @@ type Peer struct {
 	// which was under way goes into the old one.
 	regions map[id]*remoteRegion
 	forget  []id // notices that the peer has confirmed
+	idle    []*transfer
 	scheduler
 }
 

@@ -102,10 +102,11 @@ func (p *Peer) begin(ctx context.Context, kind endpoint.Kind, n *notice) (*trans
 		return nil, err
 	}
 	p.transfers.Add(1)
-	t, ok := p.idle.Get().(*transfer)
-	if !ok {
-		t = &transfer{locals: map[*Region]bool{}, remotes: map[Descriptor]*remoteRegion{}, stopped: make(chan struct{}, 1)}
+	if len(p.idle) == 0 {
+		p.idle = append(p.idle, &transfer{locals: map[*Region]bool{}, remotes: map[Descriptor]*remoteRegion{}, stopped: make(chan struct{}, 1)})
 	}
+	t := p.idle[len(p.idle)-1]
+	p.idle = p.idle[:len(p.idle)-1]
 	t.kind = kind
 	return t, nil
 }
@@ -114,10 +115,16 @@ func (p *Peer) finish(t *transfer) {
 	for r := range t.locals {
 		r.inUse.RUnlock()
 	}
+	for _, g := range t.groups {
+		clear(g.pieces)
+	}
+	clear(t.wroteOn)
 	clear(t.locals)
 	clear(t.remotes)
 	*t = transfer{locals: t.locals, remotes: t.remotes, groups: t.groups[:0], wroteOn: t.wroteOn[:0], stopped: t.stopped}
-	p.idle.Put(t)
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.idle = append(p.idle, t)
 	p.transfers.Done()
 }
 

@@ -132,6 +132,8 @@ func (s spoiled) verify(ctx context.Context, sent tally) error {
 	switch w := s.workload.(type) {
 	case *verbs:
 		w.slots[0].Bytes()[1]++
+	case *transfers:
+		w.region.Bytes()[w.place(2)+1]++
 	case *piped:
 		if w.in != nil {
 			w.in[1]++
