@@ -4,6 +4,9 @@ package transfer
 
 import (
 	"bytes"
+	"fmt"
+	"slices"
+	"sync/atomic"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -26,29 +29,32 @@ func TestLinkIsCutAndRestoredInMidTransfer(t *testing.T) {
 		t.Cleanup(func() { require.NoError(t, dev.Close()) })
 		return Config{Devices: []*sideway.Device{sidewaytest.Open(t), dev}, AckTimeout: 14}
 	}
-	r := newRig(t, side(link.A), side(link.B), 2<<20)
+	r := newRig(t, side(link.A), side(link.B), 1<<20)
 	require.NoError(t, r.local.Prefer(link.A.Device))
-	fill(r.local.Bytes(), 1)
-	var blocks []Block
-	// The transfer must outlast the time that it takes to cut the link. Only its end writes the last region.
-	repeats := 4
-	if testbed.OnModel() {
-		repeats = 100
-	}
-	for range repeats {
-		blocks = append(blocks, r.all()...)
-	}
-	last := register(t, r.far, 2<<20, readWrite)
-	blocks = append(blocks, Block{Local: r.local, Remote: last.Descriptor(), Len: last.Len()})
-	written := start(func() error { return r.peer.WriteNotify(t.Context(), blocks, []byte("done")) })
+	// One transfer follows another, however long it takes to cut the link.
+	var stop atomic.Bool
+	defer stop.Store(true)
+	written := start(func() error {
+		for seed := byte(0); !stop.Load(); seed++ {
+			fill(r.local.Bytes(), seed)
+			if err := r.peer.WriteNotify(t.Context(), r.all(), []byte{seed}); err != nil {
+				return err
+			}
+			notices := r.notices()
+			if !r.same() || !slices.Equal(notices, []string{string([]byte{seed})}) {
+				return fmt.Errorf("transfer %d has left wrong data, or the notices %q", seed, notices)
+			}
+		}
+		return nil
+	})
 	eventually(t, func() bool { return r.moved() > 0 })
 	link.SetLoss(100)
+	eventually(t, func() bool { return r.peer.Stats()[1].Failures > 0 })
 	eventually(t, func() bool { return r.peer.Stats()[0].BytesWritten > 0 })
 	link.SetLoss(0)
+	stop.Store(true)
 	require.NoError(t, written())
 	require.Positive(t, link.Dropped())
-	require.True(t, r.same() && bytes.Equal(r.local.Bytes(), last.Bytes()))
-	require.Equal(t, []string{"done"}, r.notices())
 
 	r.awaitAllUp(t)
 	before := r.peer.Stats()[1].BytesWritten

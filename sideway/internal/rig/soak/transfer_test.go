@@ -9,6 +9,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/transfer"
 )
@@ -34,9 +35,14 @@ func newAgent(dev *sideway.Device) (*transfer.Agent, error) {
 	return transfer.NewAgent(transfer.Config{Devices: []*sideway.Device{dev, dev}, AckTimeout: ackTimeout, Timeout: transferTimeout()})
 }
 
-// transferTimeout keeps a short soak from waiting long for a server that was killed. In a long one
-// it outlasts the connection manager's repeats under loss.
-func transferTimeout() time.Duration { return min(*duration*2, time.Minute) }
+// transferTimeout keeps a short soak from waiting long for a server that was killed. In a long one,
+// and on the kernel, it outlasts the connection manager's repeats under loss.
+func transferTimeout() time.Duration {
+	if testbed.InVM() || *duration > time.Minute {
+		return 30 * time.Second
+	}
+	return 5 * time.Second
+}
 
 func serveTransfers(ctx context.Context, dev *sideway.Device, running *sync.WaitGroup) (address string, _ transfer.Descriptor, err error) {
 	agent, err := newAgent(dev)
