@@ -102,10 +102,12 @@ func TestPeerHasClosedAFailedPathBeforeTheSuccess(t *testing.T) {
 }
 
 func TestUnreachablePeerLeavesTheRangeUndefinedUntilItConfirms(t *testing.T) {
-	r := newSoftRig(t, 1, 1<<20, 400*time.Millisecond)
+	r := newSoftRig(t, 2, 1<<20, 400*time.Millisecond)
+	require.NoError(t, r.local.Prefer(r.nearDevs[0].Name()))
 	r.writeAll(t, 1)
 	failed := r.guestOn(0)
 	r.nearDevs[0].SetSilent(true)
+	require.NoError(t, r.nearDevs[1].SetLink(1, false))
 	err := r.peer.WriteNotify(t.Context(), r.all(), nil)
 	require.ErrorIs(t, err, ErrUndefined)
 	require.ErrorIs(t, err, ErrUnreachable)
@@ -114,8 +116,9 @@ func TestUnreachablePeerLeavesTheRangeUndefinedUntilItConfirms(t *testing.T) {
 	require.NoError(t, r.peer.Close())
 	require.NoError(t, failed.ep.Err())
 
-	r.nearDevs[0].SetSilent(false)
-	r.open(t)
+	require.NoError(t, r.nearDevs[1].SetLink(1, true))
+	r.peer, err = r.near.Open(t.Context(), r.far.Addrs()[1].String())
+	require.NoError(t, err)
 	r.writeAll(t, 2)
 	require.Error(t, failed.ep.Err(), "the old Peer's path could still spoil this write")
 	require.Empty(t, r.notices())
@@ -156,8 +159,11 @@ func TestNoticeWhoseAnswerIsLostArrivesOnce(t *testing.T) {
 	notified := start(func() error { return r.peer.WriteNotify(t.Context(), nil, []byte("once")) })
 	_, err := r.far.NextNotice(t.Context())
 	require.NoError(t, err)
-	r.guestOn(0).fail(errFenced)
+	r.farDevs[0].SetSilent(true)
 	release()
+	r.peer.mu.Lock()
+	r.peer.paths[0].link.fail(errFenced) // sooner than the keepalive would
+	r.peer.mu.Unlock()
 	require.NoError(t, notified())
 	require.Empty(t, r.notices())
 }

@@ -75,6 +75,7 @@ func TestWrongBlockIsRefusedBeforeAnythingMoves(t *testing.T) {
 	remote := r.remote.Descriptor()
 	longer, closedLocal, closedRemote := remote, register(t, r.near, 100, sideway.LocalWrite), register(t, r.far, 100, readWrite)
 	longer.length++
+	fill(r.local.Bytes(), 9)
 	// The peer's keys are known here by the time that it closes the region.
 	require.NoError(t, r.peer.Write(t.Context(), []Block{{Local: r.local, Remote: closedRemote.Descriptor()}}))
 	require.NoError(t, closedRemote.Close())
@@ -107,7 +108,7 @@ func TestWrongBlockIsRefusedBeforeAnythingMoves(t *testing.T) {
 		require.ErrorIs(t, do(t.Context(), append(r.all(), c.block), nil), c.want, name)
 	}
 	require.ErrorIs(t, r.peer.WriteNotify(t.Context(), r.all(), make([]byte, MaxNoticeSize+1)), endpoint.ErrTooLarge)
-	require.Zero(t, r.moved())
+	require.Equal(t, make([]byte, 100), r.remote.Bytes())
 	require.Empty(t, r.notices())
 	for _, s := range r.peer.Stats() {
 		require.Zero(t, s.Failures)
