@@ -28,6 +28,9 @@ type Config struct {
 	// Devices are the devices to use, which the agent never closes. Each active port that has an IP
 	// address is one NIC. The default is the device that $SIDEWAY_DEVICE names, or else all that have such a port.
 	Devices []*sideway.Device
+	// Address chooses the IP address of a port that has several. If it is nil, or returns the zero
+	// value, the choice is that of cm.PortAddr. An error leaves the port out.
+	Address func(dev *sideway.Device, port uint8) (netip.Addr, error)
 	// Allow decides, by its address, whether a peer's NIC may connect. If nil, all may.
 	Allow func(peer netip.Addr) bool
 	// Timeout is how long a transfer waits for a path that works, and a call for the peer's answer.

@@ -4,12 +4,14 @@ import (
 	"bytes"
 	"context"
 	"math/rand/v2"
+	"net/netip"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -35,6 +37,9 @@ func twice(t *testing.T) Config {
 }
 
 func newAgent(t testing.TB, cfg Config) *Agent {
+	if testbed.OnModel() { // no interface lists the addresses of its InfiniBand ports
+		cfg.Address = func(dev *sideway.Device, _ uint8) (netip.Addr, error) { return testbed.Host(dev) }
+	}
 	a, err := NewAgent(cfg)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, a.Close()) })

@@ -111,7 +111,13 @@ func (a *Agent) addPort(dev *sideway.Device, number uint8) error {
 	case len(a.nics) == maxNICs:
 		return fmt.Errorf("an agent has at most %d NICs; choose them in Config.Devices", maxNICs)
 	}
-	addr, err := cm.PortAddr(dev, number)
+	var addr netip.Addr
+	if a.cfg.Address != nil {
+		addr, err = a.cfg.Address(dev, number)
+	}
+	if err == nil && !addr.IsValid() {
+		addr, err = cm.PortAddr(dev, number)
+	}
 	if err != nil {
 		return err
 	}

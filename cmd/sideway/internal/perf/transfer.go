@@ -47,7 +47,7 @@ func newTransfers(s *session, size int) *transfers {
 }
 
 func (t *transfers) open(context.Context) (_ string, err error) {
-	cfg := transfer.Config{Timeout: t.Timeout}
+	cfg := transfer.Config{Timeout: t.Timeout, Address: t.addressOf}
 	if !t.AllDevices || t.soft() {
 		cfg.Devices = []*sideway.Device{t.Device}
 	}
@@ -74,6 +74,14 @@ func (t *transfers) open(context.Context) (_ string, err error) {
 	}
 	offer, err := json.Marshal(transferOffer{t.agent.Addrs(), t.region.Descriptor()})
 	return string(offer), errors.WithStack(err)
+}
+
+// addressOf gives the side's own port the address that the other tests would use.
+func (t *transfers) addressOf(dev *sideway.Device, port uint8) (netip.Addr, error) {
+	if dev.Name() != t.Device.Name() || port != t.port.Num {
+		return netip.Addr{}, nil
+	}
+	return t.localAddr(netip.Addr{})
 }
 
 func (t *transfers) connect(ctx context.Context, address string) error {

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"net/netip"
 	"sync"
 	"time"
 
@@ -32,7 +33,11 @@ func takeLane(region transfer.Descriptor) (offset int) {
 
 // newAgent has two paths, through the one device.
 func newAgent(dev *sideway.Device) (*transfer.Agent, error) {
-	return transfer.NewAgent(transfer.Config{Devices: []*sideway.Device{dev, dev}, AckTimeout: ackTimeout, Timeout: transferTimeout()})
+	cfg := transfer.Config{Devices: []*sideway.Device{dev, dev}, AckTimeout: ackTimeout, Timeout: transferTimeout()}
+	if testbed.OnModel() { // no interface lists the addresses of its InfiniBand ports
+		cfg.Address = func(dev *sideway.Device, _ uint8) (netip.Addr, error) { return testbed.Host(dev) }
+	}
+	return transfer.NewAgent(cfg)
 }
 
 // transferTimeout keeps a short soak from waiting long for a server that was killed. In a long one,
