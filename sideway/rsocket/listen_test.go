@@ -12,6 +12,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/sideway/cm"
@@ -156,11 +157,15 @@ func TestDialerThatSawNoErrorIsAccepted(t *testing.T) {
 		for {
 			conn, err := l.Accept()
 			if err != nil {
+				t.Logf("Accept: %v", err)
 				return err
 			}
 			got, err := io.ReadAll(conn)
-			if err == nil && string(got) == "hello" {
+			if string(got) == "hello" {
 				arrived.Add(1)
+			}
+			if err != nil {
+				t.Logf("%q and then %v", got, err) // a handshake that gives way may take the farewell with it
 			}
 			_ = conn.Close() // the dialer's Close is what counts
 		}
@@ -176,7 +181,9 @@ func TestDialerThatSawNoErrorIsAccepted(t *testing.T) {
 	}
 	dialers.Wait()
 	require.Positive(t, delivered.Load())
-	require.Eventually(t, func() bool { return arrived.Load() >= delivered.Load() }, 10*time.Second, tick)
+	if !assert.Eventually(t, func() bool { return arrived.Load() >= delivered.Load() }, patience, tick) {
+		t.Logf("%d of %d arrived; %+v", arrived.Load(), delivered.Load(), l.Stats())
+	}
 	require.NoError(t, l.Close())
 	require.ErrorIs(t, served(), net.ErrClosed)
 }

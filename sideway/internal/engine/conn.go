@@ -221,8 +221,8 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 		select {
 		case <-c.kick:
 			woken.Add(-1)
-			defer c.Kick()                  // it was not ours to keep, if Close has made it
-			_ = c.Control(ctx, c.id.Notify) // if this fails, so does the accept
+			defer c.Kick()    // it was not ours to keep, if Close has made it
+			_ = c.id.Notify() // at once, lest the handshake be cut short; if this fails, so does the accept
 		case <-returned:
 		}
 	})

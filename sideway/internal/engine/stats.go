@@ -120,7 +120,7 @@ func (c *Conn) findPath() path {
 	p.mtu = attrs.PathMTU
 	table, _ := c.Device().QueryGIDs(c.Port()) // without it, the GID stays zero
 	for _, entry := range table {
-		if entry.Index == int(attrs.AddressVector.SourceGIDIndex) {
+		if entry.Index == attrs.AddressVector.SourceGIDIndex {
 			p.gid = entry.GID
 		}
 	}

@@ -13,7 +13,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/driver/soft"
+	"github.com/rdma/rdma/sideway/internal/driver/soft" //nolint:depguard // only tests import this package
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
