@@ -81,4 +81,3 @@ func TestHugePagesCarryData(t *testing.T) {
 		require.Zero(t, b.mr.Bytes()[0])
 	}
 }
-

@@ -49,4 +49,3 @@ func TestRawPointersAreTheLibrarysObjects(t *testing.T) {
 		require.Equal(t, must(a.pd.Device().Raw()), *(*unsafe.Pointer)(raw))
 	}
 }
-

@@ -21,9 +21,12 @@ import (
 // patience bounds every wait. Emulation on a busy host is slow.
 const patience = 2 * time.Minute
 
-// Device is the first device, Interface the network interface under it, and Addr its IP address.
-// GIDIndex is the slot of the GID to use, on Device and on both ends of a Link.
-var Device, Interface, Addr, GIDIndex = firstDevice()
+// These describe the first device.
+var (
+	// Interface is the network interface under Device, and Addr its IP address. GIDIndex is the slot
+	// of the GID to use, on Device and on both ends of a Link.
+	Device, Interface, Addr, GIDIndex = firstDevice() //nolint:revive // one call gives all four
+)
 
 func firstDevice() (name, netdev string, addr netip.Addr, gidIndex int) {
 	if IWARP() {
