@@ -10,6 +10,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/netlink.h>
+#include <linux/futex.h>
 #include <linux/userfaultfd.h>
 #include <poll.h>
 #include <pthread.h>
@@ -44,8 +45,35 @@ static struct node {
 	dev_t device;
 } nodes[MAX_DESCRIPTORS];
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* one call at a time */
 static int model = -1;
+
+/*
+ * Threads call the model one at a time, in the order in which they came. With a plain mutex, a
+ * thread that makes call after call would keep another waiting, which no kernel does.
+ */
+static _Atomic uint32_t next_ticket, ticket_served;
+
+/* The kernel wakes only the waiters whose bit this is. */
+static uint32_t bit_of(uint32_t ticket)
+{
+	return 1u << ticket % 32;
+}
+
+static void await_turn(void)
+{
+	uint32_t ticket = next_ticket++;
+
+	for (uint32_t served = ticket_served; served != ticket; served = ticket_served)
+		syscall(SYS_futex, &ticket_served, FUTEX_WAIT_BITSET_PRIVATE, served, NULL, NULL, bit_of(ticket));
+}
+
+static void end_turn(void)
+{
+	uint32_t served = ++ticket_served;
+
+	if (served != next_ticket)
+		syscall(SYS_futex, &ticket_served, FUTEX_WAKE_BITSET_PRIVATE, INT32_MAX, NULL, NULL, bit_of(served));
+}
 
 static long fail(long negated_errno)
 {
@@ -148,11 +176,11 @@ static long call(struct request *request, struct reply *reply, int *received)
 	for (;;) {
 		*reply = (struct reply){ 0 };
 		*received = -1;
-		pthread_mutex_lock(&lock);
+		await_turn();
 		result = model < 0 ? connect_to_model() : 0;
 		if (result == 0)
 			result = exchange(request, to_send, reply, received);
-		pthread_mutex_unlock(&lock);
+		end_turn();
 
 		if (reply->need == NEED_DESCRIPTOR) {
 			to_send = reply->descriptor;
@@ -187,7 +215,7 @@ static long command(struct request *request)
 /* A child has its own memory, so it needs its own connection. */
 static void after_fork(void)
 {
-	pthread_mutex_init(&lock, NULL);
+	next_ticket = ticket_served = 0;
 	if (model >= 0)
 		close(model);
 	model = -1;
