@@ -13,7 +13,7 @@ type claim struct {
 	cq  *CQ
 	srq *SRQ // set for the receives of an SRQ, which count once however many QPs share them
 	depth
-	splitsReads bool // each request may be posted in two parts
+	splitReads int // the depth of a send queue whose requests may each be posted in two parts
 }
 
 // claims add up how many completions the QPs of a CQ can produce.
@@ -39,9 +39,7 @@ func (c *claims) add(cl claim, sign int) {
 	}
 	c.total.asked += sign * cl.asked
 	c.total.granted += sign * cl.granted
-	if cl.splitsReads {
-		c.splitReads += sign * cl.granted
-	}
+	c.splitReads += sign * cl.splitReads
 }
 
 // reserve takes room in the CQs for all the claims, or for none. A CQ must hold what
@@ -94,7 +92,7 @@ func (cq *CQ) fitClaims() error {
 
 // fitSplitReads grows the device's queue, where it would not hold a flush of both parts of each read.
 func (cq *CQ) fitSplitReads() error {
-	if cq.claims.splitReads == 0 || cq.deviceSizeFor(cq.claims.total.granted) <= cq.entries+cq.hidden {
+	if cq.deviceSizeFor(cq.entries) <= cq.entries+cq.hidden {
 		return nil
 	}
 	return cq.resizeLocked(cq.entries)
@@ -105,7 +103,7 @@ func (cq *CQ) deviceSizeFor(entries int) int {
 	if cq.claims.splitReads == 0 {
 		return entries
 	}
-	return min(entries+cq.claims.splitReads, cq.dev.attrs.Limits.MaxCQEntries)
+	return min(entries+min(cq.claims.splitReads, entries), cq.dev.attrs.Limits.MaxCQEntries)
 }
 
 var resizeHints = hints{syscall.EINVAL: "more completions than that may be waiting in it; poll them first"}

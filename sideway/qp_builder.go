@@ -222,15 +222,18 @@ func (b QPBuilder) check() problems {
 }
 
 func (b QPBuilder) claims(granted qpstate.Capacity) []claim {
-	if b.allowOverrun {
-		return nil
+	send := claim{cq: b.sendCQ}
+	if splitsReads(&b.pd.dev.quirks, b.transport) {
+		send.splitReads = granted.MaxSendWR
 	}
+	if b.allowOverrun {
+		return []claim{send}
+	}
+	send.depth = depth{b.capacity.MaxSendWR, granted.MaxSendWR}
 	recv := claim{cq: b.recvCQ, depth: depth{b.capacity.MaxRecvWR, granted.MaxRecvWR}}
 	if b.srq != nil {
 		recv.srq, recv.depth = b.srq, b.srq.depth
 	}
-	send := claim{cq: b.sendCQ, depth: depth{b.capacity.MaxSendWR, granted.MaxSendWR}}
-	send.splitsReads = splitsReads(&b.pd.dev.quirks, b.transport)
 	return []claim{send, recv}
 }
 

@@ -403,3 +403,22 @@ func TestReadOfAnyShapeHasOneCompletion(t *testing.T) {
 		}
 	})
 }
+
+func TestFlushOfReadsFitsACQThatTheCallerHasSized(t *testing.T) {
+	const reads = 15
+	s := setup{
+		cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Entries(reads) },
+		qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.AllowCQOverrun(true) },
+	}
+	a, b := s.pair(t)
+	a.mustPost(func(s *sideway.Batch) {
+		s.Send(0, sideway.Buffer{}) // it waits for a receive, and holds the reads up
+		for id := range uint64(reads - 1) {
+			s.Read(id+1, a.mr.Range(0, 5000), b.mr.Remote())
+		}
+	})
+	require.NoError(t, a.qp.Modify(to(qpstate.Err)))
+	for id := range uint64(reads) {
+		a.ended(a.sendCQ, id, sideway.StatusFlushed)
+	}
+}
