@@ -314,8 +314,7 @@ func (c *Conn) Refuse(why error) error {
 }
 
 // Close ends the connection, waits for Handler.Ended, and frees the QP, the CQ and a PD of the
-// connection's own, with all that was made on it. In the caller's PD, windows that are bound
-// through the QP must be closed first. The lock must not be held.
+// connection's own, with all that was made on it. The lock must not be held.
 func (c *Conn) Close() error { return c.close(unused, func() error { return nil }) }
 
 // close leaves a connection that is still setting up in the state early.

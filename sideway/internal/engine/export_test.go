@@ -37,3 +37,9 @@ func (c *Conn) IgnoreNotifications() (restore func()) {
 	c.pollers.Add(1)
 	return func() { c.pollers.Add(-1) }
 }
+
+// PoseAsAttendedAndUnarmed makes a caller that leaves arm the CQ, and poll it once more.
+func (c *Conn) PoseAsAttendedAndUnarmed() {
+	c.attended = true
+	c.armed.Store(false)
+}

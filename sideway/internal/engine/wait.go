@@ -68,10 +68,14 @@ func (c *Conn) Spin(cond Condition) bool {
 		result = c.pollFor(pollTime, cond)
 		c.backoff.record(result != inVain)
 	}
-	if result == ready {
-		c.callerLeaves()
-	}
-	return result == ready
+	return result == ready && c.leaveIfReady(cond)
+}
+
+// leaveIfReady ends a wait, and reports whether cond is ready then. Leaving may poll once more,
+// which can make cond true, or false again, so no earlier look at it counts.
+func (c *Conn) leaveIfReady(cond Condition) bool {
+	c.callerLeaves()
+	return cond.Ready()
 }
 
 // pollResult says why polling has stopped.
@@ -141,11 +145,10 @@ func (b *backoff) record(succeeded bool) {
 
 // Park is the second half of Wait.
 func (c *Conn) Park(cond Condition, cancel <-chan struct{}) bool {
-	defer c.callerLeaves()
-	for !cond.Ready() {
+	for !cond.Ready() || !c.leaveIfReady(cond) {
 		select {
 		case <-cancel:
-			return false
+			return c.leaveIfReady(cond)
 		default:
 		}
 		if c.cfg.Polling == PollAlways && c.state == running {

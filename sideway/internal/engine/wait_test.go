@@ -230,3 +230,44 @@ func TestWaitersTakeTurnsWhenTheyOutnumberTheProcessors(t *testing.T) {
 		})
 	}
 }
+
+// lateMessage is a condition that a message turns round. That message comes just after the first look.
+type lateMessage struct {
+	ownPair
+	readyBefore bool
+	looked      bool
+}
+
+func (m *lateMessage) Ready() bool {
+	ready := m.readyBefore == (m.client.received == 0)
+	if !m.looked {
+		m.looked = true
+		m.server.locked(m.server.send)
+		m.client.PoseAsAttendedAndUnarmed()
+	}
+	return ready
+}
+
+func TestWaitTellsHowItsLastPollHasLeftTheCondition(t *testing.T) {
+	canceled := make(chan struct{})
+	close(canceled)
+	park := func(m *lateMessage) bool { return m.client.Park(m, canceled) }
+	spin := func(m *lateMessage) bool { return m.client.Spin(m) }
+	for name, row := range map[string]struct {
+		wait        func(*lateMessage) bool
+		readyBefore bool
+	}{
+		"Park, and it comes true": {park, false},
+		"Park, and it is undone":  {park, true},
+		"Spin, and it is undone":  {spin, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			m := &lateMessage{ownPair: newOwnPair(t, engine.Config{}), readyBefore: row.readyBefore}
+			m.client.locked(func() {
+				ready := row.wait(m)
+				require.Equal(t, 1, m.client.received)
+				require.Equal(t, !row.readyBefore, ready)
+			})
+		})
+	}
+}
