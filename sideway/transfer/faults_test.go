@@ -153,6 +153,27 @@ func TestPathThatTakesLongerThanTheTimeoutToFailIsSurvived(t *testing.T) {
 	r.writeAll(t, 2)
 }
 
+// A NIC may give a closed region's key to the next one, so no slice may carry it after Close.
+func TestClosingARegionStopsATransferBeforeItsKeysDie(t *testing.T) {
+	r := newSoftRig(t, 1, (window+1)*maxSlice, 0)
+	require.NoError(t, r.peer.Write(t.Context(), []Block{r.block(0, 0, 0)}))
+	release := r.nearDevs[0].Hold()
+	written := start(func() error { return r.peer.Write(t.Context(), r.all()) })
+	eventually(t, func() bool { return r.peer.Stats()[0].InFlight > 0 })
+	posted := r.peer.Stats()[0].InFlight
+	closed := start(r.remote.Close)
+	eventually(t, func() bool {
+		r.peer.mu.Lock()
+		defer r.peer.mu.Unlock()
+		return len(r.peer.regions) == 0
+	})
+	release()
+	require.NoError(t, closed())
+	require.ErrorIs(t, written(), ErrNoRegion)
+	require.EqualValues(t, posted, r.moved())
+	require.Zero(t, r.peer.Stats()[0].Failures)
+}
+
 func TestNoticeWhoseAnswerIsLostArrivesOnce(t *testing.T) {
 	r := newSoftRig(t, 2, 1, 0)
 	release := r.farDevs[0].Hold()

@@ -43,12 +43,13 @@ type Peer struct {
 	running   sync.WaitGroup
 
 	mu      sync.Mutex
-	changed chan struct{} // closed and replaced when a path's state changes
+	changed chan struct{} // closed and replaced when a path's state changes, or a revoked transfer has drained
 	// regions has the look-ups that still hold. It is replaced, never cleared, so that a reply
 	// which was under way goes into the old one.
 	regions map[id]*remoteRegion
 	forget  []id // notices that the peer has confirmed
 	idle    []*transfer
+	active  map[*transfer]bool // those that may hold keys
 	scheduler
 }
 
@@ -89,7 +90,7 @@ type PathStats struct {
 // NICs. Every NIC of both sides gets a path. Open succeeds if any of them works, and the rest are
 // tried again in the background.
 func (a *Agent) Open(ctx context.Context, address string) (*Peer, error) {
-	p := &Peer{agent: a, address: address, id: newID(), changed: make(chan struct{}), regions: map[id]*remoteRegion{}}
+	p := &Peer{agent: a, address: address, id: newID(), changed: make(chan struct{}), regions: map[id]*remoteRegion{}, active: map[*transfer]bool{}}
 	p.life, p.end = context.WithCancelCause(context.Background())
 	if err := p.open(ctx); err != nil {
 		return nil, errors.Join(fmt.Errorf("transfer: open %s: %w", address, err), p.Close())
@@ -250,17 +251,41 @@ func (p *Peer) setState(path *path, l *link, err error) {
 	if errors.Is(err, ErrRestarted) && !p.anyUp() {
 		p.end(err)
 	}
-	close(p.changed)
-	p.changed = make(chan struct{})
+	p.announce()
 	p.dispatch()
 }
 
-// answer takes the peer's only request, which is to revoke a region.
-func (p *Peer) answer(*request) reply {
+// announce wakes the callers of await. It needs the lock.
+func (p *Peer) announce() {
+	close(p.changed)
+	p.changed = make(chan struct{})
+}
+
+// answer takes the peer's only request, which is to revoke a region. It replies once no slice
+// carries the region's keys, since a NIC may give the same keys to the next region.
+func (p *Peer) answer(r *request) reply {
 	p.mu.Lock()
-	defer p.mu.Unlock()
 	p.regions = map[id]*remoteRegion{}
+	for t := range p.active {
+		for d := range t.remotes {
+			t.revoked = t.revoked || d.region == r.Revoke
+		}
+		if t.revoked && t.moving {
+			p.halt(t, ErrNoRegion)
+		}
+	}
+	p.mu.Unlock()
+	_ = p.await(context.Background(), p.revokedHaveDrained) // every slice ends, so this cannot fail
 	return reply{}
+}
+
+func (p *Peer) revokedHaveDrained() bool {
+	for t := range p.active {
+		if t.revoked && t.inFlight > 0 {
+			return false
+		}
+	}
+	return true
 }
 
 func (path *path) isUp() bool { return path.link != nil && path.link.life.Err() == nil }

@@ -140,6 +140,10 @@ func (p *Peer) enqueue(t *transfer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	t.failure, t.moving = nil, true
+	if t.revoked {
+		p.halt(t, ErrNoRegion)
+		return
+	}
 	for _, g := range t.groups {
 		if g.left > 0 {
 			p.queue = append(p.queue, g)
@@ -307,6 +311,9 @@ func (p *Peer) retire(s *slice, err error, now time.Time) {
 	g, t, path := s.group, s.group.transfer, s.path
 	defer p.release(s)
 	t.inFlight--
+	if t.revoked && t.inFlight == 0 {
+		p.announce()
+	}
 	if err != nil {
 		path.meter.inFlight -= s.size
 		for _, piece := range s.pieces {

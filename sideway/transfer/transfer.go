@@ -45,6 +45,7 @@ type transfer struct {
 	size     int
 	failure  error   // of a path, in the latest step 3
 	unfenced bool    // one of its writes has failed since the last fence
+	revoked  bool    // the peer is closing one of its regions, whose keys it may have; this always needs Peer.mu
 	wroteOn  []*link // the links that have taken its writes
 }
 
@@ -112,6 +113,9 @@ func (p *Peer) begin(ctx context.Context, kind endpoint.Kind, n *notice) (*trans
 }
 
 func (p *Peer) finish(t *transfer) {
+	p.mu.Lock()
+	delete(p.active, t)
+	p.mu.Unlock()
 	for r := range t.locals {
 		r.inUse.RUnlock()
 	}
@@ -224,6 +228,7 @@ func doubtful(ctx context.Context, outcome, cause error) error {
 func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time) error {
 	var unknown []id
 	p.mu.Lock()
+	p.active[t], t.revoked = true, false
 	known, up := p.regions, p.anyUp()
 	for d := range t.remotes {
 		t.remotes[d] = known[d.region]
