@@ -38,14 +38,50 @@ func sizeIsFixed(fd int) bool {
 	return err == nil && seals&unix.F_SEAL_SHRINK != 0
 }
 
-// usable reports whether both ends of memory are mapped, and writable if asked. The
+// usable reports whether memory is mapped, and writable if asked. The
 // kernel's devices refuse what is not, where this one would crash on first use.
 func usable(memory []byte, write bool) bool {
 	advice := unix.MADV_POPULATE_READ
 	if write {
 		advice = unix.MADV_POPULATE_WRITE
 	}
-	return !canPopulate() || populate(&memory[0], advice) && populate(&memory[len(memory)-1], advice)
+	if canPopulate() && (!populate(&memory[0], advice) || !populate(&memory[len(memory)-1], advice)) {
+		return false
+	}
+	return len(memory) <= os.Getpagesize() || !hasHole(rangeOf(memory), write)
+}
+
+// mappingQuery is the start of the kernel's struct procmap_query.
+type mappingQuery struct {
+	size, rights, addr uint64
+	start, end         uint64 // of the mapping that holds addr
+}
+
+const (
+	procmapQuery    = 0xc0686611 // the ioctl PROCMAP_QUERY
+	mappingReadable = 1
+	mappingWritable = 2
+)
+
+// hasHole reports whether a part of the range lacks the rights. It asks once for each mapping, and
+// touches no page, so its cost does not grow with the size. Before Linux 6.11 it finds nothing.
+func hasHole(r addressRange, write bool) bool {
+	maps, err := unix.Open("/proc/self/maps", unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return false
+	}
+	defer unix.Close(maps)
+	query := mappingQuery{size: uint64(unsafe.Sizeof(mappingQuery{})), rights: mappingReadable}
+	if write {
+		query.rights |= mappingWritable
+	}
+	for query.addr = uint64(r.start); query.addr < uint64(r.end); query.addr = query.end {
+		_, _, errno := unix.Syscall(unix.SYS_IOCTL, uintptr(maps), procmapQuery, uintptr(unsafe.Pointer(&query)))
+		if errno != 0 {
+			return errno == unix.ENOENT
+		}
+	}
+	return false
 }
 
 // canPopulate is false before Linux 5.14.

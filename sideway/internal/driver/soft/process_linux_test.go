@@ -219,6 +219,37 @@ func TestMemoryThatCannotBeWrittenIsRefused(t *testing.T) {
 	require.Equal(t, syscall.EFAULT, err)
 }
 
+func TestMemoryWithAHoleIsRefused(t *testing.T) {
+	major, minor := 0, 0
+	_, err := fmt.Sscanf(string(must(os.ReadFile("/proc/sys/kernel/osrelease"))), "%d.%d", &major, &minor)
+	require.NoError(t, err)
+	if major < 6 || major == 6 && minor < 11 {
+		t.Skip("the kernel is older than 6.11, and cannot be asked")
+	}
+	p, _ := shaped(t, Shape{})
+	page := os.Getpagesize()
+	memory := must(unix.Mmap(-1, 0, 3*page, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANON))
+	defer unmapMemory(memory)
+	for _, c := range []struct {
+		protection int
+		access     qpstate.Access
+		want       error
+	}{
+		{unix.PROT_NONE, qpstate.RemoteRead, syscall.EFAULT},
+		{unix.PROT_READ, qpstate.RemoteRead, nil},
+		{unix.PROT_READ, qpstate.LocalWrite, syscall.EFAULT},
+		{unix.PROT_READ | unix.PROT_WRITE, qpstate.LocalWrite, nil},
+	} {
+		require.NoError(t, unix.Mprotect(memory[page:2*page], c.protection))
+		// This is the shortest range that has a page between its ends.
+		mr, err := p.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&memory[page-1]), Len: page + 2, Access: c.access})
+		if err == nil {
+			require.NoError(t, mr.Close())
+		}
+		require.Equal(t, c.want, err)
+	}
+}
+
 func TestCMDoesNotCallAnotherUser(t *testing.T) {
 	if os.Geteuid() != 0 {
 		t.Skip("only root can become another user")
