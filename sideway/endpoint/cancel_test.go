@@ -6,6 +6,7 @@ import (
 	"context"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -108,41 +109,43 @@ func TestCanceledReadGivesNoNotice(t *testing.T) {
 
 func TestCanceledSharedReceiveThatIsStuckBreaksOnlyItsConnection(t *testing.T) {
 	for _, posts := range []bool{true, false} {
-		cfg, _ := onDevice(t, sidewaytest.Shape{})
-		far, dev := onDevice(t, sidewaytest.Shape{})
-		cfg, _ = queued(cfg)
-		q := new(endpoint.CompletionQueue)
-		shared := endpoint.NewSharedReceiver(q)
-		far.Bindings.Shared, far.CancelTimeout = shared, 20*time.Millisecond
-		a, b := pairOf(t, cfg, far)
-		other, _ := pairOf(t, cfg, far)
-		gone, itsPeer := pairOf(t, cfg, far)
-		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
-		await(t, b, hasOffer)
-		for _, e := range []*endpoint.Endpoint{gone, other} {
-			require.NoError(t, e.Send(t.Context(), []byte(e.LocalAddr().String())))
-		}
-		require.NoError(t, itsPeer.Close(), "which drops its message")
+		synctest.Test(t, func(t *testing.T) {
+			cfg, _ := onDevice(t, sidewaytest.Shape{})
+			far, dev := onDevice(t, sidewaytest.Shape{})
+			cfg, _ = queued(cfg)
+			q := new(endpoint.CompletionQueue)
+			shared := endpoint.NewSharedReceiver(q)
+			far.Bindings.Shared, far.CancelTimeout = shared, 20*time.Millisecond
+			a, b := pairOf(t, cfg, far)
+			other, _ := pairOf(t, cfg, far)
+			gone, itsPeer := pairOf(t, cfg, far)
+			require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
+			await(t, b, hasOffer)
+			for _, e := range []*endpoint.Endpoint{gone, other} {
+				require.NoError(t, e.Send(t.Context(), []byte(e.LocalAddr().String())))
+			}
+			require.NoError(t, itsPeer.Close(), "which drops its message")
 
-		release, recv := dev.Hold(), endpoint.Recv(registered(t, b, make([]byte, pulled)))
-		var done endpoint.Completion
-		if posts {
-			require.NoError(t, shared.Post(1, recv))
-			require.True(t, shared.Cancel(1))
-			done = next(t, q)
-		} else {
-			ctx, cancel := context.WithCancel(t.Context())
-			received := start(func() (err error) { _, done.Endpoint, err = shared.Do(ctx, recv); return err })
-			await(t, b, hasReceive)
-			cancel()
-			done.Err = <-received
-		}
-		release()
-		require.ErrorIs(t, done.Err, syscall.ECONNABORTED)
-		require.Same(t, b, done.Endpoint)
-		got := make([]byte, 64)
-		n, _, err := shared.Recv(enginetest.Context(t), got)
-		require.NoError(t, err)
-		require.Equal(t, other.LocalAddr().String(), string(got[:n]))
+			release, recv := dev.Hold(), endpoint.Recv(registered(t, b, make([]byte, pulled)))
+			var done endpoint.Completion
+			if posts {
+				require.NoError(t, shared.Post(1, recv))
+				require.True(t, shared.Cancel(1))
+				done = next(t, q)
+			} else {
+				ctx, cancel := context.WithCancel(t.Context())
+				received := start(func() (err error) { _, done.Endpoint, err = shared.Do(ctx, recv); return err })
+				await(t, b, hasReceive)
+				cancel()
+				done.Err = <-received
+			}
+			release()
+			require.ErrorIs(t, done.Err, syscall.ECONNABORTED)
+			require.Same(t, b, done.Endpoint)
+			got := make([]byte, 64)
+			n, _, err := shared.Recv(enginetest.Context(t), got)
+			require.NoError(t, err)
+			require.Equal(t, other.LocalAddr().String(), string(got[:n]))
+		})
 	}
 }

@@ -67,7 +67,8 @@ type Config struct {
 	// resets the connection at once.
 	Linger *time.Duration
 	// CancelTimeout is how long a canceled operation waits for the device or the peer to give
-	// its memory back, before it breaks the connection. It is 5 s by default.
+	// its memory back, before it breaks the connection. It is 5 s by default. A peer that holds a
+	// receive of a SharedReceiver, and sends none of its message, gets once to twice as long.
 	CancelTimeout time.Duration
 	// KeepAlive is on by default.
 	KeepAlive KeepAlive

@@ -3,10 +3,13 @@ package endpoint_test
 import (
 	"bytes"
 	"context"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
@@ -68,6 +71,34 @@ func TestWrongFramesEndTheirConnectionOnly(t *testing.T) {
 	require.NoError(t, bystander.Send(ctx, nil))
 	_, err = itsPeer.Recv(ctx, nil)
 	require.NoError(t, err)
+}
+
+// A process that is stopped looks like this on a NIC, which goes on answering for it.
+func TestPeerThatWithholdsItsMessageGivesUpTheSharedReceive(t *testing.T) {
+	const pushed, held = 0, 1
+	for _, mode := range []byte{pushed, held} {
+		ctx, shared := enginetest.Context(t), endpoint.NewSharedReceiver(nil)
+		l := listen(t, endpoint.Config{
+			Bindings: endpoint.Bindings{Shared: shared}, CancelTimeout: 10 * time.Millisecond, KeepAlive: endpoint.KeepAlive{Disable: true},
+		})
+		accepted := acceptOne(ctx, l)
+		id, err := cm.Config{}.Dial(ctx, l.Addr().String(), cm.Params{}.PrivateData(endpoint.GoodHello))
+		require.NoError(t, err)
+		e := closeLater(t, <-accepted)
+		frame := []byte{endpoint.ProtocolVersion, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 22, 0, mode}
+		frame, err = sideway.NewRemoteBuffer(0, 2000, 0).AppendBinary(frame)
+		require.NoError(t, err)
+		mr, err := id.QP().PD().RegisterMR(frame, 0)
+		require.NoError(t, err)
+		batch := id.QP().Batch()
+		batch.Send(0, mr.All())
+		require.NoError(t, batch.Post())
+
+		_, from, err := shared.Recv(ctx, make([]byte, 2000))
+		require.ErrorIs(t, err, syscall.ECONNABORTED)
+		require.Same(t, e, from)
+		require.NoError(t, id.Close())
+	}
 }
 
 func TestListenerRefusesOtherProtocolsAndTellsItsVersion(t *testing.T) {

@@ -28,6 +28,7 @@ type inbox struct {
 	recvs       taskList
 	noticeRecvs taskList
 	matched     taskList // receives that have their message, in its order
+	watch       senderWatch
 }
 
 // offerState is the state of a slot for the peer's offers.
@@ -383,6 +384,9 @@ func (e *Endpoint) claim(t *task, slot int) {
 	o.state, o.recv = slotClaimed, t
 	t.slot, t.remote = slot, o.from
 	e.inTurn(t).fit(o.from.Len())
+	if t.shared != nil {
+		e.watchSender()
+	}
 	if t.allocates {
 		t.bytes = make([]byte, t.size)
 	}

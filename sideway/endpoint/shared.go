@@ -12,6 +12,7 @@ import (
 
 // SharedReceiver is one queue of receives for the messages of many endpoints, which take turns.
 // Each keeps its own credits and its own PD, so one peer can neither starve nor reach the others.
+// One that stops in the middle of a large message loses its connection after Config.CancelTimeout.
 // A Buffer that is not of its message's PD is treated like a []byte.
 //
 // An endpoint's end concerns only a receive that its message had begun to fill; an EventQueue

@@ -348,6 +348,9 @@ func (e *Endpoint) end(err error) {
 	if e.growth.timer != nil {
 		e.growth.timer.Stop()
 	}
+	if e.in.watch.timer != nil {
+		e.in.watch.timer.Stop()
+	}
 	e.failMatched(x.cause())
 	// The receives that wait are left to match, which gives them what has arrived, or the end.
 	for _, t := range e.live.filter(func(t *task) bool { return t.state < taskFinished && (t.matched || !t.kind.receives()) }) {
