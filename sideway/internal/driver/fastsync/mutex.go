@@ -28,6 +28,10 @@ const (
 	spinningTries = 64
 	yieldingTries = spinningTries + 256
 	sleepTime     = 20 * time.Microsecond
+	// stillClockTries replaces yieldingTries where the clock stands still, as it does under
+	// testing/synctest. A sleep there never ends while a goroutine waits for a mutex that our
+	// caller holds, so these tries outlast a holder whose thread has lost its processor.
+	stillClockTries = 1 << 21
 )
 
 // TryLock takes the lock if it is free and nobody waits for it. Unlike Lock it is always inlined.
@@ -42,9 +46,12 @@ func (m *Mutex) Lock() {
 	}
 	m.line.Lock()
 	m.watched.Add(1)
+	var firstYield time.Time
 	for tries := 0; !m.takeIfFree(); tries++ {
 		switch {
-		case tries > yieldingTries:
+		case tries == spinningTries:
+			firstYield = time.Now()
+		case tries > yieldingTries && time.Since(firstYield) > 0, tries > stillClockTries:
 			// Under testing/synctest the clock stands still while a goroutine waits for a mutex.
 			m.line.Unlock()
 			time.Sleep(sleepTime)

@@ -5,6 +5,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -50,4 +52,24 @@ func TestWaiterGoesBeforeTheFormerHolder(t *testing.T) {
 	mu.Unlock()
 	mu.Lock()
 	require.True(t, served.Load())
+}
+
+// The simulated clock would never end such a sleep while a goroutine waits for a mutex of the sleeper's.
+func TestWaiterOutlastsASlowHolderWithoutSleepingOnASimulatedClock(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var mu Mutex
+		mu.Lock()
+		go func() {
+			for mu.watched.Load() == 0 {
+				runtime.Gosched()
+			}
+			for range 10 * yieldingTries {
+				runtime.Gosched()
+			}
+			mu.Unlock()
+		}()
+		began := time.Now()
+		mu.Lock()
+		require.Zero(t, time.Since(began))
+	})
 }
