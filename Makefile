@@ -54,7 +54,8 @@ export GORACE := atexit_sleep_ms=0 $(GORACE)
 test: deps test-soft test-profiles test-model test-arm64 test-abi test-rxevm test-rxe ## install what is missing, then run every test
 
 test-soft: ## the tests on soft0, with the race detector; needs only Go and gcc
-	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) ./...)
+	$(call each,SIDEWAY_DEVICE=soft0 go test -race $(TESTFLAGS) $$(go list ./... | grep -v /cmd/sidewayvet))
+	SIDEWAY_DEVICE=soft0 go test $(TESTFLAGS) ./cmd/sidewayvet/... # the analyzers start no goroutine, and are slow under -race
 
 test-profiles: ## the upper layers on soft0, in the shape of each of PROFILES
 	SETUPS='$(addprefix soft0:,$(PROFILES))' go test -count=1 -vet=off -p 4 -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) \

@@ -270,6 +270,13 @@ func TestDrainReturnsOnEveryNIC(t *testing.T) {
 			requireFlushed(t, pollAll(t, b.sendCQ), 2)
 			require.NoError(t, a.qp.Drain(patient(t)))
 			require.Empty(t, pollAll(t, a.sendCQ))
+
+			// A send in ERR is refused or flushed, and never left without a completion.
+			err := a.post(func(s *sideway.Batch) { s.Send(0, sideway.Buffer{}) })
+			require.NoError(t, a.qp.Drain(patient(t)))
+			if err == nil {
+				requireFlushed(t, pollAll(t, a.sendCQ), 1)
+			}
 		})
 	}
 }

@@ -206,6 +206,16 @@ func (qp *QP) setState(state qpstate.State) {
 	}
 	qp.send.ready = takesSends(state) && !qp.send.neverTakesSends()
 	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
+	strands := qp.wouldStrandPosts(state)
+	qp.send.strands, qp.recv.strands = strands, strands
+	if strands {
+		qp.send.ready, qp.recv.ready = false, false
+	}
+}
+
+// wouldStrandPosts reports whether the device takes a post in that state, and may never complete it.
+func (qp *QP) wouldStrandPosts(state qpstate.State) bool {
+	return state == qpstate.Err && qp.pd.dev.quirks.MayNotFlushPostInErr
 }
 
 // prepareFor does what must come before the device is told to move the QP to a state.

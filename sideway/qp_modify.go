@@ -103,16 +103,17 @@ func (qp *QP) apply(t qpstate.Transition) error {
 	if err != nil {
 		return refuse(opModify, err)
 	}
-	// No post may slip into the QP's next life. Other moves can block, and hold nobody up.
-	resets := t.To() == qpstate.Reset
-	if resets {
+	// No post may slip into the QP's next life, or behind a flush that would miss it. Other moves
+	// can block, and hold nobody up.
+	stopsPosts := t.To() == qpstate.Reset || qp.wouldStrandPosts(t.To())
+	if stopsPosts {
 		qp.lockQueues()
 	}
 	err = qp.prepareFor(t.To())
 	if err == nil {
 		err = qp.drv.Modify(&attrs, mask)
 	}
-	if !resets {
+	if !stopsPosts {
 		qp.lockQueues()
 	}
 	if err == nil {

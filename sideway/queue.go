@@ -17,10 +17,11 @@ import (
 // that a batch takes: it keeps Close and RESET away, and makes posts take turns in Go
 // rather than spin in the provider.
 type workQueue struct {
-	mu     fastsync.Mutex
-	ready  bool   // open, and in a state that takes requests
-	epoch  uint64 // the QP's life; batches of another are refused
-	closed error
+	mu      fastsync.Mutex
+	ready   bool   // open, and in a state that takes requests
+	epoch   uint64 // the QP's life; batches of another are refused
+	closed  error
+	strands bool // see QP.wouldStrandPosts
 
 	pd     *PD
 	qp     *QP // nil for an SRQ
@@ -115,13 +116,15 @@ func (s *queueSet) waitOut() {
 
 func (q *workQueue) shut(k kind) { q.ready, q.closed = false, k.closed() }
 
-// checkAlive refuses a batch whose queue is gone, or has begun another life.
+// checkAlive refuses a batch whose queue is gone, has begun another life, or would never complete it.
 func (q *workQueue) checkAlive(epoch uint64) error {
 	switch {
 	case q.closed != nil:
 		return q.closed
 	case q.epoch != epoch:
 		return fmt.Errorf("the batch is %w: QP %d has been through RESET since, and may have another peer; make a new batch from a new handle", ErrStale, q.qp.num)
+	case q.strands:
+		return fmt.Errorf("%w: QP %d is in ERR, where %s might never complete a request; close it and build another", syscall.EINVAL, q.qp.num, q.pd.dev.Name())
 	}
 	return nil
 }

@@ -237,6 +237,10 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 
 // hasEarlyData looks at the first completion of a QP that has been stopped, and keeps it for Start.
 func (c *Conn) hasEarlyData() bool {
+	// Soft-RoCE may still be taking a message, and acknowledge it, after the move to ERR has returned.
+	if c.id.Err() != nil {
+		_ = c.drainQP() // what has not completed by then was not acknowledged
+	}
 	first := make([]sideway.Completion, 1)
 	n, _ := c.cq.Poll(first) // a CQ that fails has nothing to give
 	if n == 0 || first[0].Status() != sideway.StatusSuccess {

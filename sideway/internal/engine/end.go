@@ -49,8 +49,9 @@ func (c *Conn) failRequest(d *sideway.Completion) {
 
 // explainRefusedPost returns why the QP has stopped, if err only says that it has.
 func (c *Conn) explainRefusedPost(err error) error {
+	quirks := &c.engine.quirks
 	switch {
-	case !c.engine.quirks.RefusesPostInErr || !errors.Is(err, syscall.EINVAL):
+	case !quirks.RefusesPostInErr && !quirks.MayNotFlushPostInErr || !errors.Is(err, syscall.EINVAL):
 		return err
 	case c.id.Err() != nil:
 		return c.idError()
@@ -111,6 +112,10 @@ func (c *Conn) finish() {
 
 func (c *Conn) stopQP() error {
 	c.Disconnect()
+	return c.drainQP()
+}
+
+func (c *Conn) drainQP() error {
 	ctx, cancel := context.WithTimeout(context.Background(), drainTimeout)
 	defer cancel()
 	return c.qp.Drain(ctx)
