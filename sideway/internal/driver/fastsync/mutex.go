@@ -9,7 +9,6 @@ import (
 	"runtime"
 	"sync"
 	"sync/atomic"
-	"time"
 )
 
 // Mutex is a lock for short critical sections that are seldom contended. The zero value is unlocked.
@@ -23,16 +22,10 @@ type Mutex struct {
 	line    sync.Mutex
 }
 
-// The first waiter spins, then lets other goroutines run, and then sleeps between its tries.
-const (
-	spinningTries = 64
-	yieldingTries = spinningTries + 256
-	sleepTime     = 20 * time.Microsecond
-	// stillClockTries replaces yieldingTries where the clock stands still, as it does under
-	// testing/synctest. A sleep there never ends while a goroutine waits for a mutex that our
-	// caller holds, so these tries outlast a holder whose thread has lost its processor.
-	stillClockTries = 1 << 21
-)
+// spinningTries is how often the first waiter looks before it starts to let other goroutines run
+// between its looks. It never sleeps: under testing/synctest, a sleep does not end while another
+// goroutine waits for a mutex that the sleeper holds.
+const spinningTries = 64
 
 // TryLock takes the lock if it is free and nobody waits for it. Unlike Lock it is always inlined.
 func (m *Mutex) TryLock() bool {
@@ -46,17 +39,8 @@ func (m *Mutex) Lock() {
 	}
 	m.line.Lock()
 	m.watched.Add(1)
-	var firstYield time.Time
 	for tries := 0; !m.takeIfFree(); tries++ {
-		switch {
-		case tries == spinningTries:
-			firstYield = time.Now()
-		case tries > yieldingTries && time.Since(firstYield) > 0, tries > stillClockTries:
-			// Under testing/synctest the clock stands still while a goroutine waits for a mutex.
-			m.line.Unlock()
-			time.Sleep(sleepTime)
-			m.line.Lock()
-		case tries > spinningTries:
+		if tries > spinningTries {
 			runtime.Gosched()
 		}
 	}

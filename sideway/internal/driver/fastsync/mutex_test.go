@@ -63,7 +63,7 @@ func TestWaiterOutlastsASlowHolderWithoutSleepingOnASimulatedClock(t *testing.T)
 			for mu.watched.Load() == 0 {
 				runtime.Gosched()
 			}
-			for range 10 * yieldingTries {
+			for range 100 * spinningTries {
 				runtime.Gosched()
 			}
 			mu.Unlock()
