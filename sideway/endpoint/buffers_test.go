@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"flag"
+	"os"
 	"testing"
 	"time"
 
@@ -13,6 +14,7 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const idleBuffers = 64 << 10
@@ -56,8 +58,11 @@ func TestIdleEndpointLocksLittleAlsoAfterABusySpell(t *testing.T) {
 func TestSendQueueIsNotRoundedUp(t *testing.T) {
 	a, _ := pair(t)
 	want := 128
-	if testbed.InVM() {
+	switch {
+	case testbed.InVM():
 		want = 255 // Soft-RoCE keeps one entry of its ring free, and so doubles it
+	case os.Getenv(sidewaytest.ProfileEnv) == string(sidewaytest.E810):
+		want = 191 // irdma adds reserved entries before it rounds up
 	}
 	require.Equal(t, want, endpoint.StateOf(a).SendQueue)
 }

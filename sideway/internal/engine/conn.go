@@ -8,6 +8,7 @@ import (
 	"sync"
 	"sync/atomic"
 	"syscall"
+	"time"
 
 	"github.com/pkg/errors"
 
@@ -207,6 +208,12 @@ func (c *Conn) Connect(ctx context.Context, data []byte) error {
 	return c.id.Connect(ctx, c.beginHandshake(data))
 }
 
+// confirmationDelay is how long Accept waits for the peer's confirmation once the peer's data has
+// come, before it tells the kernel that the confirmation is lost. It must not tell while that is
+// only queued: if a disconnect is queued behind it, Linux never cancels its reply
+// (cm_establish_handler), and closing the id blocks for the minute of that reply's retries.
+const confirmationDelay = time.Second
+
 // Accept answers a request with data, and waits until the peer is ready. If it is cut short after
 // the device has acknowledged data of the peer's, it succeeds, so that the data is not lost. That
 // connection ends as soon as it is started.
@@ -221,8 +228,13 @@ func (c *Conn) Accept(ctx context.Context, data []byte) error {
 		select {
 		case <-c.kick:
 			woken.Add(-1)
-			defer c.Kick()    // it was not ours to keep, if Close has made it
-			_ = c.id.Notify() // at once, lest the handshake be cut short; if this fails, so does the accept
+			defer c.Kick() // it was not ours to keep, if Close has made it
+		case <-returned:
+			return
+		}
+		select {
+		case <-time.After(confirmationDelay):
+			_ = c.id.Notify() // if this fails, so does the accept
 		case <-returned:
 		}
 	})
