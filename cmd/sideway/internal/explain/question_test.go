@@ -1,3 +1,5 @@
+//go:build !rxe && !model
+
 package explain
 
 import (
