@@ -74,6 +74,11 @@ type cmChannel struct {
 	event   C.struct_sw_cm_copy // the watcher's
 	failure syscall.Errno       // the watcher's: why it could not read an event
 
+	// reading keeps new ids away while librdmacm reads an event. It asks the kernel about the
+	// event's id by number. If that id is being destroyed and a new one has got its number,
+	// librdmacm takes the new one's answer, which names no device, and crashes.
+	reading sync.RWMutex
+
 	// Under cmState.mu. Events name ids and groups by token, never by address: an address may
 	// be another's by the time that Go looks it up.
 	ids    map[C.uintptr_t]*cmID
@@ -92,7 +97,10 @@ func (CM) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CM
 	if err != nil {
 		return nil, err
 	}
-	if id.c, err = C.sw_cm_create_id(id.channel.c, id.token, C.uint(space)); id.c == nil {
+	id.channel.reading.RLock()
+	id.c, err = C.sw_cm_create_id(id.channel.c, id.token, C.uint(space))
+	id.channel.reading.RUnlock()
+	if id.c == nil {
 		id.forget()
 		return nil, refusal(err)
 	}
@@ -174,7 +182,10 @@ func (ch *cmChannel) retire() {
 
 func (ch *cmChannel) drain() error {
 	for {
-		switch err := errnoOf(C.sw_cm_next_event(ch.c, &ch.event)); {
+		ch.reading.Lock()
+		err := errnoOf(C.sw_cm_next_event(ch.c, &ch.event))
+		ch.reading.Unlock()
+		switch {
 		case err == nil:
 			ch.dispatch(&ch.event)
 		case errors.Is(err, syscall.EAGAIN):

@@ -78,7 +78,7 @@ func TestGIDTableIsTheSameFromLibraryAndSysfs(t *testing.T) {
 	want := gid.Entry{Port: 1, Index: testbed.GIDIndex, GID: gid.FromAddr(testbed.Addr), Type: gid.RoCEv2, Netdev: testbed.Interface}
 	if testbed.InfiniBand() {
 		want = gid.Entry{Port: 1, GID: gid.MustParse("fe80::"), Type: gid.IB}
-		binary.BigEndian.PutUint64(want.GID[8:], uint64(r.device.Info().GUID))
+		binary.BigEndian.PutUint64(want.GID[8:], r.device.Info().GUID)
 	}
 	require.Contains(t, table, want)
 	_, fromLibrary := r.device.(*device).gidEntries()
