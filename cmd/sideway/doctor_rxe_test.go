@@ -82,7 +82,8 @@ func TestDoctorFindsALowLimitOnLockedMemory(t *testing.T) {
 }
 
 func TestDoctorFindsAMissingProviderOrLibrary(t *testing.T) {
-	breaks(t, "mount -t tmpfs none /etc/libibverbs.d", "umount /etc/libibverbs.d")
+	const providers = "/usr/lib/x86_64-linux-gnu/libibverbs"
+	breaks(t, "mount -t tmpfs none "+providers, "umount "+providers)
 	requireFinding(t, examine(t, exitFailure, "rxe0")["rxe0 provider"], doctor.Fail, "has none", "ibverbs-providers")
 
 	library := must(filepath.EvalSymlinks("/usr/lib/x86_64-linux-gnu/libibverbs.so.1"))
