@@ -218,11 +218,8 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 	}
 	pd.obj.adopt(&mr.obj, kindMR, drv, func() error {
 		return mr.guard.shut(func() error {
-			if err := pd.revokeWindows(&mr.windows); err != nil {
-				return err
-			}
 			mr.holdKeyIfNeeded()
-			if err := pd.dev.closeDriver(kindMR, drv, nil); err != nil {
+			if err := mr.deregister(); err != nil {
 				return err
 			}
 			if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {

@@ -1,6 +1,7 @@
 package sideway
 
 import (
+	"slices"
 	"sync"
 	"unsafe"
 
@@ -138,8 +139,37 @@ func (mw *MW) reallocate() error {
 // revokeWindows frees the windows in the table of a QP or an MR, to which nothing can be
 // posted any more. Freeing the device's window is the one way that works in every state.
 func (pd *PD) revokeWindows(bound *driver.Table[MW]) error {
+	return pd.revokeWindowsExcept(bound, func(*MW) bool { return false })
+}
+
+// isMovingOn reports whether the window's Invalidate has been posted, and its next Bind is in a batch.
+func (mw *MW) isMovingOn() bool {
+	return mw.binding.state == windowInvalidating && mw.remote.key != mw.binding.key
+}
+
+// deregister revokes the MR's windows, and frees it. A window that is moving on to another region
+// is spared, so that its Bind stays valid, unless the device says that it is still bound here.
+func (mr *MR) deregister() error {
+	pd := mr.pd
+	if err := pd.revokeWindowsExcept(&mr.windows, (*MW).isMovingOn); err != nil {
+		return err
+	}
+	err := pd.dev.closeDriver(kindMR, mr.drv, nil)
 	pd.windowsMu.Lock()
-	all := bound.All()
+	spared := mr.windows.Len()
+	pd.windowsMu.Unlock()
+	if err == nil || spared == 0 {
+		return err
+	}
+	if err := pd.revokeWindows(&mr.windows); err != nil {
+		return err
+	}
+	return pd.dev.closeDriver(kindMR, mr.drv, nil)
+}
+
+func (pd *PD) revokeWindowsExcept(bound *driver.Table[MW], spare func(*MW) bool) error {
+	pd.windowsMu.Lock()
+	all := slices.DeleteFunc(bound.All(), spare)
 	pd.windowsMu.Unlock()
 	for _, mw := range all {
 		if err := mw.revokeIfIn(bound); err != nil {

@@ -104,10 +104,6 @@ func (r *windowRequest) issueKey() bool {
 	if mw.drv == nil {
 		return false
 	}
-	if mw.binding.state == windowInvalidating {
-		// The caller takes the window for free. Its former MR may close without harm to this Bind.
-		mw.rebind(binding{key: mw.binding.key})
-	}
 	for fresh := false; !fresh; fresh = mw.issued != mw.remote.key && mw.issued != mw.binding.key {
 		mw.issued = mw.issued&^0xff | (mw.issued+1)&0xff
 	}

@@ -108,3 +108,17 @@ func TestWindowToPartOfARegionIsRefusedWhereItsBoundsAreNotChecked(t *testing.T)
 	b.sent(1, sideway.OpBind)
 	a.writeEnds(sideway.NewRemoteBuffer(b.mr.Remote().Addr(), 8, window.Remote().Key()), sideway.StatusRemoteAccessError)
 }
+
+func TestWindowThatMovesOnOutlivesItsFormerRegion(t *testing.T) {
+	a, b := setup{}.pair(t)
+	window, former := must(b.pd.AllocMW()), must(b.pd.AllocMR(64, sideway.LocalWrite|sideway.WindowBind))
+	key := b.bind(window, former.All()).Key()
+	b.mustPost(func(s *sideway.Batch) { s.Invalidate(3, key) })
+	b.sent(3, sideway.OpLocalInvalidate)
+	b.mustPost(func(s *sideway.Batch) {
+		s.Bind(1, window, b.mr.All(), sideway.RemoteWrite)
+		require.NoError(t, former.Close())
+	})
+	b.sent(1, sideway.OpBind)
+	a.writeEnds(window.Remote(), sideway.StatusSuccess)
+}
