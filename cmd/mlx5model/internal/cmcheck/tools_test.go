@@ -14,6 +14,8 @@ import (
 
 // Both sides are C programs, so these tests judge the model and none of the library. NEAR and FAR
 // stand for the addresses of two devices, and the server is on the far one.
+// perftest -R is left out. It makes a second connection without waiting for the server to listen
+// again, so on a busy machine its client is rejected.
 func TestCToolsConnectToEachOther(t *testing.T) {
 	link := testbed.NewLink(t)
 	for _, c := range []struct{ server, client, success string }{
@@ -24,8 +26,6 @@ func TestCToolsConnectToEachOther(t *testing.T) {
 		{"rstream -T v -T b -S 61 -C 500 -I 1", "rstream -s FAR -T v -T b -S 61 -C 500 -I 1", "custom"},
 		{"ucmatose -b FAR -c 8 -m", "ucmatose -s FAR -b NEAR -c 8 -m -t 96", "return status 0"},
 		{"ucmatose -b FAR -P ib", "ucmatose -s FAR -P ib", "return status 0"},
-		{"ib_write_bw -R -F -d DEVICE -n 100 -s 4096", "ib_write_bw -R -F -d DEVICE -n 100 -s 4096 FAR", " 4096       100 "},
-		{"ib_send_lat -R -F -d DEVICE -n 20", "ib_send_lat -R -F -d DEVICE -n 20 FAR", " 2       20 "},
 	} {
 		t.Run(c.client, func(t *testing.T) {
 			port := testbed.FreePort(t)
@@ -79,7 +79,7 @@ func TestDeathOfAProgramDisconnectsItsPeer(t *testing.T) {
 }
 
 func start(t *testing.T, link *testbed.Link, command string, port uint16) *testbed.Peer {
-	fill := strings.NewReplacer("NEAR", link.A.Addr.String(), "FAR", link.B.Addr.String(), "DEVICE", link.B.Device)
+	fill := strings.NewReplacer("NEAR", link.A.Addr.String(), "FAR", link.B.Addr.String())
 	words := strings.Fields(fill.Replace(command))
 	return testbed.Start(t, words[0], append(words[1:], "-p", strconv.Itoa(int(port)))...)
 }
