@@ -43,6 +43,7 @@ func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 	exchange(t, a, b)
 	require.NoError(t, b.mr.Close())
 
+	// A failed registration before this one could make libibverbs skip its madvise, and accept the range.
 	own := must(unix.Mmap(-1, 0, 2<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_HUGETLB))
 	requireWords(t, errOf(b.pd.RegisterMR(own[:4096], 0)), "RDMAV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE=1")
 }

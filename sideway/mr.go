@@ -111,19 +111,30 @@ func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, err
 		return nil, refuse(op, err)
 	}
 	cfg := driver.MRConfig{Addr: unsafe.Pointer(&mem.bytes[0]), Len: size, Access: access}
+	// In fork-safe mode libibverbs calls madvise on the range, which fails on part of a huge page.
+	// That failure must not be provoked: libibverbs then miscounts, and leaves later regions unprotected.
+	if forkSafe() {
+		cfg.Len = max(size, mem.mapped)
+	}
 	mr, err := pd.register(op, cfg, allocated, mem.retire)
-	if errors.Is(err, syscall.EINVAL) && mem.mapped > size {
-		// In fork-safe mode libibverbs calls madvise on the range, which fails on part of a huge page.
+	if errors.Is(err, syscall.EINVAL) && mem.mapped > cfg.Len {
+		// Other code in the process has turned the mode on with ibv_fork_init.
 		cfg.Len = mem.mapped
 		mr, err = pd.register(op, cfg, allocated, mem.retire)
-		if err == nil {
-			mr.length, mr.bytes = size, mem.bytes
-		}
 	}
 	if err != nil {
 		mem.discard()
+		return nil, err
 	}
-	return mr, err
+	mr.length, mr.bytes = size, mr.bytes[:size:size]
+	return mr, nil
+}
+
+// forkSafe reports whether the environment puts libibverbs in its fork-safe mode. Any value does.
+func forkSafe() bool {
+	_, set := os.LookupEnv("RDMAV_FORK_SAFE")
+	_, setByOldName := os.LookupEnv("IBV_FORK_SAFE")
+	return set || setByOldName
 }
 
 // RegisterMR pins and registers the caller's memory, from the Go heap or from mmap.
@@ -252,7 +263,7 @@ func registerHints(cfg driver.MRConfig) hints {
 	}
 	likely := lockedMemoryHints(fmt.Sprintf("%d bytes", cfg.Len))
 	likely[syscall.EFAULT] = "the memory is not mapped, is read-only though LocalWrite was asked for, or is a file's that cannot be pinned"
-	if os.Getenv("RDMAV_FORK_SAFE") != "" || os.Getenv("IBV_FORK_SAFE") != "" {
+	if forkSafe() {
 		likely[syscall.EINVAL] = "RDMAV_FORK_SAFE is set, which refuses part of a huge page; if the memory is on huge pages, " +
 			"register whole ones or set RDMAV_HUGEPAGES_SAFE=1"
 	}
