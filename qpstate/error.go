@@ -1,6 +1,7 @@
 package qpstate
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 )
@@ -11,6 +12,9 @@ type Error struct {
 	Transport Transport `json:"transport"`
 	From      State     `json:"from"`
 	To        State     `json:"to"`
+
+	// IWARP says that the transition is wrong only on iWARP; see [CheckIWARP].
+	IWARP bool `json:"iwarp,omitempty"`
 
 	// IllegalEdge says that no single transition leads from From to To. Route is then the result
 	// of [Route], and Missing and Surplus are empty.
@@ -44,7 +48,19 @@ func (e *Error) Error() string {
 	for _, v := range e.Invalid {
 		problems = append(problems, fmt.Sprintf("%v %s", v.Attribute, v.Reason))
 	}
-	return fmt.Sprintf("qpstate: %s: %s", edgeName(e.Transport, e.From, e.To), strings.Join(problems, "; "))
+	edge := edgeName(e.Transport, e.From, e.To)
+	if e.IWARP {
+		edge += " on iWARP"
+	}
+	return fmt.Sprintf("qpstate: %s: %s", edge, strings.Join(problems, "; "))
+}
+
+// Unwrap returns errors.ErrUnsupported for a transition that only iWARP lacks, and otherwise nil.
+func (e *Error) Unwrap() error {
+	if e.IWARP && e.IllegalEdge {
+		return errors.ErrUnsupported
+	}
+	return nil
 }
 
 func (e *Error) edgeProblem() string {
@@ -53,6 +69,10 @@ func (e *Error) edgeProblem() string {
 		return "unknown transport: use one of " + join(Transports(), ", ")
 	case !e.From.Valid() || !e.To.Valid():
 		return "unknown state: use one of " + join(States(), ", ")
+	case e.IWARP && e.To == SQD:
+		return "illegal transition: sends cannot be paused; stop posting and wait for the completions"
+	case e.IWARP:
+		return "illegal transition: only the connection manager connects a queue pair there; use package cm"
 	case len(e.Route) == 0:
 		return fmt.Sprintf("illegal transition: only the device enters %v; go to SQD to pause sends, or to ERR to flush them", e.To)
 	case e.From == RTR && e.To == RTR:

@@ -55,7 +55,8 @@ func (b *connectedBatch) Write(id uint64, buf Buffer, to RemoteBuffer) Request {
 type reliableBatch struct{ connectedBatch }
 
 // Read adds a read that fills buf from the start of a remote buffer, which must be at
-// least as long. The MR of buf needs LocalWrite.
+// least as long. The MR of buf needs LocalWrite. On iWARP, the peer can write buf until the
+// read completes; see docs/iwarp.md.
 func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
 	return b.add(id, driver.OpRead, buf, from)
 }

@@ -1,6 +1,7 @@
 package sideway
 
 import (
+	"context"
 	"sync"
 
 	"github.com/rdma/rdma/qpstate"
@@ -45,6 +46,10 @@ func init() {
 		}
 		defer qp.unlock()
 		return qp.state == qpstate.Reset
+	}
+	bridge.WriteUnseen = func(ctx context.Context, qp bridge.QP, from bridge.MR, addr uint64, rkey uint32) error {
+		buf := from.(*MR).All()
+		return qp.(*QP).writeUnseen(ctx, buf, NewRemoteBuffer(addr, buf.Len(), RKey(rkey)))
 	}
 	bridge.Works = func(dev bridge.Device) bool {
 		return !dev.(*Device).fatal.Load() && bridge.Use(dev, func(driver.Device) error { return nil }) == nil

@@ -57,6 +57,9 @@ func (qp *QP) Address() (QPAddress, error) {
 }
 
 func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
+	if err := qp.pd.dev.checkConnectsByHand(); err != nil {
+		return QPAddress{}, refuse(opPrepare, err)
+	}
 	if qp.transport == qpstate.UD && qp.state == qpstate.RTS && qp.life.prepped != nil {
 		return qp.readdress(opts)
 	}
@@ -172,6 +175,9 @@ func (qp *QP) Connect(peer QPAddress) error {
 }
 
 func (qp *QP) connect(peer QPAddress) error {
+	if err := qp.pd.dev.checkConnectsByHand(); err != nil {
+		return refuse(opConnect, err)
+	}
 	if qp.transport == qpstate.UD {
 		return refusef(opConnect, "a UD queue pair has no connection; use DestinationOf for each peer")
 	}

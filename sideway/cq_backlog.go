@@ -58,7 +58,7 @@ func (cq *CQ) unwatch(qp *QP) {
 	cq.watched.Delete(uint32(qp.num), qp)
 }
 
-// expectMarker returns an id whose failed completion no caller will be shown.
+// expectMarker returns an id whose completion no caller will be shown.
 func (cq *CQ) expectMarker(qp *QP) uint64 {
 	id := rand.Uint64()
 	cq.mu.Lock()
@@ -157,7 +157,7 @@ func (cq *CQ) pollAndFilter(done []Completion, at []Ticks) (int, error) {
 func (cq *CQ) filter(done []Completion, at []Ticks) int {
 	qp := cq.watched.Get(done[0].raw.QPNum)
 	kept := 0
-	if qp != nil && qp.send.slots != nil {
+	if qp != nil && qp.send.slots != nil && len(cq.backlog.markers) == 0 {
 		kept = qp.send.slots.completePlain(done)
 	}
 	for i := kept; i < len(done); i++ {
@@ -168,7 +168,7 @@ func (cq *CQ) filter(done []Completion, at []Ticks) int {
 		if qp != nil && !qp.observe(c) {
 			continue
 		}
-		if c.Status() != StatusSuccess && cq.backlog.markers[c.ID] != nil {
+		if len(cq.backlog.markers) > 0 && cq.backlog.markers[c.ID] != nil {
 			delete(cq.backlog.markers, c.ID)
 			continue
 		}

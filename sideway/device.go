@@ -8,23 +8,25 @@ import (
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/iwarp"
 )
 
 // Device is an open RDMA device, and the root of everything made on it. All its methods
 // may be called concurrently.
 type Device struct {
-	obj    object
-	tree   tree
-	drv    driver.Device
-	info   DeviceInfo
-	attrs  DeviceAttributes
-	quirks driver.Quirks
-	opener credentials
-	inline inlineLimit
-	ports  portCache
-	events eventQueue
-	cqs    sync.Map    // of *CQ, to fail them when the device fails
-	fatal  atomic.Bool // it has had its fatal event
+	obj       object
+	tree      tree
+	drv       driver.Device
+	info      DeviceInfo
+	attrs     DeviceAttributes
+	quirks    driver.Quirks
+	transport Transport
+	opener    credentials
+	inline    inlineLimit
+	ports     portCache
+	events    eventQueue
+	cqs       sync.Map    // of *CQ, to fail them when the device fails
+	fatal     atomic.Bool // it has had its fatal event
 
 	// For the packages over this one, through the bridge.
 	attachments sync.Map
@@ -81,6 +83,7 @@ type Features struct {
 	MemoryWindows  bool // of type 2
 	OnDemandPaging bool
 	Timestamps     bool // on completions
+	ImmediateData  bool // on sends and writes
 }
 
 func openDriver(name string, open driver.Opener) (*Device, error) {
@@ -98,6 +101,11 @@ func openDriver(name string, open driver.Opener) (*Device, error) {
 	}
 	if raw.Quirks.MisreportsWindows {
 		raw.Features.MemoryWindows = probeWindows(drv)
+	}
+	raw.Features.ImmediateData = !raw.Quirks.NoImmediateData
+	d.transport = transportOf(drv, &raw)
+	if raw.IWARP {
+		drv = iwarp.Wrap(drv.(iwarp.Device), raw.Quirks)
 	}
 	d.drv, d.info, d.quirks = drv, deviceInfo(drv.Info()), raw.Quirks
 	d.attrs = DeviceAttributes{

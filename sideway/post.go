@@ -29,6 +29,7 @@ type sendBatch struct {
 	list driver.SendList
 	gather
 	ops      opcodes // what the QP can do without a destination
+	immOps   opcodes // those that may be given immediate data
 	usualOps opcodes // those of them that the latest region allows
 	// longest is at least the length of every request here. It lasts from batch to batch,
 	// so that a usual request need not store it.
@@ -60,6 +61,9 @@ func (h handle) initBatch(b *sendBatch) {
 	b.list.SGEs = make([]driver.SGE, 0, leastEntries)
 	b.maxSGE, b.maxInline = qp.capacity.MaxSendSGE, qp.capacity.MaxInlineData
 	b.maxReadSGE = attrs.Limits.MaxReadSGE
+	if attrs.Features.ImmediateData {
+		b.immOps = outgoing
+	}
 	switch qp.transport {
 	case qpstate.RC:
 		b.ops = outgoing | windows | reads

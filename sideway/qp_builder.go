@@ -205,6 +205,9 @@ func (b QPBuilder) check() problems {
 	if b.recvCQ == nil {
 		bad = bad.withf("RecvCQ is missing")
 	}
+	if dev.transport == TransportIWARP && b.transport != qpstate.RC {
+		bad = bad.with(dev.lacks(b.transport.String() + " queue pairs, since iWARP has only RC"))
+	}
 	if b.srq != nil && b.transport == qpstate.UC {
 		bad = bad.withf("SRQ is set, but only RC and UD queue pairs can share receives")
 	}

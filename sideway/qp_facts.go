@@ -69,7 +69,7 @@ func (d *Device) checkOnPort(p *portFacts, attrs *qpstate.Attributes, mask qpsta
 }
 
 func (p *portFacts) checkPKeyIndex(index uint16) error {
-	if int(index) < p.PKeyTableLen {
+	if int(index) < max(p.PKeyTableLen, 1) { // iWARP has no table, and ignores index 0
 		return nil
 	}
 	return problems{}.withf("PKeyIndex is %d, but the P_Key table of port %d has a length of %d; 0 is the default partition", index, p.Num, p.PKeyTableLen)

@@ -87,7 +87,7 @@ const noReuse = "this device cannot use a QP again after RESET, so close it and 
 
 // reuseRemedy says how to start again.
 func (qp *QP) reuseRemedy() string {
-	if qp.pd.dev.quirks.NoInitAfterReset {
+	if qp.pd.dev.quirks.NoInitAfterReset || qp.pd.dev.quirks.IgnoresReset {
 		return noReuse
 	}
 	return "to use it again, move it to RESET first"
@@ -97,6 +97,9 @@ func (qp *QP) reuseRemedy() string {
 func (qp *QP) apply(t qpstate.Transition) error {
 	if t.From() == qpstate.Reset && t.To() == qpstate.Reset {
 		return nil // there is nothing to undo, and some devices would refuse INIT afterwards
+	}
+	if err := qp.pd.dev.checkTransportRules(t); err != nil {
+		return refuse(opModify, err)
 	}
 	attrs, mask := t.Attributes(), t.Mask()
 	path, err := qp.checkFacts(&attrs, mask)

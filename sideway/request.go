@@ -204,8 +204,8 @@ func (r Request) addAny(wr *driver.SendWR, buf Buffer) Request {
 // them from the completion of a receive, so a write with them uses one up.
 func (r Request) Imm(imm uint32) Request {
 	wr := r.descriptor()
-	if wr == nil || !outgoing.has(wr.Op) {
-		return r.unsuited(wr, "Imm")
+	if wr == nil || !r.batch.immOps.has(wr.Op) {
+		return r.refuseImm(wr)
 	}
 	switch wr.Op {
 	case driver.OpSendInvalidate:
@@ -216,6 +216,15 @@ func (r Request) Imm(imm uint32) Request {
 		wr.Op = driver.OpSendImm
 	}
 	wr.Imm = driver.NetworkOrder(imm)
+	return r
+}
+
+// refuseImm says why a request cannot have immediate data.
+func (r Request) refuseImm(wr *driver.SendWR) Request {
+	if wr == nil || !outgoing.has(wr.Op) || r.batch.queue == nil {
+		return r.unsuited(wr, "Imm")
+	}
+	r.batch.fail(r.batch.pd.dev.lacks("immediate data; put the value into a send"))
 	return r
 }
 

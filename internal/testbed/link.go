@@ -43,6 +43,9 @@ func NewLink(t testing.TB) *Link {
 	if OnModel() {
 		return newModelLink(t)
 	}
+	if IWARP() {
+		t.Skip("this test needs a cable between two RoCE devices, and the test bed has none for iWARP")
+	}
 	pair := newVeth(t)
 	return &Link{A: pair.A, B: pair.B, Cable: pair}
 }

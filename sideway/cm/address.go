@@ -17,7 +17,8 @@ import (
 
 // PortAddr returns an IP address that leads to a device's port, to listen on or to dial from. On
 // RoCE it is that of the GID that the filters select, with its zone if it is link-local. On
-// InfiniBand it is that of the port's IPoIB interface. If the port has no address in this network
+// InfiniBand it is that of the port's IPoIB interface, and on iWARP that of its own interface.
+// If the port has no address in this network
 // namespace, the error matches syscall.EADDRNOTAVAIL.
 func PortAddr(dev *sideway.Device, port uint8, filters ...gid.Filter) (netip.Addr, error) {
 	addr, err := portAddr(dev, port, filters)
@@ -39,8 +40,12 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 	}
 	addr := withZone(entry.GID.Addr(), entry.Netdev)
 	switch {
+	case isIWARP(dev):
+		return m.interfaceAddr(port, "on iWARP the connection manager needs an IP address, and the port's interface has none; "+
+			"`rdma link` names the interface")
 	case entry.Type == gid.IB:
-		return m.ipoibAddr(port)
+		return m.interfaceAddr(port, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
+			"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
 	case entry.Netdev == "" && !m.soft && !m.leadsTo(addr, port):
 		return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
 			"use the host's network, or move in a macvlan or a virtual function of that interface", entry.GID.Addr()))
@@ -48,9 +53,9 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 	return addr, nil
 }
 
-// ipoibAddr finds the address of an InfiniBand port, whose GIDs hold none. It binds each of this
+// interfaceAddr finds the address of a port whose GIDs hold none. It binds each of this
 // machine's addresses and sees where that leads, which is right for partitions and bonds too.
-func (m manager) ipoibAddr(port uint8) (netip.Addr, error) {
+func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
 	if software, ok := m.CM.(interface{ IPoIB(port uint8) netip.Addr }); ok {
 		return software.IPoIB(port), nil
 	}
@@ -65,8 +70,7 @@ func (m manager) ipoibAddr(port uint8) (netip.Addr, error) {
 			return addr, nil
 		}
 	}
-	return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
-		"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
+	return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, hint)
 }
 
 // leadsTo reports whether an id that is bound to addr is tied to that port of the manager's device.
@@ -152,7 +156,7 @@ func (id *ID) findZone(listener netip.Addr) {
 
 // interfaceOfGID names the interface of the GID that a request came to, or returns "".
 func (id *ID) interfaceOfGID() string {
-	if id.datagram() {
+	if id.datagram() || id.onIWARP() {
 		return ""
 	}
 	given, err := id.drv.QPAttributes(qpstate.RTR)

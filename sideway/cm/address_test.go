@@ -10,6 +10,7 @@ import (
 
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/internal/testbed"
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -53,7 +54,9 @@ func TestPortInUseIsSaidSoWhicheverAddressHoldsIt(t *testing.T) {
 		_, err := cm.Listen(address)
 		assert.ErrorIs(t, err, syscall.EADDRINUSE, address)
 	}
-	keep(cm.Config{PortSpace: cm.UDP}.Listen(t.Context(), exact.String()))(t)
+	if sidewaytest.Has(t, sidewaytest.UD) {
+		keep(cm.Config{PortSpace: cm.UDP}.Listen(t.Context(), exact.String()))(t)
+	}
 }
 
 func TestPortIsFreeAtOnceAfterCloseThoughConnectionsLive(t *testing.T) {
@@ -84,6 +87,10 @@ func TestReuseAddrSharesAPortAmongIDsThatDoNotListen(t *testing.T) {
 func TestIPv6OnlyKeepsIPv4Out(t *testing.T) {
 	l := keep(cm.Config{IPv6Only: true}.Listen(t.Context(), "[::]:0"))(t)
 	_, err := cm.Dial(patient(t), at(l.Addr().Port()).String())
+	if sidewaytest.Open(t).Transport() == sideway.TransportIWARP {
+		requireRejected(t, err, cm.RejectNoListener) // TCP refuses it
+		return
+	}
 	requireRejected(t, err, cm.RejectByPeer) // as for any port that listens on another address
 }
 

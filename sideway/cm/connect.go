@@ -39,7 +39,11 @@ func (id *ID) connect(params Params) error {
 			return err
 		}
 		id.limitWait(opConnect, connecting)
-		if err := id.advance(connecting, func() error { return id.drv.Connect(asked) }); err != nil {
+		connect := id.drv.Connect
+		if id.onIWARP() {
+			connect = id.connectIWARP
+		}
+		if err := id.advance(connecting, func() error { return connect(asked) }); err != nil {
 			return id.fail(opConnect, err)
 		}
 		return nil
@@ -77,7 +81,10 @@ func (id *ID) prepare(params Params, maxData int, request *Peer) (driver.CMParam
 	return asked, nil
 }
 
-func (id *ID) finishConnect() error {
+func (id *ID) finishConnect(ctx context.Context) error {
+	if id.onIWARP() {
+		return id.finishConnectIWARP(ctx)
+	}
 	if err := id.takeECE(id.QP()); err != nil {
 		return err
 	}
@@ -88,6 +95,10 @@ func (id *ID) finishConnect() error {
 }
 
 func (id *ID) establish() error {
+	if id.onIWARP() {
+		id.setPhase(established) // the device has done it
+		return nil
+	}
 	return id.orPeerLeft(id.advance(established, id.drv.Establish))
 }
 
@@ -141,8 +152,12 @@ func (id *ID) accept(params Params) error {
 			next, err = accepting, id.bringUp()
 			id.limitWait(opAccept, accepting)
 		}
+		accept := id.drv.Accept
+		if id.onIWARP() {
+			accept = id.acceptIWARP
+		}
 		if err == nil {
-			err = id.orPeerLeft(id.advance(next, func() error { return id.drv.Accept(asked) }))
+			err = id.orPeerLeft(id.advance(next, func() error { return accept(asked) }))
 		}
 		if err != nil {
 			return id.fail(opAccept, err)
@@ -159,7 +174,7 @@ func (id *ID) Reject(data []byte) error {
 		if err := checkData(data, id.dataLimit(MaxRejectData, MaxDatagramReplyData)); err != nil {
 			return err
 		}
-		if err := id.drv.Reject(data); !errors.Is(err, syscall.EINVAL) { // else the peer has left already
+		if err := id.drv.Reject(data); !errors.Is(err, syscall.EINVAL) && !errors.Is(err, syscall.ECONNRESET) { // else the peer has left already
 			return err
 		}
 		return nil
@@ -175,7 +190,7 @@ func (id *ID) Reject(data []byte) error {
 func (id *ID) Notify() error { return id.call("notify", id.notify, accepting, established) }
 
 func (id *ID) notify() error {
-	if id.currentPhase() != accepting {
+	if id.currentPhase() != accepting || id.onIWARP() { // TCP loses no message
 		return nil
 	}
 	if err := id.drv.Notify(); !errors.Is(err, syscall.EISCONN) {

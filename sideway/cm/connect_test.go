@@ -28,6 +28,9 @@ func TestDefaultsGiveASafeWorkingConnection(t *testing.T) {
 	for id, peer := range map[*cm.ID]*cm.ID{client: server, server: client} {
 		attrs := must(id.QP().Query())
 		assert.Equal(t, qpstate.RTS, attrs.State)
+		if onIWARP(id) {
+			continue // TCP has none of the rest
+		}
 		assert.Equal(t, peer.QP().Num(), attrs.DestQPNum)
 		assert.Equal(t, peer.QP().Num(), id.Peer().QPNum)
 		assert.Equal(t, must(id.Device().QueryPort(id.Port())).ActiveMTU, attrs.PathMTU)
@@ -47,6 +50,7 @@ func isRoCE(id *cm.ID) bool {
 }
 
 func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	client, server := pairWith(t, cm.Config{TOS: 0x68, AckTimeout: 14}, cm.Config{AckTimeout: 15},
 		cm.Params{}.PrivateData([]byte("hello")).ResponderResources(4).InitiatorDepth(8).RetryCount(3).RNRRetry(0).FlowControl(false),
 		cm.Params{}.PrivateData([]byte("welcome")).ResponderResources(2).InitiatorDepth(16).RNRRetry(5))
@@ -76,6 +80,7 @@ func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 }
 
 func TestNoResponderResourcesForbidsReads(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	client, server := pairWith(t, cm.Config{}, cm.Config{}, cm.Params{}, cm.Params{}.ResponderResources(0))
 	assert.Equal(t, sideway.RemoteWrite, must(server.QP().Query()).Access)
 	source := must(server.RegisterRead(make([]byte, 8)))
@@ -84,10 +89,12 @@ func TestNoResponderResourcesForbidsReads(t *testing.T) {
 }
 
 func TestPrivateDataFillsEachMessageAndNoMore(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
 	ctx := patient(t)
 	data := func(n int) []byte { return bytes.Repeat([]byte{0xa5}, n) }
 	for space, limits := range map[cm.PortSpace][3]int{cm.TCP: {56, 196, 148}, cm.UDP: {180, 136, 136}} {
+		if space == cm.UDP && !sidewaytest.Has(t, sidewaytest.UD) {
+			continue
+		}
 		cfg := cm.Config{PortSpace: space}
 		l := listen(t, cfg)
 		client := resolve(t, cfg, l.Addr())
@@ -210,6 +217,7 @@ func TestCancelledConnectEndsTheIDAndTellsThePeer(t *testing.T) {
 }
 
 func TestECEIsSwapped(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	l := listen(t, cm.Config{})
 	client := resolve(t, cm.Config{}, l.Addr())
 	require.ErrorContains(t, client.SetECE(cm.ECE{VendorID: 1 << 24}), "OUI")
@@ -223,6 +231,7 @@ func TestECEIsSwapped(t *testing.T) {
 }
 
 func TestOptionsCanBeSetOnOneID(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	ctx := patient(t)
 	l := listen(t, cm.Config{})
 	client := keep(cm.Config{}.NewID())(t)

@@ -161,6 +161,9 @@ func (id *ID) takeDevice() error {
 			return fmt.Errorf("%s was replaced by another device of that name: %w", route.Device, sideway.ErrDeviceFailed)
 		}
 	}
+	if id.datagram() && isIWARP(dev) {
+		return fmt.Errorf("%w: %s is an iWARP device, which has no datagrams; use the TCP port space", stderrors.ErrUnsupported, dev.Name())
+	}
 	id.dev.Store(dev)
 	return nil
 }

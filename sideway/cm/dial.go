@@ -31,7 +31,8 @@ func (c Config) DialFunc(ctx context.Context, address string, connect func(*ID) 
 		return nil, err
 	}
 	var first error
-	for _, info := range infos {
+	for next, tries := 0, 1; next < len(infos); next++ {
+		info := infos[next]
 		var id *ID
 		err := throttle.Do(ctx, nil, func() (err error) {
 			id, err = c.NewID()
@@ -52,6 +53,11 @@ func (c Config) DialFunc(ctx context.Context, address string, connect func(*ID) 
 		_ = id.Close() // the step's error says more
 		if ctx.Err() != nil || refusedByPeer(err) {
 			return nil, err
+		}
+		if info.Source.Port() == 0 && tries < portTries && id.metTCPSocket(err) {
+			tries++
+			next-- // the same address again, from another port
+			continue
 		}
 		if first == nil {
 			first = err

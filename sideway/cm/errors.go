@@ -153,7 +153,7 @@ func (m manager) explainBind(local netip.AddrPort, err error) error {
 	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || addr.IsLoopback() || interfaceOf(addr) != "")
 	switch {
 	case taken || errors.Is(err, syscall.EADDRINUSE):
-		return hinted(syscall.EADDRINUSE, "another id holds the port; close it or choose another")
+		return hinted(syscall.EADDRINUSE, "another id holds the port, or on iWARP a TCP socket; close it or choose another")
 	case errors.Is(err, syscall.EACCES) && local.Port() > 0 && local.Port() < 1024:
 		return hinted(err, "ports below 1024 need CAP_NET_BIND_SERVICE")
 	case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):

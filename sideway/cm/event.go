@@ -90,7 +90,7 @@ func (id *ID) onEvent(e driver.CMEvent) {
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	if id.closed {
+	if id.closed || id.onIWARP() && !id.translateIWARP(&e) {
 		return
 	}
 	event := Event{Type: EventType(e.Type), ID: id, Group: e.Group}
@@ -189,7 +189,8 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 	case RouteError:
 		fail(RouteError, opResolve, id.explainRoute(event.errno))
 	case ConnectResponse:
-		if id.ended() != nil {
+		// On iWARP the peer may have sent its data and left already.
+		if id.ended() != nil && !(id.onIWARP() && errors.Is(id.ended(), ErrDisconnected)) {
 			return false, nil // the event that ended it comes next
 		}
 		id.setPhase(responded)
@@ -198,7 +199,7 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 			if !id.blocking {
 				ctx = context.WithoutCancel(ctx) // it bounds Channel.Next, and not the id
 			}
-			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), id.finishConnect))
+			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), func() error { return id.finishConnect(ctx) }))
 		}
 	case MulticastJoin, MulticastError:
 		return id.deliverGroup(event), nil

@@ -62,13 +62,14 @@ type ID struct {
 	queues   atomic.Pointer[queues]
 
 	// op puts calls to the driver in turn. Callbacks never take it, and it comes before mu.
-	op      sync.Mutex
-	drv     driver.CMID // nil once released
-	holds   []*sharedDevice
-	ownPD   *sideway.PD
-	asked   optional[driver.CMParams]
-	groups  map[netip.Addr]*membership
-	settled bool
+	op       sync.Mutex
+	drv      driver.CMID // nil once released
+	ipv4Twin driver.CMID // see bindIPv4Too
+	holds    []*sharedDevice
+	ownPD    *sideway.PD
+	asked    optional[driver.CMParams]
+	groups   map[netip.Addr]*membership
+	settled  bool
 	// callerSetsECE turns the id's own negotiation off.
 	callerSetsECE bool
 
@@ -77,6 +78,7 @@ type ID struct {
 	phase       phase
 	route       driver.CMRoute
 	peer        Peer
+	iwarp       iwarpState
 	err         error
 	lastFailure error       // of a call of this side's, for sendRefusal
 	answerTimer *time.Timer // see limitWait
@@ -165,7 +167,8 @@ func (id *ID) Context() context.Context { return id.life }
 func (id *ID) Done() <-chan struct{} { return id.life.Done() }
 
 // Err returns why the id has ended, or nil. It is set before the QP goes to ERR, so a caller
-// that meets a flushed request can ask here whether the connection's end is the reason.
+// that meets a flushed request can ask here whether the connection's end is the reason. On iWARP
+// the device flushes first, so wait for Done.
 func (id *ID) Err() error { return id.ended() }
 
 func (id *ID) datagram() bool { return id.cfg.PortSpace == UDP }
@@ -294,6 +297,9 @@ func (id *ID) settle() {
 	}
 	id.settled = true
 	why := id.ended()
+	if id.onIWARP() && errors.Is(why, ErrDisconnected) {
+		id.tellDisconnect() // first, since the move to ERR may reset the TCP connection
+	}
 	id.queues.Load().stop()
 	if errors.Is(why, ErrDisconnected) {
 		id.tellDisconnect()
@@ -323,8 +329,11 @@ func (id *ID) release() error {
 		_ = id.leave(group) // closing the id leaves them in any case
 	}
 	id.sendRefusal()
-	err := id.drv.Close()
-	id.drv = nil
+	err := id.letGo(id.drv.Close)
+	if id.ipv4Twin != nil {
+		err = stderrors.Join(err, id.ipv4Twin.Close())
+	}
+	id.drv, id.ipv4Twin = nil, nil
 	id.rejectUnclaimed()
 	return err
 }
@@ -349,14 +358,18 @@ func (id *ID) Close() error {
 		q.stop()
 	}
 	id.settled = true
-	errs := []error{id.release(), q.close()}
-	if id.ownPD != nil {
-		errs = append(errs, id.ownPD.Close())
-	}
-	for _, hold := range id.holds {
-		errs = append(errs, hold.release())
-	}
+	pd, holds := id.ownPD, id.holds
 	id.holds = nil
+	err := stderrors.Join(id.release(), id.letGo(func() error {
+		errs := []error{q.close()}
+		if pd != nil {
+			errs = append(errs, pd.Close())
+		}
+		for _, hold := range holds {
+			errs = append(errs, hold.release())
+		}
+		return stderrors.Join(errs...)
+	}))
 	id.die(why)
-	return id.failure("close", stderrors.Join(errs...))
+	return id.failure("close", err)
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // rdma_client and rdma_server swap one message of this size.
@@ -93,6 +94,7 @@ func sendCDatagrams(t *testing.T, id *cm.ID, to sideway.Destination) {
 }
 
 func TestClientOfUdaddy(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	server := testbed.Start(t, "udaddy", "-b", host.String())
 	server.AwaitCM(7174)
 	id := resolve(t, udp, at(7174))
@@ -104,6 +106,7 @@ func TestClientOfUdaddy(t *testing.T) {
 }
 
 func TestServerOfUdaddy(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	l := keep(udp.Listen(t.Context(), at(7174).String()))(t)
 	client := testbed.Start(t, "udaddy", "-s", host.String())
 	id := keep(l.Next(patient(t)))(t)
@@ -114,6 +117,7 @@ func TestServerOfUdaddy(t *testing.T) {
 }
 
 func TestMulticastReachesMckey(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	t.Parallel() // mckey sleeps for 3 s
 	cGroup := netip.MustParseAddr("239.1.2.9")
 	receiver := testbed.Start(t, "stdbuf", "-oL", "mckey", "-m", cGroup.String(), "-b", host.String())

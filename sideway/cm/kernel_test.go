@@ -59,6 +59,7 @@ func TestAddressWithoutARouteSaysSo(t *testing.T) {
 }
 
 func TestIPv6LinkLocalConnects(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	if testbed.InfiniBand() {
 		t.Skip("the model's IPoIB interfaces have no IPv6 address")
 	}
@@ -208,6 +209,7 @@ func TestCallAfterSetuidSaysSo(t *testing.T) {
 }
 
 func TestECEIsNegotiatedThroughTheProvider(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	client, server := pair(t)
 	offered := server.Peer().ECE
 	require.Equal(t, testbed.OnModel(), offered.Options != 0, "libmlx5 has options, and Soft-RoCE none")

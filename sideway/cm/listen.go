@@ -3,9 +3,11 @@ package cm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"syscall"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -28,11 +30,20 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	if err != nil {
 		return nil, err
 	}
+	addr := infos[0].Source
+	l, err := c.listenOn(addr)
+	for tries := 1; tries < portTries && addr.Port() == 0 && errors.Is(err, syscall.EADDRINUSE); tries++ {
+		l, err = c.listenOn(addr)
+	}
+	return l, err
+}
+
+func (c Config) listenOn(addr netip.AddrPort) (*Listener, error) {
 	id, err := c.NewID()
 	if err != nil {
 		return nil, err
 	}
-	if err = id.Bind(infos[0].Source); err == nil {
+	if err = id.Bind(addr); err == nil {
 		err = id.listen(0)
 	}
 	if err != nil {
@@ -99,6 +110,11 @@ func (id *ID) listen(backlog int) error {
 		if err := id.advance(listening, id.drv.Listen); err != nil {
 			return id.manager.explainBind(id.LocalAddr(), err)
 		}
+		if id.ipv4Twin != nil {
+			if err := id.ipv4Twin.Listen(); err != nil {
+				return id.fail(opListen, id.manager.explainBind(id.LocalAddr(), err))
+			}
+		}
 		return nil
 	}, bound)
 }
@@ -112,6 +128,7 @@ func (id *ID) onRequest(e *driver.CMEvent) {
 	request := blankID(id.cfg, id.manager, ch)
 	request.passive, request.drv = true, e.Request
 	request.phase, request.route, request.peer = requested, e.Route, peerOf(e)
+	request.readRequest()
 	e.Request.OnEvent(request.onEvent)
 
 	id.mu.Lock()

@@ -8,6 +8,7 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
@@ -124,8 +125,10 @@ func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver
 		err = fmt.Errorf("QPNum is %d, but QP numbers have 24 bits", uint32(p.qpNum.value))
 	}
 	depth := defaultReadDepth
-	if request != nil {
+	if request != nil || bridge.QuirksOf(dev).StallsAtReadDepth {
 		depth = maxReadDepth
+	}
+	if request != nil {
 		maxResponder, maxInitiator = min(maxResponder, request.InitiatorDepth), min(maxInitiator, request.ResponderResources)
 	}
 	return driver.CMParams{

@@ -247,10 +247,15 @@ func (id *ID) adopt(q *queues) error {
 
 // bringUp takes the id's QP, if it has one, from INIT to RTS.
 func (id *ID) bringUp() error {
-	if qp := id.QP(); qp != nil {
-		return id.move(qp, qpstate.RTR, qpstate.RTS)
+	qp := id.QP()
+	switch {
+	case qp == nil:
+		return nil
+	case id.onIWARP():
+		_, err := qp.QueryState() // the device moves it
+		return err
 	}
-	return nil
+	return id.move(qp, qpstate.RTR, qpstate.RTS)
 }
 
 func (id *ID) move(qp *sideway.QP, states ...qpstate.State) error {
@@ -268,7 +273,8 @@ func (id *ID) move(qp *sideway.QP, states ...qpstate.State) error {
 
 // QPAttributes returns what takes a QP of the caller's to INIT, RTR or RTS, for QP.Modify, with any
 // change that the caller likes. INIT is known once the id has a device. For RC the other two are
-// known in a request, and after the peer has answered Connect.
+// known in a request, and after the peer has answered Connect. On iWARP those two are empty, and
+// change nothing: the device moves the QP as it connects.
 func (id *ID) QPAttributes(state qpstate.State) (attr qpstate.QueuePairAttribute, err error) {
 	err = id.call("get QP attributes", func() error {
 		if _, err := id.needDevice(); err != nil {
@@ -293,6 +299,12 @@ func (id *ID) attributes(state qpstate.State) (qpstate.QueuePairAttribute, error
 			attr = attr.SQPSN(qpstate.RandomPSN())
 		}
 		return attr, nil
+	}
+	if id.onIWARP() && state == qpstate.Init {
+		return attr.PKeyIndex(0).Port(id.Port()).Access(sideway.RemoteWrite | sideway.RemoteRead), nil
+	}
+	if id.onIWARP() {
+		return qpstate.NewQueuePairAttribute(), nil
 	}
 	given, err := id.drv.QPAttributes(state)
 	if err != nil {

@@ -111,6 +111,7 @@ type handDriven struct {
 }
 
 func connectByHand(t *testing.T) handDriven {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	ctx := patient(t)
 	l := listen(t, cm.Config{})
 	client := resolve(t, cm.Config{}, l.Addr())

@@ -103,7 +103,7 @@ func (id *ID) encodeRefusal(why error) []byte {
 // mtus returns the MTU of the id's port and that of its path, or zeros if either is not known.
 func (id *ID) mtus() (port, path mtu.MTU) {
 	dev := id.Device()
-	if dev == nil || id.datagram() {
+	if dev == nil || id.datagram() || id.onIWARP() {
 		return 0, 0
 	}
 	given, err := id.drv.QPAttributes(qpstate.RTR)

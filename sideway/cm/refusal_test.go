@@ -42,8 +42,10 @@ func TestListenerOutOfMemoryTellsTheDialer(t *testing.T) {
 }
 
 func TestRefuseSendsTheKindOfCauseAndNotItsText(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
 	for _, space := range []cm.PortSpace{cm.TCP, cm.UDP} {
+		if space == cm.UDP && !sidewaytest.Has(t, sidewaytest.UD) {
+			continue
+		}
 		cfg := cm.Config{PortSpace: space}
 		l := listen(t, cfg)
 		for want, why := range map[cm.Refusal]error{

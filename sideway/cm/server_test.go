@@ -55,6 +55,10 @@ func testShortForms(t *testing.T, server netip.AddrPort) {
 	assert.Equal(t, "READREAD me", string(mr.Bytes()))
 
 	require.NoError(t, id.PostWrite(5, mr.Range(0, 4), readOnly.Range(0, 4)))
+	if onIWARP(id) { // where a write completes before the peer has judged it
+		require.ErrorIs(t, awaitEnd(t, id), cm.ErrDisconnected)
+		return
+	}
 	done, err := id.WaitSend(ctx)
 	require.Error(t, err)
 	assert.Equal(t, sideway.StatusRemoteAccessError, done.Status())

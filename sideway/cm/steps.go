@@ -112,11 +112,13 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 
 func (id *ID) bind(addr netip.AddrPort) error {
 	ip := addr.Addr()
+	needsTwin := false
 	switch {
 	case !addr.IsValid():
 		return errors.New("the address is the zero value; for any address use 0.0.0.0 or ::")
 	case ip.Is6() && ip.IsUnspecified():
-		if err := id.drv.SetOption(driver.OptionIPv6Only, flag(id.cfg.IPv6Only)); err != nil {
+		needsTwin = !id.cfg.IPv6Only && !id.datagram() && id.manager.hasIWARP()
+		if err := id.drv.SetOption(driver.OptionIPv6Only, flag(id.cfg.IPv6Only || needsTwin)); err != nil {
 			return err
 		}
 	}
@@ -128,6 +130,11 @@ func (id *ID) bind(addr netip.AddrPort) error {
 		// The kernel has taken it as any address, and a listener would let the whole network in.
 		why := hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("no RDMA device has the address %v; %s", ip, id.manager.whatToUse()))
 		return id.fail("bind", failure("bind", addr, why))
+	}
+	if needsTwin {
+		if err := id.bindIPv4Too(route.Local.Port()); err != nil {
+			return id.fail("bind", failure("bind", addr, id.manager.explainBind(addr, err)))
+		}
 	}
 	route.Remote = netip.AddrPort{} // the kernel gives the unspecified address
 	id.mu.Lock()

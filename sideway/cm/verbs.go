@@ -134,7 +134,15 @@ func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sid
 		}
 		return sideway.Completion{}, err
 	}
-	if done[0].Status() == sideway.StatusFlushed && done[0].QPNum() == qp.Num() && id.ended() != nil {
+	flushed := done[0].Status() == sideway.StatusFlushed && done[0].QPNum() == qp.Num()
+	if flushed && id.onIWARP() && id.currentPhase() >= responded {
+		// There a QP that stops always ends its connection, but the event comes after the flush.
+		select {
+		case <-id.Done():
+		case <-ctx.Done():
+		}
+	}
+	if flushed && id.ended() != nil {
 		return done[0], id.ended()
 	}
 	return done[0], done[0].Err()

@@ -145,6 +145,9 @@ func (e *Endpoint) install(r resources) error {
 	e.transfers.chunk = min(r.maxRequest, maxChunk)
 	e.growth.limit = min(r.maxRequest, max(maxDataPayload, e.cfg.EagerLimit)+frameOverhead+cacheLine-1) &^ (cacheLine - 1)
 	e.sq = sendQueue{batch: e.conn.QP().Batch(), depth: r.Sends}
+	if e.Device().Transport() == sideway.TransportIWARP {
+		e.sq.confirms, e.sq.depth = true, r.Sends/2
+	}
 
 	sendBuffers := newSlab(e.mem.base, 0, frameSize, frames)
 	e.tx = transmitter{base: sendBuffers, buffers: sendBuffers, inline: r.Inline}

@@ -17,6 +17,9 @@ type sendQueue struct {
 	requests     fifo[request] // posted, and not known to be complete
 	retired      uint64        // requests that are
 	lastSignaled uint64        // the id of the latest request that brings a completion
+	// confirms is set on iWARP, where a send or write completes with no word from the peer. An empty
+	// read, which the peer's device must answer, then brings the completion in its place.
+	confirms bool
 }
 
 // request is what the completion of a work request frees.
@@ -46,6 +49,10 @@ func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
 	}
 	if signal || q.posted()-q.lastSignaled >= uint64(q.depth/4) {
 		q.lastSignaled = q.posted()
+		if q.confirms {
+			added.Unsignaled()
+			q.batch.Read(q.posted(), sideway.Buffer{}, sideway.RemoteBuffer{})
+		}
 	} else {
 		added.Unsignaled()
 	}

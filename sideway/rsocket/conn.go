@@ -40,6 +40,7 @@ type Conn struct {
 	depth      int // of the send queue
 	posted     int // requests in it, or in the batch
 	inline     int
+	words      *words // on iWARP
 	linger     time.Duration
 	peerClosed bool
 	refused    bool  // the peer broke the protocol, and is no longer heard

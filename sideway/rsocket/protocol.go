@@ -33,6 +33,13 @@ func newConn(ctx context.Context, l *engine.Conn, cfg Config) (*Conn, error) {
 		if err := c.out.init(l, cmp.Or(cfg.WriteBuffer, window)); err != nil {
 			return err
 		}
+		if l.Device().Transport() == sideway.TransportIWARP {
+			c.words, err = newWords(l, granted.Sends, granted.Recvs)
+			if err != nil {
+				return err
+			}
+			c.in.words = c.words
+		}
 		return c.in.init(l, cmp.Or(cfg.ReadBuffer, window), granted.Recvs)
 	})
 }
@@ -65,6 +72,9 @@ func (c *Conn) hello() []byte {
 func (c *Conn) start(peer hello) error {
 	c.local, c.remote = Addr{c.rc.LocalAddr()}, Addr{c.rc.RemoteAddr()}
 	c.out.meet(peer)
+	if c.words != nil {
+		c.meetOnIWARP(peer)
+	}
 	c.in.peerSlots = peer.slots
 	for i := range slotCount {
 		putSlot(c.offer(i).Bytes(), peer.order(), c.in.half(i))
@@ -120,11 +130,10 @@ func (h *handler) Ended(err error) (orderly bool) {
 // which a device need not report for a write.
 func (c *Conn) received(d *sideway.Completion) error {
 	c.in.spent++
-	imm, _ := d.Imm()
-	m := message(imm)
+	m, err := c.messageOf(d)
 	switch {
-	case d.Opcode() != sideway.OpRecvWriteImm:
-		return violation("it sent a message that is no write")
+	case err != nil:
+		return err
 	case m.kind() == kindData:
 		c.rc.Counters.MessagesReceived++
 		c.rc.Counters.BytesReceived += uint64(m.value())
@@ -138,9 +147,20 @@ func (c *Conn) received(d *sideway.Completion) error {
 		c.out.stop(errPeerClosed)
 		c.out.farewell = 0
 	case m != msgKeepAlive && m.kind() != kindMapping:
-		return violation("it sent the unknown message %#x", imm)
+		return violation("it sent the unknown message %#x", uint32(m))
 	}
 	return nil
+}
+
+func (c *Conn) messageOf(d *sideway.Completion) (message, error) {
+	if c.words != nil {
+		return c.words.take(d)
+	}
+	if d.Opcode() != sideway.OpRecvWriteImm {
+		return 0, violation("it sent a message that is no write")
+	}
+	imm, _ := d.Imm()
+	return message(imm), nil
 }
 
 // credited takes a grant, and the offer that may have come with it.
@@ -199,6 +219,10 @@ func (c *Conn) transmit(now bool) {
 
 func (c *Conn) add(m message, buf sideway.Buffer, to sideway.RemoteBuffer) {
 	c.posted++
+	if c.words != nil {
+		c.addAsSend(m, buf, to)
+		return
+	}
 	r := c.sends.Write(uint64(m), buf, to).Imm(uint32(m))
 	if buf.Len() > 0 && buf.Len() <= c.inline {
 		r.Inline()

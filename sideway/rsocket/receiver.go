@@ -25,6 +25,7 @@ type receiver struct {
 	messages   uint16 // that it has sent
 	uncredited int    // of those, since the last grant
 
+	words     *words // on iWARP, where receives have buffers
 	recvs     *sideway.RecvBatch
 	spent     int // receives to be posted again
 	batchSize int
@@ -60,14 +61,18 @@ func (r *receiver) takeSlot(i int) (slot []byte, filled bool) {
 	return slot, true
 }
 
-// repost posts the spent receives again, if there are at least so many. They have no buffer:
-// the peer's writes bring their own place.
+// repost posts the spent receives again, if there are at least so many. They need no buffer
+// for the data: the peer's writes bring their own place.
 func (r *receiver) repost(least int) error {
 	if r.spent < least {
 		return nil
 	}
 	for ; r.spent > 0; r.spent-- {
-		r.recvs.Recv(recvID, sideway.Buffer{})
+		var buf sideway.Buffer
+		if r.words != nil {
+			buf = r.words.nextReceive()
+		}
+		r.recvs.Recv(recvID, buf)
 	}
 	return r.recvs.Post()
 }

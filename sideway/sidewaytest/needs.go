@@ -14,16 +14,22 @@ type Ability string
 
 // The abilities that a test can ask for.
 const (
-	RC        Ability = "RC queue pairs"
-	UC        Ability = "UC queue pairs"
-	UD        Ability = "UD queue pairs"
-	SRQs      Ability = "shared receive queues"
-	Multicast Ability = "multicast"
-	Atomics   Ability = "atomics"
-	Windows   Ability = "memory windows"
-	RoCE      Ability = "RoCE on port 1"
-	QPReuse   Ability = "way to use a queue pair again after RESET"
-	QPQuery   Ability = "way to query a queue pair"
+	RC            Ability = "RC queue pairs"
+	UC            Ability = "UC queue pairs"
+	UD            Ability = "UD queue pairs"
+	SRQs          Ability = "shared receive queues"
+	Multicast     Ability = "multicast"
+	Atomics       Ability = "atomics"
+	Windows       Ability = "memory windows"
+	ImmediateData Ability = "immediate data"
+	// ManualConnect is Prepare, Connect, package connecter and the steps to RTR and RTS, which iWARP lacks.
+	ManualConnect Ability = "way to connect but package cm"
+	// Retries are those of InfiniBand and RoCE, with their counts and timers. On iWARP a send that
+	// finds no receive ends the connection.
+	Retries Ability = "retry counts and timers"
+	RoCE    Ability = "RoCE on port 1"
+	QPReuse Ability = "way to use a queue pair again after RESET"
+	QPQuery Ability = "way to query a queue pair"
 )
 
 // Needs skips the test unless the device of Open has all of these. It lets one suite run on
@@ -37,6 +43,14 @@ func Needs(t testing.TB, abilities ...Ability) {
 			t.Skipf("this device has no %s", ability)
 		}
 	}
+}
+
+// Has reports whether the device of Open has an ability, for a test of which only a part needs it.
+func Has(t testing.TB, ability Ability) bool {
+	t.Helper()
+	dev := open(t)
+	defer dev.Close()
+	return has(t, dev, ability)
 }
 
 func has(t testing.TB, dev *sideway.Device, ability Ability) bool {
@@ -58,11 +72,14 @@ func has(t testing.TB, dev *sideway.Device, ability Ability) bool {
 	case Windows:
 		return attrs.Features.MemoryWindows
 	case RoCE:
-		port, err := dev.QueryPort(1)
-		check(t, err)
-		return port.LinkLayer == sideway.Ethernet
+		return dev.Transport() == sideway.TransportRoCE
+	case ImmediateData:
+		return attrs.Features.ImmediateData
+	case ManualConnect, Retries:
+		return dev.Transport() != sideway.TransportIWARP
 	case QPReuse:
-		return !bridge.QuirksOf(dev).NoInitAfterReset
+		quirks := bridge.QuirksOf(dev)
+		return !quirks.NoInitAfterReset && !quirks.IgnoresReset
 	case QPQuery:
 		return !bridge.QuirksOf(dev).NoQPQuery
 	}

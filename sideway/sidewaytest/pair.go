@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
@@ -78,13 +79,52 @@ func PairOn(t testing.TB, devA, devB *sideway.Device, opts sideway.ConnectOption
 	a, qpA := newEnd(t, devA)
 	b, qpB := newEnd(t, devB)
 	opts.Access = cmp.Or(opts.Access, remoteAccess(devA)|remoteAccess(devB))
-	check(t, sideway.ConnectPair(qpA, qpB, opts))
+	Connect(t, qpA, qpB, opts)
 	var err error
 	a.QP, err = sideway.As[sideway.RCRTS](qpA)
 	check(t, err)
 	b.QP, err = sideway.As[sideway.RCRTS](qpB)
 	check(t, err)
 	return a, b
+}
+
+// Connect takes two queue pairs from RESET to RTS, connected to each other. It is
+// sideway.ConnectPair, but for iWARP: there it uses package cm, and ignores opts.
+func Connect(t testing.TB, a, b *sideway.QP, opts sideway.ConnectOptions) {
+	t.Helper()
+	devA, devB := a.PD().Device(), b.PD().Device()
+	if devA.Transport() != sideway.TransportIWARP {
+		check(t, sideway.ConnectPair(a, b, opts))
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	listener, err := cm.Config{Device: devB}.Listen(ctx, HostPort(t, devB))
+	check(t, err)
+	defer listener.Close()
+	var server *cm.ID
+	accepted := make(chan error, 1)
+	go func() {
+		var err error
+		server, err = listener.Next(ctx)
+		if err == nil {
+			err = server.AttachQP(b)
+		}
+		if err == nil {
+			err = server.Accept(ctx, cm.Params{})
+		}
+		if err != nil {
+			_ = server.Close() // which ends the dial
+		}
+		accepted <- err
+	}()
+	client, err := cm.Config{Device: devA}.Resolve(ctx, listener.Addr().String())
+	check(t, err)
+	t.Cleanup(func() { check(t, client.Close()) })
+	check(t, client.AttachQP(a))
+	check(t, client.Connect(ctx, cm.Params{}))
+	check(t, <-accepted)
+	t.Cleanup(func() { check(t, server.Close()) })
 }
 
 func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {

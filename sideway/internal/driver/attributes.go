@@ -21,6 +21,7 @@ type DeviceAttributes struct {
 	PartID          uint32
 	HardwareVersion uint32
 	Ports           uint8
+	IWARP           bool
 	ClockKHz        uint64 // of completion timestamps; 0 when unknown
 	Limits          Limits
 	Features        Features
@@ -56,6 +57,7 @@ type Features struct {
 	MemoryWindows  bool // type 2
 	OnDemandPaging bool
 	Timestamps     bool
+	ImmediateData  bool // sideway sets it, from Quirks.NoImmediateData
 }
 
 // PortState is an ibv_port_state.

@@ -49,6 +49,19 @@ type Quirks struct {
 	// PostsByWrite: a post of sends is a write system call, which the kernel refuses once
 	// the thread's credentials are not those that opened the device.
 	PostsByWrite bool
+	// NoImmediateData: neither a send nor a write can have immediate data.
+	NoImmediateData bool
+
+	// Posting and flushing on iWARP. Package iwarp makes up for these.
+
+	// CompletesOutOfOrder: a send or write completes before an earlier read. An unsignaled one
+	// is sent from its buffer even after a later one has completed.
+	CompletesOutOfOrder bool
+	// FlushesOnce: the flush is over when the move to ERR returns, and what is posted later never completes.
+	FlushesOnce bool
+	// MisreadsRequests: a fenced read ends the connection, an empty read takes the buffer of an
+	// earlier request, and the key to invalidate is taken from the place of a write's.
+	MisreadsRequests bool
 
 	// Memory.
 
@@ -76,6 +89,8 @@ type Quirks struct {
 
 	// NoInitAfterReset: on RoCE, a QP that has been moved to RESET never reaches INIT again.
 	NoInitAfterReset bool
+	// IgnoresReset: a move to RESET succeeds, and changes nothing.
+	IgnoresReset bool
 	// NeedsRepeatedReset: after one move to RESET, the slots of dropped sends would run as
 	// blank requests on the next connection (Linux 6.12).
 	NeedsRepeatedReset bool
@@ -93,6 +108,14 @@ type Quirks struct {
 	NoRC bool
 	// UnderstatesSRQ: creating an SRQ reports the sizes asked for; only a query gives those granted.
 	UnderstatesSRQ bool
+
+	// The connection manager.
+
+	// StallsAtReadDepth: a QP with a read beyond its depth answers none of the peer's meanwhile,
+	// so two such QPs wait for each other for ever.
+	StallsAtReadDepth bool
+	// SwapsReadDepths: the event of a new connection has its two read depths the wrong way round.
+	SwapsReadDepths bool
 
 	// The provider's library.
 
@@ -135,7 +158,19 @@ var quirks = map[Provider]Quirks{
 	ProviderIonic:  {NoCQResize: true},
 	ProviderQEDR:   {NoCQResize: true},
 	ProviderCxgb4:  {NoCQResize: true},
-	ProviderSIW:    {NoCQResize: true, PostsByWrite: true},
+	ProviderSIW: {
+		NoCQResize:          true,
+		PostsByWrite:        true,
+		FreesSlotsEarly:     true,
+		NeedsRepeatedErr:    true,
+		NoImmediateData:     true,
+		CompletesOutOfOrder: true,
+		FlushesOnce:         true,
+		MisreadsRequests:    true,
+		IgnoresReset:        true,
+		StallsAtReadDepth:   true,
+		SwapsReadDepths:     true,
+	},
 	ProviderRXE: {
 		FreesSlotsEarly:    true,
 		NeedsRepeatedErr:   true,

@@ -102,6 +102,8 @@ type Conn struct {
 	stall       stopwatch
 	path        path
 
+	unanswered atomic.Bool // Connect has had no answer
+
 	done    chan struct{} // closed once the state is ended
 	closing sync.Once
 }
@@ -115,6 +117,8 @@ func newConn(id *cm.ID, cfg Config, listener *Listener) *Conn {
 
 // Device returns the device that the address has led to. It may be used until Close.
 func (c *Conn) Device() *sideway.Device { return c.engine.dev }
+
+func (c *Conn) onIWARP() bool { return c.Device().Transport() == sideway.TransportIWARP }
 
 // Port returns the number of the device's port.
 func (c *Conn) Port() uint8 { return c.id.Port() }
@@ -205,7 +209,11 @@ func (c *Conn) beginHandshake(data []byte) cm.Params {
 
 // Connect sends a request with data, and waits for the answer. A refusal is a *cm.RejectError.
 func (c *Conn) Connect(ctx context.Context, data []byte) error {
-	return c.id.Connect(ctx, c.beginHandshake(data))
+	params := c.beginHandshake(data)
+	c.unanswered.Store(true)
+	err := c.id.Connect(ctx, params)
+	c.unanswered.Store(err != nil && !errors.As(err, new(*cm.RejectError)))
+	return err
 }
 
 // confirmationDelay is how long Accept waits for the peer's confirmation once the peer's data has
@@ -339,9 +347,13 @@ func (c *Conn) close(early state, tellPeer func() error) (err error) {
 		c.stop(early)
 		// The id holds the device, so what was made on that goes first.
 		free := func() error { return cmp.Or(c.closeQueues(), tellPeer(), c.id.Close()) }
-		if c.handler == nil {
+		switch {
+		case c.handler == nil && c.unanswered.Load() && c.onIWARP():
+			// The kernel frees the QP only when the peer answers, or the request times out.
+			go func() { _ = free() }()
+		case c.handler == nil:
 			err = free() // without waiting in line, since a dial whose context has ended comes this way
-		} else {
+		default:
 			err = c.Control(context.Background(), free)
 		}
 		c.stopLogging()

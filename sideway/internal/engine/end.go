@@ -84,6 +84,11 @@ func (c *Conn) finish() {
 	if stoppedByItself {
 		select {
 		case <-c.id.Done():
+			if c.onIWARP() { // where the peer's disconnect flushes the QP before its event comes
+				c.Lock()
+				c.err = c.idError()
+				c.Unlock()
+			}
 		case <-time.After(refusalGrace):
 		}
 	}

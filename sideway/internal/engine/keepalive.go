@@ -8,6 +8,9 @@ package engine
 // receive posted. Only the device can tell that from a dead peer, and it fails the request after
 // eight ACK timeouts without progress. So the keepalive leaves that case to the device, unless
 // it has the quirk RetriesForever; there it counts the intervals in which no sign of life came.
+//
+// On iWARP a write completes with no word from the peer, so the probe is an empty read. And TCP
+// tries for many minutes, or for ever when it has nothing to send, so the intervals count there too.
 
 import (
 	"fmt"
@@ -102,11 +105,12 @@ func (c *Conn) checkPeer() {
 	now := clock()
 	silence := now - k.lastHeard
 	inFlight := c.handler.InFlight()
+	deviceGivesUp := !c.engine.quirks.RetriesForever && !c.onIWARP()
 	switch {
 	case silence < k.Idle:
 		k.sleep(k.Idle - silence)
 		return
-	case inFlight && !k.probing && !c.engine.quirks.RetriesForever,
+	case inFlight && !k.probing && deviceGivesUp,
 		inFlight && c.engine.quirks.RetriesForever && c.showsSignsOfLife():
 		k.restart()
 		return
@@ -123,7 +127,11 @@ func (c *Conn) checkPeer() {
 		return
 	}
 	k.probing = true
-	k.probes.Write(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
+	if c.onIWARP() && c.Peer().ResponderResources > 0 {
+		k.probes.Read(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
+	} else {
+		k.probes.Write(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
+	}
 	if err := k.probes.Post(); err != nil {
 		c.Fail(err)
 	}

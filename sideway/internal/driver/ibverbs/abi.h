@@ -71,6 +71,7 @@ enum {
 	SW_IBV_DEVICE_MEM_WINDOW_TYPE_2A = 1 << 23,
 	SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B = 1 << 24,
 	SW_IBV_ODP_SUPPORT = 1 << 0,
+	SW_IBV_TRANSPORT_IWARP = 1,
 	SW_IBV_ATOMIC_NONE = 0,
 	SW_IBV_LINK_LAYER_UNSPECIFIED = 0,
 	SW_IBV_LINK_LAYER_ETHERNET = 2,
@@ -98,7 +99,8 @@ struct sw_ibv_gid_entry {
 };
 
 struct sw_ibv_device {
-	uint64_t _front[3];
+	uint32_t _front[5];
+	int transport_type;
 	char name[64];
 	char dev_name[64];
 	char dev_path[256];

@@ -34,9 +34,15 @@ INLINE const struct sw_ibv_sge *list_of(const struct sw_ibv_sge *sge, int count)
 	return count ? sge : &empty_element;
 }
 
+/* The doorbell of siw is a write call, whose -1 it passes on. */
+COLD int doorbell_status(int rc)
+{
+	return rc == -1 && errno ? errno : post_status(rc);
+}
+
 /* A provider that names no bad request took them all, and then failed to ring its doorbell. */
 #define POSTED(rc, wr, bad, count) \
-	(likely(!(rc)) ? result(count, 0) : result((bad) ? (bad) - (wr) : (count), post_status(rc)))
+	(likely(!(rc)) ? result(count, 0) : (bad) ? result((bad) - (wr), post_status(rc)) : result(count, doorbell_status(rc)))
 
 INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
 {

@@ -8,6 +8,7 @@ import "C"
 import (
 	"bytes"
 	"errors"
+	"slices"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -32,6 +33,17 @@ func List() ([]driver.DeviceInfo, error) {
 	})
 	return infos, err
 }
+
+// HasIWARP reports whether any of those devices is an iWARP device.
+func HasIWARP() (found bool) {
+	_ = withDevices(func(devices []*C.struct_sw_ibv_device) error { // with no list there is none
+		found = slices.ContainsFunc(devices, isIWARP)
+		return nil
+	})
+	return found
+}
+
+func isIWARP(raw *C.struct_sw_ibv_device) bool { return raw.transport_type == C.SW_IBV_TRANSPORT_IWARP }
 
 // Opener returns what opens the named device. An unknown name is ENODEV. Where a piece
 // is missing, the errno comes wrapped in its name and the remedy.
@@ -132,6 +144,7 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 		PartID:          uint32(a.vendor_part_id),
 		HardwareVersion: uint32(a.hw_ver),
 		Ports:           uint8(a.phys_port_cnt),
+		IWARP:           isIWARP(d.context.device),
 		ClockKHz:        uint64(extended.hca_core_clock),
 		Limits: driver.Limits{
 			MaxMRSize:          uint64(a.max_mr_size),

@@ -34,3 +34,6 @@ func notBuilt(goos, goarch string) error {
 	}
 	return missing("RDMA devices need a 64-bit little-endian build, and this one is for %s", goarch)
 }
+
+// HasIWARP reports false: this build has no core.
+func HasIWARP() bool { return false }

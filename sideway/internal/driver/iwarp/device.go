@@ -1,0 +1,43 @@
+// Package iwarp stands in front of the driver of an iWARP device, and makes it keep the promises
+// that the verbs make on InfiniBand and RoCE. Other devices never meet this code.
+//
+//   - iWARP delivers the answer to a read as a remote write. So a read into memory that peers may
+//     not write gets a key for just its bytes, until it completes (memory.go).
+//   - Requests complete in order, and those that are posted in ERR are flushed, even where the
+//     device's quirks say otherwise (queue.go).
+//   - A new QP is in RESET, though the device calls that INIT (qp.go).
+//
+// Locks are taken in this order: the send queue's, the receive queue's, a CQ's, a PD's.
+package iwarp
+
+import "github.com/rdma/rdma/sideway/internal/driver"
+
+// Device is an iWARP device. It cannot connect without its connection manager.
+type Device interface {
+	driver.Device
+	driver.CMDevice
+}
+
+// Wrap returns the device to use in place of inner.
+func Wrap(inner Device, quirks driver.Quirks) Device { return &device{Device: inner, quirks: quirks} }
+
+type device struct {
+	Device
+	quirks driver.Quirks
+}
+
+func (d *device) AllocPD() (driver.PD, error) {
+	inner, err := d.Device.AllocPD()
+	if err != nil {
+		return nil, err
+	}
+	return &pd{PD: inner, quirks: &d.quirks, unwritable: map[uint32]*mr{}}, nil
+}
+
+func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
+	inner, err := d.Device.CreateCQ(config)
+	if err != nil {
+		return nil, err
+	}
+	return &cq{CQ: inner, notify: config.Notify, timestamps: config.Timestamps, queues: map[uint64]*queue{}}, nil
+}

@@ -1,0 +1,215 @@
+package iwarp
+
+import (
+	"errors"
+	"sync/atomic"
+	"syscall"
+	"unsafe"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+type qp struct {
+	driver.QP
+	pd       *pd
+	sends    queue
+	receives queue
+	inReset  atomic.Bool
+	exposed  atomic.Bool // Raw has been called, so others may post to it
+
+	// The device gets copies of the caller's lists, each under its queue's posting lock.
+	sendList driver.SendList
+	recvList driver.RecvList
+}
+
+func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
+	sendCQ, recvCQ := config.SendCQ.(*cq), config.RecvCQ.(*cq)
+	config.SendCQ, config.RecvCQ = sendCQ.CQ, recvCQ.CQ
+	if config.SRQ != nil {
+		config.SRQ = config.SRQ.(*srq).SRQ
+	}
+	inner, err := p.PD.CreateQP(config)
+	if err != nil {
+		return nil, err
+	}
+	q := &qp{QP: inner, pd: p}
+	q.inReset.Store(true)
+	granted := inner.Capacity()
+	q.sends.init(p, sendCQ, uint32(inner.Num()), granted.MaxSendWR, !p.quirks.CompletesOutOfOrder)
+	q.receives.init(p, recvCQ, uint32(inner.Num()), granted.MaxRecvWR, false)
+	return q, nil
+}
+
+func (q *qp) Raw() unsafe.Pointer {
+	q.exposed.Store(true)
+	return q.QP.Raw()
+}
+
+// isExposed reports whether others may post to one of the QP's queues, or poll it. Requests then
+// go to the device as they are.
+func (q *qp) isExposed(of *queue) bool { return q.exposed.Load() || of.cq.exposed.Load() }
+
+func (q *qp) Query() (qpstate.Attributes, error) {
+	attrs, err := q.QP.Query()
+	attrs.State, attrs.Capacity = q.stateFor(attrs.State), q.Capacity()
+	return attrs, err
+}
+
+func (q *qp) QueryState() (qpstate.State, error) {
+	state, err := q.QP.QueryState()
+	return q.stateFor(state), err
+}
+
+// stateFor translates the state that the device reports.
+func (q *qp) stateFor(reported qpstate.State) qpstate.State {
+	if reported == qpstate.Init && q.inReset.Load() {
+		return qpstate.Reset
+	}
+	return reported
+}
+
+func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
+	mask &^= qpstate.MaskPKeyIndex // iWARP has no partitions
+	if mask == 0 {
+		return nil
+	}
+	for _, each := range q.queues() {
+		each.posting.Lock()
+		defer each.posting.Unlock()
+	}
+	if err := q.QP.Modify(attrs, mask); err != nil || !mask.Has(qpstate.MaskState) {
+		return err
+	}
+	q.inReset.Store(attrs.State == qpstate.Reset)
+	for _, each := range q.queues() {
+		switch {
+		case attrs.State == qpstate.Reset:
+			each.drop()
+		case attrs.State == qpstate.Err && q.pd.quirks.FlushesOnce:
+			each.flush()
+		}
+	}
+	return nil
+}
+
+func (q *qp) queues() [2]*queue { return [2]*queue{&q.sends, &q.receives} }
+
+func (q *qp) Close() error {
+	if err := q.QP.Close(); err != nil {
+		return err
+	}
+	q.sends.close()
+	q.receives.close()
+	return nil
+}
+
+func (q *qp) PostSend(list *driver.SendList) (int, error) {
+	if q.isExposed(&q.sends) {
+		return q.QP.PostSend(list)
+	}
+	q.sends.posting.Lock()
+	defer q.sends.posting.Unlock()
+	out := &q.sendList
+	*out = driver.SendList{WRs: out.WRs[:0], SGEs: out.SGEs[:0], Fits: list.Fits}
+	var stopped error
+	sges := list.SGEs
+	for _, wr := range list.WRs[:min(len(list.WRs), q.sends.room())] {
+		stopped = q.addSend(wr, sges[:wr.NumSGE])
+		if stopped != nil {
+			break
+		}
+		sges = sges[wr.NumSGE:]
+	}
+	posted, err := q.sends.post(len(out.WRs), func() (int, error) { return q.QP.PostSend(out) })
+	return posted, firstFailure(err, stopped, posted < len(list.WRs))
+}
+
+// addSend remembers a request, and puts it on the device's list in a form that the device gets right.
+func (q *qp) addSend(wr driver.SendWR, sges []driver.SGE) (err error) {
+	out, quirks := &q.sendList, q.pd.quirks
+	r := request{id: wr.ID, signaled: wr.Flags&driver.Signaled != 0}
+	out.SGEs = append(out.SGEs, sges...)
+	if wr.Op == driver.OpRead && !q.sends.flushed {
+		r.keys, err = q.pd.openForRead(out.SGEs[len(out.SGEs)-len(sges):])
+		if err != nil {
+			return err
+		}
+	}
+	if quirks.CompletesOutOfOrder {
+		wr.Flags |= driver.Signaled
+	}
+	if quirks.MisreadsRequests {
+		q.spellOut(&wr)
+	}
+	wr.ID = q.sends.add(r)
+	out.WRs = append(out.WRs, wr)
+	return nil
+}
+
+// spellOut makes up for Quirks.MisreadsRequests in the latest request.
+func (q *qp) spellOut(wr *driver.SendWR) {
+	switch wr.Op {
+	case driver.OpRead:
+		wr.Flags &^= driver.Fence // the peer answers reads in order in any case
+		if wr.NumSGE == 0 {
+			wr.NumSGE = 1
+			q.sendList.SGEs = append(q.sendList.SGEs, driver.SGE{})
+		}
+	case driver.OpSendInvalidate:
+		wr.SetRemote(0, wr.Imm)
+	default:
+	}
+}
+
+func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
+	posted, err = q.PostSend(list)
+	if err == nil {
+		polled, err = q.sends.cq.Poll(done)
+	}
+	return posted, polled, err
+}
+
+func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
+	if q.isExposed(&q.receives) {
+		return q.QP.PostRecv(list)
+	}
+	q.receives.posting.Lock()
+	defer q.receives.posting.Unlock()
+	out := &q.recvList
+	*out = driver.RecvList{WRs: out.WRs[:0], SGEs: append(out.SGEs[:0], list.SGEs...)}
+	for _, wr := range list.WRs[:min(len(list.WRs), q.receives.room())] {
+		wr.ID = q.receives.add(request{id: wr.ID, signaled: true})
+		out.WRs = append(out.WRs, wr)
+	}
+	posted, err := q.receives.post(len(out.WRs), func() (int, error) { return q.QP.PostRecv(out) })
+	return posted, firstFailure(err, nil, posted < len(list.WRs))
+}
+
+// post hands the requests that were just added to the device, or flushes them if that has stopped.
+func (q *queue) post(added int, toDevice func() (int, error)) (int, error) {
+	if added == 0 {
+		return 0, nil
+	}
+	if q.flushed {
+		q.flush()
+		return added, nil
+	}
+	posted, err := toDevice()
+	q.withdraw(added - posted)
+	if posted == added && errors.Is(err, syscall.ENOTCONN) {
+		err = nil // the doorbell met a connection that is just ending, and its end flushes them
+	}
+	return posted, err
+}
+
+// firstFailure says why a post stopped: the device refused, we did, or else the queue is full.
+func firstFailure(device, ours error, short bool) error {
+	switch {
+	case device != nil:
+		return device
+	case ours == nil && short:
+		return syscall.ENOMEM
+	}
+	return ours
+}
