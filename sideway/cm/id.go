@@ -359,9 +359,10 @@ func (id *ID) Close() error {
 	}
 	id.settled = true
 	pd, holds := id.ownPD, id.holds
+	control := id.greeting().control
 	id.holds = nil
 	err := stderrors.Join(id.release(), id.letGo(func() error {
-		errs := []error{q.close()}
+		errs := []error{q.close(), control.Close()}
 		if pd != nil {
 			errs = append(errs, pd.Close())
 		}

@@ -3,28 +3,13 @@ package cm
 // On iWARP the device makes the connection, over TCP, and itself moves the QP to RTS. This file
 // makes that look as it does on InfiniBand and RoCE: private data is padded, the side that dials
 // gets a response, and a rejection has a reason.
-//
-// iWARP also forbids the side that accepts to send first, and Soft-iWARP drops a connection on
-// which it does so too soon. So between two ids of this package, the dialer always sends first:
-//
-//  1. The request has greetingMagic after its padded private data.
-//  2. The reply has the same, and then the place of one word that the dialer may write.
-//  3. The dialer writes that word before Connect returns.
-//  4. The side that accepts sees it change, revokes its key, and only then is established.
-//
-// A write takes no receive, and gives that side no completion, so the QP's user sees nothing
-// of this. Other programs ignore the magic, and get no step 2.
+// The greeting, by which either side may speak first, is in greeting.go.
 
 import (
-	"bytes"
 	"context"
 	"errors"
 	"net/netip"
-	"slices"
-	"sync/atomic"
 	"syscall"
-	"time"
-	"unsafe"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
@@ -32,21 +17,13 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
-const (
-	greetingMagic = "\xffgreet1\x00"
-	greetingSize  = 4
-)
-
 // iwarpState is what an id has only on iWARP. It is guarded by ID.mu.
 type iwarpState struct {
-	// The side that accepts:
-	offered bool           // the peer's request offers a greeting
-	word    *atomic.Uint32 // where our reply has asked for it
+	greeting greeting
 
 	// The side that dials:
 	connectReturned chan struct{} // closed when the driver's Connect has
 	unanswered      bool
-	place           sideway.RemoteBuffer // for the greeting, from the peer's reply
 }
 
 func isIWARP(dev *sideway.Device) bool {
@@ -55,25 +32,10 @@ func isIWARP(dev *sideway.Device) bool {
 
 func (id *ID) onIWARP() bool { return isIWARP(id.Device()) }
 
-// padded fills data up to the size that it has on the other transports.
-func padded(data []byte, size int) []byte {
-	return slices.Concat(data, make([]byte, max(size-len(data), 0)))
-}
-
-// cutGreeting splits private data into the program's own, at its full size, and what follows the magic.
-func cutGreeting(data []byte, size int) (own, rest []byte, found bool) {
-	data = padded(data, size)
-	rest, found = bytes.CutPrefix(data[size:], []byte(greetingMagic))
-	if found {
-		data = data[:size:size]
-	}
-	return data, rest, found
-}
-
 // readRequest completes the private data of a request, on any transport. Nobody else has the id yet.
 func (id *ID) readRequest() {
 	if !id.datagram() {
-		id.peer.PrivateData, _, id.iwarp.offered = cutGreeting(id.peer.PrivateData, MaxConnectData)
+		id.peer.PrivateData = id.iwarp.greeting.readOffer(id.peer.PrivateData, MaxConnectData)
 	}
 }
 
@@ -83,15 +45,13 @@ func (id *ID) translateIWARP(e *driver.CMEvent) bool {
 	p := &e.Params
 	id.iwarp.unanswered = false
 	switch {
-	case e.Type == driver.CMDisconnected && id.iwarp.word != nil && id.iwarp.word.Load() == 0:
+	case e.Type == driver.CMDisconnected && id.passive && id.iwarp.greeting.isAwaited():
 		e.Type, e.Errno = driver.CMConnectError, syscall.ECONNABORTED // the dialer had given up
 	case e.Type == driver.CMEstablished && id.passive:
-		return id.iwarp.word == nil
+		return id.iwarp.greeting.control == nil
 	case e.Type == driver.CMEstablished:
 		e.Type = driver.CMConnectResponse
-		var place []byte
-		p.PrivateData, place, _ = cutGreeting(p.PrivateData, MaxAcceptData)
-		_ = id.iwarp.place.UnmarshalBinary(place) // without a place there is no greeting
+		p.PrivateData = id.iwarp.greeting.readOffer(p.PrivateData, MaxAcceptData)
 		if bridge.QuirksOf(id.Device()).SwapsReadDepths {
 			p.InitiatorDepth, p.ResponderResources = p.ResponderResources, p.InitiatorDepth
 		}
@@ -111,7 +71,11 @@ func (id *ID) connectIWARP(asked driver.CMParams) error {
 	drv, qp, returned := id.drv, id.QP(), make(chan struct{})
 	connect := func() error { return drv.Connect(asked) }
 	if qp != nil {
-		asked.PrivateData = append(padded(asked.PrivateData, MaxConnectData), greetingMagic...)
+		var err error
+		asked.PrivateData, err = id.offerGreeting(asked.PrivateData, MaxConnectData)
+		if err != nil {
+			return err
+		}
 		// The QP is kept open meanwhile, or its number could come to name another.
 		connect = func() error { return bridge.UseQP(qp, func(driver.QP) error { return drv.Connect(asked) }) }
 	}
@@ -189,39 +153,17 @@ func (id *ID) finishConnectIWARP(ctx context.Context) error {
 	if err := id.bringUp(); err != nil {
 		return err
 	}
-	id.mu.Lock()
-	place := id.iwarp.place
-	id.mu.Unlock()
-	if place.Len() == greetingSize && id.ended() == nil {
-		word, err := id.QP().PD().AllocMR(greetingSize, 0)
-		if err != nil {
-			return err
-		}
-		defer word.Close()
-		word.Bytes()[0] = 1
-		err = bridge.WriteUnseen(ctx, id.QP(), word, place.Addr(), uint32(place.Key()))
-		if err != nil {
-			return err
-		}
+	if err := id.sendGreeting(ctx); err != nil {
+		return err
 	}
 	return id.establish()
 }
 
 // acceptIWARP is the driver's Accept.
 func (id *ID) acceptIWARP(asked driver.CMParams) (err error) {
-	var word *sideway.MR
-	if id.iwarp.offered && id.QP() != nil {
-		word, err = id.QP().PD().AllocMR(greetingSize, sideway.RemoteWrite)
-		if err != nil {
-			return err
-		}
-		reply := append(padded(asked.PrivateData, MaxAcceptData), greetingMagic...)
-		asked.PrivateData, _ = word.Remote().AppendBinary(reply) // that of an MR is valid
-		value := (*atomic.Uint32)(unsafe.Pointer(&word.Bytes()[0]))
-		id.mu.Lock()
-		id.iwarp.word = value
-		id.mu.Unlock()
-		go id.awaitGreeting(word, value)
+	asked.PrivateData, err = id.expectGreeting(asked.PrivateData)
+	if err != nil {
+		return err
 	}
 	err = id.drv.Accept(asked)
 	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {
@@ -231,23 +173,4 @@ func (id *ID) acceptIWARP(asked driver.CMParams) (err error) {
 		_, err = id.QP().QueryState() // which the device has changed
 	}
 	return err
-}
-
-// awaitGreeting establishes the id once the dialer has written word. A write brings no event, so
-// it polls. That takes one round trip, unless the dialer has stopped.
-func (id *ID) awaitGreeting(word *sideway.MR, value *atomic.Uint32) {
-	for pause := 20 * time.Microsecond; value.Load() == 0 && id.life.Err() == nil; pause = min(2*pause, 10*time.Millisecond) {
-		select {
-		case <-time.After(pause):
-		case <-id.life.Done():
-		}
-	}
-	_ = word.Close() // if this fails, closing the PD reports it
-	id.mu.Lock()
-	defer id.mu.Unlock()
-	if id.err == nil && id.phase == accepting {
-		id.stopAnswerTimer()
-		id.phase = established
-		id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
-	}
 }

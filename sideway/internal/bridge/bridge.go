@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/iwarp"
 )
 
 // Device is always a *sideway.Device, which this package cannot name.
@@ -63,6 +64,19 @@ var (
 	// OpenObjects lists what callers have made on a device and not closed.
 	OpenObjects func(Device) []Object
 )
+
+// CanProbe reports whether an empty read on a connected *sideway.QP is safe. On iWARP it is only
+// if the peer also uses package cm.
+func CanProbe(qp QP) bool {
+	can := true
+	err := UseQP(qp, func(drv driver.QP) error {
+		if prober, onIWARP := drv.(iwarp.Prober); onIWARP {
+			can = prober.HasProbe()
+		}
+		return nil
+	})
+	return can && err == nil
+}
 
 // Attached returns the device's one value of type T, which it makes on first use.
 func Attached[T any](dev Device, create func() *T) *T {

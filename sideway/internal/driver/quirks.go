@@ -59,9 +59,12 @@ type Quirks struct {
 	CompletesOutOfOrder bool
 	// FlushesOnce: the flush is over when the move to ERR returns, and what is posted later never completes.
 	FlushesOnce bool
-	// MisreadsRequests: a fenced read ends the connection, an empty read takes the buffer of an
-	// earlier request, and the key to invalidate is taken from the place of a write's.
-	MisreadsRequests bool
+	// BreaksEmptyReads: a device that is busy answers an empty read with the buffer of its previous request.
+	BreaksEmptyReads bool
+	// RefusesFencedReads: a read with the fence flag ends the connection.
+	RefusesFencedReads bool
+	// InvalidatesRemoteKey: a send with invalidate takes its key from the field of a write's remote key.
+	InvalidatesRemoteKey bool
 
 	// Memory.
 
@@ -159,17 +162,19 @@ var quirks = map[Provider]Quirks{
 	ProviderQEDR:   {NoCQResize: true},
 	ProviderCxgb4:  {NoCQResize: true},
 	ProviderSIW: {
-		NoCQResize:          true,
-		PostsByWrite:        true,
-		FreesSlotsEarly:     true,
-		NeedsRepeatedErr:    true,
-		NoImmediateData:     true,
-		CompletesOutOfOrder: true,
-		FlushesOnce:         true,
-		MisreadsRequests:    true,
-		IgnoresReset:        true,
-		StallsAtReadDepth:   true,
-		SwapsReadDepths:     true,
+		NoCQResize:           true,
+		PostsByWrite:         true,
+		FreesSlotsEarly:      true,
+		NeedsRepeatedErr:     true,
+		NoImmediateData:      true,
+		CompletesOutOfOrder:  true,
+		FlushesOnce:          true,
+		BreaksEmptyReads:     true,
+		RefusesFencedReads:   true,
+		InvalidatesRemoteKey: true,
+		IgnoresReset:         true,
+		StallsAtReadDepth:    true,
+		SwapsReadDepths:      true,
 	},
 	ProviderRXE: {
 		FreesSlotsEarly:    true,

@@ -17,6 +17,7 @@ type qp struct {
 	receives queue
 	inReset  atomic.Bool
 	exposed  atomic.Bool // Raw has been called, so others may post to it
+	probe    atomic.Pointer[Probe]
 
 	// The device gets copies of the caller's lists, each under its queue's posting lock.
 	sendList driver.SendList
@@ -86,6 +87,7 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 		switch {
 		case attrs.State == qpstate.Reset:
 			each.drop()
+			q.probe.Store(nil)
 		case attrs.State == qpstate.Err && q.pd.quirks.FlushesOnce:
 			each.flush()
 		}
@@ -130,36 +132,29 @@ func (q *qp) addSend(wr driver.SendWR, sges []driver.SGE) (err error) {
 	out, quirks := &q.sendList, q.pd.quirks
 	r := request{id: wr.ID, signaled: wr.Flags&driver.Signaled != 0}
 	out.SGEs = append(out.SGEs, sges...)
-	if wr.Op == driver.OpRead && !q.sends.flushed {
+	switch {
+	case wr.Op != driver.OpRead || q.sends.flushed:
+	case len(sges) == 0:
+		r.emptyRead = true
+		err = q.replaceEmptyRead(&wr)
+	default:
 		r.keys, err = q.pd.openForRead(out.SGEs[len(out.SGEs)-len(sges):])
-		if err != nil {
-			return err
-		}
+	}
+	if err != nil {
+		return err
 	}
 	if quirks.CompletesOutOfOrder {
 		wr.Flags |= driver.Signaled
 	}
-	if quirks.MisreadsRequests {
-		q.spellOut(&wr)
+	if quirks.RefusesFencedReads && wr.Op == driver.OpRead {
+		wr.Flags &^= driver.Fence // the peer answers reads in order in any case
+	}
+	if quirks.InvalidatesRemoteKey && wr.Op == driver.OpSendInvalidate {
+		wr.SetRemote(0, wr.Imm)
 	}
 	wr.ID = q.sends.add(r)
 	out.WRs = append(out.WRs, wr)
 	return nil
-}
-
-// spellOut makes up for Quirks.MisreadsRequests in the latest request.
-func (q *qp) spellOut(wr *driver.SendWR) {
-	switch wr.Op {
-	case driver.OpRead:
-		wr.Flags &^= driver.Fence // the peer answers reads in order in any case
-		if wr.NumSGE == 0 {
-			wr.NumSGE = 1
-			q.sendList.SGEs = append(q.sendList.SGEs, driver.SGE{})
-		}
-	case driver.OpSendInvalidate:
-		wr.SetRemote(0, wr.Imm)
-	default:
-	}
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {

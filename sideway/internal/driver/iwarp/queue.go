@@ -33,11 +33,12 @@ type queue struct {
 }
 
 type request struct {
-	id       uint64 // the caller's
-	signaled bool
-	keys     []*readKey
-	ended    bool
-	result   completion
+	id        uint64 // the caller's
+	signaled  bool
+	keys      []*readKey
+	emptyRead bool // the device may have been given a probe in its place
+	ended     bool
+	result    completion
 }
 
 func (q *queue) init(p *pd, c *cq, qpNum uint32, depth int, inOrder bool) {
@@ -104,6 +105,9 @@ func (q *queue) retire() {
 		q.pd.revoke(r.keys)
 		if r.signaled || r.result.Status != driver.Success {
 			r.result.ID = r.id
+			if r.emptyRead {
+				r.result.Len = 0
+			}
 			q.cq.ready = append(q.cq.ready, r.result)
 		}
 	}
