@@ -15,6 +15,8 @@ const (
 	Broadcom           = Profile(soft.Broadcom)
 	EFA                = Profile(soft.EFA)  // Amazon's; it has only UD
 	MANA               = Profile(soft.MANA) // Azure's; it has only RC
+	// IWARP is the kernel's Soft-iWARP. Its queue pairs connect only through package cm.
+	IWARP = Profile(soft.IWARP)
 )
 
 // ProfileEnv names the environment variable that gives a profile to soft0, and to each

@@ -54,6 +54,7 @@ type cmID struct {
 	path       cmPath
 	self, peer cmSide
 	timer      *time.Timer
+	qp         *qp // on iWARP, where the connection manager moves it
 }
 
 // cmUsers are the ids of one device.

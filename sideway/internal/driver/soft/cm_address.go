@@ -61,8 +61,18 @@ func (d *Device) cmSourceAt(addr netip.Addr, filters ...gid.Filter) (gid.Entry, 
 	return d.cmSource(append(slices.Clip(filters), cmExactly(addr))...)
 }
 
-// IPoIB returns the IP address of an InfiniBand port, which its GIDs do not tell.
-func (m cmManager) IPoIB(port uint8) netip.Addr { return m.dev.port(port).ipoib }
+// IPoIB returns the IP address of an InfiniBand or iWARP port, which its GIDs do not tell.
+func (m cmManager) IPoIB(port uint8) netip.Addr {
+	p := m.dev.port(port)
+	if !m.dev.nic.iwarp {
+		return p.ipoib
+	}
+	entry, err := p.gids.Load().Select()
+	if err != nil {
+		return netip.Addr{}
+	}
+	return entry.GID.Addr()
+}
 
 // cmOwners reports whether an open device of this process has an address, and whether one
 // that has it can answer.
@@ -219,6 +229,8 @@ func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
 	}
 	hasPeer := id.in(cmRequestReceived, cmReplySent, cmReplyReceived, cmEstablished)
 	switch {
+	case id.dev.nic.iwarp:
+		attrs.Access = qpstate.RemoteWrite | qpstate.RemoteRead
 	case id.datagram():
 		attrs.QKey = driver.UDPQKey
 	case id.state > cmEstablished, !hasPeer && state != qpstate.Init:

@@ -49,6 +49,7 @@ func (id *cmID) enter(state cmState) {
 	case cmDisconnectSent:
 		id.giveUpWith(driver.CMDisconnected)
 	case cmEnded:
+		id.releaseQP(true)
 		if id.link != nil && id.link.ids[id.conn] == id {
 			delete(id.link.ids, id.conn)
 		}
@@ -68,16 +69,15 @@ func (id *cmID) giveUpWith(event driver.CMEventType) {
 }
 
 func (id *cmID) message(kind cmKind) *cmMessage {
-	return &cmMessage{Conn: id.conn, Kind: kind, Datagram: id.datagram()}
+	return &cmMessage{Conn: id.conn, Kind: kind, Datagram: id.datagram(), IWARP: id.dev.nic.iwarp}
 }
 
 // introduction is a request or a reply.
 func (id *cmID) introduction(kind cmKind, p driver.CMParams) (*cmMessage, error) {
 	m := id.message(kind)
-	if len(p.PrivateData) > m.dataSize() {
+	if !m.setData(p.PrivateData) {
 		return nil, syscall.EINVAL
 	}
-	copy(m.Data[:], p.PrivateData)
 	s := &id.self
 	s.GID, s.GIDType, s.LID = id.source.GID, id.source.Type, id.dev.port(id.source.Port).shape.LID
 	s.QPNum, s.RNRRetry, s.FlowControl, s.SRQ = p.QPNum, p.RNRRetry, p.FlowControl, p.SRQ
@@ -96,6 +96,11 @@ func (id *cmID) Connect(p driver.CMParams) error {
 		m, err := id.introduction(cmRequest, p)
 		if err != nil {
 			return nil, err
+		}
+		if m.IWARP {
+			if err := id.attachQP(p.QPNum); err != nil {
+				return nil, err
+			}
 		}
 		m.Source, m.Dest, m.Path = cmAddressOf(id.local), cmAddressOf(id.remote), id.path
 		m.Process, m.Shared = cmProcessToken, id.dev.shared
@@ -139,13 +144,21 @@ func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
 		if listener.binding.covers(m.Dest.addrPort().Addr()) {
 			return listener.spawn(l, m)
 		}
-		reason = driver.RejectByPeer // the kernel finds the port first, and the address only then
+		if !m.IWARP {
+			reason = driver.RejectByPeer // the kernel finds the port first, and the address only then
+		}
 	}
 	return m.rejection(reason), nil
 }
 
 func (id *cmID) hasPortOf(m *cmMessage) bool {
 	inReach := m.Process == cmProcessToken || m.Shared && id.dev.shared
+	if id.dev.nic.iwarp != m.IWARP {
+		return false
+	}
+	if m.IWARP && id.local.Addr().Is4() != m.Dest.addrPort().Addr().Is4() {
+		return false // a listener on [::] takes no IPv4 there
+	}
 	return inReach && !id.lost && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
 }
 
@@ -176,7 +189,7 @@ func (id *cmID) spawn(link *cmLink, m *cmMessage) (*cmMessage, error) {
 }
 
 func (m *cmMessage) ece() driver.ECE {
-	if m.Datagram {
+	if m.Datagram || m.IWARP {
 		return driver.ECE{}
 	}
 	return m.Side.ECE
@@ -184,6 +197,9 @@ func (m *cmMessage) ece() driver.ECE {
 
 func (id *cmID) Accept(p driver.CMParams) error {
 	return id.step(func() (*cmMessage, error) {
+		if id.dev.nic.iwarp {
+			return id.acceptIWARP(p)
+		}
 		if id.state != cmRequestReceived {
 			return nil, syscall.EINVAL
 		}
@@ -213,10 +229,12 @@ func (id *cmID) Establish() error {
 func (id *cmID) Reject(data []byte) error {
 	return id.step(func() (*cmMessage, error) {
 		m := id.message(cmReject).rejection(driver.RejectByPeer)
-		if !id.in(cmRequestReceived, cmReplyReceived) || len(data) > m.dataSize() {
+		if m.IWARP && id.state == cmEnded {
+			return nil, syscall.ECONNRESET
+		}
+		if !id.in(cmRequestReceived, cmReplyReceived) || !m.setData(data) {
 			return nil, syscall.EINVAL
 		}
-		copy(m.Data[:], data)
 		id.enter(cmEnded)
 		return m, nil
 	})
@@ -237,6 +255,9 @@ func (id *cmID) Notify() error {
 
 func (id *cmID) Disconnect() error {
 	return id.step(func() (*cmMessage, error) {
+		if id.dev.nic.iwarp {
+			return id.disconnectIWARP(), nil
+		}
 		switch id.state {
 		case cmEstablished:
 			id.enter(cmDisconnectSent)
@@ -275,6 +296,10 @@ func (id *cmID) peerLeft() {
 
 // receive ignores a message that does not suit the state, as the kernel does.
 func (id *cmID) receive(m *cmMessage) {
+	if id.dev.nic.iwarp {
+		id.receiveIWARP(m)
+		return
+	}
 	var event driver.CMEvent
 	switch {
 	case m.Kind == cmReply && id.state == cmRequestSent && id.datagram():

@@ -15,7 +15,7 @@ import (
 )
 
 // cmVersion starts every message, so that programs built from different versions part at once.
-const cmVersion = 0x434d0001
+const cmVersion = 0x434d0002
 
 var errCMMalformed = errors.New("malformed connection message")
 
@@ -38,6 +38,7 @@ type cmMessage struct {
 	Conn     uint64 // chosen by the side that connects
 	Kind     cmKind
 	Datagram bool
+	IWARP    bool
 	Reason   uint8
 	Process  uint64 // the sender's cmProcessToken
 	Shared   bool   // whether the sender's device reaches other processes
@@ -45,7 +46,8 @@ type cmMessage struct {
 	Dest     cmAddress
 	Path     cmPath
 	Side     cmSide
-	Data     [driver.AcceptDataSize]byte
+	DataLen  uint8 // counts only on iWARP, which does not pad private data
+	Data     [iwarpDataSize]byte
 }
 
 // cmPath is what the side that connects chooses for both.
@@ -117,6 +119,8 @@ func (m *cmMessage) valid() bool {
 // dataSize returns how much private data the message has room for.
 func (m *cmMessage) dataSize() int {
 	switch {
+	case m.IWARP:
+		return iwarpDataSize
 	case m.Datagram && m.Kind == cmRequest:
 		return driver.DatagramRequestDataSize
 	case m.Datagram:
@@ -129,8 +133,21 @@ func (m *cmMessage) dataSize() int {
 	return driver.RejectDataSize
 }
 
+// setData stores private data, and reports whether the message has room for it.
+func (m *cmMessage) setData(data []byte) bool {
+	m.DataLen = uint8(copy(m.Data[:], data))
+	return len(data) <= m.dataSize()
+}
+
 // params returns the sender's parameters as the receiver sees them.
 func (m *cmMessage) params() driver.CMParams {
+	if m.IWARP {
+		return driver.CMParams{
+			PrivateData:        m.Data[:m.DataLen:m.DataLen],
+			ResponderResources: m.Side.InitiatorDepth,
+			InitiatorDepth:     m.Side.ResponderResources,
+		}
+	}
 	p := driver.CMParams{PrivateData: m.Data[:m.dataSize():m.dataSize()]}
 	if m.Kind != cmRequest || !m.Datagram {
 		p.QPNum = m.Side.QPNum
@@ -151,5 +168,5 @@ func (m *cmMessage) rejection(reason uint8) *cmMessage {
 	case m.Datagram:
 		reason = driver.DatagramRejected
 	}
-	return &cmMessage{Conn: m.Conn, Kind: cmReject, Datagram: m.Datagram, Reason: reason}
+	return &cmMessage{Conn: m.Conn, Kind: cmReject, Datagram: m.Datagram, IWARP: m.IWARP, Reason: reason}
 }

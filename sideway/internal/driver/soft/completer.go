@@ -183,7 +183,7 @@ func (q *qp) timerFired() {
 	case sq.wait == waitRoom && sq.queuedOn != nil:
 		sq.queuedOn.stalled.Store(true)
 	case sq.wait != waitTimeout || sq.started == 0:
-	case sq.timeouts >= q.attr.RetryCount:
+	case sq.timeouts >= q.attr.RetryCount && !q.dev.nic.iwarp: // TCP tries for many minutes
 		sq.counts[retriesExceeded]++
 		sq.wqes.at(0).status = driver.RetryExceeded
 	default:

@@ -219,6 +219,7 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	attrs := driver.DeviceAttributes{
 		Firmware: "software", VendorID: d.nic.vendorID, PartID: d.nic.partID, Ports: uint8(len(d.ports)),
 		Limits: d.limits, Features: d.features, Provider: d.nic.provider, Quirks: d.nic.provider.Quirks(),
+		IWARP: d.nic.iwarp,
 	}
 	// The cgo core deals with these, so nothing above a driver meets them.
 	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll, attrs.Quirks.ReusesKeys = false, false, false
@@ -255,6 +256,9 @@ func (c *context) QueryGIDs(num uint8) (gid.Table, error) {
 	if err != nil {
 		return nil, err
 	}
+	if c.dev.nic.iwarp {
+		return c.dev.iwarpGIDs(num), nil
+	}
 	return slices.Clone(*p.gids.Load()), nil
 }
 
@@ -263,7 +267,7 @@ func (c *context) QueryPKey(num uint8, index int) (uint16, error) {
 	if err != nil {
 		return 0, err
 	}
-	if !within(index, 0, len(p.shape.PKeys)-1) {
+	if c.dev.nic.iwarp || !within(index, 0, len(p.shape.PKeys)-1) {
 		return 0, syscall.EINVAL
 	}
 	return p.shape.PKeys[index], nil

@@ -36,12 +36,18 @@ func (q *qp) refuse(p *packet, f fault, after *aftermath) reply {
 	} else {
 		raise(q.onEvent, f.event)
 	}
+	if q.dev.nic.iwarp {
+		return q.terminate(p, after)
+	}
 	q.enterError(after)
 	after.broken = append(after.broken, q)
 	return p.answerWith(verdictRefused, uint64(f.requester))
 }
 
-func (q *qp) noReceive(p *packet) reply {
+func (q *qp) noReceive(p *packet, after *aftermath) reply {
+	if q.dev.nic.iwarp {
+		return q.terminate(p, after)
+	}
 	if q.transport == qpstate.RC {
 		q.rq.counts[sentRNR]++
 	}
@@ -69,7 +75,7 @@ func (q *qp) execute(p *packet, after *aftermath) reply {
 	size := uint32(p.mtu.Bytes())
 	// A write takes its receive only with its last MTU of data.
 	if (need == 0 || p.op == driver.OpWriteImm && p.total <= size) && !q.holdReceive() {
-		return q.noReceive(p)
+		return q.noReceive(p, after)
 	}
 	if p.mtu != q.attr.PathMTU && p.total > min(size, uint32(q.attr.PathMTU.Bytes())) {
 		return q.refuse(p, invalidRequest, after)
@@ -129,7 +135,7 @@ func (q *qp) write(p *packet, target []byte, after *aftermath) reply {
 		early := p.before((packets(p.total, p.mtu) - 1) * uint32(p.mtu.Bytes()))
 		if (p.last() || len(early) < len(p.data)) && !q.holdReceive() {
 			copyToTarget(target, early)
-			return q.noReceive(p)
+			return q.noReceive(p, after)
 		}
 	}
 	// Programs poll the end of a buffer to learn that all of it has come.

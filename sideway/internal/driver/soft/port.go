@@ -43,6 +43,10 @@ func (p *port) attributes() driver.PortAttributes {
 	if p.shape.InfiniBand && !attr.OtherLink {
 		attr.SMLID = 1
 	}
+	if nic.iwarp {
+		attr.GIDTableLen = 1
+		attr.PKeyTableLen = 0
+	}
 	if nic.hidesMessageLimit {
 		attr.MaxMessageSize = 0
 	}

@@ -63,7 +63,7 @@ func (q *qp) refusesInErr() bool {
 // complete. flushing is whether the queue's last request was flushed.
 func (q *qp) strands(queue *slots, flushing *bool) bool {
 	if q.dev.nic.postInErr != flushedIfIdle {
-		return false
+		return q.dev.nic.postInErr == neverFlushed
 	}
 	if queue.used.Load() == 0 {
 		*flushing = q.known == qpstate.Err // so that the provider asks for another flush
@@ -99,6 +99,7 @@ func (q *qp) prepare(w *sendWQE) bool {
 		isAtomic(w.Op) && (w.total != atomicSize || !q.dev.features.Atomics),
 		w.Op == driver.OpRead && w.count > q.dev.limits.MaxReadSGE,
 		isLocal(w.Op) && w.count != 0,
+		nic.iwarp && (hasImm(w.Op) || isLocal(w.Op)),
 		w.Op == driver.OpBind && nic.maxBind > 0 && w.Bind.Len > nic.maxBind,
 		nic.onlySignaled && w.Flags&^driver.Inline != driver.Signaled:
 		return false

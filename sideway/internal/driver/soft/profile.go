@@ -28,6 +28,7 @@ const (
 	Broadcom           Profile = "broadcom"
 	EFA                Profile = "efa"
 	MANA               Profile = "mana"
+	IWARP              Profile = "iwarp"
 )
 
 // Profiles lists the profiles by name.
@@ -58,12 +59,15 @@ type nic struct {
 
 	postInErr postInErr
 
+	iwarp bool // see iwarp.go
+
 	fullUntilRTS     bool // the send queue is "full" until the QP has been in RTS
 	onlySignaled     bool // a send may have no flags but Signaled, which it needs, and Inline
 	ignoresInline    bool
 	noSQD            bool
 	noInitAfterReset bool
 	noQPQuery        bool
+	noSRQQuery       bool
 	noCQResize       bool
 	noCQChannel      bool // a channel can be made, but no CQ takes it
 	noCM             bool
@@ -87,6 +91,8 @@ const (
 	// flushedIfIdle takes the request, but completes it only if the queue was empty or is
 	// still being flushed.
 	flushedIfIdle
+	// neverFlushed takes the request, and never completes it.
+	neverFlushed
 )
 
 var (
@@ -107,6 +113,7 @@ var (
 		Broadcom:           broadcom(),
 		EFA:                efa(),
 		MANA:               mana(),
+		IWARP:              softIWARP(),
 	}
 )
 
@@ -238,5 +245,26 @@ func mana() *nic {
 		noQPQuery:         true,
 		noCQResize:        true,
 		hidesMessageLimit: true,
+	}
+}
+
+// softIWARP is the kernel's siw. But as cxgb4 and irdma do, and siw does not, it demands remote
+// write on the local buffer of a read.
+func softIWARP() *nic {
+	return &nic{
+		provider: driver.ProviderSIW, vendorID: 0x626d74,
+		limits: driver.Limits{
+			MaxMRSize: 1<<64 - 1, MaxQP: 102400, MaxWR: 1 << 15, MaxSGE: 6, MaxReadSGE: 1,
+			MaxCQ: 102400, MaxCQEntries: 3276800, MaxMR: 1024000, MaxPD: 102400,
+			MaxSRQ: 102400, MaxSRQWR: 327680, MaxSRQSGE: 6, MaxReadAtomic: 128, MaxDestReadAtomic: 128,
+			CompletionVectors: 2,
+		},
+		maxInline:  80,
+		transports: []qpstate.Transport{qpstate.RC},
+		grantCQ:    powerOfTwo,
+		postInErr:  neverFlushed,
+		iwarp:      true,
+		noSRQQuery: true,
+		noCQResize: true,
 	}
 }

@@ -46,7 +46,7 @@ var emptySend = Request{Op: driver.OpSend}
 func TestProfilesAreFoundByName(t *testing.T) {
 	require.Equal(t, driver.ProviderIRDMA, must(onProfile(t, " E810 ").ctx.Query()).Provider)
 	_, err := New(Shape{Profile: "mlx9"})
-	require.ErrorContains(t, err, `no profile "mlx9": use one of [broadcom connectx connectx-ib e810 efa mana]`)
+	require.ErrorContains(t, err, `no profile "mlx9": use one of [broadcom connectx connectx-ib e810 efa iwarp mana]`)
 }
 
 // The behaviour and the table are written apart, so that each checks the other.

@@ -27,6 +27,8 @@ type qp struct {
 	current atomic.Uint32
 	windows atomic.Int32 // bound to it
 
+	connection *cmID // on iWARP, the id that the QP is tied to; guarded by rq.mu
+
 	// These are written under both locks.
 	attr   qpstate.Attributes // but for the state and PSNs
 	port   *port
@@ -75,6 +77,9 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	}
 	q.sq.epoch = rand.Uint32()
 	q.reset()
+	if d.nic.iwarp {
+		q.setState(qpstate.Init)
+	}
 
 	d.mu.Lock()
 	full := len(d.qps) >= d.limits.MaxQP
@@ -111,6 +116,7 @@ func (q *qp) Close() error {
 		return syscall.EBUSY
 	}
 	q.lock()
+	q.dropConnection()
 	q.dropCompletions()
 	q.reset()
 	q.closed = true
@@ -150,6 +156,9 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 	attr.SQPSN, attr.RQPSN, attr.Capacity = qpstate.PSN(q.sq.psn), qpstate.PSN(q.rq.psn), q.capacity
 	q.rq.mu.Unlock()
 	q.pumpAndUnlock() // whoever sees ERR finds the sends flushed
+	if q.dev.nic.iwarp {
+		return iwarpAttributes(attr), nil
+	}
 	return attr, nil
 }
 
@@ -180,6 +189,9 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	to := from
 	if mask.Has(qpstate.MaskState) {
 		to = attr.State
+	}
+	if q.dev.nic.iwarp && to != qpstate.Err {
+		return q.modifyIWARP(to)
 	}
 	leaving := to == qpstate.Err || to == qpstate.Reset
 	if qpstate.Check(q.transport, from, to, mask) != nil ||
@@ -304,6 +316,7 @@ func (q *qp) enterError(after *aftermath) {
 	}
 	q.setState(qpstate.Err)
 	q.flushReceives(after)
+	q.dropConnection()
 	if q.srq != nil {
 		raise(q.onEvent, driver.EventQPLastWQEReached)
 	}

@@ -106,6 +106,9 @@ func (s *srq) Query() (driver.SRQAttributes, error) {
 	if err := s.dev.enter(CallQuerySRQ); err != nil {
 		return driver.SRQAttributes{}, err
 	}
+	if s.dev.nic.noSRQQuery {
+		return driver.SRQAttributes{}, syscall.EOPNOTSUPP
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return driver.SRQAttributes{MaxWR: s.posted.maxWR, MaxSGE: s.posted.maxSGE, Limit: s.limit}, nil

@@ -180,22 +180,27 @@ func (q *qp) check(w *sendWQE) driver.Status {
 	case w.Op == driver.OpBind && !q.bind(&w.Bind):
 		return driver.WindowBindError
 	case w.Op == driver.OpLocalInvalidate && !q.invalidate(w.Imm, false),
+		w.Op == driver.OpRead && w.Flags&driver.Fence != 0 && q.dev.nic.iwarp, // as on siw
 		q.transport == qpstate.UD && (w.to == nil || w.to.pd != q.pd):
 		return driver.LocalQPOperationError
 	case w.total > uint64(q.port.shape.MaxMessageSize),
 		q.transport == qpstate.UD && w.total > uint64(q.mtu().Bytes()):
 		return driver.LocalLengthError
-	case w.count > 1 && w.Flags&driver.Inline == 0 && !w.valid(q.pd, localRights(w.Op)):
+	case w.count > 1 && w.Flags&driver.Inline == 0 && !w.valid(q.pd, q.localRights(w.Op)):
 		return driver.LocalProtectionError // before any of it is sent
 	}
 	return driver.Success
 }
 
-func localRights(op driver.SendOp) qpstate.Access {
-	if fetches(op) {
-		return qpstate.LocalWrite
+// localRights returns the access that an operation needs to its local buffers.
+func (q *qp) localRights(op driver.SendOp) qpstate.Access {
+	switch {
+	case !fetches(op):
+		return 0
+	case q.dev.nic.iwarp: // the answer to a read arrives as a write
+		return qpstate.LocalWrite | qpstate.RemoteWrite
 	}
-	return 0
+	return qpstate.LocalWrite
 }
 
 // retire completes the finished requests at the front of the queue.

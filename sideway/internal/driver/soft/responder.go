@@ -47,6 +47,9 @@ func (q *qp) respond(p *packet, after *aftermath) reply {
 	rq.mu.Lock()
 	defer rq.mu.Unlock()
 	if !q.admits(p) {
+		if q.connection != nil && q.state() == qpstate.Init {
+			return q.terminate(p, after) // on iWARP, data has overtaken the reply to our request
+		}
 		return p.answer(verdictLost)
 	}
 	if p.last() {

@@ -127,6 +127,8 @@ func (s PortShape) complete(n *nic, serial uint32) (PortShape, error) {
 	switch {
 	case !s.MTU.Valid():
 		return s, errors.Errorf("MTU code %d is not an MTU: use a constant such as mtu.MTU1024", uint8(s.MTU))
+	case s.InfiniBand && n.iwarp:
+		return s, errors.New("iWARP runs on Ethernet: leave InfiniBand out, or choose another profile")
 	case !s.InfiniBand && (s.LID != 0 || s.GRHRequired):
 		return s, errors.New("only InfiniBand has a LID or an optional GRH: set InfiniBand, or leave them out")
 	case s.LID >= firstGroupLID:

@@ -135,7 +135,7 @@ func (q *qp) load(w *sendWQE, p *packet, limit uint32) (pinned *region, ok bool)
 	}
 	sge := w.from(p.offset)
 	// The whole buffer is checked, so that none of a bad one is sent.
-	p.data, pinned = q.pd.pin(sge.LKey, sge.Addr, uint64(sge.Len), localRights(w.Op))
+	p.data, pinned = q.pd.pin(sge.LKey, sge.Addr, uint64(sge.Len), q.localRights(w.Op))
 	if pinned != nil {
 		p.size = min(sge.Len, limit)
 		p.data = p.data[:p.size]
