@@ -244,6 +244,9 @@ func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
 func TestDrainReturnsOnEveryNIC(t *testing.T) {
 	for _, profile := range sidewaytest.Profiles() {
 		t.Run(string(profile), func(t *testing.T) {
+			if profile == sidewaytest.IWARP {
+				t.Skip("this test connects by hand, and has a send wait for its receive; iWARP can do neither")
+			}
 			s := setup{dev: sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device, access: sideway.LocalWrite}
 			s.qp = func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendSGE(1).MaxRecvSGE(1).MaxInlineData(0) }
 			if profile == sidewaytest.EFA {
