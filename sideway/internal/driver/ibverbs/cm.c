@@ -1,5 +1,6 @@
 //go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
+#include <signal.h>
 #include <string.h>
 
 #include "cm.h"
@@ -147,10 +148,22 @@ int sw_cm_qp_attr(struct sw_rdma_cm_id *id, struct sw_ibv_qp_attr *attr)
 	return STATUS(sw_cm.rdma_init_qp_attr(id, attr, &mask));
 }
 
+/*
+ * Soft-iWARP opens the TCP connection within this call. A signal, such as the one by which Go
+ * preempts, would make it drop the half-made connection and start again, and a Soft-iWARP
+ * listener may stop for good when it meets such a connection. So the call runs with signals blocked.
+ */
 int sw_cm_connect(struct sw_rdma_cm_id *id, struct sw_rdma_conn_param param, const uint8_t *data)
 {
+	sigset_t all, before;
+	int status;
+
 	param.private_data = (uintptr_t)data;
-	return STATUS(sw_cm.rdma_connect(id, &param));
+	sigfillset(&all);
+	pthread_sigmask(SIG_BLOCK, &all, &before);
+	status = STATUS(sw_cm.rdma_connect(id, &param));
+	pthread_sigmask(SIG_SETMASK, &before, NULL);
+	return status;
 }
 
 int sw_cm_establish(struct sw_rdma_cm_id *id)
