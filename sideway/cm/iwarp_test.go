@@ -26,6 +26,14 @@ func TestTheSideThatAcceptsMaySpeakFirst(t *testing.T) {
 	}
 }
 
+// Soft-iWARP's provider refuses the ring that starts 144 pages into a device's mappings.
+func TestAnyNumberOfQueuesCanBeMade(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	for range 160 {
+		keep(dev.CQBuilder().Entries(1).Build())(t)
+	}
+}
+
 func TestBothSidesLearnTheReadDepths(t *testing.T) {
 	client, server := pairWith(t, cm.Config{}, cm.Config{}, cm.Params{}.ResponderResources(4).InitiatorDepth(8), cm.Params{})
 	assert.Equal(t, []int{4, 8}, []int{server.Peer().ResponderResources, server.Peer().InitiatorDepth})
@@ -119,7 +127,7 @@ func TestWhatIWARPLacksIsRefusedBeforeTheDriver(t *testing.T) {
 	builder := qp.PD().QPBuilder().SendCQ(qp.SendCQ()).RecvCQ(qp.RecvCQ()).AllowCQOverrun(true)
 	_, err := builder.BuildUD()
 	refused(err, "only RC")
-	fresh := must(builder.Build())
+	fresh := keep(builder.Build())(t)
 	assert.Equal(t, qpstate.Reset, must(fresh.QueryState()))
 	_, err = fresh.Prepare(sideway.ConnectOptions{})
 	refused(err, "use package cm")

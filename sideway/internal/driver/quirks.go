@@ -124,6 +124,9 @@ type Quirks struct {
 
 	// HasMLX5DV: libmlx5's own calls (mlx5dv_*) work on the device.
 	HasMLX5DV bool
+	// RefusesOneRingOffset: a queue whose ring the kernel has put at the mmap offset 0x90000 is
+	// refused with EINVAL, because the provider takes that offset to mean "none".
+	RefusesOneRingOffset bool
 	// BrokenBuilders: ibv_wr_complete finishes only the last request of a list.
 	BrokenBuilders bool
 	// BrokenListSetters: the ibv_wr_* setters that take a list send wrong lengths (before
@@ -174,6 +177,7 @@ var quirks = map[Provider]Quirks{
 		InvalidatesRemoteKey: true,
 		IgnoresReset:         true,
 		StallsAtReadDepth:    true,
+		RefusesOneRingOffset: true,
 		SwapsReadDepths:      true,
 	},
 	ProviderRXE: {

@@ -20,11 +20,31 @@ type Device interface {
 }
 
 // Wrap returns the device to use in place of inner.
-func Wrap(inner Device, quirks driver.Quirks) Device { return &device{Device: inner, quirks: quirks} }
+func Wrap(inner Device, quirks driver.Quirks) Device {
+	d := &device{Device: inner, quirks: quirks}
+	if quirks.RefusesOneRingOffset {
+		// If this fails, the device is out of memory, and the caller's first queue says so.
+		d.placeholder, _ = inner.CreateCQ(driver.CQConfig{Entries: placeholderEntries, OnEvent: func(driver.EventType) {}})
+	}
+	return d
+}
+
+// placeholderEntries is the size of a CQ whose ring, at 32 bytes an entry, covers the first MiB
+// of the offsets by which rings are mapped. No other ring can then start at 0x90000.
+const placeholderEntries = 1 << 15
 
 type device struct {
 	Device
-	quirks driver.Quirks
+	quirks      driver.Quirks
+	placeholder driver.CQ // never used; see Quirks.RefusesOneRingOffset
+}
+
+func (d *device) Close() error {
+	if d.placeholder != nil {
+		_ = d.placeholder.Close() // closing the device frees it in any case
+		d.placeholder = nil
+	}
+	return d.Device.Close()
 }
 
 func (d *device) AllocPD() (driver.PD, error) {
