@@ -6,9 +6,9 @@ package engine
 //
 //   - If connections fill the backlog, a request is refused.
 //   - If handshakes fill the rest of it, the request waits for one of them to end, and the oldest is
-//     cut short once it has had handshakeGrace.
+//     canceled once it has lasted for handshakeGrace.
 //
-// A handshake that succeeds is always kept, even if it was being cut short, since its dialer may
+// A handshake that succeeds is always kept, even if it was being canceled, since its dialer may
 // have been told already that its data has arrived.
 
 import (
@@ -36,7 +36,7 @@ var (
 	errEvicted          = fmt.Errorf("the dialer did not confirm the connection within %v, and the backlog is full", handshakeGrace)
 )
 
-// Protocol is what an Acceptor makes connections of type T with.
+// Protocol tells an Acceptor how to make connections of type T.
 type Protocol[T any] struct {
 	// Handshake takes a request through Open, Accept and Start, or rejects it. If it fails, the
 	// acceptor closes the request, and refuses it first if it has had no answer.
@@ -49,21 +49,21 @@ type Protocol[T any] struct {
 type Acceptor[T any] struct {
 	listener *Listener
 	protocol Protocol[T]
-	life     context.Context
+	life     context.Context // ends with the acceptor, and its cause is Err
 	end      context.CancelCauseFunc
 	running  sync.WaitGroup
 
 	mu         sync.Mutex
-	background bool      // requests are taken even while no Accept waits
-	handshakes list.List // of *handshake, oldest first
-	ready      []T
-	failure    error         // the latest of this side's own, until Accept returns it
+	background bool          // requests are taken even while no Accept waits
+	handshakes list.List     // of *handshake, oldest first
+	ready      []T           // the connections that wait for Accept
+	failure    error         // why this side last had to refuse a dialer, until Accept returns that
 	changed    chan struct{} // closed and replaced when a handshake ends, or there is a failure
 }
 
 type handshake struct {
-	began time.Time
-	cut   context.CancelCauseFunc
+	began  time.Time
+	cancel context.CancelCauseFunc
 }
 
 // NewAcceptor makes an acceptor that takes requests only while a call of Accept waits, so that the
@@ -87,20 +87,24 @@ func (a *Acceptor[T]) ServeInBackground() {
 func (a *Acceptor[T]) Accept(ctx context.Context) (conn T, err error) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	for serving := a.background; ; serving = true {
+	serving := a.background
+	for {
 		switch {
 		case a.Err() != nil:
 			return conn, a.Err()
 		case len(a.ready) > 0:
-			conn, a.ready[0] = a.ready[0], conn
+			conn = a.ready[0]
+			clear(a.ready[:1])
 			a.ready = a.ready[1:]
 			return conn, nil
 		case a.failure != nil:
-			err, a.failure = a.failure, nil
+			err = a.failure
+			a.failure = nil
 			return conn, err
 		case ctx.Err() != nil:
 			return conn, ctx.Err()
 		case !serving:
+			serving = true
 			var stop context.CancelFunc
 			ctx, stop = context.WithCancel(ctx)
 			defer stop()
@@ -132,7 +136,7 @@ func (a *Acceptor[T]) Close() error {
 	return err
 }
 
-// awaitChange releases the lock meanwhile.
+// awaitChange releases the lock until update is called, the acceptor ends, or either channel is ready.
 func (a *Acceptor[T]) awaitChange(cancel <-chan struct{}, timeout <-chan time.Time) {
 	changed := a.changed
 	a.mu.Unlock()
@@ -145,7 +149,8 @@ func (a *Acceptor[T]) awaitChange(cancel <-chan struct{}, timeout <-chan time.Ti
 	}
 }
 
-func (a *Acceptor[T]) change(f func()) {
+// update runs f with the lock, and wakes the calls of awaitChange.
+func (a *Acceptor[T]) update(f func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	f()
@@ -153,6 +158,7 @@ func (a *Acceptor[T]) change(f func()) {
 	a.changed = make(chan struct{})
 }
 
+// serve takes requests from the listener until the context or the acceptor ends.
 func (a *Acceptor[T]) serve(ctx context.Context) {
 	for ctx.Err() == nil && a.Err() == nil {
 		request, err := a.listener.Next(ctx)
@@ -164,16 +170,17 @@ func (a *Acceptor[T]) serve(ctx context.Context) {
 		case ctx.Err() == nil:
 			a.listener.countRefusal(err)
 			a.listener.cfg.Logger.Warn("RDMA connection refused", "local", a.listener.Addr().String(), "error", err.Error())
-			a.change(func() { a.failure = err })
+			a.update(func() { a.failure = err })
 		}
 	}
 }
 
+// answer starts the handshake of a request, or refuses it if the backlog is full.
 func (a *Acceptor[T]) answer(request *Conn) {
-	ctx, cut := context.WithCancelCause(a.life)
-	place := a.admit(cut)
+	ctx, cancel := context.WithCancelCause(a.life)
+	place := a.admit(cancel)
 	if place == nil {
-		cut(nil)
+		cancel(nil)
 		if a.Err() != nil {
 			_ = request.Close() // there is nobody to tell
 			return
@@ -183,15 +190,15 @@ func (a *Acceptor[T]) answer(request *Conn) {
 		return
 	}
 	a.running.Go(func() {
-		defer cut(nil)
-		ctx, cancel := context.WithTimeoutCause(ctx, handshakeTimeout, errHandshakeTimeout)
-		defer cancel()
+		defer cancel(nil)
+		ctx, stopTimer := context.WithTimeoutCause(ctx, handshakeTimeout, errHandshakeTimeout)
+		defer stopTimer()
 		conn, err := a.protocol.Handshake(ctx, request)
 		var failure error
 		if err != nil {
 			failure = a.abandon(ctx, request, err)
 		}
-		a.change(func() {
+		a.update(func() {
 			a.handshakes.Remove(place)
 			if err == nil {
 				a.ready = append(a.ready, conn)
@@ -202,19 +209,20 @@ func (a *Acceptor[T]) answer(request *Conn) {
 	})
 }
 
-// admit finds a place in the backlog for a handshake, or returns nil.
-func (a *Acceptor[T]) admit(cut context.CancelCauseFunc) *list.Element {
+// admit waits for a place in the backlog, and enters a handshake there. It returns nil if finished
+// connections fill the backlog, or the acceptor has ended.
+func (a *Acceptor[T]) admit(cancel context.CancelCauseFunc) *list.Element {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	backlog := a.listener.cfg.Backlog
 	for len(a.ready) < backlog && a.Err() == nil {
 		if len(a.ready)+a.handshakes.Len() < backlog {
-			return a.handshakes.PushBack(&handshake{time.Now(), cut})
+			return a.handshakes.PushBack(&handshake{time.Now(), cancel})
 		}
 		oldest := a.handshakes.Front().Value.(*handshake)
 		left := handshakeGrace - time.Since(oldest.began)
 		if left <= 0 {
-			oldest.cut(errEvicted)
+			oldest.cancel(errEvicted)
 			left = handshakeGrace
 		}
 		a.awaitChange(nil, time.After(left))
@@ -230,10 +238,12 @@ func (a *Acceptor[T]) abandon(ctx context.Context, request *Conn, err error) err
 	if ctx.Err() != nil && errors.Is(err, ctx.Err()) {
 		err = context.Cause(ctx)
 	}
+	// If the protocol failed before it replied, with the dialer still waiting, the fault is this side's.
+	failedLocally := reached == settingUp && !request.PeerLeft() && ctx.Err() == nil
 	switch {
 	case reached == rejected:
 		request.log(slog.LevelInfo, "RDMA connection rejected", err)
-	case reached == refused, reached == settingUp && !request.PeerLeft() && ctx.Err() == nil:
+	case reached == refused, failedLocally:
 		request.log(slog.LevelWarn, "RDMA connection refused", err)
 		_ = request.Refuse(err) // the first error says more
 		return err

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// defaultAckTimeout is 268 ms. Eight tries of it last as long as the default keepalive's probes,
-	// while with the connection manager's own, up to 2 s, one lost packet would pass for a death.
+	// defaultAckTimeout is 268 ms, so eight tries last as long as the default keepalive's probes. With
+	// the connection manager's own timeout, of up to 2 s, one lost packet would look like a dead peer.
 	defaultAckTimeout = qpstate.Timeout(16)
 	defaultLinger     = 10 * time.Second
 	defaultBacklog    = 1024
@@ -46,7 +46,7 @@ type Polling uint8
 
 // The choices of Polling.
 const (
-	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where that is in vain.
+	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where polling finds nothing.
 	PollBriefly Polling = iota
 	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
 	PollNever
@@ -89,7 +89,11 @@ var discardLogger = slog.New(slog.DiscardHandler)
 func (c Config) Complete() (Config, error) {
 	c.AckTimeout = cmp.Or(c.AckTimeout, defaultAckTimeout)
 	c.Backlog = cmp.Or(c.Backlog, defaultBacklog)
-	c.Linger = new(*cmp.Or(c.Linger, new(defaultLinger))) // a copy, which the caller cannot change later
+	linger := defaultLinger
+	if c.Linger != nil {
+		linger = *c.Linger
+	}
+	c.Linger = &linger // a copy, which the caller cannot change later
 	c.Logger = cmp.Or(c.Logger, discardLogger)
 	switch {
 	case c.Backlog < 0 || c.Backlog > maxBacklog:

@@ -17,25 +17,25 @@ import (
 )
 
 const (
-	// A window should hold what the link carries in this time: two round trips of 10 µs, since
-	// one half of it is being refilled while the other is in flight.
+	// windowTime is how much of the link's time a window should cover. It is two round trips of
+	// 10 µs, since one half of the window is being refilled while the other is in flight.
 	windowTime = 20 * time.Microsecond
-	// windowShare is how many windows must fit the locked-memory limit.
-	windowShare = 64
+	// windowsPerLimit is how many windows must fit into the locked-memory limit.
+	windowsPerLimit = 64
 )
 
 // engine is what the connections of one device have in common.
 type engine struct {
 	dev     *sideway.Device
 	quirks  driver.Quirks
-	vectors atomic.Uint32 // counts the CQs made, from a random start so that processes differ
+	vectors atomic.Uint32 // chooses each CQ's completion vector; it starts at random, so that processes differ
 	// limitsInline is set once the device has refused a QP for its inline data.
 	limitsInline atomic.Bool
 	unarmed      unarmedList
 
 	mu      sync.Mutex
-	rates   map[uint8]int        // of each port, in Mb/s, until the next event
-	loggers map[*slog.Logger]int // to the number of connections and listeners that use each
+	rates   map[uint8]int        // each port's speed in Mb/s, cached until the device's next event
+	loggers map[*slog.Logger]int // how many connections and listeners use each logger
 }
 
 func engineOf(dev *sideway.Device) *engine {
@@ -52,21 +52,21 @@ func (e *engine) nextVector() int {
 	return int(e.vectors.Add(1) % uint32(max(e.dev.Attributes().Limits.CompletionVectors, 1)))
 }
 
-// buildQP makes a QP with as much of the wished inline data as the device grants. Only a
-// refusal makes it look for the limit, so most devices never pay for that.
-func (e *engine) buildQP(b sideway.QPBuilder, wish int) (*sideway.QP, error) {
+// buildQP makes a QP with as much of the wanted inline data as the device grants. The device's
+// limit cannot be queried, and finding it takes several trial QPs, so that is done only after a refusal.
+func (e *engine) buildQP(b sideway.QPBuilder, wanted int) (*sideway.QP, error) {
 	var refusal error
 	if !e.limitsInline.Load() {
-		qp, err := b.MaxInlineData(wish).Build()
+		qp, err := b.MaxInlineData(wanted).Build()
 		if err == nil {
 			return qp, nil
 		}
 		refusal = err
 	}
-	inline, err := bridge.InlineUpTo(e.dev, wish)
+	inline, err := bridge.InlineUpTo(e.dev, wanted)
 	switch {
-	case refusal != nil && (err != nil || inline == wish):
-		return nil, refusal
+	case refusal != nil && (err != nil || inline == wanted):
+		return nil, refusal // the inline size was not the reason
 	case err != nil:
 		return nil, err
 	}
@@ -92,11 +92,11 @@ func (e *engine) rate(port uint8) int {
 	return attrs.RateMbps
 }
 
-// window returns the power of two that fills a link of that rate, as far as the locked-memory
-// limit leaves room for many connections, and at least least.
+// window returns how many bytes in flight fill a link of that rate, as a power of two. If locked
+// memory is limited, the window is halved until many of them fit. It is never less than least.
 func window(least, rateMbps int, lockable uint64, limited bool) int {
 	size := ceilPowerOfTwo(rateMbps / 8 * int(windowTime.Microseconds()))
-	for limited && uint64(size) > lockable/windowShare {
+	for limited && uint64(size) > lockable/windowsPerLimit {
 		size /= 2
 	}
 	return max(size, least)
@@ -105,7 +105,7 @@ func window(least, rateMbps int, lockable uint64, limited bool) int {
 func ceilPowerOfTwo(n int) int { return 1 << bits.Len(uint(max(n, 1)-1)) }
 
 // logEventsTo reports the device's events to a logger until stop is called. A logger that many
-// connections share hears of each event once.
+// connections share gets each event once.
 func (e *engine) logEventsTo(logger *slog.Logger) (stop func()) {
 	e.mu.Lock()
 	defer e.mu.Unlock()

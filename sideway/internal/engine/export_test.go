@@ -18,13 +18,13 @@ var (
 	WindowFor       = window
 )
 
-func Woken() int32 { return woken.Load() }
+func Woken() int32 { return wokenGoroutines.Load() }
 
 func NextVector(dev *sideway.Device) int { return engineOf(dev).nextVector() }
 
 func (c *Conn) Done() <-chan struct{} { return c.done }
 
-func (c *Conn) HasParked() bool { return len(c.spare) > 0 }
+func (c *Conn) HasParked() bool { return len(c.freeWaiters) > 0 }
 
 func (c *Conn) SweepIsDue() bool { return c.engine.unarmed.timer.Stop() }
 

@@ -4,13 +4,17 @@ package engine
 // device acknowledges whatever its program is doing. The device repeats it by itself. If Count
 // intervals then pass with no completion, the peer is dead.
 //
-// A request that is in flight already may be slow for good reasons: loss, or a peer that has no
-// receive posted. Only the device can tell that from a dead peer, and it fails the request after
-// eight ACK timeouts without progress. So the keepalive leaves that case to the device, unless
-// it has the quirk RetriesForever; there it counts the intervals in which no sign of life came.
+// A work request that is already in flight may be slow for good reasons: packet loss, or a peer
+// that has no receive posted. Only the device can tell that from a dead peer, and it fails the
+// request after eight ACK timeouts without progress. So the keepalive leaves that case to the
+// device, with two exceptions, in which it counts the intervals itself:
 //
-// On iWARP a write completes with no word from the peer, so the probe is an empty read. And TCP
-// tries for many minutes, or for ever when it has nothing to send, so the intervals count there too.
+//   - A device with the quirk RetriesForever never fails the request. There an interval counts
+//     only if the device's counters show no packet from the peer (signsOfLife).
+//   - On iWARP, TCP goes on trying for many minutes.
+//
+// On iWARP a write also completes without an acknowledgement from the peer, so the probe is an
+// empty read. If the peer allows no reads, it is still a write, and only TCP can notice the silence.
 
 import (
 	"fmt"
@@ -23,7 +27,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// probeID is the request id that the keepalive uses.
+// probeID is the work request id of the keepalive's probes.
 const probeID = math.MaxUint64
 
 // keepAlive is guarded by the connection's lock.
@@ -34,10 +38,12 @@ type keepAlive struct {
 	timer   *time.Timer
 	due     time.Duration // when the timer should fire
 
-	heard     bool // a completion came since lastHeard; the data path reads no clock
-	lastHeard time.Duration
-	intervals int // begun in this silence
-	signs     signsOfLife
+	// sawCompletion says that a completion has come since lastHeard. It is a flag so that the
+	// data path need not read the clock.
+	sawCompletion bool
+	lastHeard     time.Duration
+	intervals     int // how many have begun in this silence
+	signs         signsOfLife
 }
 
 // SetKeepAlive changes the keepalive, and counts the silence anew. It needs the lock.
@@ -61,11 +67,13 @@ func (k *keepAlive) start(qp *sideway.QP) {
 
 // restart begins a new silence.
 func (k *keepAlive) restart() {
-	k.heard, k.lastHeard, k.intervals = false, clock(), 0
-	k.sleep(k.Idle)
+	k.sawCompletion = false
+	k.lastHeard = clock()
+	k.intervals = 0
+	k.setTimer(k.Idle)
 }
 
-func (k *keepAlive) sleep(d time.Duration) {
+func (k *keepAlive) setTimer(d time.Duration) {
 	if k.Disable {
 		k.timer.Stop()
 		return
@@ -74,19 +82,21 @@ func (k *keepAlive) sleep(d time.Duration) {
 	k.timer.Reset(d)
 }
 
-// noteTime notes that the peer was heard about now, if it was.
-func (k *keepAlive) noteTime() {
-	switch {
-	case !k.heard:
-	case k.intervals > 0:
-		k.restart()
-	default:
-		k.heard, k.lastHeard = false, clock()
+// updateLastHeard turns the flag sawCompletion into a time.
+func (k *keepAlive) updateLastHeard() {
+	if !k.sawCompletion {
+		return
 	}
+	if k.intervals > 0 {
+		k.restart()
+		return
+	}
+	k.sawCompletion = false
+	k.lastHeard = clock()
 }
 
-// takeProbe removes the probe's completion, which is none of the handler's business.
-func (k *keepAlive) takeProbe(done []sideway.Completion) []sideway.Completion {
+// removeProbe removes the probe's completion from done, since the handler must not see it.
+func (k *keepAlive) removeProbe(done []sideway.Completion) []sideway.Completion {
 	if !k.probing {
 		return done
 	}
@@ -95,37 +105,41 @@ func (k *keepAlive) takeProbe(done []sideway.Completion) []sideway.Completion {
 	return rest
 }
 
-// checkPeer is called when the timer has fired and the CQ is empty.
+// checkPeer probes a silent peer, or declares it dead. It is called when the timer has fired and the CQ is empty.
 func (c *Conn) checkPeer() {
 	k := &c.keepAlive
 	if c.state != running || k.Disable {
 		return
 	}
-	k.noteTime()
+	k.updateLastHeard()
 	now := clock()
 	silence := now - k.lastHeard
 	inFlight := c.handler.InFlight()
 	deviceGivesUp := !c.engine.quirks.RetriesForever && !c.onIWARP()
 	switch {
 	case silence < k.Idle:
-		k.sleep(k.Idle - silence)
+		k.setTimer(k.Idle - silence)
 		return
 	case inFlight && !k.probing && deviceGivesUp,
 		inFlight && c.engine.quirks.RetriesForever && c.showsSignsOfLife():
 		k.restart()
 		return
 	case k.intervals > 0 && now-k.due > k.Interval/2:
-		// This process stood still, and with it a software device. That interval does not count.
+		// The timer is late, so this process was stopped, and a software device with it. That interval does not count.
 	case k.intervals >= k.Count:
 		c.Fail(fmt.Errorf("%w: the peer has not answered for %v; its host or the link may be down", syscall.ETIMEDOUT, silence.Round(time.Millisecond)))
 		return
 	default:
 		k.intervals++
 	}
-	k.sleep(k.Interval)
-	if k.probing || inFlight {
-		return
+	k.setTimer(k.Interval)
+	if !k.probing && !inFlight {
+		c.postProbe()
 	}
+}
+
+func (c *Conn) postProbe() {
+	k := &c.keepAlive
 	k.probing = true
 	if c.onIWARP() && c.Peer().ResponderResources > 0 {
 		k.probes.Read(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
@@ -137,16 +151,16 @@ func (c *Conn) checkPeer() {
 	}
 }
 
-// signsOfLife is what Soft-RoCE shows of packets that have brought no completion.
+// signsOfLife are the values in which Soft-RoCE shows packets that have brought no completion.
 type signsOfLife struct {
-	// expected is the number of the next packet from the peer. Its own probes move it too.
+	// expected is the PSN of the next packet from the peer. The peer's own probes advance it too.
 	expected qpstate.PSN
-	// naks counts the answers that report a lost packet or a missing receive. It is the whole
-	// port's, so another connection's troubles can delay the news of a death, but never cause it.
+	// naks counts the NAKs for a lost packet or a missing receive. It covers the whole port, so
+	// another connection's NAKs can make a dead peer seem alive, but never a live one seem dead.
 	naks uint64
 }
 
-// showsSignsOfLife reports whether there are new ones since the last call in this silence.
+// showsSignsOfLife reports whether they have changed since the last call in this silence.
 func (c *Conn) showsSignsOfLife() bool {
 	k := &c.keepAlive
 	attrs, _ := c.qp.Query()                          // a QP that fails shows no signs

@@ -17,7 +17,7 @@ type Listener struct {
 
 	mu    sync.Mutex // taken after a connection's lock
 	stats ListenerStats
-	open  map[*Conn]struct{} // started, and not yet counted in stats
+	open  map[*Conn]struct{} // the started connections, whose counters are not in stats yet
 }
 
 // Listen listens on a "host:port". The context bounds only the look-up of a name.
@@ -31,15 +31,16 @@ func Listen(ctx context.Context, cfg Config, address string) (*Listener, error) 
 		return nil, err
 	}
 	l := &Listener{cm: bound, cfg: cfg, stopLogging: func() {}, open: map[*Conn]struct{}{}}
-	if dev := bound.Device(); dev != nil {
+	dev := bound.Device()
+	if dev != nil {
 		l.stats.Device = dev.Name()
 		l.stopLogging = engineOf(dev).logEventsTo(cfg.Logger)
 	}
 	return l, nil
 }
 
-// Next waits for a request, to Open and Accept, or to Reject or Refuse. If Err is nil after a
-// failure, the listener still works.
+// Next waits for a request, which the caller must Open and Accept, or Reject or Refuse. If Err is
+// nil after a failure, the listener still works.
 func (l *Listener) Next(ctx context.Context) (*Conn, error) {
 	id, err := l.cm.Next(ctx)
 	if err != nil {
@@ -81,15 +82,15 @@ func (l *Listener) countRefusal(why error) {
 	})
 }
 
-func (l *Listener) adopt(c *Conn) {
+func (l *Listener) countStarted(c *Conn) {
 	l.count(func(s *ListenerStats) {
 		s.Accepted++
 		l.open[c] = struct{}{}
 	})
 }
 
-// retire adds a closed connection to the totals. It needs the connection's lock.
-func (l *Listener) retire(c *Conn) {
+// countClosed adds a closed connection to the totals. It needs the connection's lock.
+func (l *Listener) countClosed(c *Conn) {
 	l.count(func(s *ListenerStats) {
 		switch c.state {
 		case ended:

@@ -1,17 +1,19 @@
 package engine
 
-// Who takes a connection's completions:
+// Arming a CQ costs an interrupt and a wake-up for the next completion, so a connection leaves
+// its CQ unarmed while callers keep polling it. These rules make sure that no completion is missed:
 //
-//  1. A caller that waits polls for itself (wait.go). It leaves the CQ unarmed, which spares its
-//     next call an interrupt, and puts the connection on the device's unarmedList.
+//  1. A caller that waits polls for itself (wait.go). When it returns, it leaves the CQ unarmed
+//     for its next call, and puts the connection on the device's unarmedList.
 //  2. A timer goes through that list every 500 µs. If no caller is polling just then, the
-//     connection's goroutine polls and arms the CQ.
-//  3. The CQ is armed at once when a caller parks, or while the protocol asks for it with Attend.
-//  4. The notification wakes the first parked caller, which then takes its own completion, or
-//     else the connection's goroutine.
+//     connection's goroutine polls the CQ and arms it.
+//  3. The CQ is armed at once when a caller parks, or while the protocol asks for that with Attend.
+//  4. The CQ's notification wakes the first parked caller, which then polls for itself. If no
+//     caller is parked, it wakes the connection's goroutine.
 //
-// So whoever stops polling calls armIfNeeded. The notification takes no lock: it clears armed and
-// then reads pollers, while a poller leaves pollers and then reads armed, so one sees the other.
+// So whoever stops polling calls armIfNeeded. The notification takes no lock. It clears armed and
+// then reads pollers, while a poller decrements pollers and then reads armed, so at least one of
+// them sees what the other has done.
 
 import (
 	"slices"
@@ -24,21 +26,22 @@ import (
 const (
 	// armDelay is the longest that a CQ stays unarmed with no caller polling it.
 	armDelay = 500 * time.Microsecond
-	// pollBatch completions are taken in one poll, and maxBatches of those in one go.
-	pollBatch  = 32
+	// pollBatch is the most completions that one poll takes.
+	pollBatch = 32
+	// maxBatches is the most polls that pollUntilEmpty makes.
 	maxBatches = 16
 )
 
-// Poll gives the Handler what has completed, and reports whether there was anything. It needs the lock.
+// Poll passes the waiting completions to the Handler, and reports whether there were any. It needs the lock.
 func (c *Conn) Poll() bool {
-	found := c.drain()
+	found := c.pollUntilEmpty()
 	c.callerLeaves()
 	return found
 }
 
-// Attend says whether the Handler has work that waits for a completion, and for which no caller
-// may be waiting. While it has, completions are taken as they come, and not up to armDelay later.
-// It needs the lock.
+// Attend turns prompt handling of completions on or off. While it is on, the CQ is armed whenever
+// no caller polls it, and not up to armDelay later. A protocol turns it on while it has work that
+// the next completion will release, and for which no caller may be waiting. It needs the lock.
 func (c *Conn) Attend(on bool) {
 	if on && !c.attended && !c.inHandler && c.unwatched() {
 		c.Kick()
@@ -46,23 +49,24 @@ func (c *Conn) Attend(on bool) {
 	c.attended = on
 }
 
-// Kick makes the connection's goroutine poll, which leaves the caller free to queue more work
+// Kick wakes the connection's goroutine to poll, which leaves the caller free to queue more work
 // meanwhile. It needs no lock.
 func (c *Conn) Kick() {
 	select {
 	case c.kick <- struct{}{}:
-		woken.Add(1)
+		wokenGoroutines.Add(1)
 	default:
 	}
 }
 
-// refuseKicks fills the channel for good, once nobody is left to receive from it.
-func (c *Conn) refuseKicks() {
+// disableKicks fills the channel for good, once no goroutine is left to receive from it. A later
+// Kick then does nothing, and so does not count a woken goroutine that will never run.
+func (c *Conn) disableKicks() {
 	c.Kick()
-	woken.Add(-1)
+	wokenGoroutines.Add(-1)
 }
 
-// notify is the device's call.
+// notify is called when the armed CQ has a completion.
 func (c *Conn) notify() {
 	c.armed.Store(false)
 	if c.pollers.Load() > 0 {
@@ -74,32 +78,34 @@ func (c *Conn) notify() {
 	}
 }
 
-// unwatched reports whether a completion would go unnoticed.
+// unwatched reports whether a completion would go unnoticed: the CQ is neither armed nor being polled.
 func (c *Conn) unwatched() bool { return !c.armed.Load() && c.pollers.Load() == 0 }
 
+// callerLeaves is called when a caller has polled for the last time in its call.
 func (c *Conn) callerLeaves() {
-	if !c.polled.Load() && c.state == running {
+	if !c.onUnarmedList.Load() && c.state == running {
 		c.engine.unarmed.add(c)
 	}
 	c.armIfNeeded()
 }
 
+// armIfNeeded arms an unwatched CQ, unless that can be left to the device's timer.
 func (c *Conn) armIfNeeded() {
-	callerMayReturn := c.polled.Load() && !c.attended && len(c.parked) == 0
-	if callerMayReturn || c.state != running || !c.unwatched() {
+	leftToTimer := c.onUnarmedList.Load() && !c.attended && len(c.parked) == 0
+	if leftToTimer || c.state != running || !c.unwatched() {
 		return
 	}
 	c.armed.Store(true)
 	if err := c.cq.Arm(); err != nil {
 		c.Fail(err)
 	}
-	c.drain() // what came before the arming brings no notification
-	c.keepAlive.noteTime()
+	c.pollUntilEmpty() // a completion that came before the arming brings no notification
+	c.keepAlive.updateLastHeard()
 }
 
-// drain polls until the CQ was seen empty, and reports whether it held anything. A peer that
-// keeps it full is left to the connection's goroutine, which releases the lock between polls.
-func (c *Conn) drain() bool {
+// pollUntilEmpty reports whether the CQ had any completions. If the peer keeps it full, the rest
+// is left to the connection's goroutine, which releases the lock between polls.
+func (c *Conn) pollUntilEmpty() bool {
 	for batches := range maxBatches {
 		n := c.poll()
 		if n < pollBatch {
@@ -110,6 +116,7 @@ func (c *Conn) drain() bool {
 	return true
 }
 
+// poll passes one batch of completions to the Handler, and returns its size.
 func (c *Conn) poll() int {
 	if c.state != running && c.state != ending {
 		return 0
@@ -125,13 +132,13 @@ func (c *Conn) poll() int {
 }
 
 func (c *Conn) dispatch(done []sideway.Completion) {
-	c.keepAlive.heard = true
+	c.keepAlive.sawCompletion = true
 	for i := range done {
 		if done[i].Status() != sideway.StatusSuccess {
-			c.failRequest(&done[i])
+			c.failWithCompletion(&done[i])
 		}
 	}
-	done = c.keepAlive.takeProbe(done)
+	done = c.keepAlive.removeProbe(done)
 	if len(done) == 0 {
 		return
 	}
@@ -141,26 +148,27 @@ func (c *Conn) dispatch(done []sideway.Completion) {
 	c.Wake()
 }
 
-// run is the connection's goroutine.
+// run is the connection's goroutine. It polls when no caller does, runs the keepalive, and ends the connection.
 func (c *Conn) run() {
 	defer c.finish()
 	for alive := true; alive; {
 		select {
 		case <-c.kick:
-			woken.Add(-1)
+			wokenGoroutines.Add(-1)
 			c.Lock()
-			// Completions bring posts, and those more completions: arming in between would be wasted.
+			// The Handler answers completions with posts, which complete in turn. So this polls
+			// until the CQ stays empty, or a caller takes over, and only then arms it.
 			for c.state == running && c.poll() > 0 && c.pollers.Load() == 0 {
 				c.Unlock()
 				c.Lock()
 			}
 		case <-c.keepAlive.timer.C:
 			c.Lock()
-			c.drain()
+			c.pollUntilEmpty()
 			c.checkPeer()
 		case <-c.id.Done():
 			c.Lock()
-			c.drain() // the peer's last message says more than its disconnect
+			c.pollUntilEmpty() // the peer's last message may explain its disconnect
 			c.Fail(c.idError())
 		}
 		c.armIfNeeded()
@@ -181,7 +189,7 @@ type unarmedList struct {
 func (l *unarmedList) add(c *Conn) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if c.polled.Swap(true) {
+	if c.onUnarmedList.Swap(true) {
 		return
 	}
 	l.conns = append(l.conns, c)
@@ -193,6 +201,7 @@ func (l *unarmedList) add(c *Conn) {
 	}
 }
 
+// sweep removes the connections that no caller is polling, and has their goroutines arm the CQs.
 func (l *unarmedList) sweep() {
 	countProcessors()
 	l.mu.Lock()
@@ -201,7 +210,7 @@ func (l *unarmedList) sweep() {
 		if c.pollers.Load() > 0 {
 			return false
 		}
-		c.polled.Store(false)
+		c.onUnarmedList.Store(false)
 		if !c.armed.Load() {
 			c.Kick()
 		}

@@ -74,12 +74,12 @@ type stopwatch struct {
 // changes. It needs the lock.
 func (c *Conn) Stall(on bool) {
 	if on != c.stall.running {
-		c.lap(on)
+		c.countStall(on)
 	}
 }
 
-// lap adds the stall so far to the counters.
-func (c *Conn) lap(running bool) {
+// countStall adds the time of the stall so far to the counters, and restarts or stops the stopwatch.
+func (c *Conn) countStall(running bool) {
 	now := clock()
 	if c.stall.running {
 		c.Counters.Stalled += now - c.stall.since
@@ -90,7 +90,7 @@ func (c *Conn) lap(running bool) {
 func (c *Conn) counters() Counters {
 	c.Lock()
 	defer c.Unlock()
-	c.lap(c.stall.running)
+	c.countStall(c.stall.running)
 	return c.Counters
 }
 
@@ -105,10 +105,12 @@ type path struct {
 	mtu mtu.MTU
 }
 
-// findPath asks the device only when somebody wants to know, since each query is a command to a NIC.
+// findPath queries the QP at the first call of Stats, and not during set-up, since each query is a
+// firmware command on a NIC.
 func (c *Conn) findPath() path {
 	c.Lock()
-	p, started := c.path, c.handler != nil
+	p := c.path
+	started := c.handler != nil
 	c.Unlock()
 	if p.mtu != 0 || !started {
 		return p
@@ -133,7 +135,8 @@ func (c *Conn) findPath() path {
 // Stats returns the listener's statistics.
 func (l *Listener) Stats() ListenerStats {
 	l.mu.Lock()
-	stats, open := l.stats, slices.Collect(maps.Keys(l.open))
+	stats := l.stats
+	open := slices.Collect(maps.Keys(l.open))
 	l.mu.Unlock()
 	stats.Open = len(open)
 	for _, c := range open {

@@ -3,10 +3,10 @@ package engine
 // A caller that waits polls first, and then parks until a notification or another goroutine
 // wakes it. It releases the lock between polls, and while it is parked.
 //
-// Polling must not keep a processor from the goroutine that is waited for. So a poller lets other
-// goroutines run every yieldInterval, and after every poll while one that the engine has woken is
-// yet to run, or pollers outnumber the processors. They then take turns in the scheduler's queue,
-// which is what makes many connections fair.
+// A poller must not keep a processor from the goroutine that it is waiting for. So it yields
+// (runtime.Gosched) every yieldInterval. It yields after every poll while a goroutine that the
+// engine has woken has not run yet, or while there are more pollers than processors. The pollers
+// then take turns in the scheduler's run queue, which shares the time fairly among connections.
 
 import (
 	"runtime"
@@ -16,35 +16,38 @@ import (
 )
 
 const (
-	// pollTime is how long a waiter polls with no completion. It outlasts the wake-up of a peer that has parked.
+	// pollTime is how long a waiter polls with no completion. It is longer than a parked peer takes to wake up.
 	pollTime = 100 * time.Microsecond
-	// maxPollTime is how long it polls while completions come, and so how late it may see its cancel.
+	// maxPollTime is how long a waiter polls while other completions keep coming. It does not see
+	// its cancel channel meanwhile.
 	maxPollTime = 5 * time.Millisecond
 	// maxPolls ends the polling where the clock stands still, as it does under testing/synctest.
 	maxPolls = 4096
-	// yieldInterval is above a round trip, because a yield may wake a thread.
+	// yieldInterval is longer than a round trip, because a yield may cost the wake-up of a thread.
 	yieldInterval = 20 * time.Microsecond
-	// maxSkips is how many waits at most park at once after polling was in vain.
+	// maxSkips is the most waits in a row that park without polling. See backoff.
 	maxSkips = 127
 )
 
+// These variables tell a poller when to yield. They cover the whole process, as the scheduler does.
 var (
-	// polling counts the process's callers that poll, and woken the goroutines that the engine has
-	// woken and that are yet to run.
-	polling, woken atomic.Int32
-	// processors is GOMAXPROCS, which takes a lock to read.
+	// activePollers counts the callers that are polling.
+	activePollers atomic.Int32
+	// wokenGoroutines counts the goroutines that the engine has woken and that have not run yet.
+	wokenGoroutines atomic.Int32
+	// processors is a copy of GOMAXPROCS, which takes a lock to read.
 	processors atomic.Int32
-
-	epoch = time.Now()
 )
+
+var epoch = time.Now()
 
 func countProcessors() { processors.Store(int32(runtime.GOMAXPROCS(0))) }
 
-// clock reads only the monotonic clock, where time.Now reads two.
+// clock returns the monotonic time. It is cheaper than time.Now, which reads the wall clock too.
 func clock() time.Duration { return time.Since(epoch) }
 
 // Condition is what a caller waits for. Ready is called with the lock held, on any goroutine.
-// It must come true when the connection ends, if the wait is to end with it.
+// A wait does not end with the connection unless Ready then returns true.
 type Condition interface{ Ready() bool }
 
 // Wait makes progress until cond is ready, and reports false if cancel, which may be nil, is
@@ -56,24 +59,24 @@ func (c *Conn) Wait(cond Condition, cancel <-chan struct{}) bool {
 // Spin is the first half of Wait, for a cond that is not ready. It polls for a moment, and reports
 // whether cond came true. If not, Park must follow.
 func (c *Conn) Spin(cond Condition) bool {
-	result := inVain
+	result := noCompletion
 	switch {
-	case c.drain() && cond.Ready():
-		result = ready
+	case c.pollUntilEmpty() && cond.Ready():
+		result = conditionMet
 	case c.pollers.Load() > 0 || c.state != running:
 		// Another caller polls already, or there is nothing to poll for.
-	case c.cfg.Polling == PollNever || c.backoff.skips():
+	case c.cfg.Polling == PollNever || c.backoff.skipsPolling():
 		result = c.pollFor(0, cond)
 	default:
 		result = c.pollFor(pollTime, cond)
-		c.backoff.record(result != inVain)
+		c.backoff.record(result != noCompletion)
 	}
-	return result == ready && c.leaveIfReady(cond)
+	return result == conditionMet && c.endWait(cond)
 }
 
-// leaveIfReady ends a wait, and reports whether cond is ready then. Leaving may poll once more,
-// which can make cond true, or false again, so no earlier look at it counts.
-func (c *Conn) leaveIfReady(cond Condition) bool {
+// endWait reports whether cond is ready once the caller has stopped polling. callerLeaves may poll
+// once more, which can make cond true, or false again, so cond must be checked after it.
+func (c *Conn) endWait(cond Condition) bool {
 	c.callerLeaves()
 	return cond.Ready()
 }
@@ -82,51 +85,55 @@ func (c *Conn) leaveIfReady(cond Condition) bool {
 type pollResult uint8
 
 const (
-	ready     pollResult = iota
-	inVain               // no completion came in time
-	stillBusy            // completions came for maxPollTime, but not the one that is waited for
+	conditionMet pollResult = iota
+	noCompletion            // No completion came in time.
+	stillBusy               // Completions came for maxPollTime, but the condition is still false.
 )
 
-// pollFor polls until cond is ready or nothing has come for so long, and at least once.
-func (c *Conn) pollFor(patience time.Duration, cond Condition) pollResult {
+// pollFor polls at least once, and goes on until cond is ready or no completion has come for maxIdle.
+func (c *Conn) pollFor(maxIdle time.Duration, cond Condition) pollResult {
 	c.pollers.Add(1)
-	polling.Add(1)
+	activePollers.Add(1)
 	defer c.pollers.Add(-1)
-	defer polling.Add(-1)
+	defer activePollers.Add(-1)
 	start := clock()
-	yielded, heard := start, start
+	lastYield := start
+	lastCompletion := start
 	for emptyPolls := 0; emptyPolls < maxPolls; emptyPolls++ {
 		c.Unlock()
 		now := clock()
-		if now-yielded >= yieldInterval || woken.Load() > 0 || polling.Load() > processors.Load() {
+		if now-lastYield >= yieldInterval || wokenGoroutines.Load() > 0 || activePollers.Load() > processors.Load() {
 			runtime.Gosched()
-			yielded = now
+			lastYield = now
 		}
 		c.Lock()
-		if c.drain() {
-			heard, emptyPolls = now, 0
+		if c.pollUntilEmpty() {
+			lastCompletion = now
+			emptyPolls = 0
 		}
 		switch {
 		case cond.Ready():
-			return ready
-		case now-heard >= patience:
-			return inVain
+			return conditionMet
+		case now-lastCompletion >= maxIdle:
+			return noCompletion
 		case now-start >= maxPollTime:
 			return stillBusy
 		}
 	}
-	return inVain
+	return noCompletion
 }
 
-// backoff makes polling rare on a connection where it is in vain: because its peer answers late,
-// or because the peer's process needs the very processor that the poller holds. A failure costs
-// far more than a success saves, so it takes many successes to make up for one.
+// backoff makes polling rare on a connection where it finds nothing, because the peer answers late
+// or because the peer's process needs the very processor that the poller holds. A failed poll costs
+// far more than a successful one saves. So each failure doubles the number of waits that park
+// without polling, and each success lowers it only by one.
 type backoff struct {
-	skip int // waits that are still to park at once
+	skip int // how many more waits park without polling
 	next int // what skip becomes at the next failure
 }
 
-func (b *backoff) skips() bool {
+// skipsPolling reports whether this wait should park at once.
+func (b *backoff) skipsPolling() bool {
 	if b.skip == 0 {
 		return false
 	}
@@ -143,20 +150,21 @@ func (b *backoff) record(succeeded bool) {
 	b.next = min(2*b.next+1, maxSkips)
 }
 
-// Park is the second half of Wait.
+// Park is the second half of Wait. It sleeps until cond is ready or cancel is closed, and reports
+// whether cond is ready. With PollAlways it polls instead of sleeping.
 func (c *Conn) Park(cond Condition, cancel <-chan struct{}) bool {
-	for !cond.Ready() || !c.leaveIfReady(cond) {
+	for !cond.Ready() || !c.endWait(cond) {
 		select {
 		case <-cancel:
-			return c.leaveIfReady(cond)
+			return c.endWait(cond)
 		default:
 		}
 		if c.cfg.Polling == PollAlways && c.state == running {
 			c.pollFor(pollTime, cond)
-			c.keepAlive.noteTime()
+			c.keepAlive.updateLastHeard()
 		} else {
 			c.sleep(cond, cancel)
-			c.drain()
+			c.pollUntilEmpty()
 		}
 	}
 	return true
@@ -174,11 +182,12 @@ func (w *waiter) wake() bool {
 	if !w.asleep.CompareAndSwap(true, false) {
 		return false
 	}
-	woken.Add(1)
+	wokenGoroutines.Add(1)
 	w.signal <- struct{}{}
 	return true
 }
 
+// sleep releases the lock until the CQ's notification, Wake or cancel wakes the caller.
 func (c *Conn) sleep(cond Condition, cancel <-chan struct{}) {
 	w := c.newWaiter()
 	w.cond = cond
@@ -189,24 +198,25 @@ func (c *Conn) sleep(cond Condition, cancel <-chan struct{}) {
 	select {
 	case <-w.signal:
 	case <-cancel:
+		// Either this wake or another's sends the signal, which must not be left for the next sleep.
 		w.wake()
 		<-w.signal
 	}
-	woken.Add(-1)
+	wokenGoroutines.Add(-1)
 	c.Lock()
 	i := slices.Index(c.parked, w)
 	c.setParked(slices.Delete(c.parked, i, i+1))
 	w.cond = nil
-	c.spare = append(c.spare, w)
+	c.freeWaiters = append(c.freeWaiters, w)
 }
 
 func (c *Conn) newWaiter() *waiter {
-	last := len(c.spare) - 1
+	last := len(c.freeWaiters) - 1
 	if last < 0 {
 		return &waiter{signal: make(chan struct{}, 1)}
 	}
-	w := c.spare[last]
-	c.spare = c.spare[:last]
+	w := c.freeWaiters[last]
+	c.freeWaiters = c.freeWaiters[:last]
 	return w
 }
 

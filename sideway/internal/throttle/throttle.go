@@ -2,9 +2,10 @@
 // connections does not become a burst of threads. A goroutine that makes, moves or frees a
 // device's objects holds a thread while it is in the kernel, where it mostly waits for the others.
 //
-// A call takes a slot of the device's semaphore. Calls that find none free wait in a line. If no
-// slot comes free for 100 ms, the first in line leaves that semaphore to the slow calls and makes
-// a new one, because a call that waits for ARP or registers gigabytes must not hold up the rest.
+// A call takes a slot of the device's semaphore. Calls that find none free wait in a queue. A call
+// that waits for ARP, or registers gigabytes, must not hold up the rest. So if no slot comes free
+// for 100 ms, the first waiter replaces the semaphore with a new one. The slow calls release their
+// slots in the old one.
 package throttle
 
 import (
@@ -17,7 +18,9 @@ import (
 )
 
 const (
-	slots    = 2
+	// slots is how many control calls of a device run at once.
+	slots = 2
+	// slowCall is how long the first waiter waits for a slot before it replaces the semaphore.
 	slowCall = 100 * time.Millisecond
 )
 
@@ -25,12 +28,12 @@ type semaphore chan struct{}
 
 type limit struct {
 	current atomic.Pointer[semaphore]
-	// line is held by the first waiter, which alone needs a timer.
-	line semaphore
+	// firstWaiter is held by the first call in the queue, so that only one call needs a timer.
+	firstWaiter semaphore
 }
 
 func newLimit() *limit {
-	l := &limit{line: make(semaphore, 1)}
+	l := &limit{firstWaiter: make(semaphore, 1)}
 	l.current.Store(new(make(semaphore, slots)))
 	return l
 }
@@ -53,6 +56,7 @@ func Do(ctx context.Context, dev *sideway.Device, f func() error) error {
 	return f()
 }
 
+// acquire takes a slot, and returns the semaphore in which to release it.
 func (l *limit) acquire(ctx context.Context) (semaphore, error) {
 	current := *l.current.Load()
 	select {
@@ -61,8 +65,8 @@ func (l *limit) acquire(ctx context.Context) (semaphore, error) {
 	default:
 	}
 	select {
-	case l.line <- struct{}{}:
-		defer func() { <-l.line }()
+	case l.firstWaiter <- struct{}{}:
+		defer func() { <-l.firstWaiter }()
 	case <-ctx.Done():
 		return nil, ctx.Err()
 	}

@@ -35,7 +35,7 @@ func TestContextEndsTheWaitAtOnce(t *testing.T) {
 		dev := busyDevice(t)
 		start := time.Now()
 		errs := make(chan error)
-		// The first holds the line, and the second waits for the line.
+		// The first waits for a slot, and the second waits behind it.
 		for _, timeout := range []time.Duration{2 * time.Millisecond, time.Millisecond} {
 			ctx, cancel := context.WithTimeout(t.Context(), timeout)
 			defer cancel()

@@ -24,7 +24,7 @@ const Patience = time.Minute
 // device, and fails if they leave a goroutine behind. Processes that they start inherit both.
 func Main(m *testing.M) {
 	dir, err := os.MkdirTemp("", "soft")
-	if err = cmp.Or(err, os.Setenv(soft.DirVariable, dir), os.Setenv(sideway.DeviceEnv, device())); err != nil {
+	if err := cmp.Or(err, os.Setenv(soft.DirVariable, dir), os.Setenv(sideway.DeviceEnv, device())); err != nil {
 		fmt.Fprintln(os.Stderr, err)
 		os.Exit(1)
 	}
