@@ -5,6 +5,7 @@
 #   model  tests that need the mlx5 model; !model marks those that never touch it
 #   abi    tests that need the RDMA headers
 #   qemu   rxevm's own tests, which boot machines
+#   apidiff  the tests of make check-api, which need that tool
 
 # The set-ups that .ci/each-setup knows.
 KERNELS ?= 6.1 6.12
@@ -25,6 +26,8 @@ BENCHFLAGS ?=
 TOOLS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sideway-tools
 LINT_VERSION := v2.15.0
 LINT_DIR := $(TOOLS)/golangci-lint-$(LINT_VERSION)
+APIDIFF_VERSION := v0.0.0-20261211212107-2c960c75c82f
+APIDIFF_DIR := $(TOOLS)/apidiff-$(APIDIFF_VERSION)
 RDMA_CORE_65 := $(TOOLS)/rdma-core-65
 RXEVM := $(CURDIR)/bin/rxevm
 MLX5MODEL := $(CURDIR)/bin/mlx5model
@@ -32,7 +35,7 @@ SIDEWAYVET := $(CURDIR)/bin/sidewayvet
 
 MODULES := $(sort $(dir $(shell find . -name '.?*' -prune -o -name testdata -prune -o -name go.mod -print)))
 # No one build has both the rxe and the !rxe files.
-TAG_SETS := abi,qemu rxe,model
+TAG_SETS := abi,qemu,apidiff rxe,model
 CROSS_TARGETS := linux/amd64 linux/arm64 darwin/arm64 windows/amd64
 
 # $(call each,COMMAND) runs COMMAND in every module, and stops at the first failure.
@@ -49,7 +52,7 @@ export GORACE := atexit_sleep_ms=0 $(GORACE)
 .NOTPARALLEL:
 .PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-arm64 test-races test-abi test-rxevm \
 	test-rxe proptest-long mutants bench rxevm mlx5model deps \
-	check-format check-tidy check-generated vet sidewayvet lint cross help
+	check-format check-tidy check-generated check-api record-api vet sidewayvet lint cross help
 
 test: deps test-soft test-profiles test-model test-arm64 test-abi test-rxevm test-rxe ## install what is missing, then run every test
 
@@ -129,6 +132,14 @@ check-tidy: ## fail if go mod tidy would change anything
 
 check-generated: ## fail if go generate would change anything
 	$(call each,"$(CURDIR)/.ci/check-generated")
+
+check-api: ## fail on a break of the last release's API that has no upgrade step in CHANGELOG.md
+	[ -x "$(APIDIFF_DIR)/apidiff" ] || GOBIN="$(APIDIFF_DIR)" go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_VERSION)
+	PATH="$(APIDIFF_DIR):$$PATH" go test -tags apidiff $(TESTFLAGS) ./internal/apicheck
+	PATH="$(APIDIFF_DIR):$$PATH" go run ./internal/apicheck
+
+record-api: ## after a release, record its API for check-api
+	go run ./internal/apicheck -record
 
 vet: deps ## go vet, under every build tag
 	for tags in $(TAG_SETS); do $(call each,go vet -tags $$tags ./...); done
