@@ -46,7 +46,7 @@ type cmID struct {
 	claimed       cmPort // empty until it is bound; a request never is
 	local, remote netip.AddrPort
 	source        gid.Entry // on port 0 until an address ties the id to one
-	lost          bool      // told that its device or address is gone
+	removed       bool      // told that its device or address is gone
 	ackTimeout    *uint8
 
 	link       *cmLink
@@ -57,8 +57,8 @@ type cmID struct {
 	qp         *qp // on iWARP, where the connection manager moves it
 }
 
-// cmUsers are the ids of one device.
-type cmUsers struct {
+// cmDeviceIDs are the ids of one device.
+type cmDeviceIDs struct {
 	ids     map[*cmID]struct{}
 	unwatch func()
 }
@@ -67,7 +67,7 @@ func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (
 	if m.dev.failed.Load() || m.dev.nic.noCM {
 		return nil, syscall.ENODEV
 	}
-	node, err := holdCMNode()
+	node, err := acquireCMNode()
 	if err != nil {
 		return nil, err
 	}
@@ -75,7 +75,7 @@ func (m cmManager) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (
 	defer node.mu.Unlock()
 	id := node.newID(m.dev, space)
 	id.onEvent = onEvent
-	id.noticeLoss()
+	id.reportRemoval()
 	return id, nil
 }
 
@@ -84,7 +84,7 @@ func (n *cmNode) newID(dev *Device, space driver.PortSpace) *cmID {
 	id := &cmID{node: n, dev: dev, space: space, binding: cmBinding{node: n.name, serial: n.serial}}
 	id.self.PSN = qpstate.RandomPSN()
 	if n.devices[dev] == nil {
-		n.devices[dev] = &cmUsers{map[*cmID]struct{}{}, dev.watch(&watcher{onChange: func() { n.deviceChanged(dev) }})}
+		n.devices[dev] = &cmDeviceIDs{map[*cmID]struct{}{}, dev.watch(&watcher{onChange: func() { n.deviceChanged(dev) }})}
 	}
 	n.devices[dev].ids[id] = struct{}{}
 	return id
@@ -97,20 +97,20 @@ func (n *cmNode) deviceChanged(dev *Device) {
 		return
 	}
 	for id := range n.devices[dev].ids {
-		id.noticeLoss()
+		id.reportRemoval()
 	}
 }
 
-// noticeLoss tells the id, once, if its device or its address on it has gone. A call that chose
+// reportRemoval tells the id, once, if its device or its address on it has gone. A call that chose
 // either without the lock ends with this, as deviceChanged may have run in between.
-func (id *cmID) noticeLoss() {
+func (id *cmID) reportRemoval() {
 	switch {
-	case id.lost:
+	case id.removed:
 	case id.dev.failed.Load():
-		id.lost = true
+		id.removed = true
 		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval})
-	case id.source.Port != 0 && !id.dev.port(id.source.Port).has(&id.source.GID, id.source.Type):
-		id.lost = true
+	case id.source.Port != 0 && !id.dev.port(id.source.Port).hasGID(&id.source.GID, id.source.Type):
+		id.removed = true
 		id.onEvent(driver.CMEvent{Type: driver.CMAddrChange})
 	}
 }
@@ -156,9 +156,9 @@ func (id *cmID) route() driver.CMRoute {
 
 func (id *cmID) Close() error {
 	n := id.node
-	_ = id.step(func() (*cmMessage, error) {
-		farewell := id.farewell()
-		id.enter(cmEnded)
+	_ = id.update(func() (*cmMessage, error) {
+		last := id.closingMessage()
+		id.setState(cmEnded)
 		delete(n.listeners, id)
 		users := n.devices[id.dev]
 		delete(users.ids, id)
@@ -166,7 +166,7 @@ func (id *cmID) Close() error {
 			users.unwatch()
 			delete(n.devices, id.dev)
 		}
-		return farewell, nil
+		return last, nil
 	})
 	if id.claimed != "" {
 		id.claimed.remove(id.binding)

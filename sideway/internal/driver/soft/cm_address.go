@@ -74,9 +74,9 @@ func (m cmManager) IPoIB(port uint8) netip.Addr {
 	return entry.GID.Addr()
 }
 
-// cmOwners reports whether an open device of this process has an address, and whether one
+// addressStatus reports whether an open device of this process has an address, and whether one
 // that has it can answer.
-func cmOwners(addr netip.Addr) (exist, answer bool) {
+func addressStatus(addr netip.Addr) (exist, answer bool) {
 	for key := range openDevices.Range {
 		dev := key.(*Device)
 		if source, ok := dev.cmSourceAt(addr); ok {
@@ -103,7 +103,7 @@ func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
 	id.state, id.source, id.local = cmBound, source, netip.AddrPortFrom(ip, port)
-	id.noticeLoss()
+	id.reportRemoval()
 	return id.route(), nil
 }
 
@@ -168,14 +168,14 @@ func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
 	}
 	id.state, id.source, id.local, id.remote = cmAddrResolved, source, local, netip.AddrPortFrom(ip, dest.Port())
 	id.onEvent(driver.CMEvent{Type: driver.CMAddrResolved, Route: id.route()})
-	id.noticeLoss()
+	id.reportRemoval()
 	return nil
 }
 
 func (id *cmID) sourceFor(dest netip.Addr) (gid.Entry, syscall.Errno) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
-	known, _ := cmOwners(dest)
+	known, _ := addressStatus(dest)
 	if !known && !dest.IsLoopback() && !(id.datagram() && dest.IsMulticast()) {
 		return gid.Entry{}, syscall.ENODEV
 	}

@@ -10,22 +10,22 @@ import (
 )
 
 const (
-	// cmPatience is about how long the kernel repeats a message that gets no answer.
-	cmPatience = 64 * time.Second
+	// cmTimeout is about how long the kernel repeats a message that gets no answer.
+	cmTimeout = 64 * time.Second
 
 	cmRejectInvalidGID = 12
 )
 
-// step changes the id under the lock, and then sends the message that the change gave, if any.
-func (id *cmID) step(change func() (*cmMessage, error)) error {
+// update changes the id under the lock, and then sends the message that the change gave, if any.
+func (id *cmID) update(change func() (*cmMessage, error)) error {
 	id.node.mu.Lock()
 	m, err := change()
 	link := id.link
 	sends := m != nil && id.reachable()
 	if sends {
-		delete(link.held, cmWay{conn: m.Conn, out: true})
+		delete(link.pending, cmDirection{conn: m.Conn, out: true})
 	} else if m != nil {
-		link.hold(m, id)
+		link.retransmitLater(m, id)
 	}
 	id.node.mu.Unlock()
 	if sends {
@@ -36,8 +36,8 @@ func (id *cmID) step(change func() (*cmMessage, error)) error {
 
 func (id *cmID) in(states ...cmState) bool { return slices.Contains(states, id.state) }
 
-// enter changes state, and bounds the wait for an answer in those that have one.
-func (id *cmID) enter(state cmState) {
+// setState changes state, and bounds the wait for an answer in those that have one.
+func (id *cmID) setState(state cmState) {
 	id.state = state
 	if id.timer != nil {
 		id.timer.Stop()
@@ -45,9 +45,9 @@ func (id *cmID) enter(state cmState) {
 	}
 	switch state {
 	case cmRequestSent, cmReplySent:
-		id.giveUpWith(driver.CMUnreachable)
+		id.startTimeout(driver.CMUnreachable)
 	case cmDisconnectSent:
-		id.giveUpWith(driver.CMDisconnected)
+		id.startTimeout(driver.CMDisconnected)
 	case cmEnded:
 		id.releaseQP(true)
 		if id.link != nil && id.link.ids[id.conn] == id {
@@ -56,13 +56,13 @@ func (id *cmID) enter(state cmState) {
 	}
 }
 
-func (id *cmID) giveUpWith(event driver.CMEventType) {
+func (id *cmID) startTimeout(event driver.CMEventType) {
 	waiting := id.state
-	id.timer = time.AfterFunc(cmPatience, func() {
+	id.timer = time.AfterFunc(cmTimeout, func() {
 		id.node.mu.Lock()
 		defer id.node.mu.Unlock()
 		if id.state == waiting {
-			id.enter(cmEnded)
+			id.setState(cmEnded)
 			id.onEvent(driver.CMEvent{Type: event, Errno: syscall.ETIMEDOUT})
 		}
 	})
@@ -72,8 +72,8 @@ func (id *cmID) message(kind cmKind) *cmMessage {
 	return &cmMessage{Conn: id.conn, Kind: kind, Datagram: id.datagram(), IWARP: id.dev.nic.iwarp}
 }
 
-// introduction is a request or a reply.
-func (id *cmID) introduction(kind cmKind, p driver.CMParams) (*cmMessage, error) {
+// requestOrReply is a request or a reply.
+func (id *cmID) requestOrReply(kind cmKind, p driver.CMParams) (*cmMessage, error) {
 	m := id.message(kind)
 	if !m.setData(p.PrivateData) {
 		return nil, syscall.EINVAL
@@ -91,9 +91,9 @@ func (id *cmID) Connect(p driver.CMParams) error {
 	if err != nil {
 		return err
 	}
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		id.conn, id.path.RetryCount = id.binding.serial, p.RetryCount
-		m, err := id.introduction(cmRequest, p)
+		m, err := id.requestOrReply(cmRequest, p)
 		if err != nil {
 			return nil, err
 		}
@@ -104,7 +104,7 @@ func (id *cmID) Connect(p driver.CMParams) error {
 		}
 		m.Source, m.Dest, m.Path = cmAddressOf(id.local), cmAddressOf(id.remote), id.path
 		m.Process, m.Shared = cmProcessToken, id.dev.shared
-		id.enter(cmRequestSent)
+		id.setState(cmRequestSent)
 		if link.ids == nil {
 			id.receive(m.rejection(driver.RejectNoListener))
 			return nil, nil
@@ -123,18 +123,18 @@ func (id *cmID) findListener() (*cmLink, error) {
 			if b.reuse || b.covers(id.remote.Addr()) != covering {
 				continue
 			}
-			if link, err := id.node.call(b.node); !nobodyListens(err) {
+			if link, err := id.node.linkTo(b.node); !nobodyListens(err) {
 				return link, err
 			}
 		}
 	}
-	return id.node.call(id.node.name)
+	return id.node.linkTo(id.node.name)
 }
 
 // dispatch gives a request to its listener, or returns its rejection.
 func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
-	if exist, answer := cmOwners(m.Dest.addrPort().Addr()); exist && !answer {
-		return nil, errCMUnheard
+	if exist, answer := addressStatus(m.Dest.addrPort().Addr()); exist && !answer {
+		return nil, errCMUndelivered
 	}
 	reason := uint8(driver.RejectNoListener)
 	for listener := range l.node.listeners {
@@ -142,7 +142,7 @@ func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
 			continue
 		}
 		if listener.binding.covers(m.Dest.addrPort().Addr()) {
-			return listener.spawn(l, m)
+			return listener.newRequest(l, m)
 		}
 		if !m.IWARP {
 			reason = driver.RejectByPeer // the kernel finds the port first, and the address only then
@@ -159,13 +159,13 @@ func (id *cmID) hasPortOf(m *cmMessage) bool {
 	if m.IWARP && id.local.Addr().Is4() != m.Dest.addrPort().Addr().Is4() {
 		return false // a listener on [::] takes no IPv4 there
 	}
-	return inReach && !id.lost && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
+	return inReach && !id.removed && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
 }
 
-// spawn makes the id of a request, or returns its rejection.
-func (id *cmID) spawn(link *cmLink, m *cmMessage) (*cmMessage, error) {
+// newRequest makes the id of a request, or returns its rejection.
+func (id *cmID) newRequest(link *cmLink, m *cmMessage) (*cmMessage, error) {
 	if id.dev.silent.Load() {
-		return nil, errCMUnheard
+		return nil, errCMUndelivered
 	}
 	dest := m.Dest.addrPort()
 	suits := []gid.Filter{gid.ForPeer(m.Side.GID), gid.OfType(m.Side.GIDType)}
@@ -177,7 +177,7 @@ func (id *cmID) spawn(link *cmLink, m *cmMessage) (*cmMessage, error) {
 		return m.rejection(cmRejectInvalidGID), nil
 	}
 	if !id.dev.port(source.Port).up() {
-		return nil, errCMUnheard
+		return nil, errCMUndelivered
 	}
 	id.node.users.Add(1) // the listener holds the node meanwhile
 	r := id.node.newID(id.dev, id.space)
@@ -196,7 +196,7 @@ func (m *cmMessage) ece() driver.ECE {
 }
 
 func (id *cmID) Accept(p driver.CMParams) error {
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		if id.dev.nic.iwarp {
 			return id.acceptIWARP(p)
 		}
@@ -204,30 +204,30 @@ func (id *cmID) Accept(p driver.CMParams) error {
 			return nil, syscall.EINVAL
 		}
 		id.self.ECE.VendorID = id.peer.ECE.VendorID
-		m, err := id.introduction(cmReply, p)
+		m, err := id.requestOrReply(cmReply, p)
 		switch {
 		case err != nil:
 		case id.datagram():
-			id.enter(cmEnded)
+			id.setState(cmEnded)
 		default:
-			id.enter(cmReplySent)
+			id.setState(cmReplySent)
 		}
 		return m, err
 	})
 }
 
 func (id *cmID) Establish() error {
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		if id.state != cmReplyReceived {
 			return nil, syscall.EINVAL
 		}
-		id.enter(cmEstablished)
+		id.setState(cmEstablished)
 		return id.message(cmReady), nil
 	})
 }
 
 func (id *cmID) Reject(data []byte) error {
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		m := id.message(cmReject).rejection(driver.RejectByPeer)
 		if m.IWARP && id.state == cmEnded {
 			return nil, syscall.ECONNRESET
@@ -235,13 +235,13 @@ func (id *cmID) Reject(data []byte) error {
 		if !id.in(cmRequestReceived, cmReplyReceived) || !m.setData(data) {
 			return nil, syscall.EINVAL
 		}
-		id.enter(cmEnded)
+		id.setState(cmEnded)
 		return m, nil
 	})
 }
 
 func (id *cmID) Notify() error {
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		switch id.state {
 		case cmEstablished:
 			return nil, syscall.EISCONN
@@ -254,24 +254,24 @@ func (id *cmID) Notify() error {
 }
 
 func (id *cmID) Disconnect() error {
-	return id.step(func() (*cmMessage, error) {
+	return id.update(func() (*cmMessage, error) {
 		if id.dev.nic.iwarp {
 			return id.disconnectIWARP(), nil
 		}
 		switch id.state {
 		case cmEstablished:
-			id.enter(cmDisconnectSent)
+			id.setState(cmDisconnectSent)
 			return id.message(cmDisconnect), nil
 		case cmDisconnectReceived:
-			id.enter(cmEnded)
+			id.setState(cmEnded)
 			return id.message(cmDisconnectReply), nil
 		}
 		return nil, nil
 	})
 }
 
-// farewell is what the kernel sends for an id that is destroyed.
-func (id *cmID) farewell() *cmMessage {
+// closingMessage is what the kernel sends for an id that is destroyed.
+func (id *cmID) closingMessage() *cmMessage {
 	switch id.state {
 	case cmRequestSent:
 		return id.message(cmReject).rejection(driver.RejectTimeout)
@@ -285,8 +285,8 @@ func (id *cmID) farewell() *cmMessage {
 	return nil
 }
 
-// peerLeft stands in for the farewell of a process that has ended.
-func (id *cmID) peerLeft() {
+// peerExited stands in for the farewell of a process that has ended.
+func (id *cmID) peerExited() {
 	if id.in(cmEstablished, cmDisconnectSent, cmDisconnectReceived) {
 		id.receive(id.message(cmDisconnect))
 		return
@@ -303,31 +303,31 @@ func (id *cmID) receive(m *cmMessage) {
 	var event driver.CMEvent
 	switch {
 	case m.Kind == cmReply && id.state == cmRequestSent && id.datagram():
-		id.enter(cmEnded)
+		id.setState(cmEnded)
 		event = driver.CMEvent{Type: driver.CMEstablished, Params: m.params(), Address: id.pathTo(m.Side.GID, m.Side.LID), QKey: driver.UDPQKey}
 	case m.Kind == cmReply && id.state == cmRequestSent:
 		id.peer = m.Side
-		id.enter(cmReplyReceived)
+		id.setState(cmReplyReceived)
 		event = driver.CMEvent{Type: driver.CMConnectResponse, Params: m.params(), ECE: m.ece()}
 	case m.Kind == cmReady && id.state == cmReplySent:
-		id.enter(cmEstablished)
+		id.setState(cmEstablished)
 		event.Type = driver.CMEstablished
 	case m.Kind == cmReject && id.state == cmRequestReceived:
 		if !id.datagram() { // whose requests cannot be taken back
-			id.enter(cmEnded)
+			id.setState(cmEnded)
 		}
 		return
 	case m.Kind == cmReject && id.in(cmRequestSent, cmReplySent, cmReplyReceived, cmEstablished, cmDisconnectSent):
-		id.enter(cmEnded)
+		id.setState(cmEnded)
 		event = driver.CMEvent{Type: driver.CMRejected, Reason: int(m.Reason), Params: m.params()}
 		if id.datagram() {
 			event.Type = driver.CMUnreachable
 		}
 	case m.Kind == cmDisconnect && id.in(cmReplySent, cmEstablished, cmDisconnectSent):
-		id.enter(cmDisconnectReceived)
+		id.setState(cmDisconnectReceived)
 		event.Type = driver.CMDisconnected
 	case m.Kind == cmDisconnectReply && id.state == cmDisconnectSent:
-		id.enter(cmEnded)
+		id.setState(cmEnded)
 		event.Type = driver.CMDisconnected
 	default:
 		return

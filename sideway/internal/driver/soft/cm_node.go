@@ -1,7 +1,6 @@
 package soft
 
 import (
-	"bufio"
 	"fmt"
 	"math/rand/v2"
 	"net"
@@ -10,8 +9,6 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/pkg/errors"
 )
 
 const (
@@ -45,7 +42,7 @@ type cmNode struct {
 	links     map[*cmLink]struct{}
 	called    map[string]*cmLink
 	listeners map[*cmID]struct{}
-	devices   map[*Device]*cmUsers
+	devices   map[*Device]*cmDeviceIDs
 }
 
 // cmProcessToken tells this process from others, whatever namespaces they are in.
@@ -57,7 +54,7 @@ var cmProcess struct {
 	swept sync.Once
 }
 
-func holdCMNode() (*cmNode, error) {
+func acquireCMNode() (*cmNode, error) {
 	cmProcess.mu.Lock()
 	defer cmProcess.mu.Unlock()
 	if cmProcess.node == nil {
@@ -66,7 +63,7 @@ func holdCMNode() (*cmNode, error) {
 			return nil, err
 		}
 		cmProcess.node = node
-		cmProcess.swept.Do(node.sweep)
+		cmProcess.swept.Do(node.removeStale)
 	}
 	cmProcess.node.users.Add(1)
 	return cmProcess.node, nil
@@ -83,7 +80,7 @@ func startCMNode() (*cmNode, error) {
 		links:     map[*cmLink]struct{}{},
 		called:    map[string]*cmLink{},
 		listeners: map[*cmID]struct{}{},
-		devices:   map[*Device]*cmUsers{},
+		devices:   map[*Device]*cmDeviceIDs{},
 	}
 	n.listener, err = net.ListenUnix("unix", n.socket(n.name+cmPrivateSuffix))
 	if err != nil {
@@ -131,8 +128,8 @@ func (n *cmNode) release() {
 	n.routines.Wait()
 }
 
-// call returns the link to another node.
-func (n *cmNode) call(name string) (*cmLink, error) {
+// linkTo returns the link to another node.
+func (n *cmNode) linkTo(name string) (*cmLink, error) {
 	n.dialing.Lock()
 	defer n.dialing.Unlock()
 	n.mu.Lock()
@@ -151,100 +148,4 @@ func (n *cmNode) call(name string) (*cmLink, error) {
 		return nil, err
 	}
 	return n.serve(conn, name), nil
-}
-
-// cmLink carries the connections that one node makes to another.
-type cmLink struct {
-	node   *cmNode
-	conn   net.Conn
-	callee string // empty on the side that was called
-
-	sending sync.Mutex // comes before the node's lock
-
-	ids      map[uint64]*cmID // nil once the link is lost
-	held     map[cmWay]cmHeld
-	repeater *time.Timer // set while messages are held
-}
-
-func (n *cmNode) serve(conn net.Conn, callee string) *cmLink {
-	link := &cmLink{node: n, conn: conn, callee: callee, ids: map[uint64]*cmID{}, held: map[cmWay]cmHeld{}}
-	n.mu.Lock()
-	defer n.mu.Unlock()
-	if n.closed {
-		_ = conn.Close()
-	}
-	n.links[link] = struct{}{}
-	if callee != "" {
-		n.called[callee] = link
-	}
-	n.routines.Go(link.read)
-	return link
-}
-
-func (l *cmLink) read() {
-	defer l.lost()
-	in := bufio.NewReader(l.conn)
-	for {
-		m, err := readCMMessage(in)
-		if err != nil {
-			return
-		}
-		l.node.mu.Lock()
-		delete(l.held, cmWay{conn: m.Conn})
-		answer, err := l.receive(m)
-		if errors.Is(err, errCMUnheard) {
-			l.hold(m, nil)
-		}
-		l.node.mu.Unlock()
-		if errors.Is(err, errCMMalformed) {
-			return
-		}
-		if answer != nil {
-			l.send(answer)
-		}
-	}
-}
-
-// receive fails with errCMUnheard or errCMMalformed. Only the side that was called answers
-// from here, so two readers never wait for each other.
-func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, err error) {
-	switch id := l.ids[m.Conn]; {
-	case m.Kind == cmRequest && (id != nil || l.callee != ""):
-		return nil, errCMMalformed
-	case m.Kind == cmRequest:
-		return l.dispatch(m)
-	case id == nil || id.datagram() != m.Datagram:
-	case !id.reachable():
-		return nil, errCMUnheard
-	default:
-		id.receive(m)
-	}
-	return nil, nil
-}
-
-func (l *cmLink) send(m *cmMessage) {
-	l.sending.Lock()
-	defer l.sending.Unlock()
-	l.write(m)
-}
-
-// write leaves failure to the reader, which first takes what the peer had already said.
-func (l *cmLink) write(m *cmMessage) {
-	_ = l.conn.SetWriteDeadline(time.Now().Add(cmWriteTimeout))
-	if err := m.write(l.conn); errors.Is(err, os.ErrDeadlineExceeded) {
-		_ = l.conn.Close()
-	}
-}
-
-// lost does what the peer's kernel would for a process that has ended.
-func (l *cmLink) lost() {
-	_ = l.conn.Close()
-	l.node.mu.Lock()
-	defer l.node.mu.Unlock()
-	for _, id := range l.ids {
-		id.peerLeft()
-	}
-	l.ids, l.held = nil, nil
-	delete(l.node.links, l)
-	delete(l.node.called, l.callee)
 }

@@ -120,7 +120,7 @@ func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 		if err := p.add(b); err != nil {
 			return err
 		}
-		err := n.rival(p, b)
+		err := n.findConflict(p, b)
 		if err == nil {
 			return nil
 		}
@@ -133,7 +133,7 @@ func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 	}
 }
 
-func (n *cmNode) rival(p cmPort, b cmBinding) error {
+func (n *cmNode) findConflict(p cmPort, b cmBinding) error {
 	for _, other := range p.bindings() {
 		if other.node == b.node && other.serial == b.serial {
 			continue
@@ -186,11 +186,11 @@ func nobodyListens(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, wsaeConnRefused)
 }
 
-// cmNewbornAge is far longer than a node takes between making its socket and listening.
-const cmNewbornAge = time.Minute
+// cmStartupTime is far longer than a node takes between making its socket and listening.
+const cmStartupTime = time.Minute
 
-// sweep removes what killed processes left behind.
-func (n *cmNode) sweep() {
+// removeStale removes what killed processes left behind.
+func (n *cmNode) removeStale() {
 	alive := map[string]bool{}
 	entries, _ := os.ReadDir(n.portsDir())
 	for _, entry := range entries {
@@ -211,7 +211,7 @@ func (n *cmNode) sweep() {
 	entries, _ = os.ReadDir(n.dir)
 	for _, entry := range entries {
 		if name := entry.Name(); strings.HasPrefix(name, cmSocketPrefix) && !alive[name] {
-			if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > cmNewbornAge && !n.alive(name) {
+			if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > cmStartupTime && !n.alive(name) {
 				_ = os.Remove(filepath.Join(n.dir, name))
 			}
 		}

@@ -89,7 +89,7 @@ func FuzzCMSocket(f *testing.F) {
 		e.Request.OnEvent(func(driver.CMEvent) {})
 		requests = append(requests, e)
 		if r := e.Request.(*cmID); r.conn%2 == 1 && !r.datagram() {
-			r.enter(cmReplySent) // as if accepted, so that later messages find more states
+			r.setState(cmReplySent) // as if accepted, so that later messages find more states
 		}
 	}
 	n := cmTestListener(f, driver.PortSpaceTCP, onRequest).node
@@ -182,7 +182,7 @@ func TestCMPortOfADeadProcessIsFreeAndSweptAway(t *testing.T) {
 
 	require.NoError(t, socket.Close())
 	must(id.Bind(cmTestAddr))
-	n.sweep()
+	n.removeStale()
 	assert.NoDirExists(t, string(other))
 	assert.NoFileExists(t, n.socket(dead.node).Name)
 	assert.Equal(t, []cmBinding{id.binding}, taken.bindings())
@@ -214,7 +214,7 @@ func TestCMSweepsTheSocketOfADeadProcessThatHeldNoPort(t *testing.T) {
 	for _, old := range []string{dead, live} {
 		require.NoError(t, os.Chtimes(old, time.Time{}, time.Now().Add(-time.Hour)))
 	}
-	n.sweep()
+	n.removeStale()
 	assert.NoFileExists(t, dead)
 	assert.FileExists(t, newborn)
 	assert.FileExists(t, live)

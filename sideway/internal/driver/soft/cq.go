@@ -38,13 +38,13 @@ const (
 type channel struct{ object }
 
 func (c *context) CreateChannel() (driver.Channel, error) {
-	if err := c.dev.enter(CallCreateChannel); err != nil {
+	if err := c.dev.beginCall(CallCreateChannel); err != nil {
 		return nil, err
 	}
 	return &channel{c.object}, nil
 }
 
-func (c *channel) Close() error { return c.dev.enter(CallClose) }
+func (c *channel) Close() error { return c.dev.beginCall(CallClose) }
 
 type cq struct {
 	object
@@ -64,7 +64,7 @@ type cq struct {
 
 func (c *context) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	d := c.dev
-	if err := d.enter(CallCreateCQ); err != nil {
+	if err := d.beginCall(CallCreateCQ); err != nil {
 		return nil, err
 	}
 	if config.Timestamps || config.Channel != nil && d.nic.noCQChannel {
@@ -73,7 +73,7 @@ func (c *context) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	if !within(config.Entries, 1, d.limits.MaxCQEntries) || !within(config.Vector, 0, d.limits.CompletionVectors-1) {
 		return nil, syscall.EINVAL
 	}
-	if !d.cqs.take(d.limits.MaxCQ) {
+	if !d.cqs.acquire(d.limits.MaxCQ) {
 		return nil, syscall.ENOMEM
 	}
 	made := &cq{object: c.object, node: c.node, strict: c.strict != nil, onEvent: config.OnEvent, size: d.grantCQ(config.Entries)}
@@ -91,10 +91,10 @@ func (d *Device) grantCQ(entries int) int {
 }
 
 func (c *cq) Close() error {
-	if err := c.dev.enter(CallClose); err != nil {
+	if err := c.dev.beginCall(CallClose); err != nil {
 		return err
 	}
-	c.dev.cqs.give()
+	c.dev.cqs.release()
 	return nil
 }
 
@@ -105,7 +105,7 @@ func (c *cq) Entries() int {
 }
 
 func (c *cq) Resize(entries int) error {
-	if err := c.dev.enter(CallResizeCQ); err != nil {
+	if err := c.dev.beginCall(CallResizeCQ); err != nil {
 		return err
 	}
 	if c.dev.nic.noCQResize {
@@ -121,7 +121,7 @@ func (c *cq) Resize(entries int) error {
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {
-	if err := c.dev.enter(CallArm); err != nil {
+	if err := c.dev.beginCall(CallArm); err != nil {
 		return err
 	}
 	want := armedForAll
@@ -132,18 +132,18 @@ func (c *cq) Arm(solicitedOnly bool) error {
 	c.armed = max(c.armed, want)
 	c.mu.Unlock()
 	for _, l := range c.node.allLinks() {
-		l.stopNapping()
+		l.leavePollingMode()
 	}
 	return nil
 }
 
 func (c *cq) Poll(done []driver.Completion) (int, error) {
-	if err := c.dev.enter(CallPoll); err != nil {
+	if err := c.dev.beginCall(CallPoll); err != nil {
 		return 0, err
 	}
 	if !c.filled.Load() {
 		for _, l := range c.node.allLinks() {
-			l.help()
+			l.workForPoller()
 		}
 		if !c.filled.Load() {
 			return 0, nil
@@ -160,7 +160,7 @@ func (c *cq) take(done []driver.Completion) int {
 	c.mu.Lock()
 	n := min(len(done), c.entries.len)
 	if c.strict {
-		c.settleLoans(n)
+		c.releaseBuffers(n)
 	}
 	var frees int32
 	for i := range n {
@@ -180,12 +180,12 @@ func (c *cq) take(done []driver.Completion) int {
 	return n
 }
 
-// settleLoans gives back the buffers of the n oldest completions. Their QPs are open, since
+// releaseBuffers gives back the buffers of the n oldest completions. Their QPs are open, since
 // closing one drops its completions first.
-func (c *cq) settleLoans(n int) {
+func (c *cq) releaseBuffers(n int) {
 	for i := range n {
 		e := c.entries.at(i)
-		qps.get(e.QPNum).loans.polled(e)
+		qps.get(e.QPNum).tracker.releasePolled(e)
 	}
 }
 
@@ -208,7 +208,7 @@ func (c *cq) drop(qpNum uint32) {
 }
 
 // add appends a completion and reports whether it fitted. Once one has not, none does.
-func (c *cq) add(e *entry, solicited bool, after *aftermath) bool {
+func (c *cq) add(e *entry, solicited bool, deferred *deferredWork) bool {
 	c.mu.Lock()
 	if c.overrun || c.entries.len == c.size {
 		first := !c.overrun
@@ -226,7 +226,7 @@ func (c *cq) add(e *entry, solicited bool, after *aftermath) bool {
 	}
 	if c.armed == armedForAll || c.armed == armedForSolicited && (solicited || e.Status != driver.Success) {
 		c.armed = armedForNone
-		after.notify = append(after.notify, c)
+		deferred.notify = append(deferred.notify, c)
 	}
 	c.mu.Unlock()
 	return true
@@ -236,28 +236,4 @@ func raise(onEvent func(driver.EventType), event driver.EventType) {
 	if onEvent != nil {
 		onEvent(event)
 	}
-}
-
-// aftermath is the work that must wait until no queue is locked and the
-// acknowledgements are out.
-type aftermath struct {
-	broken []*qp // failed as responders, with their sends still to flush
-	notify []*cq
-}
-
-func (a aftermath) run() {
-	for _, q := range a.broken {
-		q.kick()
-	}
-	for _, c := range a.notify {
-		if c.notify != nil {
-			c.notify()
-		}
-	}
-}
-
-func (a *aftermath) empty() {
-	clear(a.broken)
-	clear(a.notify)
-	a.broken, a.notify = a.broken[:0], a.notify[:0]
 }

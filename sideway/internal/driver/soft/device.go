@@ -24,7 +24,7 @@ const Name = "soft0"
 type Device struct {
 	info      driver.DeviceInfo
 	nic       *nic
-	unusable  error // why it cannot be opened
+	openErr   error // why it cannot be opened
 	limits    driver.Limits
 	features  driver.Features
 	maxInline int
@@ -41,10 +41,10 @@ type Device struct {
 	pds, mrs, mws, ahs, cqs, srqs quota
 
 	// openMu orders the first Open and the last Close, which start and end the node.
-	openMu   sync.Mutex
-	opened   int
-	node     *node
-	isolated error // why there is no node
+	openMu    sync.Mutex
+	opened    int
+	node      *node
+	isolation error // why there is no node
 
 	mu       sync.Mutex // taken last
 	qps      map[*qp]struct{}
@@ -54,23 +54,23 @@ type Device struct {
 // quota counts the objects of one kind.
 type quota struct{ used atomic.Int64 }
 
-func (q *quota) take(limit int) bool {
+func (q *quota) acquire(limit int) bool {
 	if q.used.Add(1) > int64(limit) {
-		q.give()
+		q.release()
 		return false
 	}
 	return true
 }
 
-func (q *quota) give() { q.used.Add(-1) }
+func (q *quota) release() { q.used.Add(-1) }
 
-// admit takes one, and keeps it only if add succeeds.
-func (q *quota) admit(limit int, add func() bool) bool {
-	if !q.take(limit) {
+// acquireFor takes one, and keeps it only if add succeeds.
+func (q *quota) acquireFor(limit int, add func() bool) bool {
+	if !q.acquire(limit) {
 		return false
 	}
 	if !add() {
-		q.give()
+		q.release()
 		return false
 	}
 	return true
@@ -79,7 +79,7 @@ func (q *quota) admit(limit int, add func() bool) bool {
 var defaultDevice = sync.OnceValue(func() *Device {
 	d, err := build(Shape{Name: Name, Profile: Profile(os.Getenv(ProfileVariable))}, func() uint32 { return 0 })
 	if err != nil {
-		return &Device{unusable: errors.WithMessage(err, "$"+ProfileVariable)}
+		return &Device{openErr: errors.WithMessage(err, "$"+ProfileVariable)}
 	}
 	d.shared = true
 	return d
@@ -161,10 +161,10 @@ func (object) Raw() unsafe.Pointer { return nil }
 // context is one opening of a device.
 type context struct {
 	object
-	node     *node
-	isolated error
-	unwatch  func()
-	strict   *strictness
+	node      *node
+	isolation error
+	unwatch   func()
+	strict    *strictMode
 }
 
 // Open is a [driver.Opener].
@@ -172,26 +172,26 @@ func (d *Device) Open(onEvent func(event driver.EventType, port uint8)) (driver.
 	return d.open(onEvent, nil)
 }
 
-func (d *Device) open(onEvent func(driver.EventType, uint8), strict *strictness) (driver.Device, error) {
-	if d.unusable != nil {
-		return nil, d.unusable
+func (d *Device) open(onEvent func(driver.EventType, uint8), strict *strictMode) (driver.Device, error) {
+	if d.openErr != nil {
+		return nil, d.openErr
 	}
-	if err := d.enter(CallOpen); err != nil {
+	if err := d.beginCall(CallOpen); err != nil {
 		return nil, err
 	}
 	d.openMu.Lock()
 	defer d.openMu.Unlock()
 	d.opened++
 	if d.opened == 1 && d.shared {
-		d.node, d.isolated = newNode(d)
+		d.node, d.isolation = newNode(d)
 	}
 	openDevices.Store(d, nil)
-	return &context{object{d}, d.node, d.isolated, d.watch(&watcher{onEvent: onEvent}), strict}, nil
+	return &context{object{d}, d.node, d.isolation, d.watch(&watcher{onEvent: onEvent}), strict}, nil
 }
 
 func (c *context) Close() error {
 	d := c.dev
-	if err := d.enter(CallClose); err != nil {
+	if err := d.beginCall(CallClose); err != nil {
 		return err
 	}
 	c.unwatch()
@@ -213,7 +213,7 @@ func (c *context) Info() driver.DeviceInfo { return c.dev.info }
 
 func (c *context) Query() (driver.DeviceAttributes, error) {
 	d := c.dev
-	if err := d.enter(CallQueryDevice); err != nil {
+	if err := d.beginCall(CallQueryDevice); err != nil {
 		return driver.DeviceAttributes{}, err
 	}
 	attrs := driver.DeviceAttributes{
@@ -226,15 +226,15 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	if d.nic.wrongWindowsFlag {
 		attrs.Features.MemoryWindows = !d.nic.features.MemoryWindows
 	}
-	if c.isolated != nil {
-		attrs.Isolation = c.isolated.Error()
+	if c.isolation != nil {
+		attrs.Isolation = c.isolation.Error()
 	}
 	return attrs, nil
 }
 
-// enterPort begins a call about a port.
-func (c *context) enterPort(call Call, num uint8) (*port, error) {
-	if err := c.dev.enter(call); err != nil {
+// beginPortCall begins a call about a port.
+func (c *context) beginPortCall(call Call, num uint8) (*port, error) {
+	if err := c.dev.beginCall(call); err != nil {
 		return nil, err
 	}
 	if p := c.dev.port(num); p != nil {
@@ -244,7 +244,7 @@ func (c *context) enterPort(call Call, num uint8) (*port, error) {
 }
 
 func (c *context) QueryPort(num uint8) (driver.PortAttributes, error) {
-	p, err := c.enterPort(CallQueryPort, num)
+	p, err := c.beginPortCall(CallQueryPort, num)
 	if err != nil {
 		return driver.PortAttributes{}, err
 	}
@@ -252,7 +252,7 @@ func (c *context) QueryPort(num uint8) (driver.PortAttributes, error) {
 }
 
 func (c *context) QueryGIDs(num uint8) (gid.Table, error) {
-	p, err := c.enterPort(CallQueryGIDs, num)
+	p, err := c.beginPortCall(CallQueryGIDs, num)
 	if err != nil {
 		return nil, err
 	}
@@ -263,7 +263,7 @@ func (c *context) QueryGIDs(num uint8) (gid.Table, error) {
 }
 
 func (c *context) QueryPKey(num uint8, index int) (uint16, error) {
-	p, err := c.enterPort(CallQueryPKey, num)
+	p, err := c.beginPortCall(CallQueryPKey, num)
 	if err != nil {
 		return 0, err
 	}
@@ -274,16 +274,16 @@ func (c *context) QueryPKey(num uint8, index int) (uint16, error) {
 }
 
 func (c *context) Counters(num uint8) (map[string]uint64, error) {
-	p, err := c.enterPort(CallCounters, num)
+	p, err := c.beginPortCall(CallCounters, num)
 	if err != nil {
 		return nil, err
 	}
 	for _, q := range c.dev.allQPs() {
 		q.lock()
-		q.bankCounts()
+		q.moveCountsToPort()
 		q.unlock()
 	}
 	c.dev.mu.Lock()
 	defer c.dev.mu.Unlock()
-	return p.past.named(), nil
+	return p.counts.named(), nil
 }

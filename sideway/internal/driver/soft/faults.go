@@ -55,8 +55,8 @@ func (d *Device) Intercept(hook func(Call) error) {
 	d.hook.Store(&hook)
 }
 
-// enter begins every call.
-func (d *Device) enter(call Call) error {
+// beginCall begins every call.
+func (d *Device) beginCall(call Call) error {
 	if hook := d.hook.Load(); hook != nil {
 		if err := (*hook)(call); err != nil {
 			return err
@@ -69,7 +69,7 @@ func (d *Device) enter(call Call) error {
 	return nil
 }
 
-func (d *Device) faultyPort(num uint8) (*port, error) {
+func (d *Device) findPort(num uint8) (*port, error) {
 	if p := d.port(num); p != nil {
 		return p, nil
 	}
@@ -78,7 +78,7 @@ func (d *Device) faultyPort(num uint8) (*port, error) {
 
 // SetLink takes a port down or brings it up. While it is down its traffic is lost.
 func (d *Device) SetLink(port uint8, up bool) error {
-	p, err := d.faultyPort(port)
+	p, err := d.findPort(port)
 	if err != nil || !p.down.CompareAndSwap(up, !up) {
 		return err
 	}
@@ -87,7 +87,7 @@ func (d *Device) SetLink(port uint8, up bool) error {
 		return nil
 	}
 	d.mu.Lock()
-	p.past[linkDowned]++
+	p.counts[linkDowned]++
 	d.mu.Unlock()
 	d.announce(driver.EventPortError, port)
 	return nil
@@ -96,7 +96,7 @@ func (d *Device) SetLink(port uint8, up bool) error {
 // SetGIDs replaces a port's GID table, as [PortShape.GIDs] describes it but for nil,
 // which is empty. Traffic to or from an address that has gone is lost.
 func (d *Device) SetGIDs(port uint8, table gid.Table) error {
-	p, err := d.faultyPort(port)
+	p, err := d.findPort(port)
 	if err != nil {
 		return err
 	}
@@ -111,7 +111,7 @@ func (d *Device) SetGIDs(port uint8, table gid.Table) error {
 // SetSilent makes the device a dead host to its peers: nothing gets in or out, and no event says so.
 func (d *Device) SetSilent(silent bool) {
 	if d.silent.Swap(silent) != silent {
-		d.changed()
+		d.notifyWatchers()
 	}
 }
 
@@ -122,7 +122,7 @@ func (d *Device) Hold() (release func()) {
 	return sync.OnceFunc(func() {
 		if d.holds.Add(-1) == 0 {
 			for _, q := range d.allQPs() {
-				q.kick()
+				q.runSendQueue()
 			}
 		}
 	})
@@ -136,9 +136,9 @@ func (d *Device) Fail() {
 	}
 	for _, q := range d.allQPs() {
 		q.lock()
-		q.enterError(&q.sq.after)
+		q.enterError(&q.sq.deferred)
 		q.rq.mu.Unlock()
-		q.pumpAndUnlock()
+		q.processSendsAndUnlock()
 	}
 	d.announce(driver.EventDeviceFatal, 0)
 }
@@ -173,10 +173,10 @@ func (d *Device) announce(event driver.EventType, port uint8) {
 			w.onEvent(event, port)
 		}
 	}
-	d.changed()
+	d.notifyWatchers()
 }
 
-func (d *Device) changed() {
+func (d *Device) notifyWatchers() {
 	for _, w := range d.allWatchers() {
 		if w.onChange != nil {
 			w.onChange()

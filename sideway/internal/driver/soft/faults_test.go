@@ -85,17 +85,17 @@ func TestInfiniBandRoutesByLIDWithinAPartition(t *testing.T) {
 func TestTrafficIsLostWhileAFaultLastsAndResumesAfter(t *testing.T) {
 	var gids gid.Table
 	for name, c := range map[string]struct {
-		set    func(d *Device, broken bool) error
+		set    func(d *Device, failed bool) error
 		events []driver.EventType
 	}{
 		"link": {
-			func(d *Device, broken bool) error { return d.SetLink(1, !broken) },
+			func(d *Device, failed bool) error { return d.SetLink(1, !failed) },
 			[]driver.EventType{driver.EventPortError, driver.EventPortActive},
 		},
-		"silence": {func(d *Device, broken bool) error { d.SetSilent(broken); return nil }, nil},
+		"silence": {func(d *Device, failed bool) error { d.SetSilent(failed); return nil }, nil},
 		"address": {
-			func(d *Device, broken bool) error {
-				if broken {
+			func(d *Device, failed bool) error {
+				if failed {
 					gids = *d.port(1).gids.Load()
 					return d.SetGIDs(1, nil)
 				}
@@ -188,8 +188,8 @@ func TestMemoryIsNotTouchedOnceTakenBack(t *testing.T) {
 		eventually(t, func() bool { return writes.Load() > 2 })
 		takeBack(y, mr)
 		clear(b.memory[:size])
-		after := writes.Load()
-		eventually(t, func() bool { return writes.Load() > after+2 })
+		deferred := writes.Load()
+		eventually(t, func() bool { return writes.Load() > deferred+2 })
 		stop.Store(true)
 		writer.Wait()
 		require.Equal(t, make([]byte, size), b.memory[:size], name)

@@ -88,7 +88,7 @@ func FuzzRequests(f *testing.F) {
 		for op := range driver.OpSendInvalidate + 1 {
 			r := request{op: op, transport: uint8(transport), mtu: usual.PathMTU, total: 8, size: 8}
 			data := []byte("not zero")
-			if fetches(op) {
+			if isReadOrAtomic(op) {
 				data = nil
 			}
 			if isAtomic(op) {
@@ -126,13 +126,13 @@ func FuzzRequests(f *testing.F) {
 }
 
 func FuzzReplies(f *testing.F) {
-	for v := range verdictLost + 1 {
-		f.Add(frame(bytesOf(&reply{verdict: v, value: uint64(driver.RemoteAccessError)})))
+	for v := range replyLost + 1 {
+		f.Add(frame(bytesOf(&reply{kind: v, value: uint64(driver.RemoteAccessError)})))
 	}
 	f.Add(slices.Concat(
-		frame(bytesOf(&reply{verdict: verdictAck, psn: 1})),
-		frame(bytesOf(&reply{verdict: verdictData, psn: 2, size: 8}), []byte("not zero")),
-		frame(bytesOf(&reply{verdict: verdictData, psn: 3, value: 1})),
+		frame(bytesOf(&reply{kind: replyAck, psn: 1})),
+		frame(bytesOf(&reply{kind: replyData, psn: 2, size: 8}), []byte("not zero")),
+		frame(bytesOf(&reply{kind: replyData, psn: 3, value: 1})),
 	))
 	p, _ := shaped(f, Shape{})
 	f.Fuzz(func(t *testing.T, script []byte) {
@@ -144,11 +144,11 @@ func FuzzReplies(f *testing.F) {
 		for i, op := range ops {
 			x.post(Request{ID: uint64(100 + i), Op: op, Spans: []Span{{4096, 8}}})
 		}
-		epoch := q.sq.epoch
+		epoch := q.sq.attempt
 		v.feed(script, func(body []byte) {
 			if len(body) >= replySize {
 				r := (*reply)(unsafe.Pointer(&body[0]))
-				r.dest, r.epoch, r.psn = q.num, r.epoch+epoch, (r.psn+uint32(usual.SQPSN))&psnMask
+				r.dest, r.attempt, r.psn = q.num, r.attempt+epoch, (r.psn+uint32(usual.SQPSN))&psnMask
 			}
 		})
 		// Whatever the peer said, each request completes once and in order.

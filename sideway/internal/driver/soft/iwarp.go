@@ -65,13 +65,13 @@ func (q *qp) modifyIWARP(to qpstate.State) error {
 }
 
 // terminate ends the connection over a packet that the responder cannot accept. The caller holds rq.mu.
-func (q *qp) terminate(p *packet, after *aftermath) reply {
-	q.enterError(after)
-	after.broken = append(after.broken, q)
-	if p.fetches() {
-		return p.answer(verdictLost) // the end of the connection flushes it
+func (q *qp) terminate(p *packet, deferred *deferredWork) reply {
+	q.enterError(deferred)
+	deferred.failed = append(deferred.failed, q)
+	if p.isReadOrAtomic() {
+		return p.answer(replyLost) // the end of the connection flushes it
 	}
-	return p.answer(verdictAck)
+	return p.answer(replyAck)
 }
 
 // dropConnection tells the QP's id, if it has one, that the QP has stopped. The caller holds rq.mu.
@@ -121,10 +121,10 @@ func (id *cmID) startQP(initiatorDepth, responderResources uint8) bool {
 	if started {
 		q.setState(qpstate.RTS)
 	} else {
-		q.enterError(&q.sq.after)
+		q.enterError(&q.sq.deferred)
 	}
 	q.rq.mu.Unlock()
-	q.pumpAndUnlock()
+	q.processSendsAndUnlock()
 	return started
 }
 
@@ -135,14 +135,14 @@ func (id *cmID) releaseQP(flush bool) {
 		return
 	}
 	id.qp = nil
-	q.node.catchUp() // TCP delivers what was sent before the connection ended
+	q.node.drainLinks() // TCP delivers what was sent before the connection ended
 	q.lock()
 	q.connection = nil
 	if flush {
-		q.enterError(&q.sq.after)
+		q.enterError(&q.sq.deferred)
 	}
 	q.rq.mu.Unlock()
-	q.pumpAndUnlock()
+	q.processSendsAndUnlock()
 }
 
 // acceptIWARP is Accept. Like siw, it fits the read depths to those of the request.
@@ -156,7 +156,7 @@ func (id *cmID) acceptIWARP(p driver.CMParams) (*cmMessage, error) {
 	}
 	p.InitiatorDepth = min(p.InitiatorDepth, id.peer.ResponderResources)
 	p.ResponderResources = max(p.ResponderResources, id.peer.InitiatorDepth)
-	m, err := id.introduction(cmReply, p)
+	m, err := id.requestOrReply(cmReply, p)
 	if err != nil {
 		return nil, err
 	}
@@ -172,7 +172,7 @@ func (id *cmID) acceptIWARP(p driver.CMParams) (*cmMessage, error) {
 
 // establishIWARP reports a new connection. The event has the two read depths swapped, as on siw.
 func (id *cmID) establishIWARP(data []byte, initiatorDepth, responderResources uint8) {
-	id.enter(cmEstablished)
+	id.setState(cmEstablished)
 	params := driver.CMParams{PrivateData: data, InitiatorDepth: responderResources, ResponderResources: initiatorDepth}
 	id.onEvent(driver.CMEvent{Type: driver.CMEstablished, Params: params})
 }
@@ -188,13 +188,13 @@ func (id *cmID) disconnectIWARP() *cmMessage {
 
 // endIWARP flushes the QP, and gives the id its last event.
 func (id *cmID) endIWARP(event driver.CMEvent) {
-	id.enter(cmEnded)
+	id.setState(cmEnded)
 	id.onEvent(event)
 }
 
 // qpStopped ends the connection of a QP that has entered ERR or has been closed.
 func (id *cmID) qpStopped() {
-	_ = id.step(func() (*cmMessage, error) {
+	_ = id.update(func() (*cmMessage, error) {
 		if id.state != cmRequestSent {
 			return id.disconnectIWARP(), nil
 		}
@@ -218,7 +218,7 @@ func (id *cmID) receiveIWARP(m *cmMessage) {
 	case id.state == cmRequestSent:
 		id.endIWARP(driver.CMEvent{Type: driver.CMRejected, Errno: syscall.ECONNRESET, Params: driver.CMParams{PrivateData: data}})
 	case id.state == cmRequestReceived:
-		id.enter(cmEnded) // there is no event; Accept and Reject will fail
+		id.setState(cmEnded) // there is no event; Accept and Reject will fail
 	case id.state == cmEstablished:
 		id.endIWARP(driver.CMEvent{Type: driver.CMDisconnected})
 	}

@@ -19,7 +19,7 @@ const (
 
 var (
 	regions       table[region]
-	regionIndices = span{first: 1, size: keysPerKind - 1}
+	regionIndices = indexRange{first: 1, size: keysPerKind - 1}
 )
 
 func newKey(index uint32) uint32 { return index<<keyShift | rand.N[uint32](1<<keyShift) }
@@ -68,7 +68,7 @@ const (
 
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	d, access := p.dev, config.Access
-	if err := d.enter(CallRegisterMR); err != nil {
+	if err := d.beginCall(CallRegisterMR); err != nil {
 		return nil, err
 	}
 	switch {
@@ -87,7 +87,7 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 		return nil, syscall.EFAULT
 	}
 	r := &region{object: p.object, pd: p, extent: extent{memory, uint64(uintptr(config.Addr)), access}}
-	if !d.mrs.admit(d.limits.MaxMR, func() bool {
+	if !d.mrs.acquireFor(d.limits.MaxMR, func() bool {
 		return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
 	}) {
 		return nil, syscall.ENOMEM
@@ -101,11 +101,11 @@ func (r *region) RKey() uint32          { return r.key }
 
 // Close returns once no copy touches the memory.
 func (r *region) Close() error {
-	if err := r.dev.enter(CallClose); err != nil {
+	if err := r.dev.beginCall(CallClose); err != nil {
 		return err
 	}
 	if r.pd.strict != nil {
-		r.settleLoans()
+		r.releaseBuffers()
 	}
 	r.mu.Lock()
 	if r.windows > 0 && !r.dev.nic.closesUnderWindows {
@@ -119,7 +119,7 @@ func (r *region) Close() error {
 	if inUse {
 		<-r.unpinned
 	}
-	r.dev.mrs.give()
+	r.dev.mrs.release()
 	return nil
 }
 
@@ -237,9 +237,9 @@ func (s *scatter) transfer(p *pd, offset uint32, data []byte, need qpstate.Acces
 		if need == 0 {
 			copy(data, memory)
 		} else {
-			p.writing(memory)
+			p.logWrite(memory)
 			copy(memory, data)
-			p.writing(memory)
+			p.logWrite(memory)
 		}
 		r.unpin()
 		data, offset = data[n:], offset+uint32(n)

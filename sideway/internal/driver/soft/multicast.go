@@ -2,6 +2,11 @@ package soft
 
 import (
 	"cmp"
+	"encoding/binary"
+	"encoding/hex"
+	"math/rand/v2"
+	"os"
+	"path/filepath"
 	"slices"
 	"sync"
 	"syscall"
@@ -18,8 +23,8 @@ type attachment struct {
 	lid ah.LID // 0 on RoCE
 }
 
-// registry holds the attachments of every device in the process.
-type registry struct {
+// multicastGroups holds the attachments of every device in the process.
+type multicastGroups struct {
 	mu sync.RWMutex // taken last, but for the node's members
 	// Each list is replaced, never changed, so it can be used once mu is released.
 	attached map[gid.GID][]attachment
@@ -27,10 +32,10 @@ type registry struct {
 	perDev   map[*Device]int // groups
 }
 
-var groups = registry{attached: map[gid.GID][]attachment{}, perQP: map[*qp]int{}, perDev: map[*Device]int{}}
+var groups = multicastGroups{attached: map[gid.GID][]attachment{}, perQP: map[*qp]int{}, perDev: map[*Device]int{}}
 
 func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
-	if err := q.dev.enter(CallAttachMulticast); err != nil {
+	if err := q.dev.beginCall(CallAttachMulticast); err != nil {
 		return err
 	}
 	if q.dev.limits.MaxMulticastGroups == 0 {
@@ -69,7 +74,7 @@ func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {
 }
 
 func (q *qp) DetachMulticast(group gid.GID, lid ah.LID) error {
-	if err := q.dev.enter(CallDetachMulticast); err != nil {
+	if err := q.dev.beginCall(CallDetachMulticast); err != nil {
 		return err
 	}
 	groups.mu.Lock()
@@ -103,7 +108,7 @@ func decrement[K comparable](counts map[K]int, key K) {
 	}
 }
 
-func (r *registry) has(q *qp) bool {
+func (r *multicastGroups) has(q *qp) bool {
 	r.mu.RLock()
 	defer r.mu.RUnlock()
 	return r.perQP[q] > 0
@@ -111,13 +116,13 @@ func (r *registry) has(q *qp) bool {
 
 // deliver gives a datagram to the QPs of its group. If it came from another process,
 // through a node, those are only the node's.
-func (r *registry) deliver(p *packet, through *node, after *aftermath) {
+func (r *multicastGroups) deliver(p *packet, through *node, deferred *deferredWork) {
 	r.mu.RLock()
 	list := r.attached[p.route.dest]
 	r.mu.RUnlock()
 	for _, a := range list {
 		if a.lid == p.route.destLID && (through == nil || a.qp.node == through) {
-			a.qp.respond(p, after)
+			a.qp.respond(p, deferred)
 		}
 	}
 }
@@ -126,12 +131,98 @@ func (r *registry) deliver(p *packet, through *node, after *aftermath) {
 func (q *qp) multicast(p *packet) sendResult {
 	sq := &q.sq
 	for _, to := range q.node.othersIn(p.route.dest) {
-		if to >= sq.fanout && q.sendTo(to, p) == sendFull {
-			sq.fanout = to
+		if to >= sq.nextMulticastBlock && q.sendTo(to, p) == sendFull {
+			sq.nextMulticastBlock = to
 			return sendFull
 		}
 	}
-	sq.fanout = 0
-	groups.deliver(p, nil, &sq.after)
+	sq.nextMulticastBlock = 0
+	groups.deliver(p, nil, &sq.deferred)
 	return sendQueued
+}
+
+// membership is which processes are in which groups. Each leaves a file for each of its
+// groups in the private folder, and then changes the stamp that all of them share. So a
+// datagram reaches every QP whose attach has returned, at the cost of reading the stamp.
+type membership struct {
+	dir  string
+	home block // where this process takes multicasts
+
+	mu            sync.Mutex
+	versionFile   *os.File
+	version       [8]byte // as last read
+	cachedVersion [8]byte // as it was when others was filled
+	others        map[gid.GID][]block
+}
+
+// maxKnownGroups bounds what a sender remembers.
+const maxKnownGroups = 4096
+
+func groupSuffix(group gid.GID) string { return hex.EncodeToString(group[:]) }
+
+func (m *membership) open() (err error) {
+	if m.versionFile == nil {
+		m.versionFile, err = os.OpenFile(filepath.Join(m.dir, "groups"), os.O_RDWR|os.O_CREATE, 0o600)
+	}
+	return err
+}
+
+func (m *membership) close() {
+	if m.versionFile != nil {
+		_ = m.versionFile.Close() // its writes have been read by now, or never will be
+	}
+}
+
+func (m *membership) changeVersion() error {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if err := m.open(); err != nil {
+		return err
+	}
+	_, err := m.versionFile.WriteAt(binary.NativeEndian.AppendUint64(nil, rand.Uint64()), 0)
+	return err
+}
+
+func (n *node) join(group gid.GID) error {
+	if n == nil {
+		return nil
+	}
+	err := os.WriteFile(n.membership.home.file(n.dir, groupSuffix(group)), nil, 0o600)
+	if err == nil {
+		err = n.membership.changeVersion()
+	}
+	if err != nil {
+		n.leave(group)
+	}
+	return err
+}
+
+// leave cannot fail: a file that stays only brings datagrams that are dropped.
+func (n *node) leave(group gid.GID) {
+	if n != nil && os.Remove(n.membership.home.file(n.dir, groupSuffix(group))) == nil {
+		_ = n.membership.changeVersion()
+	}
+}
+
+// othersIn returns in order the home blocks of the other processes in a group.
+func (n *node) othersIn(group gid.GID) []block {
+	if n == nil {
+		return nil
+	}
+	m := &n.membership
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.open() != nil {
+		return nil
+	}
+	_, _ = m.versionFile.ReadAt(m.version[:], 0) // empty until the first join
+	if m.others == nil || m.version != m.cachedVersion || len(m.others) > maxKnownGroups {
+		m.others, m.cachedVersion = map[gid.GID][]block{}, m.version
+	}
+	others, ok := m.others[group]
+	if !ok {
+		others = slices.DeleteFunc(blocksWith(m.dir, groupSuffix(group)), func(b block) bool { return b == m.home })
+		m.others[group] = others
+	}
+	return others
 }

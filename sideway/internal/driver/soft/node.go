@@ -77,10 +77,10 @@ func (b block) lock(dir string) (unlock func(), err error) {
 	return unlock, nil
 }
 
-// holding is a block that this process owns.
-type holding struct {
+// ownedBlock is a block that this process owns.
+type ownedBlock struct {
 	block    block
-	numbers  span
+	numbers  indexRange
 	listener *net.UnixListener
 	unlock   func()
 }
@@ -88,15 +88,15 @@ type holding struct {
 // node is this process among the others that use the private folder. A nil node
 // reaches none of them.
 type node struct {
-	dir     string
-	dev     *Device
-	links   atomic.Pointer[[]*link] // dialed ones first; replaced under mu
-	members members
-	closed  atomic.Bool // set under mu
-	running sync.WaitGroup
+	dir        string
+	dev        *Device
+	links      atomic.Pointer[[]*link] // dialed ones first; replaced under mu
+	membership membership
+	closed     atomic.Bool // set under mu
+	running    sync.WaitGroup
 
 	mu       sync.Mutex // taken after a QP's lock
-	holdings []*holding
+	owned    []*ownedBlock
 	current  int // the holding that numbers new QPs
 	accepted map[*net.UnixConn]struct{}
 }
@@ -113,16 +113,16 @@ func newNode(dev *Device) (*node, error) {
 	}
 	n := &node{dir: dir, dev: dev, accepted: map[*net.UnixConn]struct{}{}}
 	n.links.Store(new([]*link))
-	if err := n.hold(); err != nil {
+	if err := n.acquireBlock(); err != nil {
 		return nil, err
 	}
-	n.members.dir, n.members.home = dir, n.holdings[0].block
+	n.membership.dir, n.membership.home = dir, n.owned[0].block
 	return n, nil
 }
 
-// hold takes one more block. It starts at a random one, so that a new process is
+// acquireBlock takes one more block. It starts at a random one, so that a new process is
 // unlikely to get the numbers that the peers of a dead one still send to.
-func (n *node) hold() error {
+func (n *node) acquireBlock() error {
 	const count = lastSharedBlock - firstSharedBlock + 1
 	start := rand.N(count)
 	for i := range count {
@@ -139,7 +139,7 @@ func (n *node) hold() error {
 			unlock()
 			return err
 		}
-		n.holdings = append(n.holdings, &holding{b, span{first: uint32(b) << blockBits, size: blockSize}, listener, unlock})
+		n.owned = append(n.owned, &ownedBlock{b, indexRange{first: uint32(b) << blockBits, size: blockSize}, listener, unlock})
 		n.running.Go(func() { acceptAll(listener, n.accept) })
 		return nil
 	}
@@ -152,31 +152,31 @@ func (b block) address(dir string) *net.UnixAddr {
 
 var (
 	qps            table[qp]
-	privateNumbers = span{
+	privateNumbers = indexRange{
 		first: uint32(firstPrivateBlock) << blockBits,
 		size:  uint32(firstSharedBlock-firstPrivateBlock) << blockBits,
 	}
 )
 
-// number gives q its number, and reports whether there was one.
-func (n *node) number(q *qp) bool {
+// assignNumber gives q its number, and reports whether there was one.
+func (n *node) assignNumber(q *qp) bool {
 	named := func(num uint32) { q.num = num }
 	if n == nil {
 		return qps.add(&privateNumbers, q, named)
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	for range n.holdings {
-		if qps.add(&n.holdings[n.current].numbers, q, named) {
+	for range n.owned {
+		if qps.add(&n.owned[n.current].numbers, q, named) {
 			return true
 		}
-		n.current = (n.current + 1) % len(n.holdings)
+		n.current = (n.current + 1) % len(n.owned)
 	}
-	if n.hold() != nil {
+	if n.acquireBlock() != nil {
 		return false
 	}
-	n.current = len(n.holdings) - 1
-	return qps.add(&n.holdings[n.current].numbers, q, named)
+	n.current = len(n.owned) - 1
+	return qps.add(&n.owned[n.current].numbers, q, named)
 }
 
 // qp returns the QP with a number that another process gave, or nil.
@@ -211,7 +211,7 @@ func (n *node) linkTo(to block) *link {
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l := n.dialedLink(to); l != nil || slices.ContainsFunc(n.holdings, func(h *holding) bool { return h.block == to }) {
+	if l := n.dialedLink(to); l != nil || slices.ContainsFunc(n.owned, func(h *ownedBlock) bool { return h.block == to }) {
 		return l
 	}
 	conn, err := dial(to.address(n.dir))
@@ -279,7 +279,7 @@ func (n *node) dropLink(l *link) {
 func (n *node) close() {
 	n.mu.Lock()
 	n.closed.Store(true)
-	for _, h := range n.holdings {
+	for _, h := range n.owned {
 		_ = h.listener.Close() // which removes the socket
 		h.unlock()
 	}
@@ -291,5 +291,5 @@ func (n *node) close() {
 	}
 	n.mu.Unlock()
 	n.running.Wait()
-	n.members.close()
+	n.membership.close()
 }

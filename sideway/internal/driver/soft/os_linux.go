@@ -85,7 +85,7 @@ func hasHole(r addressRange, write bool) bool {
 }
 
 // canPopulate is false before Linux 5.14.
-var canPopulate = sync.OnceValue(func() bool { return populate(&chime[0], unix.MADV_POPULATE_WRITE) })
+var canPopulate = sync.OnceValue(func() bool { return populate(&doorbellByte[0], unix.MADV_POPULATE_WRITE) })
 
 func populate(b *byte, advice int) bool {
 	page := uintptr(unsafe.Pointer(b)) &^ uintptr(os.Getpagesize()-1)

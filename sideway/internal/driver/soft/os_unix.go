@@ -109,11 +109,11 @@ func newDoorbell(conn *net.UnixConn) *doorbell {
 	return &doorbell{raw}
 }
 
-var chime = []byte{0}
+var doorbellByte = []byte{0}
 
 // ring ignores failure: a full socket will wake its reader anyway, and a closed one has none.
 func (b *doorbell) ring() {
-	_ = b.conn.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), chime) })
+	_ = b.conn.Control(func(fd uintptr) { _, _ = unix.Write(int(fd), doorbellByte) })
 }
 
 // checkPeer refuses a connection whose other end belongs to another user.

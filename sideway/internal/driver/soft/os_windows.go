@@ -129,12 +129,12 @@ type doorbell struct {
 
 func newDoorbell(conn *net.UnixConn) *doorbell { return &doorbell{conn} }
 
-var chime = []byte{0}
+var doorbellByte = []byte{0}
 
 // ring ignores failure: a full socket will wake its reader anyway, and a closed one has none.
 func (b *doorbell) ring() {
 	_ = b.conn.SetWriteDeadline(time.Now().Add(time.Second))
-	_, _ = b.conn.Write(chime)
+	_, _ = b.conn.Write(doorbellByte)
 }
 
 // checkPeer leaves other users to the access list of the private folder.

@@ -28,7 +28,7 @@ type request struct {
 	swap    uint64
 	dest    uint32
 	src     uint32
-	epoch   uint32 // echoed, so that replies to an abandoned attempt are known
+	attempt uint32 // echoed, so that replies to an abandoned attempt are known
 	psn     uint32 // the message's first
 	total   uint32 // bytes in the message
 	offset  uint32
@@ -64,8 +64,8 @@ type packet struct {
 	data []byte
 }
 
-// fetches reports whether an operation brings data back.
-func fetches(op driver.SendOp) bool { return op == driver.OpRead || isAtomic(op) }
+// isReadOrAtomic reports whether an operation brings data back.
+func isReadOrAtomic(op driver.SendOp) bool { return op == driver.OpRead || isAtomic(op) }
 
 func isAtomic(op driver.SendOp) bool { return op == driver.OpCompareSwap || op == driver.OpFetchAdd }
 
@@ -88,7 +88,7 @@ func supports(t qpstate.Transport, op driver.SendOp) bool {
 	return false
 }
 
-func (r *request) fetches() bool { return fetches(r.op) }
+func (r *request) isReadOrAtomic() bool { return isReadOrAtomic(r.op) }
 
 // last reports whether the packet ends its message.
 func (r *request) last() bool { return r.offset+r.size == r.total || isAtomic(r.op) }
@@ -128,35 +128,35 @@ func (p *packet) wellFormed() bool {
 	return carried == p.size
 }
 
-// verdict is what a responder made of a packet.
-type verdict uint8
+// replyKind is what a responder made of a packet.
+type replyKind uint8
 
 const (
-	verdictMore      verdict = iota // taken, and the rest of the message is awaited; never sent
-	verdictAck                      // this message and those before it are done
-	verdictDuplicate                // done earlier; value is the PSN now expected
-	verdictData                     // part of a read, or an atomic's old value
-	verdictNotReady                 // no receive is posted; value is the RNR timer
-	verdictRefused                  // value is the status for the requester
-	verdictLost                     // a real device would hear nothing
+	replyMore      replyKind = iota // taken, and the rest of the message is awaited; never sent
+	replyAck                        // this message and those before it are done
+	replyDuplicate                  // done earlier; value is the PSN now expected
+	replyData                       // part of a read, or an atomic's old value
+	replyRNR                        // no receive is posted; value is the RNR timer
+	replyNAK                        // value is the status for the requester
+	replyLost                       // a real device would hear nothing
 )
 
 type reply struct {
 	value   uint64
 	dest    uint32
-	epoch   uint32
+	attempt uint32
 	psn     uint32
 	offset  uint32
 	size    uint32 // bytes read
-	verdict verdict
+	kind    replyKind
 	_       [3]byte
 }
 
-func (r *request) answer(v verdict) reply {
-	return reply{dest: r.src, epoch: r.epoch, psn: r.psn, offset: r.offset, verdict: v}
+func (r *request) answer(v replyKind) reply {
+	return reply{dest: r.src, attempt: r.attempt, psn: r.psn, offset: r.offset, kind: v}
 }
 
-func (r *request) answerWith(v verdict, value uint64) reply {
+func (r *request) answerWith(v replyKind, value uint64) reply {
 	a := r.answer(v)
 	a.value = value
 	return a
@@ -164,13 +164,13 @@ func (r *request) answerWith(v verdict, value uint64) reply {
 
 // wellFormed checks a reply from another process, and the size of what came with it.
 func (r *reply) wellFormed(carried int) bool {
-	switch r.verdict {
-	case verdictData:
+	switch r.kind {
+	case replyData:
 		return uint32(carried) == r.size
-	case verdictNotReady:
+	case replyRNR:
 		return r.value <= uint64(qpstate.MaxRNRTimer)
-	case verdictRefused:
+	case replyNAK:
 		return r.value >= uint64(driver.RemoteInvalidRequest) && r.value <= uint64(driver.RemoteOperationError)
 	}
-	return r.verdict == verdictAck || r.verdict == verdictDuplicate || r.verdict == verdictLost
+	return r.kind == replyAck || r.kind == replyDuplicate || r.kind == replyLost
 }

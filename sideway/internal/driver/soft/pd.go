@@ -10,31 +10,31 @@ import (
 type pd struct {
 	object
 	node   *node
-	strict *strictness
+	strict *strictMode
 }
 
 func (c *context) AllocPD() (driver.PD, error) {
 	d := c.dev
-	if err := d.enter(CallAllocPD); err != nil {
+	if err := d.beginCall(CallAllocPD); err != nil {
 		return nil, err
 	}
-	if !d.pds.take(d.limits.MaxPD) {
+	if !d.pds.acquire(d.limits.MaxPD) {
 		return nil, syscall.ENOMEM
 	}
 	return &pd{c.object, c.node, c.strict}, nil
 }
 
 func (p *pd) Close() error {
-	if err := p.dev.enter(CallClose); err != nil {
+	if err := p.dev.beginCall(CallClose); err != nil {
 		return err
 	}
-	p.dev.pds.give()
+	p.dev.pds.release()
 	return nil
 }
 
 var (
 	addressHandles table[addressHandle]
-	addressIndices = span{first: 1, size: 1 << 20}
+	addressIndices = indexRange{first: 1, size: 1 << 20}
 )
 
 type addressHandle struct {
@@ -46,7 +46,7 @@ type addressHandle struct {
 
 func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
 	d := p.dev
-	if err := d.enter(CallCreateAH); err != nil {
+	if err := d.beginCall(CallCreateAH); err != nil {
 		return nil, err
 	}
 	if d.limits.MaxAH == 0 {
@@ -61,7 +61,7 @@ func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
 		return nil, err
 	}
 	h := &addressHandle{object: p.object, pd: p, route: route}
-	if !d.ahs.admit(d.limits.MaxAH, func() bool {
+	if !d.ahs.acquireFor(d.limits.MaxAH, func() bool {
 		return addressHandles.add(&addressIndices, h, func(index uint32) { h.index = index })
 	}) {
 		return nil, syscall.ENOMEM
@@ -72,10 +72,10 @@ func (p *pd) CreateAH(to ah.Address) (driver.AH, error) {
 func (h *addressHandle) Handle() driver.Handle { return driver.Handle(h.index) }
 
 func (h *addressHandle) Close() error {
-	if err := h.dev.enter(CallClose); err != nil {
+	if err := h.dev.beginCall(CallClose); err != nil {
 		return err
 	}
 	addressHandles.remove(h.index)
-	h.dev.ahs.give()
+	h.dev.ahs.release()
 	return nil
 }

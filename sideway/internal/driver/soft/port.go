@@ -20,8 +20,8 @@ type port struct {
 	ipoib netip.Addr // its IP address, if it is an InfiniBand port
 	wire  wire
 
-	// past holds what is counted by no live QP. It is guarded by the device's lock.
-	past counts
+	// counts holds what is counted by no live QP. It is guarded by the device's lock.
+	counts counts
 }
 
 func (p *port) attributes() driver.PortAttributes {
@@ -88,7 +88,7 @@ func (p *port) route(to ah.Address) (route, error) {
 // up reports whether packets pass the port.
 func (p *port) up() bool { return !p.down.Load() && !p.dev.silent.Load() }
 
-func (p *port) has(address *gid.GID, t gid.Type) bool {
+func (p *port) hasGID(address *gid.GID, t gid.Type) bool {
 	table := *p.gids.Load()
 	for i := range table {
 		if e := &table[i]; e.GID == *address && e.Type == t {
@@ -98,17 +98,19 @@ func (p *port) has(address *gid.GID, t gid.Type) bool {
 	return false
 }
 
-// sends reports whether a packet can leave by a route, and its reply come back.
-func (p *port) sends(r *route) bool { return p.up() && (r.global == 0 || p.has(&r.source, r.gidType)) }
+// canSend reports whether a packet can leave by a route, and its reply come back.
+func (p *port) canSend(r *route) bool {
+	return p.up() && (r.global == 0 || p.hasGID(&r.source, r.gidType))
+}
 
-// hears reports whether a packet is on the port's kind of network.
-func (p *port) hears(r *route) bool {
+// onSameNetwork reports whether a packet is on the port's kind of network.
+func (p *port) onSameNetwork(r *route) bool {
 	return p.up() && p.shape.InfiniBand == (r.gidType == gid.IB) && (r.global != 0 || !p.needsGRH())
 }
 
 // isDestination reports whether a unicast packet is addressed to the port.
 func (p *port) isDestination(r *route) bool {
-	return r.destLID == p.shape.LID && (r.global == 0 || p.has(&r.dest, r.gidType))
+	return r.destLID == p.shape.LID && (r.global == 0 || p.hasGID(&r.dest, r.gidType))
 }
 
 // counter indexes counts.

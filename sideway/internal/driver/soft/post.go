@@ -8,18 +8,18 @@ import (
 )
 
 func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
-	if err := q.dev.enter(CallPostSend); err != nil {
+	if err := q.dev.beginCall(CallPostSend); err != nil {
 		return 0, err
 	}
 	sq := &q.sq
 	sq.mu.Lock()
-	stranded := false
+	ignored := false
 	if state := q.state(); state != qpstate.RTS {
-		if err := q.refusalOfSends(state); err != nil {
+		if err := q.sendError(state); err != nil {
 			sq.mu.Unlock()
 			return 0, err
 		}
-		stranded = state == qpstate.Err && sq.wqes.len == 0 && q.strands(sq.slots, &sq.flushing)
+		ignored = state == qpstate.Err && sq.wqes.len == 0 && q.neverCompletes(sq.slots, &sq.flushing)
 	}
 	free, sges := q.capacity.MaxSendWR-int(sq.slots.used.Load()), list.SGEs
 	for ; posted < len(list.WRs); posted++ {
@@ -35,17 +35,17 @@ func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
 		sges = sges[wr.NumSGE:]
 	}
 	sq.slots.used.Add(int32(posted))
-	if stranded {
+	if ignored {
 		sq.wqes.len -= posted
-	} else if q.loans != nil {
-		q.lendSends(posted)
+	} else if q.tracker != nil {
+		q.trackSends(posted)
 	}
-	q.pumpAndUnlock()
+	q.processSendsAndUnlock()
 	return posted, err
 }
 
-// refusalOfSends returns the provider's answer to sends in a state other than RTS.
-func (q *qp) refusalOfSends(state qpstate.State) error {
+// sendError returns the provider's answer to sends in a state other than RTS.
+func (q *qp) sendError(state qpstate.State) error {
 	switch {
 	case q.dev.nic.fullUntilRTS && !q.reachedRTS:
 		return syscall.ENOMEM
@@ -56,17 +56,17 @@ func (q *qp) refusalOfSends(state qpstate.State) error {
 }
 
 func (q *qp) refusesInErr() bool {
-	return q.known == qpstate.Err && q.dev.nic.postInErr == refusedInErr
+	return q.providerState == qpstate.Err && q.dev.nic.postInErr == refusedInErr
 }
 
-// strands reports whether what is now posted to a queue in ERR will keep its slot and never
+// neverCompletes reports whether what is now posted to a queue in ERR will keep its slot and never
 // complete. flushing is whether the queue's last request was flushed.
-func (q *qp) strands(queue *slots, flushing *bool) bool {
+func (q *qp) neverCompletes(queue *slots, flushing *bool) bool {
 	if q.dev.nic.postInErr != flushedIfIdle {
 		return q.dev.nic.postInErr == neverFlushed
 	}
 	if queue.used.Load() == 0 {
-		*flushing = q.known == qpstate.Err // so that the provider asks for another flush
+		*flushing = q.providerState == qpstate.Err // so that the provider asks for another flush
 	}
 	return !*flushing
 }
@@ -104,7 +104,7 @@ func (q *qp) prepare(w *sendWQE) bool {
 		nic.onlySignaled && w.Flags&^driver.Inline != driver.Signaled:
 		return false
 	}
-	if fetches(w.Op) || nic.ignoresInline {
+	if isReadOrAtomic(w.Op) || nic.ignoresInline {
 		w.Flags &^= driver.Inline
 	}
 	if w.Flags&driver.Inline != 0 {
@@ -126,7 +126,7 @@ func (q *qp) prepare(w *sendWQE) bool {
 }
 
 func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
-	if err := q.dev.enter(CallPostRecv); err != nil {
+	if err := q.dev.beginCall(CallPostRecv); err != nil {
 		return 0, err
 	}
 	q.rq.mu.Lock()
@@ -135,18 +135,18 @@ func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
 		q.rq.mu.Unlock()
 		return 0, syscall.EINVAL
 	}
-	stranded := state == qpstate.Err && q.strands(q.rq.posted.slots, &q.rq.flushing)
+	ignored := state == qpstate.Err && q.neverCompletes(q.rq.posted.slots, &q.rq.flushing)
 	posted, err := q.rq.posted.post(list)
-	if stranded {
+	if ignored {
 		q.rq.posted.wqes.len -= posted
 	}
-	if state != qpstate.Err || stranded {
+	if state != qpstate.Err || ignored {
 		q.rq.mu.Unlock()
 		return posted, err
 	}
-	var after aftermath
-	q.flushReceives(&after)
+	var deferred deferredWork
+	q.flushReceives(&deferred)
 	q.rq.mu.Unlock()
-	after.run()
+	deferred.run()
 	return posted, err
 }

@@ -265,6 +265,6 @@ func TestCMDoesNotCallAnotherUser(t *testing.T) {
 	require.NoError(t, syscall.Setresuid(-1, 0, -1))
 	require.NoError(t, err)
 
-	_, err = n.call(name)
+	_, err = n.linkTo(name)
 	require.ErrorContains(t, err, "belongs to user")
 }

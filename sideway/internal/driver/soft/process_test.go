@@ -195,14 +195,14 @@ func TestAPollerThatWalksAwayStrandsNoRequest(t *testing.T) {
 	for range 20 {
 		l.inMu.Lock()
 		l.noticeArm()
-		l.polls = maxPollsToNap // as if it had been polling hard
+		l.polls = maxPollsNeeded // as if it had been polling hard
 		l.inMu.Unlock()
 		for range 3 {
 			y.post(Request{Op: driver.OpWrite})
 			b.succeed(1)
 		}
 	}
-	eventually(t, func() bool { return l.in.asleep.Load() != 0 })
+	eventually(t, func() bool { return l.in.wantsDoorbell.Load() != 0 })
 }
 
 func TestWhatThePeerHasReceivedIsNotFlushed(t *testing.T) {
@@ -212,7 +212,7 @@ func TestWhatThePeerHasReceivedIsNotFlushed(t *testing.T) {
 	x.send()
 	a.succeed(1)
 	l := a.device().node.linkTo(blockOf(uint32(y.Num)))
-	eventually(t, func() bool { return l.in.asleep.Swap(0) != 0 }) // as if its goroutine got no CPU
+	eventually(t, func() bool { return l.in.wantsDoorbell.Swap(0) != 0 }) // as if its goroutine got no CPU
 	x.send()
 	b.succeed(2)
 	x.moveTo(qpstate.Err)

@@ -21,7 +21,7 @@ type qp struct {
 	recvCQ    *cq
 	srq       *srq
 	onEvent   func(driver.EventType)
-	loans     *loans // on a strict device
+	tracker   *bufferTracker // on a strict device
 
 	// current is the state. It is written under rq.mu, as the responder may fail alone.
 	current atomic.Uint32
@@ -34,10 +34,10 @@ type qp struct {
 	port   *port
 	route  route // for UD, only its P_Key
 	closed bool
-	// known is the state as a provider has it: that of the last modify or query.
-	known      qpstate.State
-	reachedRTS bool // since RESET
-	wasReset   bool // by a modify
+	// providerState is the state as a provider has it: that of the last modify or query.
+	providerState qpstate.State
+	reachedRTS    bool // since RESET
+	wasReset      bool // by a modify
 
 	_  cacheLine
 	sq requester
@@ -48,7 +48,7 @@ type qp struct {
 
 func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	d, size := p.dev, config.Capacity
-	if err := d.enter(CallCreateQP); err != nil {
+	if err := d.beginCall(CallCreateQP); err != nil {
 		return nil, err
 	}
 	if !slices.Contains(d.nic.transports, config.Transport) {
@@ -61,7 +61,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if q.srq != nil {
 		size.MaxRecvWR, size.MaxRecvSGE = 0, 0
 	}
-	if q.sendCQ == nil || q.recvCQ == nil || !d.allows(size) {
+	if q.sendCQ == nil || q.recvCQ == nil || !d.validCapacity(size) {
 		return nil, syscall.EINVAL
 	}
 	if grant := d.nic.grantQP; grant != nil {
@@ -73,9 +73,9 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	}
 	q.capacity = size
 	if p.strict != nil {
-		q.loans = &loans{strictness: p.strict}
+		q.tracker = &bufferTracker{strictMode: p.strict}
 	}
-	q.sq.epoch = rand.Uint32()
+	q.sq.attempt = rand.Uint32()
 	q.reset()
 	if d.nic.iwarp {
 		q.setState(qpstate.Init)
@@ -89,14 +89,14 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	d.mu.Unlock()
 	q.lock() // others can find it now, and must see its number
 	defer q.unlock()
-	if full || !q.node.number(q) {
+	if full || !q.node.assignNumber(q) {
 		d.dropQP(q)
 		return nil, syscall.ENOMEM
 	}
 	return q, nil
 }
 
-func (d *Device) allows(size qpstate.Capacity) bool {
+func (d *Device) validCapacity(size qpstate.Capacity) bool {
 	return within(size.MaxSendWR, 0, d.limits.MaxWR) && within(size.MaxRecvWR, 0, d.limits.MaxWR) &&
 		within(size.MaxSendSGE, 0, d.limits.MaxSGE) && within(size.MaxRecvSGE, 0, d.limits.MaxSGE) &&
 		within(size.MaxInlineData, 0, d.maxInline)
@@ -109,7 +109,7 @@ func (d *Device) dropQP(q *qp) {
 }
 
 func (q *qp) Close() error {
-	if err := q.dev.enter(CallClose); err != nil {
+	if err := q.dev.beginCall(CallClose); err != nil {
 		return err
 	}
 	if q.windows.Load() > 0 && !q.dev.nic.closesUnderWindows || groups.has(q) {
@@ -143,19 +143,19 @@ func (q *qp) unlock() {
 }
 
 func (q *qp) Query() (qpstate.Attributes, error) {
-	if err := q.dev.enter(CallQueryQP); err != nil {
+	if err := q.dev.beginCall(CallQueryQP); err != nil {
 		return qpstate.Attributes{}, err
 	}
 	if q.dev.nic.noQPQuery {
 		return qpstate.Attributes{}, syscall.EOPNOTSUPP
 	}
 	q.lock()
-	q.known = q.state()
+	q.providerState = q.state()
 	attr := q.attr
 	attr.State, attr.CurrentState, attr.Draining = q.state(), q.state(), q.sq.draining && q.state() == qpstate.SQD
 	attr.SQPSN, attr.RQPSN, attr.Capacity = qpstate.PSN(q.sq.psn), qpstate.PSN(q.rq.psn), q.capacity
 	q.rq.mu.Unlock()
-	q.pumpAndUnlock() // whoever sees ERR finds the sends flushed
+	q.processSendsAndUnlock() // whoever sees ERR finds the sends flushed
 	if q.dev.nic.iwarp {
 		return iwarpAttributes(attr), nil
 	}
@@ -168,19 +168,19 @@ func (q *qp) QueryState() (qpstate.State, error) {
 }
 
 func (q *qp) Modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
-	if err := q.dev.enter(CallModifyQP); err != nil {
+	if err := q.dev.beginCall(CallModifyQP); err != nil {
 		return err
 	}
 	if mask.Has(qpstate.MaskState) && attr.State == qpstate.Err {
-		q.node.catchUp() // or what the peer has acknowledged would be flushed
+		q.node.drainLinks() // or what the peer has acknowledged would be flushed
 	}
 	q.lock()
 	err := q.modify(attr, mask)
 	if err == nil && mask.Has(qpstate.MaskState) {
-		q.known = attr.State
+		q.providerState = attr.State
 	}
 	q.rq.mu.Unlock()
-	q.pumpAndUnlock()
+	q.processSendsAndUnlock()
 	return err
 }
 
@@ -210,9 +210,9 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 		q.reset()
 		q.wasReset = true
 	case qpstate.Err:
-		q.enterError(&q.sq.after)
-		if q.loans != nil {
-			q.loans.settleAll()
+		q.enterError(&q.sq.deferred)
+		if q.tracker != nil {
+			q.tracker.releaseAll()
 		}
 	default:
 		if err := q.apply(attr, mask); err != nil {
@@ -232,7 +232,7 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	next, route := q.attr.Merge(*attr, mask), q.route
 	port := q.dev.port(next.Port)
-	if port == nil || !q.dev.accepts(port, &next, mask) {
+	if port == nil || !q.dev.validAttributes(port, &next, mask) {
 		return syscall.EINVAL
 	}
 	if mask.Has(qpstate.MaskAddressVector) {
@@ -244,7 +244,7 @@ func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	route.pkey = port.shape.PKeys[next.PKeyIndex]
 	next.DestQPNum &= qpstate.MaxQPNum
 	if port != q.port {
-		q.bankCounts()
+		q.moveCountsToPort()
 	}
 	q.attr, q.port, q.route = next, port, route
 	if mask.Has(qpstate.MaskSQPSN) {
@@ -256,8 +256,8 @@ func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	return nil
 }
 
-// accepts checks the values of a modify, which would leave a QP on port with attr.
-func (d *Device) accepts(p *port, attr *qpstate.Attributes, mask qpstate.Mask) bool {
+// validAttributes checks the values of a modify, which would leave a QP on port with attr.
+func (d *Device) validAttributes(p *port, attr *qpstate.Attributes, mask qpstate.Mask) bool {
 	if mask.Has(qpstate.MaskAltPath) {
 		alt := d.port(attr.AltPath.Port)
 		if alt == nil || !alt.shape.InfiniBand || attr.AltPath.Address.Port != attr.AltPath.Port {
@@ -276,20 +276,20 @@ func (d *Device) accepts(p *port, attr *qpstate.Attributes, mask qpstate.Mask) b
 // dropCompletions takes the QP's completions out of its CQs, as the providers of NICs do. On a
 // device that is neither strict nor has a profile they stay, as on Soft-RoCE.
 func (q *qp) dropCompletions() {
-	if q.loans == nil && q.dev.nic == plainNIC {
+	if q.tracker == nil && q.dev.nic == plainNIC {
 		return
 	}
 	q.sendCQ.drop(q.num)
 	q.recvCQ.drop(q.num)
-	if q.loans != nil {
-		q.loans.reset()
+	if q.tracker != nil {
+		q.tracker.reset()
 	}
 }
 
 // reset drops all work without completions. Any that are still in a CQ free no slot of
 // the new queues.
 func (q *qp) reset() {
-	q.bankCounts()
+	q.moveCountsToPort()
 	q.setState(qpstate.Reset)
 	q.attr, q.port, q.route = qpstate.Attributes{}, nil, route{}
 	q.reachedRTS = false
@@ -297,12 +297,12 @@ func (q *qp) reset() {
 	q.resetResponder()
 }
 
-// bankCounts moves the counts of a locked QP to its port.
-func (q *qp) bankCounts() {
+// moveCountsToPort moves the counts of a locked QP to its port.
+func (q *qp) moveCountsToPort() {
 	if q.port != nil {
 		q.dev.mu.Lock()
-		q.port.past.add(&q.sq.counts)
-		q.port.past.add(&q.rq.counts)
+		q.port.counts.add(&q.sq.counts)
+		q.port.counts.add(&q.rq.counts)
 		q.dev.mu.Unlock()
 	}
 	q.sq.counts, q.rq.counts = counts{}, counts{}
@@ -310,12 +310,12 @@ func (q *qp) bankCounts() {
 
 // enterError moves to ERR and flushes the receives. The caller holds rq.mu, and sees to
 // it that the send queue is pumped, which flushes it.
-func (q *qp) enterError(after *aftermath) {
+func (q *qp) enterError(deferred *deferredWork) {
 	if q.closed || q.state() == qpstate.Err {
 		return
 	}
 	q.setState(qpstate.Err)
-	q.flushReceives(after)
+	q.flushReceives(deferred)
 	q.dropConnection()
 	if q.srq != nil {
 		raise(q.onEvent, driver.EventQPLastWQEReached)

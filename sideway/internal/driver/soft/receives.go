@@ -9,7 +9,7 @@ import (
 
 type recvWQE struct {
 	id   uint64
-	site *site // on a strict device
+	site *callSite // on a strict device
 	scatter
 }
 
@@ -24,9 +24,9 @@ type postedReceives struct {
 
 func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
 	free, sges := r.maxWR-int(r.slots.used.Load()), list.SGEs
-	var where *site
+	var where *callSite
 	if r.pd.strict != nil {
-		where = r.pd.strict.currentSite()
+		where = r.pd.strict.currentCallSite()
 	}
 	for ; posted < len(list.WRs); posted++ {
 		wr := &list.WRs[posted]
@@ -69,7 +69,7 @@ type srq struct {
 
 func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 	d := p.dev
-	if err := d.enter(CallCreateSRQ); err != nil {
+	if err := d.beginCall(CallCreateSRQ); err != nil {
 		return nil, err
 	}
 	if d.limits.MaxSRQ == 0 {
@@ -78,7 +78,7 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 	if !within(config.MaxWR, 1, d.limits.MaxSRQWR) || !within(config.MaxSGE, 0, d.limits.MaxSRQSGE) {
 		return nil, syscall.EINVAL
 	}
-	if !d.srqs.take(d.limits.MaxSRQ) {
+	if !d.srqs.acquire(d.limits.MaxSRQ) {
 		return nil, syscall.ENOMEM
 	}
 	posted := postedReceives{pd: p, maxWR: config.MaxWR, maxSGE: max(1, config.MaxSGE), slots: new(slots)}
@@ -86,15 +86,15 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 }
 
 func (s *srq) Close() error {
-	if err := s.dev.enter(CallClose); err != nil {
+	if err := s.dev.beginCall(CallClose); err != nil {
 		return err
 	}
-	s.dev.srqs.give()
+	s.dev.srqs.release()
 	return nil
 }
 
 func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
-	if err := s.dev.enter(CallPostRecv); err != nil {
+	if err := s.dev.beginCall(CallPostRecv); err != nil {
 		return 0, err
 	}
 	s.mu.Lock()
@@ -103,7 +103,7 @@ func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
 }
 
 func (s *srq) Query() (driver.SRQAttributes, error) {
-	if err := s.dev.enter(CallQuerySRQ); err != nil {
+	if err := s.dev.beginCall(CallQuerySRQ); err != nil {
 		return driver.SRQAttributes{}, err
 	}
 	if s.dev.nic.noSRQQuery {
@@ -115,7 +115,7 @@ func (s *srq) Query() (driver.SRQAttributes, error) {
 }
 
 func (s *srq) SetLimit(limit int) error {
-	if err := s.dev.enter(CallSetSRQLimit); err != nil {
+	if err := s.dev.beginCall(CallSetSRQLimit); err != nil {
 		return err
 	}
 	s.mu.Lock()

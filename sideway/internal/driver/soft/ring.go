@@ -22,13 +22,13 @@ const (
 // other process can write any of it at any time, so each side keeps its own position
 // to itself and checks all that it reads.
 type ring struct {
-	tail    atomic.Uint64 // bytes ever written
-	_       cacheLine
-	head    atomic.Uint64 // bytes ever read
-	_       cacheLine
-	asleep  atomic.Uint32 // the reader wants the doorbell rung
-	starved atomic.Uint32 // the writer wants to hear when there is room
-	_       [frameAlign - 24]byte
+	tail          atomic.Uint64 // bytes ever written
+	_             cacheLine
+	head          atomic.Uint64 // bytes ever read
+	_             cacheLine
+	wantsDoorbell atomic.Uint32 // the reader wants the doorbell rung
+	wantsRoom     atomic.Uint32 // the writer wants to hear when there is room
+	_             [frameAlign - 24]byte
 	// A frame that starts near the end runs on into the slack, and so is never split.
 	data [ringSize + maxFrame]byte
 }
@@ -61,7 +61,7 @@ func (w *ringWriter) hasRoom() bool {
 	if w.fits() {
 		return true
 	}
-	w.starved.Store(1)
+	w.wantsRoom.Store(1)
 	w.read = w.head.Load()
 	return w.fits()
 }
@@ -103,11 +103,11 @@ func (r *ringReader) next(unread uint64) []byte {
 // release gives the frames read back to the writer, and reports whether it waits for them.
 func (r *ringReader) release() bool {
 	r.head.Store(r.read)
-	return claim(&r.starved)
+	return testAndClear(&r.wantsRoom)
 }
 
-// claim clears a flag and reports whether it was set.
-func claim(flag *atomic.Uint32) bool { return flag.Load() != 0 && flag.Swap(0) != 0 }
+// testAndClear clears a flag and reports whether it was set.
+func testAndClear(flag *atomic.Uint32) bool { return flag.Load() != 0 && flag.Swap(0) != 0 }
 
 // bytesOf returns the memory of v, which holds no pointer. Both ends of a link are on
 // one machine, so headers cross as they lie.

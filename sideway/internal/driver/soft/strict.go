@@ -43,119 +43,119 @@ type Misuse struct {
 // once of each place whose posts were misused. It must not call the device.
 func (d *Device) Strict(report func(Misuse)) driver.Opener {
 	return func(onEvent func(driver.EventType, uint8)) (driver.Device, error) {
-		return d.open(onEvent, &strictness{report: report, sites: map[callStack]*site{}})
+		return d.open(onEvent, &strictMode{report: report, sites: map[callStack]*callSite{}})
 	}
 }
 
-// strictness belongs to one strict opening. It is nil on all others.
-type strictness struct {
+// strictMode belongs to one strict opening. It is nil on all others.
+type strictMode struct {
 	report func(Misuse)
 
 	mu    sync.Mutex // taken last
-	sites map[callStack]*site
+	sites map[callStack]*callSite
 }
 
 // callStack is deep enough to lead out of the library.
 type callStack [16]uintptr
 
-// site is where a request was posted.
-type site struct {
+// callSite is where a request was posted.
+type callSite struct {
 	stack    callStack
 	reported atomic.Bool
 }
 
-func (s *strictness) currentSite() *site {
+func (s *strictMode) currentCallSite() *callSite {
 	var stack callStack
 	runtime.Callers(3, stack[:])
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	found := s.sites[stack]
 	if found == nil {
-		found = &site{stack: stack}
+		found = &callSite{stack: stack}
 		s.sites[stack] = found
 	}
 	return found
 }
 
-// maxHidden is how much of one message is kept back until its completion is polled.
-const maxHidden = 16 << 20
+// maxScrambled is how much of one message is kept back until its completion is polled.
+const maxScrambled = 16 << 20
 
-// loan is the buffers of one request.
-type loan struct {
-	id     uint64
-	kind   string // such as "send"
-	site   *site
-	pieces []piece // empty once settled
-	sum    uint32
-	since  uint64 // the position of deviceWrites when sum was taken
-	hidden []byte // what belongs in the pieces, if anything
-	// answers is, for a receive, how many sends had gone out when it landed.
-	answers uint32
+// trackedRequest is the buffers of one request.
+type trackedRequest struct {
+	id       uint64
+	kind     string // such as "send"
+	site     *callSite
+	segments []segment // empty once settled
+	sum      uint32
+	since    uint64 // the position of deviceWrites when sum was taken
+	data     []byte // what belongs in the pieces, if anything
+	// sentBefore is, for a receive, how many sends had gone out when it landed.
+	sentBefore uint32
 
 	// pieces and hidden start out in these, so that small requests allocate nothing.
-	pieceRoom  [1]piece
-	hiddenRoom [64]byte
+	firstSegment [1]segment
+	shortData    [64]byte
 }
 
-// piece is memory that may be touched only while its region is pinned.
-type piece struct {
+// segment is memory that may be touched only while its region is pinned.
+type segment struct {
 	region *region
 	memory []byte
 }
 
 // record makes the first n bytes of a list the loan's pieces. It leaves bad keys to
 // the request, which fails on them.
-func (l *loan) record(p *pd, list *scatter, n uint64) {
-	l.pieces, l.hidden = l.pieces[:0], l.hidden[:0]
+func (l *trackedRequest) record(p *pd, list *scatter, n uint64) {
+	l.segments, l.data = l.segments[:0], l.data[:0]
 	for i := 0; i < list.count && n > 0; i++ {
 		sge := list.at(i)
 		size := min(n, uint64(sge.Len))
 		n -= size
 		memory, r := p.pin(sge.LKey, sge.Addr, size, 0)
 		if r == nil {
-			l.pieces = l.pieces[:0]
+			l.segments = l.segments[:0]
 			return
 		}
-		l.pieces = append(l.pieces, piece{r, memory})
+		l.segments = append(l.segments, segment{r, memory})
 		r.unpin()
 	}
 }
 
 // withMemory calls f, unless a region of the loan has been closed.
-func (l *loan) withMemory(f func()) {
+func (l *trackedRequest) withMemory(f func()) {
 	pinned := 0
-	for pinned < len(l.pieces) && l.pieces[pinned].region.pin() {
+	for pinned < len(l.segments) && l.segments[pinned].region.pin() {
 		pinned++
 	}
-	if pinned == len(l.pieces) {
+	if pinned == len(l.segments) {
 		f()
 	}
-	for _, p := range l.pieces[:pinned] {
+	for _, p := range l.segments[:pinned] {
 		p.region.unpin()
 	}
 }
 
 var castagnoli = sync.OnceValue(func() *crc32.Table { return crc32.MakeTable(crc32.Castagnoli) })
 
-func (l *loan) checksum() (sum uint32) {
-	for _, p := range l.pieces {
+func (l *trackedRequest) checksum() (sum uint32) {
+	for _, p := range l.segments {
 		sum = crc32.Update(sum, castagnoli(), p.memory)
 	}
 	return sum
 }
 
-// watch remembers what the pieces hold now.
-func (l *loan) watch() {
+// takeChecksum remembers what the pieces hold now.
+func (l *trackedRequest) takeChecksum() {
 	l.since = deviceWrites.position()
 	l.sum = l.checksum()
 }
 
 var allOnes = sync.OnceValue(func() []byte { return slices.Repeat([]byte{0xff}, 4096) })
 
-// hide fills the pieces with the complement of what belongs there.
-func (l *loan) hide() {
-	source := l.hidden
-	for _, p := range l.pieces {
+// scramble fills the pieces with the complement of what belongs there.
+func (l *trackedRequest) scramble() {
+	source := l.data
+	for _, p := range l.segments {
 		deviceWrites.add(p.memory)
 		for rest := p.memory; len(rest) > 0; {
 			n := subtle.XORBytes(rest, source[:len(rest)], allOnes())
@@ -163,14 +163,14 @@ func (l *loan) hide() {
 		}
 		deviceWrites.add(p.memory)
 	}
-	l.watch()
+	l.takeChecksum()
 }
 
-// reveal is not shown to the race detector, since a later message may rightly be landing in
+// restore is not shown to the race detector, since a later message may rightly be landing in
 // the same buffer. The detector saw this one land.
-func (l *loan) reveal() {
-	rest := l.hidden
-	for _, p := range l.pieces {
+func (l *trackedRequest) restore() {
+	rest := l.data
+	for _, p := range l.segments {
 		deviceWrites.add(p.memory)
 		copyToTarget(p.memory, rest[:len(p.memory)])
 		rest = rest[len(p.memory):]
@@ -178,24 +178,24 @@ func (l *loan) reveal() {
 	}
 }
 
-// settle ends a loan, if it has not ended yet.
-func (s *strictness) settle(l *loan) {
-	if len(l.pieces) == 0 {
+// release ends a loan, if it has not ended yet.
+func (s *strictMode) release(l *trackedRequest) {
+	if len(l.segments) == 0 {
 		return
 	}
 	l.withMemory(func() {
-		if l.checksum() != l.sum && !deviceWrites.mayHaveTouched(l.pieces, l.since) {
+		if l.checksum() != l.sum && !deviceWrites.mayHaveTouched(l.segments, l.since) {
 			s.reportChange(l)
 		}
-		if len(l.hidden) > 0 {
-			l.reveal()
+		if len(l.data) > 0 {
+			l.restore()
 		}
 	})
-	clear(l.pieces)
-	l.pieces, l.hidden = l.pieces[:0], l.hidden[:0]
+	clear(l.segments)
+	l.segments, l.data = l.segments[:0], l.data[:0]
 }
 
-func (s *strictness) reportChange(l *loan) {
+func (s *strictMode) reportChange(l *trackedRequest) {
 	if l.site.reported.Swap(true) {
 		return
 	}
@@ -207,30 +207,30 @@ func (s *strictness) reportChange(l *loan) {
 	})
 }
 
-// ledger has a loan for each request of a queue that still takes a slot. That of a receive
+// trackedQueue has a loan for each request of a queue that still takes a slot. That of a receive
 // queue gets it when the receive completes.
-type ledger struct {
-	mu    sync.Mutex
-	loans fifo[loan]
-	first uint32 // the number of the oldest loan
+type trackedQueue struct {
+	mu       sync.Mutex
+	requests fifo[trackedRequest]
+	first    uint32 // the number of the oldest loan
 }
 
 // add appends a loan of nothing, and returns its number. The caller holds the lock.
-func (g *ledger) add(id uint64, kind string, where *site) (*loan, uint32) {
-	l := g.loans.push()
+func (g *trackedQueue) add(id uint64, kind string, where *callSite) (*trackedRequest, uint32) {
+	l := g.requests.push()
 	l.id, l.kind, l.site = id, kind, where
-	if l.pieces == nil {
-		l.pieces, l.hidden = l.pieceRoom[:0], l.hiddenRoom[:0]
+	if l.segments == nil {
+		l.segments, l.data = l.firstSegment[:0], l.shortData[:0]
 	}
-	return l, g.first + uint32(g.loans.len-1)
+	return l, g.first + uint32(g.requests.len-1)
 }
 
-// loans is the strict part of a QP.
-type loans struct {
-	*strictness
-	sends, receives ledger
+// bufferTracker is the strict part of a QP.
+type bufferTracker struct {
+	*strictMode
+	sends, receives trackedQueue
 
-	landed []byte // of the receive that is being filled; guarded by the QP's rq.mu
+	received []byte // of the receive that is being filled; guarded by the QP's rq.mu
 
 	sent     atomic.Uint32 // the number of the first send that has not gone out
 	answered uint32        // likewise of the first that has no answer; guarded by sends.mu
@@ -242,67 +242,67 @@ var requestKinds = [len(completionOps)]string{
 	driver.OpCompareSwap: "atomic", driver.OpFetchAdd: "atomic",
 }
 
-// lendSends records the newest requests of the send queue.
-func (q *qp) lendSends(count int) {
-	g, wqes, where := &q.loans.sends, &q.sq.wqes, q.loans.currentSite()
+// trackSends records the newest requests of the send queue.
+func (q *qp) trackSends(count int) {
+	g, wqes, where := &q.tracker.sends, &q.sq.wqes, q.tracker.currentCallSite()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for i := wqes.len - count; i < wqes.len; i++ {
 		w := wqes.at(i)
 		l, number := g.add(w.ID, requestKinds[w.Op], where)
-		w.loan = number
-		if !fetches(w.Op) && w.Flags&driver.Inline == 0 && q.state() != qpstate.Err {
+		w.trackedAs = number
+		if !isReadOrAtomic(w.Op) && w.Flags&driver.Inline == 0 && q.state() != qpstate.Err {
 			l.record(q.pd, &w.scatter, w.total)
-			l.withMemory(l.watch)
+			l.withMemory(l.takeChecksum)
 		}
 	}
 }
 
-// hideFetched follows the last byte of a read or atomic.
-func (q *qp) hideFetched(w *sendWQE) {
-	g := &q.loans.sends
+// scrambleResult follows the last byte of a read or atomic.
+func (q *qp) scrambleResult(w *sendWQE) {
+	g := &q.tracker.sends
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	l := g.loans.at(int(w.loan - g.first))
-	l.record(q.pd, &w.scatter, min(w.total, maxHidden))
+	l := g.requests.at(int(w.trackedAs - g.first))
+	l.record(q.pd, &w.scatter, min(w.total, maxScrambled))
 	l.withMemory(func() {
-		for _, p := range l.pieces {
-			l.hidden = append(l.hidden, p.memory...)
+		for _, p := range l.segments {
+			l.data = append(l.data, p.memory...)
 		}
-		l.hide()
+		l.scramble()
 	})
 }
 
-// landing keeps a copy of what goes into the receive that is held. The buffer itself will not
+// keepReceived keeps a copy of what goes into the receive that is held. The buffer itself will not
 // do, since the poll of an earlier receive into the same one may overwrite it at any moment.
-func (s *loans) landing(offset uint32, data []byte) {
+func (s *bufferTracker) keepReceived(offset uint32, data []byte) {
 	if offset == 0 {
-		s.landed = s.landed[:0]
+		s.received = s.received[:0]
 	}
-	if offset < maxHidden {
-		for len(s.landed) < int(offset) {
-			s.landed = append(s.landed, 0) // where a datagram has no GRH
+	if offset < maxScrambled {
+		for len(s.received) < int(offset) {
+			s.received = append(s.received, 0) // where a datagram has no GRH
 		}
-		s.landed = append(s.landed, data...)
+		s.received = append(s.received, data...)
 	}
 }
 
-// hideReceived precedes the completion of the receive that is held.
-func (q *qp) hideReceived(outcome driver.Outcome) {
-	g, w := &q.loans.receives, &q.rq.wqe
+// scrambleReceived precedes the completion of the receive that is held.
+func (q *qp) scrambleReceived(outcome driver.Outcome) {
+	g, w := &q.tracker.receives, &q.rq.wqe
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	l, _ := g.add(w.id, "receive", w.site)
-	l.answers = q.loans.sent.Load()
+	l.sentBefore = q.tracker.sent.Load()
 	if outcome.Status == driver.Success && outcome.Op == driver.DoneRecv {
-		l.record(q.receives().pd, &w.scatter, min(uint64(outcome.Len), maxHidden))
-		l.hidden = append(l.hidden, q.loans.landed[:min(outcome.Len, maxHidden)]...)
-		l.withMemory(l.hide)
+		l.record(q.receives().pd, &w.scatter, min(uint64(outcome.Len), maxScrambled))
+		l.data = append(l.data, q.tracker.received[:min(outcome.Len, maxScrambled)]...)
+		l.withMemory(l.scramble)
 	}
 }
 
-// polled settles the loans whose slots a completion frees.
-func (s *loans) polled(e *entry) {
+// releasePolled settles the loans whose slots a completion frees.
+func (s *bufferTracker) releasePolled(e *entry) {
 	g := &s.sends
 	if e.receive {
 		g = &s.receives
@@ -310,72 +310,72 @@ func (s *loans) polled(e *entry) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	if e.receive {
-		s.settleAnswered(g.loans.at(0).answers)
+		s.releaseAnswered(g.requests.at(0).sentBefore)
 	}
 	for range e.frees {
-		s.settle(g.loans.at(0))
-		g.loans.pop()
+		s.release(g.requests.at(0))
+		g.requests.pop()
 		g.first++
 	}
 }
 
-// settleAnswered ends the loans of the sends and writes whose numbers are below next.
-func (s *loans) settleAnswered(next uint32) {
+// releaseAnswered ends the loans of the sends and writes whose numbers are below next.
+func (s *bufferTracker) releaseAnswered(next uint32) {
 	g := &s.sends
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	// Numbers wrap around, so their differences are compared.
 	for i := max(0, int32(s.answered-g.first)); i < int32(next-g.first); i++ {
-		if l := g.loans.at(int(i)); len(l.hidden) == 0 {
-			s.settle(l)
+		if l := g.requests.at(int(i)); len(l.data) == 0 {
+			s.release(l)
 		}
 		s.answered = g.first + uint32(i) + 1
 	}
 }
 
-// settleEarly settles the loans of a ledger that are due. They keep their places.
-func (s *loans) settleEarly(g *ledger, due func(*loan) bool) {
+// releaseEarly settles the loans of a ledger that are due. They keep their places.
+func (s *bufferTracker) releaseEarly(g *trackedQueue, due func(*trackedRequest) bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	for i := range g.loans.len {
-		if l := g.loans.at(i); due(l) {
-			s.settle(l)
+	for i := range g.requests.len {
+		if l := g.requests.at(i); due(l) {
+			s.release(l)
 		}
 	}
 }
 
-// fenced lets a request use what the reads and atomics before it have brought.
-func (s *loans) fenced() {
-	s.settleEarly(&s.sends, func(l *loan) bool { return len(l.hidden) > 0 })
+// releaseResults lets a request use what the reads and atomics before it have brought.
+func (s *bufferTracker) releaseResults() {
+	s.releaseEarly(&s.sends, func(l *trackedRequest) bool { return len(l.data) > 0 })
 }
 
-// settleAll is for a QP that will touch its buffers no more.
-func (s *loans) settleAll() {
-	all := func(*loan) bool { return true }
-	s.settleEarly(&s.sends, all)
-	s.settleEarly(&s.receives, all)
+// releaseAll is for a QP that will touch its buffers no more.
+func (s *bufferTracker) releaseAll() {
+	all := func(*trackedRequest) bool { return true }
+	s.releaseEarly(&s.sends, all)
+	s.releaseEarly(&s.receives, all)
 }
 
 // reset empties the ledgers, once the QP's completions have been dropped.
-func (s *loans) reset() {
-	s.settleAll()
-	for _, g := range []*ledger{&s.sends, &s.receives} {
+func (s *bufferTracker) reset() {
+	s.releaseAll()
+	for _, g := range []*trackedQueue{&s.sends, &s.receives} {
 		g.mu.Lock()
-		g.first += uint32(g.loans.len)
-		g.loans = fifo[loan]{}
+		g.first += uint32(g.requests.len)
+		g.requests = fifo[trackedRequest]{}
 		g.mu.Unlock()
 	}
 }
 
-// settleLoans gives a region's memory back to its owner, who is about to close it.
-func (r *region) settleLoans() {
-	uses := func(l *loan) bool {
-		return slices.ContainsFunc(l.pieces, func(p piece) bool { return p.region == r })
+// releaseBuffers gives a region's memory back to its owner, who is about to close it.
+func (r *region) releaseBuffers() {
+	uses := func(l *trackedRequest) bool {
+		return slices.ContainsFunc(l.segments, func(p segment) bool { return p.region == r })
 	}
 	for _, q := range r.dev.allQPs() {
 		if q.pd == r.pd || q.srq != nil && q.srq.posted.pd == r.pd {
-			q.loans.settleEarly(&q.loans.sends, uses)
-			q.loans.settleEarly(&q.loans.receives, uses)
+			q.tracker.releaseEarly(&q.tracker.sends, uses)
+			q.tracker.releaseEarly(&q.tracker.receives, uses)
 		}
 	}
 }
@@ -414,13 +414,13 @@ func (w *writeLog) position() uint64 {
 }
 
 // mayHaveTouched is true too if the log does not go back that far.
-func (w *writeLog) mayHaveTouched(pieces []piece, since uint64) bool {
+func (w *writeLog) mayHaveTouched(segments []segment, since uint64) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if w.count-since > writeLogLen {
 		return true
 	}
-	for _, p := range pieces {
+	for _, p := range segments {
 		watched := rangeOf(p.memory)
 		for i := since; i < w.count; i++ {
 			if written := w.entries[i%writeLogLen]; written.start < watched.end && watched.start < written.end {
@@ -431,8 +431,8 @@ func (w *writeLog) mayHaveTouched(pieces []piece, since uint64) bool {
 	return false
 }
 
-// writing is called before and after the device writes memory of the PD.
-func (p *pd) writing(memory []byte) {
+// logWrite is called before and after the device writes memory of the PD.
+func (p *pd) logWrite(memory []byte) {
 	if p.strict != nil {
 		deviceWrites.add(memory)
 	}

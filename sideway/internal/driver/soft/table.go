@@ -17,9 +17,9 @@ type block uint16
 
 func blockOf(index uint32) block { return block(index >> blockBits) }
 
-// span is a run of indices to allocate from. It hands them out in rotation, so that
+// indexRange is a run of indices to allocate from. It hands them out in rotation, so that
 // a stale number or key does not soon name a new object.
-type span struct {
+type indexRange struct {
 	first, size uint32
 	next        uint32 // guarded by the table's lock
 }
@@ -45,7 +45,7 @@ func (t *table[T]) get(index uint32) *T {
 
 // add stores v at a free index of s, which it first passes to named. It reports
 // whether there was one.
-func (t *table[T]) add(s *span, v *T, named func(index uint32)) bool {
+func (t *table[T]) add(s *indexRange, v *T, named func(index uint32)) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for range s.size {

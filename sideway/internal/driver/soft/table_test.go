@@ -9,7 +9,7 @@ import (
 )
 
 func TestTableFreesTheBlocksThatRotationLeavesEmpty(t *testing.T) {
-	objects, indices := new(table[int]), span{first: 1, size: 10 * blockSize}
+	objects, indices := new(table[int]), indexRange{first: 1, size: 10 * blockSize}
 	add := func(v *int) (index uint32) {
 		require.True(t, objects.add(&indices, v, func(i uint32) { index = i }))
 		return index

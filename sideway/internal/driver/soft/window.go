@@ -10,7 +10,7 @@ import (
 
 var (
 	windowTable   table[window]
-	windowIndices = span{first: keysPerKind, size: keysPerKind}
+	windowIndices = indexRange{first: keysPerKind, size: keysPerKind}
 )
 
 // window is a type 2 memory window.
@@ -30,14 +30,14 @@ type window struct {
 
 func (p *pd) AllocMW() (driver.MW, error) {
 	d := p.dev
-	if err := d.enter(CallAllocMW); err != nil {
+	if err := d.beginCall(CallAllocMW); err != nil {
 		return nil, err
 	}
 	if !d.features.MemoryWindows {
 		return nil, syscall.EOPNOTSUPP
 	}
 	w := &window{object: p.object, pd: p}
-	if !d.mws.admit(d.limits.MaxMW, func() bool {
+	if !d.mws.acquireFor(d.limits.MaxMW, func() bool {
 		return windowTable.add(&windowIndices, w, func(index uint32) {
 			w.key = newKey(index)
 			w.firstKey = w.key
@@ -52,7 +52,7 @@ func (w *window) Handle() driver.Handle { return driver.Handle(w.firstKey) }
 func (w *window) RKey() uint32          { return w.firstKey }
 
 func (w *window) Close() error {
-	if err := w.dev.enter(CallClose); err != nil {
+	if err := w.dev.beginCall(CallClose); err != nil {
 		return err
 	}
 	windowTable.remove(w.firstKey >> keyShift)
@@ -60,7 +60,7 @@ func (w *window) Close() error {
 	defer w.mu.Unlock()
 	w.unbind()
 	w.closed = true
-	w.dev.mws.give()
+	w.dev.mws.release()
 	return nil
 }
 

@@ -35,12 +35,12 @@ const (
 
 // wire is the state of a port's cable. Its lock is taken last.
 type wire struct {
-	mu    sync.Mutex
-	loss  float64
-	draws *rand.Rand
-	delay time.Duration
-	mbps  int          // 0 for no limit
-	free  [2]time.Time // when each direction has carried all that was reserved
+	mu     sync.Mutex
+	loss   float64
+	random *rand.Rand
+	delay  time.Duration
+	mbps   int          // 0 for no limit
+	free   [2]time.Time // when each direction has carried all that was reserved
 }
 
 type direction int
@@ -56,7 +56,7 @@ func (d *Device) SetLoss(port uint8, rate float64, seed uint64) error {
 	if !(rate >= 0 && rate <= 1) {
 		return errors.Errorf("the rate of loss is %v: use 0 to 1, such as 0.02 for 2%%", rate)
 	}
-	return d.changeWire(port, func(w *wire) { w.loss, w.draws = rate, rand.New(rand.NewPCG(seed, 0)) })
+	return d.changeWire(port, func(w *wire) { w.loss, w.random = rate, rand.New(rand.NewPCG(seed, 0)) })
 }
 
 // SetDelay makes each packet take so long to get in or out of a port.
@@ -76,7 +76,7 @@ func (d *Device) SetSpeed(port uint8, mbps int) error {
 }
 
 func (d *Device) changeWire(port uint8, change func(*wire)) error {
-	p, err := d.faultyPort(port)
+	p, err := d.findPort(port)
 	if err != nil {
 		return err
 	}
@@ -114,7 +114,7 @@ func (w *wire) passes(packets uint32) uint32 {
 		return packets
 	}
 	for i := range packets {
-		if w.draws.Float64() < w.loss {
+		if w.random.Float64() < w.loss {
 			return i
 		}
 	}
@@ -188,7 +188,7 @@ type pacer struct {
 	arrival  time.Time     // of those bytes
 	delay    time.Duration // of the path, when they were reserved
 	ready    time.Time     // the earliest start of the next reservation
-	doomed   bool          // the next packet has been drawn to be lost
+	loseNext bool          // the next packet has been drawn to be lost
 	resent   bool          // the next packet has been lost before
 
 	timer  *time.Timer
@@ -217,10 +217,10 @@ func (q *qp) transmitImpaired(w *sendWQE, p *packet, peer *qp, limit uint32) boo
 	}
 	packetSize, count := uint32(p.mtu.Bytes()), packets(size, p.mtu)
 	passed := uint32(0)
-	if !pace.doomed {
+	if !pace.loseNext {
 		passed = way.passes(count)
 	}
-	pace.doomed = passed > 0 && passed < count
+	pace.loseNext = passed > 0 && passed < count
 	size = min(size, max(passed, 1)*packetSize)
 	// Only a later packet can tell the responder of a loss, or stand in for a lost acknowledgement.
 	lastOut := p.offset+size == p.total && sq.sent+1 == sq.wqes.len
@@ -239,11 +239,11 @@ func (q *qp) transmitImpaired(w *sendWQE, p *packet, peer *qp, limit uint32) boo
 		lose = loseReply
 	}
 
-	attempt := sq.epoch
+	attempt := sq.attempt
 	if !q.deliver(w, p, peer, size, lose) {
 		return false
 	}
-	if sq.epoch != attempt {
+	if sq.attempt != attempt {
 		return true // it has to start again
 	}
 	if pace.resent {
@@ -317,7 +317,7 @@ func (q *qp) wakeAt(when time.Time) {
 	pace.timer = time.AfterFunc(time.Until(when), func() {
 		q.sq.mu.Lock()
 		pace.wakeAt = time.Time{}
-		q.pumpAndUnlock()
+		q.processSendsAndUnlock()
 	})
 }
 
