@@ -25,17 +25,29 @@ func udPingpong(t *testing.T, link *testbed.Link) (server, client *testbed.Peer)
 	return server, testbed.Start(t, "ibv_ud_pingpong", append(args, link.B.Device, "127.0.0.1")...)
 }
 
+// rping makes that many verified exchanges over the link, of at least seven packets each.
+func rping(t *testing.T, link *testbed.Link, count int) {
+	args := []string{"-V", "-C", strconv.Itoa(count), "-a", link.B.Addr.String(), "-p", "7175"}
+	testbed.Start(t, "rping", append(args, "-s")...).AwaitCM(7175)
+	client := testbed.Start(t, "stdbuf", append([]string{"-oL", "rping", "-c", "-v"}, args...)...)
+	client.AwaitOutput("rdma-ping-" + strconv.Itoa(count-1) + ":")
+}
+
 func TestLossDropsPacketsThatRCSendsAgain(t *testing.T) {
 	link := testbed.NewLink(t)
 	link.SetLoss(5)
 
-	// About 500 packets, so the chance that none is dropped is below 1e-11. The
-	// exchange of addresses and results goes over loopback, which loses nothing.
-	args := []string{"-x", "1", "-F", "-n", "30", "-s", "16384", "-u", "12", "-p", "18515", "-d"}
-	server := testbed.Start(t, "ib_write_bw", append(args, link.A.Device)...)
-	server.AwaitTCP(18515)
-	assert.Regexp(t, `16384 +30 `, testbed.Run(t, "ib_write_bw", append(args, link.B.Device, "127.0.0.1")...))
-	server.Wait()
+	// About 500 packets, so the chance that none is dropped is below 1e-11.
+	if testbed.IWARP() {
+		rping(t, link, 70)
+	} else {
+		// The exchange of addresses and results goes over loopback, which loses nothing.
+		args := []string{"-x", "1", "-F", "-n", "30", "-s", "16384", "-u", "12", "-p", "18515", "-d"}
+		server := testbed.Start(t, "ib_write_bw", append(args, link.A.Device)...)
+		server.AwaitTCP(18515)
+		assert.Regexp(t, `16384 +30 `, testbed.Run(t, "ib_write_bw", append(args, link.B.Device, "127.0.0.1")...))
+		server.Wait()
+	}
 
 	dropped := link.Dropped()
 	t.Logf("dropped %d packets", dropped)
@@ -50,9 +62,13 @@ func TestLinkCarriesTrafficAgainAfterDownAndUp(t *testing.T) {
 	assert.Contains(t, testbed.Run(t, "rdma", "link", "show", link.B.Device+"/1"), "state DOWN")
 	link.Up()
 
-	server, client := udPingpong(t, link)
-	assert.Contains(t, client.Wait(), "GID ::ffff:"+link.A.Addr.String())
-	server.Wait()
+	if testbed.IWARP() {
+		rping(t, link, 3)
+	} else {
+		server, client := udPingpong(t, link)
+		assert.Contains(t, client.Wait(), "GID ::ffff:"+link.A.Addr.String())
+		server.Wait()
+	}
 	assert.Zero(t, link.Dropped())
 }
 
@@ -83,6 +99,7 @@ func TestLinkIsRemovedWithItsTest(t *testing.T) {
 }
 
 func TestResourcesFollowAPeerUntilItsTestEnds(t *testing.T) {
+	testbed.RequireRoCEOrInfiniBand(t)
 	before := testbed.Resources(t, testbed.Device)
 	t.Run("owner", func(t *testing.T) {
 		testbed.Start(t, "ibv_srq_pingpong", "-d", testbed.Device, "-g", "1", "-q", "3", "-p", "18516").AwaitTCP(18516)

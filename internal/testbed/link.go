@@ -11,7 +11,7 @@ type End struct {
 	Interface string     // the network interface under it
 	Addr      netip.Addr // its address, which on RoCE is also its GID at GIDIndex
 
-	// These are for Soft-RoCE.
+	// These are for the virtual machine.
 	mac   string
 	table int // routes the traffic that leaves through this end
 }
@@ -42,9 +42,6 @@ func NewLink(t testing.TB) *Link {
 	Require(t)
 	if OnModel() {
 		return newModelLink(t)
-	}
-	if IWARP() {
-		t.Skip("this test needs a cable between two RoCE devices, and the test bed has none for iWARP")
 	}
 	pair := newVeth(t)
 	return &Link{A: pair.A, B: pair.B, Cable: pair}

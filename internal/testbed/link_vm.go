@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// veth is two Soft-RoCE devices on the ends of a veth pair. Packets for one end's
+// veth is two devices of the guest's driver on the ends of a veth pair. Packets for one end's
 // address leave through the other end, whether or not their source is bound. Only
 // an end's traffic to itself, from its own address, stays off the link.
 type veth struct {
@@ -58,7 +58,7 @@ func newVeth(t testing.TB) *veth {
 		// Packets that two processors receive can pass each other, and Soft-RoCE takes that for loss.
 		require.NoError(t, os.WriteFile("/sys/class/net/"+end.Interface+"/queues/rx-0/rps_cpus", []byte("1"), 0))
 	}
-	batch(t, "rdma", l.script("link add $device type rxe netdev $interface"))
+	batch(t, "rdma", l.script("link add $device type "+guestDriver()+" netdev $interface"))
 	t.Cleanup(func() {
 		if Resources(t, l.A.Device).Contexts+Resources(t, l.B.Device).Contexts > 0 {
 			fate = "link set $interface down"
@@ -71,10 +71,13 @@ func newVeth(t testing.TB) *veth {
 	return l
 }
 
+// guestDriver is the kernel's name for the driver of Device.
+func guestDriver() string { return strings.TrimSuffix(Device, "0") }
+
 func newEnd(link, side int) End {
 	n := 2*link + side
 	return End{
-		Device:    fmt.Sprintf("rxe%d", n),
+		Device:    fmt.Sprintf("%s%d", guestDriver(), n),
 		Interface: fmt.Sprintf("veth%d", n),
 		Addr:      netip.AddrFrom4([4]byte{198, 18, byte(link), byte(side)}), // the range for benchmarks
 		mac:       fmt.Sprintf("02:00:00:01:%02x:%02x", byte(link), side),
@@ -139,7 +142,9 @@ func (l *veth) Up() {
 		neighbour replace $farAddr lladdr $farMAC dev $interface nud permanent
 		route replace $farAddr dev $interface src $addr table $table`))
 	l.awaitPorts("state", "ACTIVE")
-	l.awaitPorts(fmt.Sprintf("gids/%d", GIDIndex), ":ffff:")
+	if !IWARP() { // whose GID does not depend on the address
+		l.awaitPorts(fmt.Sprintf("gids/%d", GIDIndex), ":ffff:")
+	}
 }
 
 func (l *veth) awaitPorts(file, want string) {

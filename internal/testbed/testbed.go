@@ -1,6 +1,6 @@
 // Package testbed lets one test serve both places that have the real rdma-core over a device:
-// Soft-RoCE in the virtual machine (go test -tags rxe -exec rxevm), and the model of a ConnectX
-// (go test -tags model -exec mlx5model). It names the device, makes a link that loses packets,
+// Soft-RoCE or Soft-iWARP in the virtual machine (go test -tags rxe -exec rxevm), and the model of a
+// ConnectX (go test -tags model -exec mlx5model). It names the device, makes a link that loses packets,
 // counts the kernel's RDMA objects, and runs C tools as peers. A file that serves both has the
 // build constraint "rxe || model".
 //
@@ -8,6 +8,7 @@
 package testbed
 
 import (
+	"fmt"
 	"net/netip"
 	"os"
 	"testing"
@@ -84,8 +85,8 @@ func Host(dev OpenDevice) (netip.Addr, error) {
 	if found {
 		return modelEnd(index).Addr, nil // on InfiniBand, no GID holds it
 	}
-	if IWARP() && dev.Name() == Device {
-		return Addr, nil // its GID holds the MAC
+	if addr, found := iwarpAddr(dev.Name()); found {
+		return addr, nil
 	}
 	table, err := dev.QueryGIDs(1)
 	if err != nil {
@@ -96,6 +97,27 @@ func Host(dev OpenDevice) (netip.Addr, error) {
 		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil // soft0 with an InfiniBand profile
 	}
 	return entry.GID.Addr(), err
+}
+
+// iwarpAddr returns the address of one of the guest's Soft-iWARP devices, whose GID holds only the MAC.
+func iwarpAddr(device string) (addr netip.Addr, found bool) {
+	var n int
+	if _, err := fmt.Sscanf(device, "siw%d", &n); err != nil {
+		return netip.Addr{}, false
+	}
+	if n == 0 {
+		return Addr, true
+	}
+	return newEnd((n-1)/2, (n-1)%2+1).Addr, true
+}
+
+// RequireRoCEOrInfiniBand skips a test whose C tool connects by exchanging addresses, or uses UD.
+func RequireRoCEOrInfiniBand(t testing.TB) {
+	t.Helper()
+	Require(t)
+	if IWARP() {
+		t.Skip("iWARP has only RC queue pairs, and connects them only through the connection manager")
+	}
 }
 
 // Counts is how many objects of each kind a device holds in the kernel.
