@@ -47,8 +47,8 @@ func init() {
 		defer qp.unlock()
 		return qp.state == qpstate.Reset
 	}
-	bridge.WriteUnseen = func(ctx context.Context, qp bridge.QP, from bridge.MR, addr uint64, rkey uint32) error {
-		buf := from.(*MR).All()
+	bridge.WriteUnseen = func(ctx context.Context, qp bridge.QP, from bridge.MR, offset, length int, addr uint64, rkey uint32) error {
+		buf := from.(*MR).Range(offset, length)
 		return qp.(*QP).writeUnseen(ctx, buf, NewRemoteBuffer(addr, buf.Len(), RKey(rkey)))
 	}
 	bridge.Works = func(dev bridge.Device) bool {

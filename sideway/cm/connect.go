@@ -81,9 +81,9 @@ func (id *ID) prepare(params Params, maxData int, request *Peer) (driver.CMParam
 	return asked, nil
 }
 
-func (id *ID) finishConnect(ctx context.Context) error {
+func (id *ID) finishConnect() error {
 	if id.onIWARP() {
-		return id.finishConnectIWARP(ctx)
+		return id.finishConnectIWARP()
 	}
 	if err := id.takeECE(id.QP()); err != nil {
 		return err

@@ -93,6 +93,11 @@ func (id *ID) onEvent(e driver.CMEvent) {
 	if id.closed || id.onIWARP() && !id.translateIWARP(&e) {
 		return
 	}
+	id.record(&e)
+}
+
+// record applies an event to the id's state, and queues it. The caller holds id.mu.
+func (id *ID) record(e *driver.CMEvent) {
 	event := Event{Type: EventType(e.Type), ID: id, Group: e.Group}
 	switch event.Type {
 	case AddrResolved:
@@ -103,12 +108,12 @@ func (id *ID) onEvent(e driver.CMEvent) {
 		event.errno = cmp.Or(e.Errno, syscall.EHOSTUNREACH)
 	case ConnectResponse:
 		id.stopAnswerTimer()
-		id.peer = peerOf(&e)
+		id.peer = peerOf(e)
 		event.Peer = id.peer
 	case Established:
 		id.stopAnswerTimer()
 		if id.datagram() {
-			id.peer = peerOf(&e)
+			id.peer = peerOf(e)
 		}
 		id.phase, event.Peer = established, id.peer
 		if errors.Is(id.err, ErrDisconnected) {
@@ -116,12 +121,12 @@ func (id *ID) onEvent(e driver.CMEvent) {
 			janitor.add(id, id.tellDisconnect)
 		}
 	case MulticastJoin:
-		event.Peer = peerOf(&e)
+		event.Peer = peerOf(e)
 	case MulticastError:
 		event.Err = groupFailure(opJoin, e.Group, cmp.Or(e.Errno, syscall.EIO))
 	case TimewaitExit:
 	default:
-		op, why := id.ending(&e)
+		op, why := id.ending(e)
 		if why == nil {
 			return // from a newer library, and nothing that we asked for
 		}
@@ -136,12 +141,23 @@ func (id *ID) onEvent(e driver.CMEvent) {
 	id.channel.push(event)
 }
 
+// setUpOp names the step by which this side connects.
+func (id *ID) setUpOp() string {
+	if id.passive {
+		return opAccept
+	}
+	return opConnect
+}
+
+// endWithEvent ends the id for a reason of our own, as an event of the driver's would. The caller holds id.mu.
+func (id *ID) endWithEvent(as EventType, op string, why error) {
+	id.channel.push(Event{Type: as, ID: id, Err: id.endLocked(op, why)})
+	janitor.add(id, id.settle)
+}
+
 // ending returns the cause of an event that ends the id.
 func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
-	op = opConnect
-	if id.passive {
-		op = opAccept
-	}
+	op = id.setUpOp()
 	switch EventType(e.Type) {
 	case Rejected:
 		return op, rejection(RejectReason(e.Reason), e.Params.PrivateData)
@@ -199,7 +215,7 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 			if !id.blocking {
 				ctx = context.WithoutCancel(ctx) // it bounds Channel.Next, and not the id
 			}
-			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), func() error { return id.finishConnect(ctx) }))
+			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), id.finishConnect))
 		}
 	case MulticastJoin, MulticastError:
 		return id.deliverGroup(event), nil

@@ -359,7 +359,7 @@ func (id *ID) Close() error {
 	}
 	id.settled = true
 	pd, holds := id.ownPD, id.holds
-	control := id.greeting().control
+	control := id.currentGreeting().control
 	id.holds = nil
 	err := stderrors.Join(id.release(), id.letGo(func() error {
 		errs := []error{q.close(), control.Close()}

@@ -6,7 +6,6 @@ package cm
 // The greeting, by which either side may speak first, is in greeting.go.
 
 import (
-	"context"
 	"errors"
 	"net/netip"
 	"syscall"
@@ -42,14 +41,14 @@ func (id *ID) readRequest() {
 // translateIWARP turns an event of iWARP's into the one that InfiniBand would give, and reports
 // whether there is one. The caller holds id.mu.
 func (id *ID) translateIWARP(e *driver.CMEvent) bool {
-	p := &e.Params
+	p, g := &e.Params, &id.iwarp.greeting
 	id.iwarp.unanswered = false
 	switch {
-	case e.Type == driver.CMDisconnected && id.passive && id.iwarp.greeting.isAwaited():
-		e.Type, e.Errno = driver.CMConnectError, syscall.ECONNABORTED // the dialer had given up
-	case e.Type == driver.CMEstablished && id.passive:
-		return id.iwarp.greeting.control == nil
-	case e.Type == driver.CMEstablished:
+	case e.Type == driver.CMDisconnected && g.held != nil && g.arrived():
+		id.releaseHeldEvent() // the peer may have sent data before it left
+	case e.Type == driver.CMDisconnected && g.held != nil:
+		e.Type, e.Errno = driver.CMConnectError, syscall.ECONNABORTED
+	case e.Type == driver.CMEstablished && !id.passive:
 		e.Type = driver.CMConnectResponse
 		p.PrivateData = id.iwarp.greeting.readOffer(p.PrivateData, MaxAcceptData)
 		if bridge.QuirksOf(id.Device()).SwapsReadDepths {
@@ -61,6 +60,10 @@ func (id *ID) translateIWARP(e *driver.CMEvent) bool {
 			e.Reason = driver.RejectNoListener
 		}
 		p.PrivateData = padded(p.PrivateData, MaxRejectData)
+	}
+	if (e.Type == driver.CMEstablished || e.Type == driver.CMConnectResponse) && g.agreed() {
+		id.startGreeting(e)
+		return false
 	}
 	return true
 }
@@ -149,11 +152,11 @@ func (id *ID) bindIPv4Too(port uint16) (err error) {
 }
 
 // finishConnectIWARP follows the peer's answer.
-func (id *ID) finishConnectIWARP(ctx context.Context) error {
+func (id *ID) finishConnectIWARP() error {
 	if err := id.bringUp(); err != nil {
 		return err
 	}
-	if err := id.sendGreeting(ctx); err != nil {
+	if err := id.setUpProbe(); err != nil {
 		return err
 	}
 	return id.establish()
@@ -161,9 +164,15 @@ func (id *ID) finishConnectIWARP(ctx context.Context) error {
 
 // acceptIWARP is the driver's Accept.
 func (id *ID) acceptIWARP(asked driver.CMParams) (err error) {
-	asked.PrivateData, err = id.expectGreeting(asked.PrivateData)
-	if err != nil {
-		return err
+	g := id.currentGreeting()
+	if g.peerOffered() && id.QP() != nil {
+		asked.PrivateData, err = id.offerGreeting(asked.PrivateData, MaxAcceptData)
+		if err != nil {
+			return err
+		}
+		if err := id.setUpProbe(); err != nil {
+			return err
+		}
 	}
 	err = id.drv.Accept(asked)
 	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {

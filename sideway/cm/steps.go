@@ -86,8 +86,7 @@ func (id *ID) limitWait(op string, waiting phase) {
 		id.mu.Lock()
 		defer id.mu.Unlock()
 		if id.err == nil && id.phase == waiting {
-			id.channel.push(Event{Type: Unreachable, ID: id, Err: id.endLocked(op, noAnswerError(limit))})
-			janitor.add(id, id.settle)
+			id.endWithEvent(Unreachable, op, noAnswerError(limit))
 		}
 	})
 }

@@ -46,9 +46,9 @@ var (
 	// IsReset reports whether a *sideway.QP is open and in RESET. It does not ask the device, since
 	// a QP cannot leave that state by itself.
 	IsReset func(QP) bool
-	// WriteUnseen writes all of a *sideway.MR to the peer of a *sideway.QP, and waits until that has
+	// WriteUnseen writes part of a *sideway.MR to the peer of a *sideway.QP, and waits until that has
 	// completed or the QP has stopped. No poll of the CQ shows the completion.
-	WriteUnseen func(ctx context.Context, qp QP, from MR, addr uint64, rkey uint32) error
+	WriteUnseen func(ctx context.Context, qp QP, from MR, offset, length int, addr uint64, rkey uint32) error
 	// Works reports whether a device is neither closed nor has had its fatal event.
 	Works func(Device) bool
 	// Attachments returns where the packages over sideway keep what they know of a device.
