@@ -84,6 +84,11 @@ type Features struct {
 	OnDemandPaging bool
 	Timestamps     bool // on completions
 	ImmediateData  bool // on sends and writes
+	AtomicWrite    bool // RC queue pairs can post AtomicWrite
+	Flush          bool // RC queue pairs can post Flush and FlushRegion
+	FlushAccess    bool // an MR can let peers flush it, which needs no support from the provider
+	SRQResize      bool
+	ChosenAddress  bool // AllocMRAt, RegisterMRAt and ZeroBased MRs
 }
 
 func openDriver(name string, open driver.Opener) (*Device, error) {

@@ -88,6 +88,7 @@ func describeDevice(dev *sideway.Device) (entry deviceEntry, failure error) {
 		PCIAddress: info.PCIAddress, NUMANode: info.NUMANode, Ports: []portEntry{},
 		Features: map[string]bool{
 			"atomics": f.Atomics, "memory_windows": f.MemoryWindows, "on_demand_paging": f.OnDemandPaging, "timestamps": f.Timestamps,
+			"atomic_write": f.AtomicWrite, "flush": f.Flush, "srq_resize": f.SRQResize, "chosen_address": f.ChosenAddress,
 		},
 		Limits: map[string]uint64{"max_mr_size": l.MaxMRSize},
 	}}

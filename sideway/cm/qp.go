@@ -338,11 +338,16 @@ func (id *ID) readDepths() (responder, initiator uint8) {
 
 // access returns the QP's rights. A peer still reaches only memory that allows it too.
 func (id *ID) access(responder uint8) qpstate.Access {
-	switch {
-	case responder == 0:
+	if responder == 0 {
 		return sideway.RemoteWrite
-	case id.Device().Attributes().Features.Atomics:
-		return sideway.RemoteWrite | sideway.RemoteRead | sideway.RemoteAtomic
 	}
-	return sideway.RemoteWrite | sideway.RemoteRead
+	access := sideway.RemoteWrite | sideway.RemoteRead
+	features := id.Device().Attributes().Features
+	if features.Atomics {
+		access |= sideway.RemoteAtomic
+	}
+	if features.FlushAccess {
+		access |= qpstate.FlushGlobal | qpstate.FlushPersistent
+	}
+	return access
 }

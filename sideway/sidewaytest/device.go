@@ -24,7 +24,7 @@ type Shape struct {
 	Lenient bool
 	// Limits are taken field by field.
 	Limits sideway.Limits
-	// Features can take away atomics and memory windows; nil gives both.
+	// Features can take away atomics, memory windows, atomic write, flush and SRQ resize; nil gives them all.
 	Features      *sideway.Features
 	MaxInlineData int
 	// Ports are numbered from 1. By default there is one RoCE v2 port.

@@ -22,6 +22,10 @@ const (
 	Atomics       Ability = "atomics"
 	Windows       Ability = "memory windows"
 	ImmediateData Ability = "immediate data"
+	AtomicWrite   Ability = "atomic write"
+	Flush         Ability = "flush"
+	SRQResize     Ability = "way to resize a shared receive queue"
+	ChosenAddress Ability = "way to register memory at a chosen address"
 	// ManualConnect is Prepare, Connect, package connecter and the steps to RTR and RTS, which iWARP lacks.
 	ManualConnect Ability = "way to connect but package cm"
 	// Retries are those of InfiniBand and RoCE, with their counts and timers. On iWARP a send that
@@ -75,6 +79,14 @@ func has(t testing.TB, dev *sideway.Device, ability Ability) bool {
 		return dev.Transport() == sideway.TransportRoCE
 	case ImmediateData:
 		return attrs.Features.ImmediateData
+	case AtomicWrite:
+		return attrs.Features.AtomicWrite
+	case Flush:
+		return attrs.Features.Flush
+	case SRQResize:
+		return attrs.Features.SRQResize
+	case ChosenAddress:
+		return attrs.Features.ChosenAddress
 	case ManualConnect, Retries:
 		return dev.Transport() != sideway.TransportIWARP
 	case QPReuse:

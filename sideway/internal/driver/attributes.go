@@ -58,6 +58,11 @@ type Features struct {
 	OnDemandPaging bool
 	Timestamps     bool
 	ImmediateData  bool // sideway sets it, from Quirks.NoImmediateData
+	AtomicWrite    bool
+	Flush          bool
+	FlushAccess    bool
+	SRQResize      bool
+	ChosenAddress  bool
 }
 
 // PortState is an ibv_port_state.

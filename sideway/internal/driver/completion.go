@@ -67,6 +67,9 @@ const (
 	DoneBind
 	DoneLocalInvalidate
 
+	DoneFlush       CompletionOp = 8
+	DoneAtomicWrite CompletionOp = 9
+
 	DoneRecv         CompletionOp = 128
 	DoneRecvWriteImm CompletionOp = 129
 )

@@ -100,6 +100,20 @@ type MRConfig struct {
 	Len    int
 	Access qpstate.Access
 	DMABuf *DMABuf
+	// IOVA, if set, is the address by which work requests and peers name the byte at Addr.
+	// It has the same offset in its page as Addr.
+	IOVA *uint64
+}
+
+// Start returns the address by which work requests and peers name the region's first byte.
+func (c *MRConfig) Start() uint64 {
+	switch {
+	case c.DMABuf != nil:
+		return c.DMABuf.IOVA
+	case c.IOVA != nil:
+		return *c.IOVA
+	}
+	return uint64(uintptr(c.Addr))
 }
 
 // DMABuf is a place in a dma-buf, and the address by which work requests name it.
@@ -166,6 +180,8 @@ type SRQControl interface {
 	Object
 	Query() (SRQAttributes, error)
 	SetLimit(limit int) error
+	// Resize keeps the receives that are posted. No post runs beside it.
+	Resize(maxWR int) error
 }
 
 // QPConfig describes a queue pair. Only requests with the Signaled flag, and failed
@@ -199,6 +215,19 @@ type QPControl interface {
 	Query() (qpstate.Attributes, error)
 	// QueryState is the cheapest way to the state that the device holds.
 	QueryState() (qpstate.State, error)
+	// DataOrder says in which order the bytes of an arriving send or write, or of the answer
+	// to a read, reach memory.
+	DataOrder(op SendOp) DataOrder
 	AttachMulticast(group gid.GID, lid ah.LID) error
 	DetachMulticast(group gid.GID, lid ah.LID) error
 }
+
+// DataOrder converts to sideway.DataOrder, which documents it.
+type DataOrder uint8
+
+// The orders that a device may promise.
+const (
+	OrderNone DataOrder = iota
+	OrderBlocks
+	OrderWhole
+)

@@ -51,6 +51,8 @@ type Quirks struct {
 	PostsByWrite bool
 	// NoImmediateData: neither a send nor a write can have immediate data.
 	NoImmediateData bool
+	// NoUnsignaled: a send without the Signaled flag fails with EINVAL.
+	NoUnsignaled bool
 
 	// Posting and flushing on iWARP. Package iwarp makes up for these.
 
@@ -75,6 +77,9 @@ type Quirks struct {
 	// ReusesKeys: the key of a region that was just released is the next one given out.
 	// See KeyHolder.
 	ReusesKeys bool
+	// IgnoresIOVA: a region is always known by the address of its memory, though a
+	// registration at another address succeeds.
+	IgnoresIOVA bool
 	// SlowRegistration: every registration and release on the device waits on one queue.
 	SlowRegistration bool
 
@@ -157,7 +162,7 @@ var quirks = map[Provider]Quirks{
 		NoInitAfterReset:     true,
 	},
 	ProviderBnxtRE: {RefusesPostInErr: true, MisreportsWindows: true, BrokenBuilders: true, NoCQResize: true},
-	ProviderEFA:    {RefusesPostInErr: true, NoCQResize: true, MayLackChannels: true, NoRC: true},
+	ProviderEFA:    {RefusesPostInErr: true, NoCQResize: true, MayLackChannels: true, NoRC: true, NoUnsignaled: true},
 	ProviderMANA:   {RefusesPostInErr: true, NoCQResize: true, NoQPQuery: true, IgnoresInline: true},
 	ProviderERDMA:  {ReadsFirstElement: true, NoCQResize: true},
 	ProviderHNS:    {CopiesOnPoll: true, NoCQResize: true},
@@ -176,6 +181,7 @@ var quirks = map[Provider]Quirks{
 		RefusesFencedReads:   true,
 		InvalidatesRemoteKey: true,
 		IgnoresReset:         true,
+		IgnoresIOVA:          true,
 		StallsAtReadDepth:    true,
 		RefusesOneRingOffset: true,
 		SwapsReadDepths:      true,

@@ -7,6 +7,7 @@ import "math/bits"
 // Go pointer.
 
 // SGE is an ibv_sge. sideway sends none of length 0, and sets LKey on inline requests too.
+// Addr is counted from MRConfig.Start, except in an inline request, where it is the CPU's address.
 type SGE struct {
 	Addr uint64
 	Len  uint32
@@ -28,6 +29,11 @@ const (
 	OpLocalInvalidate
 	OpBind
 	OpSendInvalidate
+
+	// These two have no local buffer. An ibv_send_wr has no fields for them, so their
+	// operands lie where those of an atomic do.
+	OpFlush       SendOp = 14
+	OpAtomicWrite SendOp = 15
 )
 
 // SendFlags are ibv_send_flags.
@@ -87,6 +93,27 @@ func (w *SendWR) SetAtomic(addr uint64, rkey uint32, compareOrAdd, swap uint64) 
 // Atomic returns the target and operands of an atomic.
 func (w *SendWR) Atomic() (addr uint64, rkey uint32, compareOrAdd, swap uint64) {
 	return w.union[0], uint32(w.union[3]), w.union[1], w.union[2]
+}
+
+// SetAtomicWrite sets the target and the value of an atomic write.
+func (w *SendWR) SetAtomicWrite(addr uint64, rkey uint32, value uint64) {
+	w.SetAtomic(addr, rkey, value, 0)
+}
+
+// FlushMode says how far a flush pushes the data, and which data. Its low byte is a set of
+// ibv_placement_type, and the next one an ibv_selectivity_level.
+type FlushMode uint64
+
+// The parts of a FlushMode.
+const (
+	FlushToGlobal     FlushMode = 1 << 0
+	FlushToPersistent FlushMode = 1 << 1
+	FlushWholeRegion  FlushMode = 1 << 8
+)
+
+// SetFlush sets the range and the mode of a flush.
+func (w *SendWR) SetFlush(addr uint64, rkey uint32, length uint64, mode FlushMode) {
+	w.SetAtomic(addr, rkey, length, uint64(mode))
 }
 
 // SetDestination sets where a UD send goes.

@@ -24,6 +24,8 @@ enum {
 	SW_IBV_WR_LOCAL_INV = 7,
 	SW_IBV_WR_BIND_MW = 8,
 	SW_IBV_WR_SEND_WITH_INV = 9,
+	SW_IBV_WR_FLUSH = 14, /* not in older headers */
+	SW_IBV_WR_ATOMIC_WRITE = 15,
 
 	SW_IBV_QP_EX_WITH_RDMA_WRITE = 1 << 0,
 	SW_IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM = 1 << 1,
@@ -35,6 +37,8 @@ enum {
 	SW_IBV_QP_EX_WITH_LOCAL_INV = 1 << 7,
 	SW_IBV_QP_EX_WITH_BIND_MW = 1 << 8,
 	SW_IBV_QP_EX_WITH_SEND_WITH_INV = 1 << 9,
+	SW_IBV_QP_EX_WITH_FLUSH = 1 << 11, /* not in older headers */
+	SW_IBV_QP_EX_WITH_ATOMIC_WRITE = 1 << 12,
 	SW_IBV_QP_INIT_ATTR_PD = 1 << 0,
 	SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
 
@@ -80,8 +84,17 @@ enum {
 	SW_IBV_GID_TYPE_ROCE_V1 = 1,
 	SW_IBV_GID_TYPE_ROCE_V2 = 2,
 	SW_IBV_MW_TYPE_2 = 2,
+	SW_IBV_DEVICE_SRQ_RESIZE = 1 << 13,
+	SW_IBV_SRQ_MAX_WR = 1 << 0,
 	SW_IBV_SRQ_LIMIT = 1 << 1,
+	SW_IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS = 1 << 0, /* not in older headers */
+	SW_IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES = 1 << 1, /* not in older headers */
 };
+
+/* libibverbs passes these flags of the kernel's on in device_cap_flags_ex. */
+#define SW_IB_UVERBS_DEVICE_FLUSH_GLOBAL (1ULL << 38) /* not in older headers */
+#define SW_IB_UVERBS_DEVICE_FLUSH_PERSISTENT (1ULL << 39) /* not in older headers */
+#define SW_IB_UVERBS_DEVICE_ATOMIC_WRITE (1ULL << 40) /* not in older headers */
 
 struct sw_ibv_context;
 
@@ -99,7 +112,8 @@ struct sw_ibv_gid_entry {
 };
 
 struct sw_ibv_device {
-	uint32_t _front[5];
+	uint64_t _ops[2];
+	int _node_type;
 	int transport_type;
 	char name[64];
 	char dev_name[64];
@@ -156,6 +170,7 @@ struct sw_ibv_device_attr_ex {
 	struct sw_ibv_odp_caps odp_caps;
 	uint64_t completion_timestamp_mask;
 	uint64_t hca_core_clock;
+	uint64_t device_cap_flags_ex;
 	/* more */
 };
 
@@ -466,6 +481,8 @@ struct sw_ibv_qp_ex {
 	void (*wr_start)(struct sw_ibv_qp_ex *);
 	int (*wr_complete)(struct sw_ibv_qp_ex *);
 	void (*wr_abort)(struct sw_ibv_qp_ex *);
+	void (*wr_atomic_write)(struct sw_ibv_qp_ex *, uint32_t, uint64_t, const void *);
+	void (*wr_flush)(struct sw_ibv_qp_ex *, uint32_t, uint64_t, size_t, uint8_t, uint8_t); /* not in older headers */
 	/* more */
 };
 
@@ -567,6 +584,7 @@ struct sw_verbs_table {
 	struct sw_ibv_qp_ex *(*ibv_qp_to_qp_ex)(struct sw_ibv_qp *);
 	int (*ibv_modify_qp)(struct sw_ibv_qp *, struct sw_ibv_qp_attr *, int);
 	int (*ibv_query_qp)(struct sw_ibv_qp *, struct sw_ibv_qp_attr *, int, struct sw_ibv_qp_init_attr *);
+	int (*ibv_query_qp_data_in_order)(struct sw_ibv_qp *, uint32_t, uint32_t);
 	int (*ibv_destroy_qp)(struct sw_ibv_qp *);
 	int (*ibv_attach_mcast)(struct sw_ibv_qp *, const union sw_ibv_gid *, uint16_t);
 	int (*ibv_detach_mcast)(struct sw_ibv_qp *, const union sw_ibv_gid *, uint16_t);

@@ -97,6 +97,11 @@ func TestABIOfGoDescriptorsIsThatOfTheRealHeaders(t *testing.T) {
 var newerGoConstants = map[string]uint64{
 	"IBV_ACCESS_FLUSH_GLOBAL":     uint64(qpstate.FlushGlobal),
 	"IBV_ACCESS_FLUSH_PERSISTENT": uint64(qpstate.FlushPersistent),
+	"IBV_WR_FLUSH":                uint64(driver.OpFlush),
+	"IBV_WC_FLUSH":                uint64(driver.DoneFlush),
+	"IBV_FLUSH_GLOBAL":            uint64(driver.FlushToGlobal),
+	"IBV_FLUSH_PERSISTENT":        uint64(driver.FlushToPersistent),
+	"IBV_FLUSH_MR":                uint64(driver.FlushWholeRegion >> 8),
 	"IBV_RATE_800_GBPS":           uint64(ah.Rate800Gbps),
 	"IBV_RATE_1200_GBPS":          uint64(ah.Rate1200Gbps),
 }
@@ -112,6 +117,7 @@ var goConstants = map[string]uint64{
 	"IBV_WR_LOCAL_INV":            uint64(driver.OpLocalInvalidate),
 	"IBV_WR_BIND_MW":              uint64(driver.OpBind),
 	"IBV_WR_SEND_WITH_INV":        uint64(driver.OpSendInvalidate),
+	"IBV_WR_ATOMIC_WRITE":         uint64(driver.OpAtomicWrite),
 
 	"IBV_SEND_FENCE":     uint64(driver.Fence),
 	"IBV_SEND_SIGNALED":  uint64(driver.Signaled),
@@ -148,6 +154,7 @@ var goConstants = map[string]uint64{
 	"IBV_WC_FETCH_ADD":          uint64(driver.DoneFetchAdd),
 	"IBV_WC_BIND_MW":            uint64(driver.DoneBind),
 	"IBV_WC_LOCAL_INV":          uint64(driver.DoneLocalInvalidate),
+	"IBV_WC_ATOMIC_WRITE":       uint64(driver.DoneAtomicWrite),
 	"IBV_WC_RECV":               uint64(driver.DoneRecv),
 	"IBV_WC_RECV_RDMA_WITH_IMM": uint64(driver.DoneRecvWriteImm),
 	"IBV_WC_GRH":                uint64(driver.HasGRH),

@@ -25,7 +25,7 @@ func (c *claims) compile(t *testing.T) (string, error) {
 	t.Helper()
 	var source strings.Builder
 	source.WriteString("#include <infiniband/verbs.h>\n#include <infiniband/mlx5dv.h>\n#include <rdma/rdma_cma.h>\n")
-	source.WriteString("#include <rdma/mlx5-abi.h>\n")
+	source.WriteString("#include <rdma/mlx5-abi.h>\n#include <rdma/ib_user_verbs.h>\n")
 	for _, header := range ourHeaders(t) {
 		fmt.Fprintf(&source, "#include %q\n", header)
 	}
@@ -63,7 +63,7 @@ func ourHeaders(t *testing.T) []string {
 }
 
 var (
-	constant    = regexp.MustCompile(`(?m)^(?:\s+|#define )SW_(\w+)`)
+	constant    = regexp.MustCompile(`(?m)^(?:\s+|#define )SW_(\w+).*`)
 	declaration = regexp.MustCompile(`(?ms)^(struct|union) sw_(\w+) \{[^\n]*\n(.*?)^\};`)
 	function    = regexp.MustCompile(`^(.*\(\*)(\w+)(\)\(.*\));`)
 	variable    = regexp.MustCompile(`^[\w\s*]+?(\w+)(?:\[\w+\])*;`)
@@ -158,6 +158,10 @@ func TestABIOfOurDeclarationsIsThatOfTheRealHeaders(t *testing.T) {
 			require.NoError(t, err)
 			var c claims
 			for _, m := range constant.FindAllStringSubmatch(string(text), -1) {
+				if strings.HasSuffix(m[0], newer) && !headersHave(t, m[1]) {
+					t.Logf("these headers have no %s", m[1])
+					continue
+				}
 				c.add("(long)SW_%[1]s == (long)%[1]s", m[1])
 			}
 			for _, m := range declaration.FindAllStringSubmatch(string(text), -1) {

@@ -13,6 +13,11 @@ INLINE sw_result result(uint32_t count, int status)
 	return count | (uint64_t)status << 32;
 }
 
+INLINE int count_of(sw_result r)
+{
+	return (uint32_t)r;
+}
+
 INLINE int status_of(sw_result r)
 {
 	return r >> 32;
@@ -57,51 +62,101 @@ INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 }
 
 /*
- * A provider reads the window's present key as it takes a bind, and leaves storing the
- * new one to us. So each bind ends a post. The descriptor has the present key too, since
- * the last bind may have gone through mlx5's rings.
+ * A provider reads the window's present key when it takes a bind, and leaves it to us to store
+ * the new one. The descriptor carries the present key (see SetBindKeys), since the window's last
+ * bind may have gone through mlx5's rings.
  */
-COLD sw_result post_with_binds(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
+COLD sw_result post_bind(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr)
 {
-	int first = 0;
+	struct sw_ibv_mw *mw = (void *)wr->bind_mw.mw;
 
-	for (int i = 0; i < count; i++) {
-		int bind = wr[i].opcode == SW_IBV_WR_BIND_MW;
+	wr->imm_data = 0; /* rxe refuses a bind that has a value left over here. */
+	mw->rkey = wr->wr.rdma.remote_addr;
 
-		if (bind) {
-			wr[i].imm_data = 0; /* rxe refuses a leftover */
-			((struct sw_ibv_mw *)wr[i].bind_mw.mw)->rkey = wr[i].wr.rdma.remote_addr; /* see SetBindKeys */
-		} else if (i < count - 1) {
-			continue;
-		}
+	sw_result r = post_linked(qp, wr, 1);
 
-		sw_result r = first + post_linked(qp, wr + first, i + 1 - first);
+	if (count_of(r))
+		mw->rkey = wr->bind_mw.rkey;
+	return r;
+}
 
-		if (bind && (int)r > i)
-			((struct sw_ibv_mw *)wr[i].bind_mw.mw)->rkey = wr[i].bind_mw.rkey;
+/*
+ * Only the ibv_wr_* calls can post an atomic write or a flush. Neither is followed by a setter, so
+ * a full queue is harmless. SetAtomicWrite and SetFlush say where the operands lie.
+ */
+COLD sw_result post_placement(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *wr)
+{
+	uint32_t rkey = wr->wr.atomic.rkey;
+	uint64_t addr = wr->wr.atomic.remote_addr;
+	uint64_t operand = wr->wr.atomic.compare_add;
+	uint64_t mode = wr->wr.atomic.swap;
+
+	qp->wr_start(qp);
+	qp->wr_id = wr->wr_id;
+	qp->wr_flags = wr->send_flags;
+	if (wr->opcode == SW_IBV_WR_FLUSH)
+		qp->wr_flush(qp, rkey, addr, operand, mode & 0xff, mode >> 8);
+	else
+		qp->wr_atomic_write(qp, rkey, addr, &operand);
+
+	int rc = qp->wr_complete(qp);
+
+	return rc ? result(0, post_status(rc)) : result(1, 0);
+}
+
+/* The requests that need a post of their own. Bit n stands for opcode n. */
+enum { POSTED_ALONE = 1 << SW_IBV_WR_BIND_MW | 1 << SW_IBV_WR_FLUSH | 1 << SW_IBV_WR_ATOMIC_WRITE };
+
+/* Posts a linked list that has such requests. Those between them go to the provider together. */
+COLD sw_result post_in_parts(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
+{
+	int posted = 0;
+
+	while (posted < count) {
+		struct sw_ibv_send_wr *first = wr + posted;
+		int ordinary = 0;
+		sw_result r;
+
+		while (posted + ordinary < count && !(POSTED_ALONE >> first[ordinary].opcode & 1))
+			ordinary++;
+		if (ordinary)
+			r = post_linked(qp, first, ordinary);
+		else if (first->opcode == SW_IBV_WR_BIND_MW)
+			r = post_bind(qp, first);
+		else
+			r = post_placement((void *)qp, first);
+		posted += count_of(r);
 		if (status_of(r))
-			return r;
-		first = i + 1;
+			return result(posted, status_of(r));
 	}
 	return result(count, 0);
 }
 
-/* Descriptors that have one SGE each keep their links from post to post. A bind has none. */
+/*
+ * Links the descriptors and calls ibv_post_send. Descriptors that have one SGE each keep their links
+ * from post to post, and *linked counts those. A request that is posted alone has no SGE, so a list
+ * with one always takes the loop.
+ */
 INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count, const struct sw_ibv_sge *sge,
 			      int *linked)
 {
-	int binds = 0, irregular = 0;
+	uint32_t opcodes = 0;
 
 	if (count > *linked) {
-		for (struct sw_ibv_send_wr *w = wr; w < wr + count; sge += w++->num_sge) {
+		int irregular = 0;
+
+		for (struct sw_ibv_send_wr *w = wr; w < wr + count; w++) {
 			w->next = (uintptr_t)(w + 1);
 			w->sg_list = (uintptr_t)list_of(sge, w->num_sge);
+			sge += w->num_sge;
 			irregular |= w->num_sge ^ 1;
-			binds |= w->opcode == SW_IBV_WR_BIND_MW;
+			opcodes |= 1u << w->opcode;
 		}
 		*linked = irregular ? 0 : count;
 	}
-	return unlikely(binds) ? post_with_binds(qp, wr, count) : post_linked(qp, wr, count);
+	if (unlikely(opcodes & POSTED_ALONE))
+		return post_in_parts(qp, wr, count);
+	return post_linked(qp, wr, count);
 }
 
 static __attribute__((noinline)) void set_inline_list(struct sw_ibv_qp_ex *qp, const struct sw_ibv_sge *sge, int count)

@@ -171,6 +171,8 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 			MemoryWindows:  a.device_cap_flags&(C.SW_IBV_DEVICE_MEM_WINDOW_TYPE_2A|C.SW_IBV_DEVICE_MEM_WINDOW_TYPE_2B) != 0,
 			OnDemandPaging: extended.odp_caps.general_caps&C.SW_IBV_ODP_SUPPORT != 0,
 			Timestamps:     extended.completion_timestamp_mask != 0,
+			FlushAccess:    extended.device_cap_flags_ex&flushCapabilities != 0,
+			SRQResize:      a.device_cap_flags&C.SW_IBV_DEVICE_SRQ_RESIZE != 0,
 		},
 	}
 	vendor := attrs.VendorID
@@ -183,6 +185,14 @@ func (d *device) Query() (driver.DeviceAttributes, error) {
 		// With those calls, our QPs are made with scatter-to-CQE off.
 		attrs.Quirks.HasMLX5DV = d.hasMLX5DV()
 		attrs.Quirks.CopiesOnPoll = !attrs.Quirks.HasMLX5DV
+	}
+	// A provider that copies a message during the poll takes a receive's address for the CPU's.
+	attrs.Features.ChosenAddress = C.sw_verbs.ibv_reg_mr_iova2 != nil && !attrs.Quirks.IgnoresIOVA && !attrs.Quirks.CopiesOnPoll
+	if extended.device_cap_flags_ex&C.SW_IB_UVERBS_DEVICE_ATOMIC_WRITE != 0 {
+		attrs.Features.AtomicWrite = d.providerPosts(C.SW_IBV_QP_EX_WITH_ATOMIC_WRITE)
+	}
+	if attrs.Features.FlushAccess {
+		attrs.Features.Flush = d.providerPosts(C.SW_IBV_QP_EX_WITH_FLUSH)
 	}
 	d.known.Store(&attrs)
 	return attrs, nil

@@ -170,6 +170,7 @@ var loadVerbs = untilLoaded(func() error {
 		{&t.ibv_reg_mr_iova2, "ibv_reg_mr_iova2", "IBVERBS_1.8", true},
 		{&t.ibv_reg_dmabuf_mr, "ibv_reg_dmabuf_mr", "IBVERBS_1.12", true},
 		{&t.ibv_rereg_mr, "ibv_rereg_mr", v1, true},
+		{&t.ibv_query_qp_data_in_order, "ibv_query_qp_data_in_order", "IBVERBS_1.14", true},
 		{&t.ibv_qp_to_qp_ex, "ibv_qp_to_qp_ex", "IBVERBS_1.6", true},
 	})
 })

@@ -55,7 +55,7 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	if buf := config.DMABuf; buf != nil {
 		raw, err = C.sw_reg_dmabuf_mr(p.raw, C.uint64_t(buf.Offset), length, C.uint64_t(buf.IOVA), C.int(buf.FD), access)
 	} else {
-		raw, err = C.sw_reg_mr(p.raw, C.uintptr_t(uintptr(config.Addr)), length, access)
+		raw, err = C.sw_reg_mr(p.raw, C.uintptr_t(uintptr(config.Addr)), length, C.uint64_t(config.Start()), access)
 	}
 	if raw == nil {
 		return nil, refusal(err)

@@ -54,7 +54,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 		q.domain = p.allocThreadDomain()
 		attr.pd = cmp.Or(q.domain.pd, p.raw)
 	}
-	if config.Extended {
+	if config.Extended || placementOps(config.Transport, device.Features) != 0 {
 		err = q.createExtended(&attr, device)
 	} else if q.raw, err = C.sw_create_qp(&attr, C._Bool(device.Quirks.HasMLX5DV)); q.raw == nil {
 		err = refusal(err)
@@ -62,6 +62,9 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if q.raw == nil {
 		p.device.freeThreadDomain(q.domain)
 		return nil, err
+	}
+	if !config.Extended {
+		q.sender.extended_ops = 0
 	}
 	q.sender.qp = addressOf(q.raw)
 	q.classic.qp = q.sender.qp
@@ -98,7 +101,7 @@ func extendedOps(transport qpstate.Transport, features driver.Features) C.uint64
 	if !features.MemoryWindows {
 		ops &^= windowOps
 	}
-	return ops
+	return ops | placementOps(transport, features)
 }
 
 // createExtended sets q.raw, or says why not.
@@ -119,8 +122,9 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.
 	if attrs.Quirks.BrokenBuilders {
 		return nil // every request takes the classic path
 	}
-	// Binds are declared so that the queue is sized for them, but take the classic path.
-	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^C.SW_IBV_QP_EX_WITH_BIND_MW) &^ C.sw_missing_builders(raw)
+	// These are declared, but a list that has one of them is posted in parts.
+	const postedAlone = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_FLUSH | C.SW_IBV_QP_EX_WITH_ATOMIC_WRITE
+	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^postedAlone) &^ C.sw_missing_builders(raw)
 	q.sender.max_list = C.SW_MAX_LIST
 	if attrs.Quirks.BrokenListSetters {
 		q.sender.max_list = 1
@@ -174,6 +178,19 @@ func (q *qp) QueryState() (qpstate.State, error) {
 	var attr C.struct_sw_ibv_qp_attr
 	err := errnoOf(C.sw_query_qp(q.raw, &attr, C.int(qpstate.MaskState)))
 	return qpstate.State(attr.qp_state), err
+}
+
+// DataOrder asks about the whole message first, since a provider from before the second
+// question answers that one with 0.
+func (q *qp) DataOrder(op driver.SendOp) driver.DataOrder {
+	if C.sw_query_data_in_order(q.raw, C.uint32_t(op), 0) != 0 {
+		return driver.OrderWhole
+	}
+	capabilities := C.sw_query_data_in_order(q.raw, C.uint32_t(op), C.SW_IBV_QUERY_QP_DATA_IN_ORDER_RETURN_CAPS)
+	if capabilities&C.SW_IBV_QUERY_QP_DATA_IN_ORDER_ALIGNED_128_BYTES != 0 {
+		return driver.OrderBlocks
+	}
+	return driver.OrderNone
 }
 
 func (q *qp) AttachMulticast(group gid.GID, lid ah.LID) error {

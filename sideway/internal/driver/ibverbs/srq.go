@@ -41,6 +41,15 @@ func (s *srq) SetLimit(limit int) error {
 	return errnoOf(C.sw_modify_srq(s.raw, &attr, C.SW_IBV_SRQ_LIMIT))
 }
 
+func (s *srq) Resize(maxWR int) error {
+	attr := C.struct_sw_ibv_srq_attr{max_wr: C.uint32_t(maxWR)}
+	if err := errnoOf(C.sw_modify_srq(s.raw, &attr, C.SW_IBV_SRQ_MAX_WR)); err != nil {
+		return err
+	}
+	s.granted.max_wr = attr.max_wr
+	return nil
+}
+
 func (s *srq) Close() error {
 	if err := s.device.released(C.sw_destroy_srq(s.raw)); err != nil {
 		return err

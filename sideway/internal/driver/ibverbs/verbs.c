@@ -226,10 +226,12 @@ int sw_dealloc_pd(struct sw_ibv_pd *pd)
 	return STATUS(sw_verbs.ibv_dealloc_pd(pd));
 }
 
-struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, unsigned access)
+struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, uint64_t iova, unsigned access)
 {
 	if (sw_verbs.ibv_reg_mr_iova2)
-		return sw_verbs.ibv_reg_mr_iova2(pd, (void *)addr, length, addr, access);
+		return sw_verbs.ibv_reg_mr_iova2(pd, (void *)addr, length, iova, access);
+	if (iova != addr)
+		return unsupported();
 	/* Optional flags, such as relaxed ordering, are hints: whoever does not know one drops it. */
 	return sw_verbs.ibv_reg_mr(pd, (void *)addr, length, access & ~SW_IBV_ACCESS_OPTIONAL_RANGE);
 }
@@ -368,6 +370,14 @@ int sw_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask)
 	struct sw_ibv_qp_init_attr created = { 0 };
 
 	return STATUS(sw_verbs.ibv_query_qp(qp, attr, mask, &created));
+}
+
+/* The result is the library's, and no errno. A library without the call promises no order. */
+int sw_query_data_in_order(struct sw_ibv_qp *qp, uint32_t opcode, uint32_t flags)
+{
+	if (!sw_verbs.ibv_query_qp_data_in_order)
+		return 0;
+	return sw_verbs.ibv_query_qp_data_in_order(qp, opcode, flags);
 }
 
 int sw_destroy_qp(struct sw_ibv_qp *qp)

@@ -71,7 +71,7 @@ struct sw_thread_domain {
 struct sw_thread_domain sw_alloc_thread_domain(struct sw_ibv_pd *pd);
 void sw_dealloc_thread_domain(struct sw_thread_domain domain);
 
-struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, unsigned access);
+struct sw_ibv_mr *sw_reg_mr(struct sw_ibv_pd *pd, uintptr_t addr, size_t length, uint64_t iova, unsigned access);
 struct sw_ibv_mr *sw_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_t length, uint64_t iova,
 				   int fd, unsigned access);
 int sw_move_mr(struct sw_ibv_mr *mr, struct sw_ibv_pd *pd, uintptr_t addr, size_t length);
@@ -93,6 +93,7 @@ struct sw_ibv_qp_ex *sw_create_qp_ex(struct sw_ibv_qp_init_attr_ex *attr, _Bool 
 int sw_modify_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
 void sw_ring_rxe_doorbell(struct sw_ibv_qp *qp);
 int sw_query_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask);
+int sw_query_data_in_order(struct sw_ibv_qp *qp, uint32_t opcode, uint32_t flags);
 int sw_destroy_qp(struct sw_ibv_qp *qp);
 int sw_attach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid);
 int sw_detach_mcast(struct sw_ibv_qp *qp, const union sw_ibv_gid *group, uint16_t lid);

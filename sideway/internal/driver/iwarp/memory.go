@@ -92,9 +92,9 @@ func (p *pd) newReadKey(sge driver.SGE) (*readKey, error) {
 	if region == nil {
 		return nil, nil
 	}
-	start := region.config.Addr
 	inner, err := p.PD.RegisterMR(driver.MRConfig{
-		Addr:   unsafe.Add(start, sge.Addr-uint64(uintptr(start))),
+		Addr:   unsafe.Add(region.config.Addr, sge.Addr-region.config.Start()),
+		IOVA:   new(sge.Addr),
 		Len:    int(sge.Len),
 		Access: qpstate.LocalWrite | qpstate.RemoteWrite | region.config.Access&qpstate.OnDemand,
 	})

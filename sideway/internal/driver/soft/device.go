@@ -223,6 +223,7 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	}
 	// The cgo core deals with these, so nothing above a driver meets them.
 	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll, attrs.Quirks.ReusesKeys = false, false, false
+	attrs.Features.ChosenAddress = !attrs.Quirks.IgnoresIOVA
 	if d.nic.wrongWindowsFlag {
 		attrs.Features.MemoryWindows = !d.nic.features.MemoryWindows
 	}

@@ -30,3 +30,6 @@ func applyAtomic(target *uint64, p *packet) (old uint64) {
 // frameSent and frameReceived matter only to the race detector.
 func frameSent()     {}
 func frameReceived() {}
+
+// storeAtomically executes a peer's atomic write.
+func storeAtomically(target *uint64, value uint64) { atomic.StoreUint64(target, value) }

@@ -63,3 +63,13 @@ var otherProcesses byte
 
 func frameSent()     { runtime.RaceReleaseMerge(unsafe.Pointer(&otherProcesses)) }
 func frameReceived() { runtime.RaceAcquire(unsafe.Pointer(&otherProcesses)) }
+
+// storeAtomically executes a peer's atomic write, unseen by the race detector.
+//
+//go:norace
+func storeAtomically(target *uint64, value uint64) {
+	atomics.Lock()
+	defer atomics.Unlock()
+	orderStores()
+	*target = value
+}

@@ -32,6 +32,7 @@ const (
 	CallResizeCQ        Call = "ResizeCQ"
 	CallCreateSRQ       Call = "CreateSRQ"
 	CallQuerySRQ        Call = "QuerySRQ"
+	CallResizeSRQ       Call = "ResizeSRQ"
 	CallSetSRQLimit     Call = "SetSRQLimit"
 	CallCreateQP        Call = "CreateQP"
 	CallModifyQP        Call = "ModifyQP"

@@ -2,6 +2,7 @@ package soft
 
 import (
 	"math/rand/v2"
+	"os"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -79,6 +80,10 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	case config.Len <= 0, uint64(config.Len) > d.limits.MaxMRSize, access&^regionRights != 0,
 		access&writeRights != 0 && !access.Has(qpstate.LocalWrite):
 		return nil, syscall.EINVAL
+	case access&flushRights != 0 && !d.features.FlushAccess,
+		access.Has(qpstate.FlushPersistent), // no memory here is persistent
+		(config.Start()-uint64(uintptr(config.Addr)))%uint64(os.Getpagesize()) != 0:
+		return nil, syscall.EINVAL
 	case config.Addr == nil, uintptr(config.Len) > -uintptr(config.Addr):
 		return nil, syscall.EFAULT
 	}
@@ -86,7 +91,10 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	if !usable(memory, access.Has(qpstate.LocalWrite)) {
 		return nil, syscall.EFAULT
 	}
-	r := &region{object: p.object, pd: p, extent: extent{memory, uint64(uintptr(config.Addr)), access}}
+	if config.Start() != uint64(uintptr(config.Addr)) {
+		p.hasChosenAddresses.Store(true)
+	}
+	r := &region{object: p.object, pd: p, extent: extent{memory, config.Start(), access}}
 	if !d.mrs.acquireFor(d.limits.MaxMR, func() bool {
 		return regions.add(&regionIndices, r, func(index uint32) { r.key = newKey(index) })
 	}) {
@@ -216,6 +224,16 @@ func (s *scatter) valid(p *pd, need qpstate.Access) bool {
 		}
 	}
 	return true
+}
+
+// toRegionAddresses changes the CPU's addresses, which inline data has, into those of the buffers' regions.
+func (s *scatter) toRegionAddresses(p *pd) {
+	for i := range s.count {
+		sge := s.at(i)
+		if r := p.region(sge.LKey); r != nil {
+			sge.Addr += r.base - uint64(uintptr(unsafe.Pointer(&r.memory[0])))
+		}
+	}
 }
 
 // fill copies data into the buffers from offset on, and reports whether it could.

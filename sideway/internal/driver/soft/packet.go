@@ -64,8 +64,11 @@ type packet struct {
 	data []byte
 }
 
-// isReadOrAtomic reports whether an operation brings data back.
-func isReadOrAtomic(op driver.SendOp) bool { return op == driver.OpRead || isAtomic(op) }
+// isReadOrAtomic reports whether an operation is answered with data, and so counts against the
+// read depth. That includes an atomic write and a flush, whose answer is empty.
+func isReadOrAtomic(op driver.SendOp) bool {
+	return op == driver.OpRead || isAtomic(op) || isPlacement(op)
+}
 
 func isAtomic(op driver.SendOp) bool { return op == driver.OpCompareSwap || op == driver.OpFetchAdd }
 
@@ -79,7 +82,7 @@ func hasImm(op driver.SendOp) bool { return op == driver.OpSendImm || op == driv
 func supports(t qpstate.Transport, op driver.SendOp) bool {
 	switch t {
 	case qpstate.RC:
-		return op <= driver.OpSendInvalidate
+		return op <= driver.OpSendInvalidate || isPlacement(op)
 	case qpstate.UC:
 		return op <= driver.OpSendImm || isLocal(op)
 	case qpstate.UD:
@@ -122,6 +125,8 @@ func (p *packet) wellFormed() bool {
 		return false
 	case isAtomic(p.op):
 		return p.total == atomicSize && p.offset|p.size|carried == 0
+	case isPlacement(p.op):
+		return p.total|carried == 0
 	case p.op == driver.OpRead:
 		return carried == 0
 	}

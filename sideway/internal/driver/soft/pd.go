@@ -1,6 +1,7 @@
 package soft
 
 import (
+	"sync/atomic"
 	"syscall"
 
 	"github.com/rdma/rdma/ah"
@@ -11,6 +12,8 @@ type pd struct {
 	object
 	node   *node
 	strict *strictMode
+
+	hasChosenAddresses atomic.Bool // a region has been registered at another address than that of its memory
 }
 
 func (c *context) AllocPD() (driver.PD, error) {
@@ -21,7 +24,7 @@ func (c *context) AllocPD() (driver.PD, error) {
 	if !d.pds.acquire(d.limits.MaxPD) {
 		return nil, syscall.ENOMEM
 	}
-	return &pd{c.object, c.node, c.strict}, nil
+	return &pd{object: c.object, node: c.node, strict: c.strict}, nil
 }
 
 func (p *pd) Close() error {

@@ -99,6 +99,7 @@ func (q *qp) prepare(w *sendWQE) bool {
 		isAtomic(w.Op) && (w.total != atomicSize || !q.dev.features.Atomics),
 		w.Op == driver.OpRead && w.count > q.dev.limits.MaxReadSGE,
 		isLocal(w.Op) && w.count != 0,
+		isPlacement(w.Op) && (w.count != 0 || !q.dev.postsPlacement(w.Op)),
 		nic.iwarp && (hasImm(w.Op) || isLocal(w.Op)),
 		w.Op == driver.OpBind && nic.maxBind > 0 && w.Bind.Len > nic.maxBind,
 		nic.onlySignaled && w.Flags&^driver.Inline != driver.Signaled:
@@ -113,6 +114,9 @@ func (q *qp) prepare(w *sendWQE) bool {
 		}
 		if w.inline == nil {
 			w.inline = make([]byte, q.capacity.MaxInlineData)
+		}
+		if q.pd.hasChosenAddresses.Load() {
+			w.toRegionAddresses(q.pd)
 		}
 		if !w.gather(q.pd, w.inline[:w.total]) {
 			return false

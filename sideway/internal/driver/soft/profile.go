@@ -100,8 +100,10 @@ var (
 	allTransports = []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD}
 
 	plainNIC = &nic{
-		limits:     defaultLimits,
-		features:   driver.Features{Atomics: true, MemoryWindows: true},
+		limits: defaultLimits,
+		features: driver.Features{
+			Atomics: true, MemoryWindows: true, AtomicWrite: true, Flush: true, FlushAccess: true, SRQResize: true,
+		},
 		maxInline:  defaultInline,
 		transports: allTransports,
 		postInErr:  flushedInErr,

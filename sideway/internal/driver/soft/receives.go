@@ -127,6 +127,20 @@ func (s *srq) SetLimit(limit int) error {
 	return nil
 }
 
+func (s *srq) Resize(maxWR int) error {
+	if err := s.dev.beginCall(CallResizeSRQ); err != nil {
+		return err
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	least := max(1, s.limit, int(s.posted.slots.used.Load()))
+	if !s.dev.features.SRQResize || !within(maxWR, least, s.dev.limits.MaxSRQWR) {
+		return syscall.EINVAL
+	}
+	s.posted.maxWR = maxWR
+	return nil
+}
+
 func (s *srq) take(w *recvWQE) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -269,6 +269,8 @@ var completionOps = [...]driver.CompletionOp{
 	driver.OpLocalInvalidate: driver.DoneLocalInvalidate,
 	driver.OpBind:            driver.DoneBind,
 	driver.OpSendInvalidate:  driver.DoneSend,
+	driver.OpFlush:           driver.DoneFlush,
+	driver.OpAtomicWrite:     driver.DoneAtomicWrite,
 }
 
 // completeSend removes the oldest request, and reports false if its CQ overran.
@@ -397,7 +399,7 @@ func (q *qp) fillHeader(w *sendWQE) *packet {
 		}
 		sq.route, p.route = w.to.route, &sq.route
 		sq.route.pkey = q.route.pkey
-	case isAtomic(w.Op):
+	case isAtomic(w.Op), isPlacement(w.Op):
 		p.addr, p.key, p.operand, p.swap = w.Atomic()
 	default:
 		p.addr, p.key = w.Remote()

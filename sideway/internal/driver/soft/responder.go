@@ -260,6 +260,9 @@ func remoteRight(op driver.SendOp) qpstate.Access {
 
 // execute carries out a packet of a connection.
 func (q *qp) execute(p *packet, deferred *deferredWork) reply {
+	if isPlacement(p.op) {
+		return q.executePlacement(p, deferred)
+	}
 	need := remoteRight(p.op)
 	if !q.attr.Access.Has(need) || p.isReadOrAtomic() && q.attr.MaxDestReadAtomic == 0 || isAtomic(p.op) && !q.dev.features.Atomics {
 		return q.refuse(p, invalidRequest, deferred)

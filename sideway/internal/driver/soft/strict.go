@@ -240,6 +240,7 @@ var requestKinds = [len(completionOps)]string{
 	driver.OpWrite: "write", driver.OpWriteImm: "write", driver.OpRead: "read",
 	driver.OpSend: "send", driver.OpSendImm: "send", driver.OpSendInvalidate: "send",
 	driver.OpCompareSwap: "atomic", driver.OpFetchAdd: "atomic",
+	driver.OpAtomicWrite: "atomic write", driver.OpFlush: "flush",
 }
 
 // trackSends records the newest requests of the send queue.
