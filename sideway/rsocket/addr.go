@@ -13,7 +13,7 @@ const Prefix = "RDMA@"
 const network = "rdma"
 
 // Addr is the address of a listener or of an end of a connection. Its String is "host:port".
-// RDMA's ports are apart from those of TCP.
+// RDMA's ports are separate from those of TCP, except on iWARP.
 type Addr struct{ netip.AddrPort }
 
 // Network returns "rdma".

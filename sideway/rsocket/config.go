@@ -50,7 +50,7 @@ type Config struct {
 	TOS uint8
 	// Polling is how long a call that must wait polls before it parks, PollBriefly by default.
 	Polling Polling
-	// Logger gets what has no caller to tell: failed handshakes, port and address events, and why
+	// Logger gets the events that no call reports: failed handshakes, port and address events, and why
 	// a connection ended. If nil, nothing is logged.
 	Logger *slog.Logger
 
@@ -69,7 +69,7 @@ type Polling = engine.Polling
 
 // The choices of Polling.
 const (
-	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where that is in vain.
+	// PollBriefly polls until nothing has come for 100 µs, and seldom on a connection where polling finds nothing.
 	PollBriefly = engine.PollBriefly
 	// PollNever parks at once. It uses the least CPU, and each wait costs an interrupt.
 	PollNever = engine.PollNever
@@ -77,7 +77,7 @@ const (
 	PollAlways = engine.PollAlways
 )
 
-// complete checks c and fills in its defaults, but for the buffers', which depend on the port.
+// complete checks c and fills in its defaults, except those of the buffers, which depend on the port.
 func (c Config) complete() (Config, error) {
 	shared, err := c.engine().Complete()
 	c.Linger, c.Logger = shared.Linger, shared.Logger

@@ -52,13 +52,14 @@ func TestMessageCountsWrapAround(t *testing.T) {
 	cfg := calm
 	cfg.NoDelay = true
 	p := newFaultyPair(t, cfg, sidewaytest.Shape{})
+	const burst = 10 // fewer than the send queue holds on any transport
 	data := noise(scaled(70000, 1000))
 	got := make([]byte, len(data))
-	for i := 0; i < len(data); i += 100 {
-		for j := range 100 {
+	for i := 0; i < len(data); i += burst {
+		for j := range burst {
 			must(p.client.Write(data[i+j:][:1]))
 		}
-		must(io.ReadFull(p.server, got[i:][:100]))
+		must(io.ReadFull(p.server, got[i:][:burst]))
 	}
 	requireSame(t, data, got)
 	require.GreaterOrEqual(t, p.near.Calls(sidewaytest.PostSend), len(data)*19/20)
@@ -139,7 +140,7 @@ func TestTryReadNeverBlocks(t *testing.T) {
 }
 
 func TestSmallWritesAreMergedWhileOthersAreInFlight(t *testing.T) {
-	const writes = 50
+	const writes = 20
 	for noDelay, wantPosts := range map[bool]int{false: 2, true: writes} {
 		p := newFaultyPair(t, calm, sidewaytest.Shape{})
 		require.NoError(t, p.client.SetNoDelay(noDelay))

@@ -47,22 +47,23 @@ func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, 
 		return nil, setupError(ctx, "dial", err)
 	}
 	hostPort, _ := CutPrefix(address)
-	_, err = engine.Dial(ctx, c.engine(), hostPort, func(l *engine.Conn) (err error) {
-		if addr := l.RemoteAddr().Addr(); !inFamily(addr) {
+	_, err = engine.Dial(ctx, c.engine(), hostPort, func(transport *engine.Conn) (err error) {
+		addr := transport.RemoteAddr().Addr()
+		if !inFamily(addr) {
 			return &net.AddrError{Err: "not of the network " + network, Addr: addr.String()}
 		}
-		conn, err = newConn(ctx, l, c)
+		conn, err = newConn(ctx, transport, c)
 		if err != nil {
 			return err
 		}
-		if err := l.Connect(ctx, conn.hello()); err != nil {
+		if err := transport.Connect(ctx, conn.hello()); err != nil {
 			return err
 		}
-		peer, err := parseHello(l.Peer().PrivateData)
+		peer, err := parseHello(transport.Peer().PrivateData)
 		if err != nil {
 			return err
 		}
-		return conn.start(peer)
+		return conn.start(peer, dialer)
 	})
 	if err != nil {
 		return nil, setupError(ctx, "dial", err)
@@ -70,6 +71,7 @@ func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, 
 	return conn, nil
 }
 
+// families has the known networks, each with a test for its addresses.
 var families = map[string]func(netip.Addr) bool{
 	"rdma": netip.Addr.IsValid, "rdma4": netip.Addr.Is4, "rdma6": netip.Addr.Is6,
 	"tcp": netip.Addr.IsValid, "tcp4": netip.Addr.Is4, "tcp6": netip.Addr.Is6,
@@ -79,18 +81,18 @@ var families = map[string]func(netip.Addr) bool{
 func Probe(ctx context.Context, address string) error { return Config{}.Probe(ctx, address) }
 
 // Probe returns nil if a listener answers at a "host:port", and otherwise the error of a Dial.
-// Its request is one that listeners turn down, so their Accept never sees it.
+// Its request has no hello, so listeners reject it, and their Accept never sees it.
 func (c Config) Probe(ctx context.Context, address string) error {
 	hostPort, _ := CutPrefix(address)
-	l, err := engine.Dial(ctx, c.engine(), hostPort, func(l *engine.Conn) error {
-		if _, err := l.Open(ctx, engine.Queues{Sends: 1, Recvs: 1}); err != nil {
+	transport, err := engine.Dial(ctx, c.engine(), hostPort, func(transport *engine.Conn) error {
+		if _, err := transport.Open(ctx, engine.Queues{Sends: 1, Recvs: 1}); err != nil {
 			return err
 		}
-		return l.Connect(ctx, nil)
+		return transport.Connect(ctx, nil)
 	})
 	switch {
 	case err == nil: // a program that takes any request
-		err = l.Close()
+		err = transport.Close()
 	case rejectedByProgram(err):
 		err = nil
 	}
@@ -108,7 +110,8 @@ func setupError(ctx context.Context, op string, err error) error {
 		return nil
 	}
 	e := &net.OpError{Op: op, Net: network, Err: err}
-	if step, ok := errors.AsType[*cm.Error](err); ok {
+	step, fromCM := errors.AsType[*cm.Error](err)
+	if fromCM {
 		e.Err = step.Err
 		if step.Addr.IsValid() {
 			e.Addr = Addr{step.Addr}
@@ -125,7 +128,7 @@ func setupError(ctx context.Context, op string, err error) error {
 	return e
 }
 
-// timeoutError is for net.OpError, whose Timeout does not unwrap.
+// timeoutError makes net.OpError.Timeout true, since that looks only at the error directly inside.
 type timeoutError struct{ error }
 
 func (timeoutError) Timeout() bool   { return true }

@@ -25,7 +25,7 @@ const (
 // may not have a DualListener. The zero value works. Its methods may be called concurrently, and it
 // must not be copied or changed after the first.
 type DualDialer struct {
-	// Config describes the RDMA connections. Its Resolver applies to TCP too, and its Logger hears of each fallback.
+	// Config describes the RDMA connections. Its Resolver applies to TCP too, and each fallback is logged to its Logger.
 	Config Config
 	// FallbackDelay is how long RDMA may take to connect, 500 ms by default. It never gets more
 	// than half of the time that the context leaves.
@@ -93,7 +93,7 @@ func (d *DualDialer) DialContext(ctx context.Context, network, address string) (
 	return &FallbackConn{conn.(*net.TCPConn), reason}, nil
 }
 
-// bothFailed gives net.OpError the Timeout of the TCP dial.
+// bothFailed is the error of a dial that has failed both ways. It is a timeout if TCP's error is.
 type bothFailed struct{ tcp, rdma error }
 
 func (e bothFailed) Error() string   { return fmt.Sprintf("%v, after %v", e.tcp, e.rdma) }

@@ -66,7 +66,7 @@ func (c Config) ListenDual(ctx context.Context, address string) (*DualListener, 
 	if l.rdma != nil {
 		l.running.Go(l.serveRDMA)
 	} else {
-		l.loseRDMA(l.rdmaErr)
+		l.serveOnlyTCP(l.rdmaErr)
 	}
 	return l, nil
 }
@@ -76,6 +76,7 @@ func wantsAnyPort(hostPort string) bool {
 	return port == "" || port == "0"
 }
 
+// bind takes the port in RDMA, if it can, and then in TCP.
 func (l *DualListener) bind(ctx context.Context, hostPort string) (err error) {
 	l.rdma, l.rdmaErr = l.cfg.Listen(ctx, hostPort)
 	if errors.Is(l.rdmaErr, syscall.EADDRINUSE) {
@@ -95,7 +96,8 @@ func (l *DualListener) bind(ctx context.Context, hostPort string) (err error) {
 		return err
 	}
 	// If the port is free now, it was the RDMA listener that held it.
-	l.rdma, l.rdmaErr = nil, ErrPortNotShared
+	l.rdma = nil
+	l.rdmaErr = ErrPortNotShared
 	l.tcp, err = listenTCP(ctx, "tcp", hostPort)
 	return err
 }
@@ -123,18 +125,21 @@ func (l *DualListener) serveRDMA() {
 		case l.life.Err() != nil:
 			return
 		case l.rdma.acceptor.Err() != nil:
-			l.loseRDMA(err)
+			l.serveOnlyTCP(err)
 			return
-		default: // one dialer was refused, which is logged and counted, and it can fall back to TCP
+		default:
+			// One dialer was refused. That is logged and counted, and the dialer can fall back to TCP.
 		}
 	}
 }
 
+// handOver passes a result to Accept, or closes the connection if the listener is closed first.
 func (l *DualListener) handOver(conn net.Conn, err error) {
 	select {
 	case l.accepted <- acceptResult{conn, err}:
 	case <-l.life.Done():
-		if stream, ok := conn.(*Conn); ok {
+		stream, isRDMA := conn.(*Conn)
+		if isRDMA {
 			stream.discard()
 		} else if err == nil {
 			_ = conn.Close() // it was never the caller's
@@ -142,7 +147,7 @@ func (l *DualListener) handOver(conn net.Conn, err error) {
 	}
 }
 
-func (l *DualListener) loseRDMA(why error) {
+func (l *DualListener) serveOnlyTCP(why error) {
 	l.mu.Lock()
 	l.rdmaErr = why
 	l.mu.Unlock()

@@ -29,6 +29,10 @@ const (
 	foreignCredits = 16
 	slotsAt        = 4096 // in a foreigner's memory, after its buffer
 	scratchAt      = 5000
+	foreignRecvs   = 64
+	// On iWARP, these are the buffers of its sends and of its receives.
+	sendWordAt  = 7600
+	recvWordsAt = 7700
 )
 
 // foreigner is a peer that is driven message by message.
@@ -38,6 +42,7 @@ type foreigner struct {
 	qp             *sideway.QP
 	sendCQ, recvCQ *sideway.CQ
 	mr             *sideway.MR
+	posted         int // receives
 	// What the other end has announced.
 	credits       uint32
 	slots, buffer sideway.RemoteBuffer
@@ -46,7 +51,7 @@ type foreigner struct {
 func newForeigner(t *testing.T, id *cm.ID) *foreigner {
 	pd, cqs := must(id.PD()), id.Device().CQBuilder()
 	f := &foreigner{t: t, id: id, sendCQ: must(cqs.Build()), recvCQ: must(cqs.Build()), mr: must(pd.AllocMR(8192, sideway.RemoteWrite))}
-	f.qp = must(pd.QPBuilder().SendCQ(f.sendCQ).RecvCQ(f.recvCQ).MaxSendWR(16).MaxRecvWR(64).Build())
+	f.qp = must(pd.QPBuilder().SendCQ(f.sendCQ).RecvCQ(f.recvCQ).MaxSendWR(16).MaxRecvWR(foreignRecvs).Build())
 	t.Cleanup(func() { check(errors.Join(f.qp.Close(), f.sendCQ.Close(), f.recvCQ.Close(), id.Close())) })
 	return f
 }
@@ -70,11 +75,9 @@ func dialForeign(t *testing.T, l *rsocket.Listener, change func(hello []byte)) (
 	id := must(cm.Config{}.Resolve(t.Context(), l.Addr().String()))
 	f := newForeigner(t, id)
 	check(id.AttachQP(f.qp))
-	recvs := f.qp.RecvBatch()
-	for range 64 {
-		recvs.Recv(0, sideway.Buffer{})
+	for range foreignRecvs {
+		f.postRecv()
 	}
-	check(recvs.Post())
 	hello := f.hello()
 	change(hello)
 	if err := id.Connect(enginetest.Context(t), cm.Params{}.PrivateData(hello)); err != nil {
@@ -90,10 +93,33 @@ func foreignPair(t *testing.T, l *rsocket.Listener) (*foreigner, *rsocket.Conn) 
 	return must(dialForeign(t, l, func([]byte) {})), accept(t, l)
 }
 
+func (f *foreigner) onIWARP() bool { return f.id.Device().Transport() == sideway.TransportIWARP }
+
+func (f *foreigner) postRecv() {
+	at := recvWordsAt + 4*(f.posted%foreignRecvs)
+	f.posted++
+	var word sideway.Buffer
+	if f.onIWARP() {
+		word = f.mr.Range(at, 4)
+	}
+	recvs := f.qp.RecvBatch()
+	recvs.Recv(uint64(at), word)
+	check(recvs.Post())
+}
+
 // write may fail, if the other end hangs up at once.
 func (f *foreigner) write(imm uint32, data []byte, to sideway.RemoteBuffer) {
 	b := f.qp.Batch()
-	b.Write(0, f.mr.Range(scratchAt, copy(f.mr.Bytes()[scratchAt:], data)), to).Imm(imm)
+	from := f.mr.Range(scratchAt, copy(f.mr.Bytes()[scratchAt:], data))
+	if f.onIWARP() {
+		if len(data) > 0 {
+			b.Write(0, from, to).Unsignaled()
+		}
+		binary.BigEndian.PutUint32(f.mr.Bytes()[sendWordAt:], imm) // in the order that its hello claims
+		b.Send(0, f.mr.Range(sendWordAt, 4))
+	} else {
+		b.Write(0, from, to).Imm(imm)
+	}
 	check(b.Post())
 	sidewaytest.Next(f.t, f.sendCQ)
 }
@@ -107,6 +133,9 @@ func (f *foreigner) offer(slot int, addr uint64, length uint32) {
 func (f *foreigner) next() uint32 {
 	done := sidewaytest.Next(f.t, f.recvCQ)
 	require.NoError(f.t, done.Err())
+	if f.onIWARP() {
+		return binary.NativeEndian.Uint32(f.mr.Bytes()[done.ID:])
+	}
 	imm, _ := done.Imm()
 	return imm
 }
@@ -183,6 +212,7 @@ func TestLengthOfAWriteIsNotNeeded(t *testing.T) {
 
 // A C peer replaces its used receives only inside its own calls, so it can run out of them.
 func TestPeerThatHasNoReceiveLeftIsNotDead(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	cfg := calm
 	cfg.NoDelay = true
 	l := listen(t, cfg)
@@ -197,10 +227,8 @@ func TestPeerThatHasNoReceiveLeftIsNotDead(t *testing.T) {
 	time.Sleep(2 * (brisk.Idle + time.Duration(brisk.Count)*brisk.Interval))
 
 	f.next() // the second half
-	recvs := f.qp.RecvBatch()
 	for got := uint32(0); got < writes; {
-		recvs.Recv(0, sideway.Buffer{})
-		require.NoError(t, recvs.Post())
+		f.postRecv()
 		got += f.next()
 	}
 	require.Equal(t, data, f.mr.Bytes()[:writes])
@@ -263,9 +291,9 @@ func TestWrongMessageEndsThatConnectionOnly(t *testing.T) {
 		"not yet full":             func(f *foreigner) { f.offer(1, 4096, 16); f.offer(0, 4096, 16) },
 		"unknown message 0xa0":     func(f *foreigner) { f.say(5 << 29) },
 		"unknown message 0xe0":     func(f *foreigner) { f.say(opControl | 9) },
-		"no write": func(f *foreigner) {
+		"a message that is no": func(f *foreigner) {
 			b := f.qp.Batch()
-			b.Send(0, sideway.Buffer{}).Imm(shutdown)
+			b.Send(0, sideway.Buffer{})
 			check(b.Post())
 		},
 	} {
@@ -314,7 +342,11 @@ func TestKeyOfOneConnectionIsUselessOnAnother(t *testing.T) {
 		add(b)
 		check(b.Post())
 		done := sidewaytest.Next(t, f.sendCQ)
-		require.Error(t, done.Err())
+		if f.onIWARP() { // where a write completes before the peer has refused it
+			<-f.id.Done()
+		} else {
+			require.Error(t, done.Err())
+		}
 	}
 	require.Equal(t, "mine", string(readN(t, conn, 4)))
 }

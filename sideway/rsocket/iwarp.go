@@ -1,85 +1,128 @@
 package rsocket
 
-// iWARP has no write with immediate data. There, as in C rsockets, a message is a write, if it has
-// data, and then a send of the four bytes that the immediate data would have been. They are in
-// the sender's byte order.
+// iWARP changes the protocol in four ways.
 //
-// Also, a send may complete there while its bytes still wait in TCP. Close must know that they have
-// arrived, so an empty read follows each message but a credit, and its completion stands for the
-// message's. The peer's device answers it. A C peer that dials allows no reads, and goes without.
+//  1. It has no write with immediate data. So, as in C rsockets, a message is an RDMA write, if it
+//     has data, and then a send of the word that would have been the immediate data. The word is
+//     in the sender's byte order.
+//  2. A send completes when the local TCP has it, which says nothing about its arrival. So an empty
+//     read follows each message but a credit, and the read's completion stands for the message's.
+//     That is not safe with a C peer. There, Close waits until the peer has disconnected.
+//  3. The side that accepts must not send first. Package cm sees to that if the dialer uses it too.
+//     Otherwise we post nothing until the dialer's first message, which C sends in its first call.
+//  4. A send that finds no receive ends the connection, so more credits are left unused.
 
 import (
 	"encoding/binary"
+	"errors"
+	"syscall"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/engine"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
 const wordSize = 4
 
-// words are the buffers of those sends and receives. Both complete in order, so each uses a ring.
-type words struct {
-	sends, receives wordRing
-	arrivals        wordRing // the buffers of receives again, as they complete
-	confirms        bool     // the peer allows reads
-	peerOrder       binary.ByteOrder
+// iwarpState is what a connection has only on iWARP. It needs the connection's lock.
+type iwarpState struct {
+	sendWords wordRing
+	// recvWords has the buffers of the receives as they are posted, and arrivedWords the same
+	// buffers as they complete.
+	recvWords, arrivedWords wordRing
+	peerOrder               binary.ByteOrder
+
+	confirmsByRead bool
+	maxPosted      int // what Conn.maxPosted is once we may send
+	peerBuffer     uint64
+	endSent        bool // TCP has the whole stream, and the message that ends it
 }
 
+// wordRing gives out the words of a buffer in turn. Work requests complete in order, so a word is
+// free again by its next turn.
 type wordRing struct {
-	all  sideway.Buffer
-	next int
+	words sideway.Buffer
+	next  int
 }
 
 func (r *wordRing) take() sideway.Buffer {
-	word := r.all.MR().Range(r.all.Offset()+r.next, wordSize)
-	r.next = (r.next + wordSize) % r.all.Len()
+	word := r.words.MR().Range(r.words.Offset()+r.next, wordSize)
+	r.next = (r.next + wordSize) % r.words.Len()
 	return word
 }
 
-func newWords(l *engine.Conn, sends, receives int) (*words, error) {
-	mr, err := register(l, (sends+receives)*wordSize, sideway.LocalWrite)
-	if err != nil {
-		return nil, err
+func newIWARPState(sendWords, recvWords sideway.Buffer) *iwarpState {
+	return &iwarpState{
+		sendWords:    wordRing{words: sendWords},
+		recvWords:    wordRing{words: recvWords},
+		arrivedWords: wordRing{words: recvWords},
 	}
-	in := wordRing{all: mr.Range(sends*wordSize, receives*wordSize)}
-	return &words{sends: wordRing{all: mr.Range(0, sends*wordSize)}, receives: in, arrivals: in}, nil
 }
 
-func (w *words) nextReceive() sideway.Buffer { return w.receives.take() }
-
-// take returns the message that a receive has brought.
-func (w *words) take(d *sideway.Completion) (message, error) {
-	word := w.arrivals.take()
-	if d.Opcode() != sideway.OpRecv || d.Len() != wordSize {
-		return 0, violation("it sent a message that is no send of %d bytes, as iWARP needs", wordSize)
-	}
-	return message(w.peerOrder.Uint32(word.Bytes())), nil
-}
-
-// meetOnIWARP sets how many messages may be in flight, now that each is several requests.
-func (c *Conn) meetOnIWARP(peer hello) {
-	reads := c.rc.Peer().ResponderResources
-	c.words.peerOrder, c.words.confirms = peer.order(), reads > 0
-	if reads > 0 {
-		c.depth = min(c.depth/3, reads)
+// startIWARP applies what the handshake has shown of the peer.
+func (c *Conn) startIWARP(peer hello, side role) {
+	s := c.iwarp
+	s.peerOrder = peer.order()
+	s.peerBuffer = slotCount * uint64(peer.buffer.Len())
+	s.confirmsByRead = bridge.CanProbe(c.transport.QP())
+	if s.confirmsByRead {
+		// A message is up to three work requests. One of the peer's read resources is left for the keepalive.
+		s.maxPosted = min(c.maxPosted/3, max(c.transport.Peer().ResponderResources-1, 1))
 	} else {
-		c.depth /= 2
+		s.maxPosted = c.maxPosted / 2
 	}
+	if side == dialer || s.confirmsByRead {
+		c.maxPosted = s.maxPosted
+	} else {
+		c.maxPosted = 0 // until the dialer's first message
+	}
+	// The other half of the peer's receives is for our credit messages. Half is also the most that
+	// can be spared, since the peer grants more only after that many data messages.
+	c.out.spareCredits = peer.credits / 2
 }
 
-// addAsSend is add on iWARP.
-func (c *Conn) addAsSend(m message, buf sideway.Buffer, to sideway.RemoteBuffer) {
+// addIWARPMessage is addMessage on iWARP. Only the last work request of a message is signaled.
+func (c *Conn) addIWARPMessage(m message, buf sideway.Buffer, to sideway.RemoteBuffer) {
 	if buf.Len() > 0 {
-		c.sends.Write(uint64(m), buf, to).Unsignaled()
+		write := c.sends.Write(uint64(m), buf, to).Unsignaled()
+		if buf.Len() <= c.maxInline {
+			write.Inline()
+		}
 	}
-	word := c.words.sends.take()
+	word := c.iwarp.sendWords.take()
 	binary.NativeEndian.PutUint32(word.Bytes(), uint32(m))
-	r := c.sends.Send(uint64(m), word)
-	if c.inline >= wordSize {
-		r.Inline()
+	send := c.sends.Send(uint64(m), word)
+	if wordSize <= c.maxInline {
+		send.Inline()
 	}
-	if c.words.confirms && m.kind() != kindCredit {
-		r.Unsignaled()
+	if c.iwarp.confirmsByRead && m.kind() != kindCredit {
+		send.Unsignaled()
 		c.sends.Read(uint64(m), sideway.Buffer{}, sideway.RemoteBuffer{})
 	}
+}
+
+// takeIWARPMessage returns the message that a receive has brought.
+func (c *Conn) takeIWARPMessage(recv *sideway.Completion) (message, error) {
+	s := c.iwarp
+	c.maxPosted = s.maxPosted // the peer has sent, so we may
+	word := s.arrivedWords.take()
+	if recv.Opcode() != sideway.OpRecv || recv.Len() != wordSize {
+		return 0, violation("it sent a message that is no send of %d bytes, as iWARP needs", wordSize)
+	}
+	return message(s.peerOrder.Uint32(word.Bytes())), nil
+}
+
+// unconfirmed returns how many of the bytes that were sent may still be on their way, where their
+// completions do not tell. That is at most what the peer's buffer holds.
+//
+// A peer that closes, or disconnects after the end of our stream was sent, has either received
+// everything or would never have read it. So that counts as confirmation.
+func (c *Conn) unconfirmed() uint64 {
+	s := c.iwarp
+	if s == nil || s.confirmsByRead || c.out.uncredited == 0 || c.peerClosed {
+		return 0
+	}
+	if s.endSent && errors.Is(c.transport.Err(), syscall.ECONNRESET) {
+		return 0
+	}
+	return min(c.out.sent.Load(), s.peerBuffer)
 }

@@ -34,16 +34,17 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	if err != nil {
 		return nil, setupError(ctx, "listen", err)
 	}
-	acceptor := engine.NewAcceptor(requests, engine.Protocol[*Conn]{
-		Handshake: c.answer,
+	l := &Listener{requests: requests}
+	l.acceptor = engine.NewAcceptor(requests, engine.Protocol[*Conn]{
+		Handshake: c.handshake,
 		Discard:   (*Conn).discard,
 	})
-	acceptor.ServeInBackground()
-	return &Listener{requests: requests, acceptor: acceptor}, nil
+	l.acceptor.ServeInBackground()
+	return l, nil
 }
 
-// answer makes a connection of a request.
-func (c Config) answer(ctx context.Context, request *engine.Conn) (*Conn, error) {
+// handshake turns a request into a connection, or rejects it if its hello is wrong.
+func (c Config) handshake(ctx context.Context, request *engine.Conn) (*Conn, error) {
 	peer, err := parseHello(request.Peer().PrivateData)
 	if err != nil {
 		_ = request.Reject(nil) // fails only if the dialer has left
@@ -56,7 +57,7 @@ func (c Config) answer(ctx context.Context, request *engine.Conn) (*Conn, error)
 	if err := request.Accept(ctx, conn.hello()); err != nil {
 		return nil, err
 	}
-	return conn, conn.start(peer)
+	return conn, conn.start(peer, acceptor)
 }
 
 // Addr returns the listener's Addr.

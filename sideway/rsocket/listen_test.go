@@ -113,6 +113,9 @@ func TestFullBacklogRefuses(t *testing.T) {
 }
 
 func TestSilentDialersHoldUpNobody(t *testing.T) {
+	if onIWARP(t) {
+		t.Skip("iWARP's handshake has no confirmation that a dialer could hold back")
+	}
 	cfg := calm
 	cfg.Backlog = 2
 	l := listen(t, cfg)
@@ -165,7 +168,7 @@ func TestDialerThatSawNoErrorIsAccepted(t *testing.T) {
 				arrived.Add(1)
 			}
 			if err != nil {
-				t.Logf("%q and then %v", got, err) // a handshake that gives way may take the farewell with it
+				t.Logf("%q and then %v", got, err) // a handshake that gives way may take the peer's Close with it
 			}
 			_ = conn.Close() // the dialer's Close is what counts
 		}

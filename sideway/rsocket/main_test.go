@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -66,6 +67,8 @@ func scaled(soft, kernel int) int {
 	}
 	return kernel
 }
+
+func onIWARP(t testing.TB) bool { return sidewaytest.Open(t).Transport() == sideway.TransportIWARP }
 
 func withBuffers(read, write int) rsocket.Config {
 	cfg := calm

@@ -14,10 +14,10 @@ func (c *Conn) Read(p []byte) (int, error) { return c.read(p, true) }
 func (c *Conn) TryRead(p []byte) (int, error) { return c.read(p, false) }
 
 func (c *Conn) read(p []byte, block bool) (n int, err error) {
-	if err := c.reading.enter(block); err != nil {
+	if err := c.reading.acquire(block); err != nil {
 		return 0, c.opError("read", err)
 	}
-	defer c.reading.leave()
+	defer c.reading.release()
 	if len(p) == 0 {
 		return 0, nil
 	}
@@ -25,13 +25,14 @@ func (c *Conn) read(p []byte, block bool) (n int, err error) {
 	if err != nil {
 		return 0, c.opError("read", err)
 	}
-	for ; len(data) > 0; data = c.in.unread() {
+	for len(data) > 0 {
 		copied := copy(p[n:], data)
 		c.consume(data, copied)
 		n += copied
 		if n == len(p) {
 			break
 		}
+		data = c.in.unread()
 	}
 	return n, nil
 }
@@ -39,18 +40,19 @@ func (c *Conn) read(p []byte, block bool) (n int, err error) {
 // WriteTo writes the stream to w, straight from the receive buffer, until it ends. Other reads
 // wait meanwhile. An error of w's is returned as it is.
 func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
-	if err := c.reading.enter(true); err != nil {
+	if err := c.reading.acquire(true); err != nil {
 		return 0, c.opError("writeto", err)
 	}
-	defer c.reading.leave()
+	defer c.reading.release()
 	for {
 		data, err := c.awaitData(true)
 		if errors.Is(err, io.EOF) {
 			return total, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return total, c.opError("writeto", err)
 		}
-		// A sink of packets takes no more at once than io.Copy would give it.
+		// A writer that sends each call as one packet may take no more than io.Copy would give it.
 		size := min(len(data), pieceSize)
 		n, err := w.Write(data[:size:size])
 		if n < 0 || n > size {
@@ -69,18 +71,21 @@ func (c *Conn) WriteTo(w io.Writer) (total int64, err error) {
 
 // awaitData returns some bytes or an error.
 func (c *Conn) awaitData(block bool) ([]byte, error) {
-	if data := c.in.unread(); len(data) > 0 {
+	data := c.in.unread()
+	if len(data) > 0 {
 		return data, c.reading.err()
 	}
-	c.rc.Lock()
-	defer c.rc.Unlock()
+	c.transport.Lock()
+	defer c.transport.Unlock()
 	if block {
-		c.flush() // the answer may depend on it
-		c.rc.Wait((*readable)(c), nil)
+		c.flush() // the peer may be waiting for those bytes before it answers
+		c.transport.Wait((*readable)(c), nil)
 	} else {
-		c.rc.Poll()
+		c.transport.Poll()
 	}
-	switch data, err := c.in.unread(), c.reading.err(); {
+	data = c.in.unread()
+	err := c.reading.err()
+	switch {
 	case err != nil || len(data) > 0:
 		return data, err
 	case c.in.eof:
@@ -91,18 +96,19 @@ func (c *Conn) awaitData(block bool) ([]byte, error) {
 	return nil, ErrWouldBlock
 }
 
-// consume frees the first n bytes of what unread has given. The last of a half frees that for the peer.
+// consume frees the first n bytes of what unread has returned. If that empties a half of the ring,
+// the half is offered to the peer again.
 func (c *Conn) consume(data []byte, n int) {
 	c.in.consumed.Add(uint64(n))
 	if n == cap(data) {
-		c.rc.Lock()
-		c.transmit(false)
-		c.rc.Unlock()
+		c.transport.Lock()
+		c.transmit(whenDue)
+		c.transport.Unlock()
 	}
 }
 
-// readable is the condition that a read would not wait. An error waits for the last completion,
-// since the peer's disconnect can overtake its data and its farewell.
+// readable is the condition that a read would not wait. A broken connection counts only after its
+// last completion, since the peer's disconnect can overtake its data and its msgDisconnect.
 type readable Conn
 
 func (c *readable) Ready() bool {

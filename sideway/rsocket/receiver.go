@@ -5,76 +5,61 @@ import (
 	"sync/atomic"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
-// receiver is the state of the stream from the peer. Positions count bytes from its start:
-// consumed ≤ received ≤ offered ≤ consumed + len(ring).
+// receiver is the state of the stream from the peer. Its positions count bytes from the start of
+// the stream, and keep this order:
+//
+//	consumed ≤ received ≤ offered() ≤ consumed + len(ring)
+//
+// The fields that are not atomic need the connection's lock.
 type receiver struct {
 	ring []byte
-	mr   *sideway.MR // the ring, then our slots
+	mr   *sideway.MR
 
-	consumed atomic.Uint64 // moved by the reader, without the lock
-	received atomic.Uint64
-	halves   uint64 // offered so far
-	eof      bool
+	consumed      atomic.Uint64 // what the reader has taken; it advances this without the lock
+	received      atomic.Uint64 // what the peer's data messages have announced
+	halvesOffered uint64
+	eof           bool // the peer has ended its stream
 
-	slot       [slotSize]byte // a copy of ours, which the peer cannot change
+	slotCopy   [slotSize]byte // the slot that is being parsed, where the peer cannot change it
 	peerSlots  sideway.RemoteBuffer
-	credits    int    // data messages that the peer may send ahead
-	messages   uint16 // that it has sent
-	uncredited int    // of those, since the last grant
+	credits    int    // how many data messages the peer may send after a grant
+	messages   uint16 // the data messages received, modulo 2^16
+	uncredited int    // the data messages received since our last grant
 
-	words     *words // on iWARP, where receives have buffers
-	recvs     *sideway.RecvBatch
-	spent     int // receives to be posted again
-	batchSize int
+	usedReceives int // the receives that have to be posted again
+	repostBatch  int // how many of those are worth a post of their own
 }
 
-func (r *receiver) init(l *engine.Conn, size, depth int) (err error) {
-	size += size % slotCount
-	r.mr, err = register(l, alignSlots(size)+slotCount*slotSize, sideway.RemoteWrite)
-	if err != nil {
-		return err
-	}
-	r.ring, r.halves = r.mr.Bytes()[:size:size], 1
-	// What is not granted is for control messages, and for receives that wait to make a batch.
-	r.credits, r.batchSize = depth-depth/8, max(depth/16, 1)
-	r.recvs, r.spent = l.QP().RecvBatch(), depth
-	return r.repost(1)
+func (r *receiver) init(mr *sideway.MR, ringSize, receives int) {
+	r.mr = mr
+	r.ring = mr.Bytes()[:ringSize:ringSize]
+	r.halvesOffered = 1 // by the hello
+	// An eighth of the receives is not granted. It is for the peer's credit and control messages,
+	// and covers the used receives that wait to make a batch.
+	r.credits = receives - receives/8
+	r.repostBatch = max(receives/16, 1)
+	r.usedReceives = receives
 }
 
-func alignSlots(offset int) int { return (offset + slotSize - 1) / slotSize * slotSize }
+func alignToSlot(offset int) int { return (offset + slotSize - 1) / slotSize * slotSize }
 
-func (r *receiver) slotsAt() int { return alignSlots(len(r.ring)) }
+// slotsAt returns the offset of our slots in the MR.
+func (r *receiver) slotsAt() int { return alignToSlot(len(r.ring)) }
 
-// takeSlot empties a slot of ours if the peer has filled it. The write of a later message may be
-// landing just now. A device writes each aligned half whole, so the slot is filled once both are.
+// takeSlot copies and clears a slot of ours, if the peer has filled it. The write of a later
+// message may be landing just now. A device writes each aligned 8 bytes at once, so the slot is
+// filled when neither of its two words is zero.
 func (r *receiver) takeSlot(i int) (slot []byte, filled bool) {
-	place := r.mr.Bytes()[r.slotsAt()+i*slotSize:][:slotSize]
-	r.slot = [slotSize]byte(place)
-	slot = r.slot[:]
+	shared := r.mr.Bytes()[r.slotsAt()+i*slotSize:][:slotSize]
+	r.slotCopy = [slotSize]byte(shared)
+	slot = r.slotCopy[:]
 	if binary.NativeEndian.Uint64(slot[:8]) == 0 || binary.NativeEndian.Uint64(slot[8:]) == 0 {
 		return slot, false
 	}
-	clear(place)
+	clear(shared)
 	return slot, true
-}
-
-// repost posts the spent receives again, if there are at least so many. They need no buffer
-// for the data: the peer's writes bring their own place.
-func (r *receiver) repost(least int) error {
-	if r.spent < least {
-		return nil
-	}
-	for ; r.spent > 0; r.spent-- {
-		var buf sideway.Buffer
-		if r.words != nil {
-			buf = r.words.nextReceive()
-		}
-		r.recvs.Recv(recvID, buf)
-	}
-	return r.recvs.Post()
 }
 
 func (r *receiver) halfSize() uint64 { return uint64(len(r.ring) / slotCount) }
@@ -84,20 +69,22 @@ func (r *receiver) half(i int) sideway.RemoteBuffer {
 	return r.mr.Remote().Range(i*size, size)
 }
 
-func (r *receiver) offered() uint64 { return r.halves * r.halfSize() }
+// offered returns the position up to which the peer may write.
+func (r *receiver) offered() uint64 { return r.halvesOffered * r.halfSize() }
 
+// halfIsFree reports whether the reader has emptied a half that is not on offer.
 func (r *receiver) halfIsFree() bool { return r.offered() <= r.consumed.Load()+r.halfSize() }
 
-// offerHalf returns the half that is free, and the peer's slot for it.
+// offerHalf counts the free half as offered. It returns that half, and the peer's slot for the offer.
 func (r *receiver) offerHalf() (half int, slot sideway.RemoteBuffer) {
-	n := r.halves
-	r.halves++
-	place := n % uint64(r.peerSlots.Len()/slotSize)
-	return int(n % slotCount), r.peerSlots.Range(int(place)*slotSize, slotSize)
+	n := r.halvesOffered
+	r.halvesOffered++
+	index := n % uint64(r.peerSlots.Len()/slotSize)
+	return int(n % slotCount), r.peerSlots.Range(int(index)*slotSize, slotSize)
 }
 
-// arrived takes a data message.
-func (r *receiver) arrived(written int) error {
+// onData takes a data message, which says that the peer has written that many bytes.
+func (r *receiver) onData(written int) error {
 	room := r.offered() - r.received.Load()
 	switch {
 	case r.eof:
@@ -111,7 +98,8 @@ func (r *receiver) arrived(written int) error {
 	return nil
 }
 
-// unread returns the bytes that are next, up to the end of their half. It needs no lock.
+// unread returns the next bytes for the reader, from one half of the ring. The slice's capacity
+// reaches to the end of that half. It needs no lock.
 func (r *receiver) unread() []byte {
 	from := r.consumed.Load()
 	count := r.received.Load() - from

@@ -5,63 +5,77 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/internal/engine"
 )
 
 const (
 	// pieceSize is how much of a large write is copied before it is sent, so that the two overlap.
 	// It is also the size of io.Copy's buffer, which ReadFrom and WriteTo keep to.
 	pieceSize = 32 << 10
-	// maxMessage bounds one made of pieces that had to wait, well within any port's limit.
+	// maxMessage bounds a data message that joins pieces which had to wait. It is well within any port's limit.
 	maxMessage = 256 << 10
-	// spareCredits are left unused. A C peer posts no receives beyond its credits and none while
-	// its program is busy, and a control message that found none would hold up the keepalive.
+	// spareCredits is how many credits are left unused. A C peer posts no receives beyond its credits,
+	// and none while its program is busy. A control message that found no receive would hold up the keepalive.
 	spareCredits = 32
 )
 
-// sender is the state of the stream to the peer. Positions count bytes from its start:
-// acked ≤ sent ≤ taken ≤ limit.
+// sender is the state of the stream to the peer. Its positions count bytes from the start of the
+// stream, and keep this order:
+//
+//	acked ≤ sent ≤ taken ≤ limit
+//
+// The fields that are not atomic need the connection's lock.
 type sender struct {
 	ring []byte
-	mr   *sideway.MR // the ring, then our offers
+	mr   *sideway.MR
 
-	taken atomic.Uint64 // moved by the writer, without the lock
-	limit atomic.Uint64 // as far as both the ring and the peer have room; 0 once stopped
-	sent  atomic.Uint64
-	// merging promises the writer that a completion is to come, which will send what it adds.
+	// taken is what the writer has put into the ring. The writer advances it without the lock.
+	taken atomic.Uint64
+	// limit is as far as both the ring and the peer have room. It is 0 while the writer must
+	// take the lock: after stop or pause, and while there is an overflow.
+	limit atomic.Uint64
+	// sent is what has been posted.
+	sent atomic.Uint64
+	// merging tells the writer that a completion is on its way, whose handler will send what the
+	// writer adds meanwhile. The writer then need not take the lock.
 	merging atomic.Bool
 
-	// staging is where ReadFrom reads when the ring has less than a piece free. overflow is the
-	// part of it that belongs to the stream and has yet to enter the ring; the limit is 0 meanwhile.
+	// staging is the buffer into which ReadFrom reads when the ring has less than a piece free.
+	// overflow is the part of it that belongs to the stream, and has not entered the ring yet.
 	staging, overflow []byte
 
-	acked    uint64
-	inFlight int // data messages
-	lastPost time.Time
+	acked    uint64    // what has completed, so that its place in the ring is free
+	inFlight int       // the data messages that have not completed
+	lastPost time.Time // of a small write; see burstGap
 	noDelay  bool
 	blocked  bool // a writer waits for space
 
-	parts   [slotCount]sideway.RemoteBuffer // what is left of the peer's offers, as in our slots
-	current int                             // the one being filled
-	offers  uint64
-	room    uint64 // the position at the end of the last offer
+	targets       [slotCount]sideway.RemoteBuffer // the unwritten rest of the offer from each of our slots
+	currentTarget int                             // the one that is being filled
+	offers        uint64                          // how many the peer has made
+	peerRoom      uint64                          // the position at the end of its last offer
 
-	credits    int    // as in the peer's hello
-	messages   uint16 // data messages sent
-	uncredited int    // of those, how many the peer's grants do not yet account for
+	credits      int    // how many data messages may follow a grant, as in the peer's hello
+	spareCredits int    // how many of those we leave unused
+	messages     uint16 // the data messages sent, modulo 2^16
+	uncredited   int    // the data messages sent that no grant has accounted for yet
 
-	stopped  error   // why no more is taken
-	final    uint64  // what was taken by then
-	farewell message // to follow the data, unless 0
+	stopped    error   // why no more bytes are taken, or nil
+	length     uint64  // the length of the stream, once it has stopped
+	endMessage message // msgShutdown or msgDisconnect, while it waits to follow the data; otherwise 0
 }
 
-func (s *sender) init(l *engine.Conn, size int) (err error) {
-	s.mr, err = register(l, size+slotCount*slotSize, 0)
-	if err != nil {
-		return err
-	}
-	s.ring = s.mr.Bytes()[:size:size]
-	return nil
+func (s *sender) init(mr *sideway.MR, ringSize int) {
+	s.mr = mr
+	s.ring = mr.Bytes()[:ringSize:ringSize]
+}
+
+// start takes the first offer and the first credits, from the peer's hello.
+func (s *sender) start(peer hello) {
+	s.credits = peer.credits
+	s.spareCredits = min(spareCredits, peer.credits/2)
+	s.targets[0] = peer.buffer
+	s.offers = 1
+	s.peerRoom = uint64(peer.buffer.Len())
 }
 
 func (s *sender) stagingBuffer() []byte {
@@ -87,16 +101,11 @@ func (s *sender) absorbOverflow() {
 }
 
 // roomEnd returns the position up to which both the ring and the peer have room.
-func (s *sender) roomEnd() uint64 { return min(s.room, s.acked+uint64(len(s.ring))) }
-
-func (s *sender) meet(peer hello) {
-	s.credits = peer.credits
-	s.parts[0], s.offers, s.room = peer.buffer, 1, uint64(peer.buffer.Len())
-}
+func (s *sender) roomEnd() uint64 { return min(s.peerRoom, s.acked+uint64(len(s.ring))) }
 
 // space returns where the writer may put its next bytes. It needs no lock.
 func (s *sender) space() []byte {
-	limit := s.limit.Load() // first, since an overflow moves taken until the limit is set again
+	limit := s.limit.Load() // This is read first, since absorbOverflow advances taken while the limit is 0.
 	from := s.taken.Load()
 	if from >= limit {
 		return nil
@@ -106,6 +115,7 @@ func (s *sender) space() []byte {
 	return rest[:n:n]
 }
 
+// updateLimit lets the writer use the room that completions and offers have made.
 func (s *sender) updateLimit() {
 	limit := s.roomEnd()
 	if s.stopped == nil && len(s.overflow) == 0 && limit != s.limit.Load() {
@@ -114,35 +124,39 @@ func (s *sender) updateLimit() {
 }
 
 // pause makes writers wait while the connection ends. They learn why only after the last
-// completion, which may be the peer's farewell.
+// completion, which may be the peer's msgDisconnect.
 func (s *sender) pause() { s.limit.Store(0) }
 
-// stop fixes the length of the stream. A writer adds to taken and then reads merging, so either
-// its bytes count here, or it comes for the lock and learns that they do not.
+// stop fixes the length of the stream. A writer adds to taken and then reads merging, while stop
+// clears merging and then reads taken. So either the writer's bytes are target of that length, or the
+// writer takes the lock and learns that they are not.
 func (s *sender) stop(why error) {
 	if s.stopped == nil {
 		s.merging.Store(false)
 		s.limit.Store(0)
-		s.stopped, s.final = why, s.taken.Load()+uint64(len(s.overflow))
+		s.stopped = why
+		s.length = s.taken.Load() + uint64(len(s.overflow))
 	}
 }
 
+// unsent counts the bytes of the stream that have not been posted.
 func (s *sender) unsent() uint64 {
 	if s.stopped != nil {
-		return s.final - s.sent.Load()
+		return s.length - s.sent.Load()
 	}
 	return s.taken.Load() + uint64(len(s.overflow)) - s.sent.Load()
 }
 
-// undelivered counts the bytes that neither the peer's device nor its grants have confirmed.
-func (s *sender) undelivered() uint64 {
+// unacknowledged counts the bytes that neither a completion nor the peer's grants account for.
+func (s *sender) unacknowledged() uint64 {
 	if s.uncredited == 0 {
 		return s.unsent()
 	}
 	return s.unsent() + s.sent.Load() - s.acked
 }
 
-// due reports whether unsent bytes have nothing to wait for, and ends a merge that has run dry.
+// due reports whether unsent bytes should be posted now. Merged bytes are due once nothing is in
+// flight. If there are none by then, due turns merging off.
 func (s *sender) due() bool {
 	if !s.merging.Load() {
 		return true
@@ -153,18 +167,19 @@ func (s *sender) due() bool {
 	return s.inFlight == 0
 }
 
-// next returns the next data message, which is empty if there can be none now.
+// next counts the next data message as sent, and returns its source and destination. They are
+// empty if there is no data, no room or no credit.
 func (s *sender) next() (sideway.Buffer, sideway.RemoteBuffer) {
-	part := &s.parts[s.current]
+	target := &s.targets[s.currentTarget]
 	start := int(s.sent.Load() % uint64(len(s.ring)))
-	n := min(int(s.unsent())-len(s.overflow), len(s.ring)-start, part.Len(), maxMessage)
+	n := min(int(s.unsent())-len(s.overflow), len(s.ring)-start, target.Len(), maxMessage)
 	if n == 0 || s.outOfCredits() {
 		return sideway.Buffer{}, sideway.RemoteBuffer{}
 	}
-	to := *part
-	*part = to.Range(n, to.Len()-n)
-	if part.Len() == 0 {
-		s.current = (s.current + 1) % slotCount
+	to := *target
+	*target = to.Range(n, to.Len()-n)
+	if target.Len() == 0 {
+		s.currentTarget = (s.currentTarget + 1) % slotCount
 	}
 	s.sent.Add(uint64(n))
 	s.messages++
@@ -173,21 +188,22 @@ func (s *sender) next() (sideway.Buffer, sideway.RemoteBuffer) {
 	return s.mr.Range(start, n), to
 }
 
-func (s *sender) outOfCredits() bool { return s.uncredited >= s.credits-min(spareCredits, s.credits/2) }
+func (s *sender) outOfCredits() bool { return s.uncredited >= s.credits-s.spareCredits }
 
 // stalled reports whether data waits for the peer, and not merely for the device.
 func (s *sender) stalled() bool {
 	wantsRoom := s.blocked || len(s.overflow) > 0
-	return wantsRoom && s.taken.Load() >= s.room || s.outOfCredits() && s.unsent() > 0
+	return wantsRoom && s.taken.Load() >= s.peerRoom || s.outOfCredits() && s.unsent() > 0
 }
 
-func (s *sender) completed(length int) {
+// onCompleted takes the completion of a data message.
+func (s *sender) onCompleted(length int) {
 	s.acked += uint64(length)
 	s.inFlight--
 }
 
-// credit takes a grant, which is the peer's count of our messages plus its credits.
-func (s *sender) credit(limit uint16) error {
+// onGrant takes a grant, which is the peer's count of our data messages plus its credits.
+func (s *sender) onGrant(limit uint16) error {
 	uncredited := int(s.messages + uint16(s.credits) - limit)
 	if uncredited > s.uncredited {
 		return violation("it grants messages up to %d, which does not fit the %d sent and its %d credits", limit, s.messages, s.credits)
@@ -196,16 +212,17 @@ func (s *sender) credit(limit uint16) error {
 	return nil
 }
 
+// nextSlot returns the slot in which the peer's next offer will arrive.
 func (s *sender) nextSlot() int { return int(s.offers % slotCount) }
 
-// offered takes the part that the peer has put in the next slot.
-func (s *sender) offered(part sideway.RemoteBuffer) error {
-	slot := &s.parts[s.nextSlot()]
-	if slot.Len() > 0 {
+// onOffer takes the buffer that the peer has put in the next slot.
+func (s *sender) onOffer(offered sideway.RemoteBuffer) error {
+	target := &s.targets[s.nextSlot()]
+	if target.Len() > 0 {
 		return violation("it offers a buffer in place of one that is not yet full")
 	}
-	*slot = part
+	*target = offered
 	s.offers++
-	s.room += uint64(part.Len())
+	s.peerRoom += uint64(offered.Len())
 	return nil
 }

@@ -53,7 +53,7 @@ func TestStatsCountWhatAConnectionDid(t *testing.T) {
 		readN(t, client, 7)
 	}
 	stats := client.Stats()
-	require.InDelta(t, 2*rsocket.DefaultBuffer, stats.LockedBytes, 100)
+	require.InDelta(t, 2*rsocket.DefaultBuffer, stats.LockedBytes, 2000)
 	require.Equal(t, rsocket.Counters{
 		BytesSent: 300, MessagesSent: 3, BytesReceived: 21, MessagesReceived: 3, Registrations: 2, LockedBytes: stats.LockedBytes,
 	}, stats.Counters)

@@ -24,13 +24,13 @@ const (
 	valueMask message = 1<<valueBits - 1
 
 	kindData    message = 0 << valueBits // the value is the write's length
-	kindCredit  message = 4 << valueBits // it is the new limit of data messages; the write may fill a slot
+	kindCredit  message = 4 << valueBits // the value is the new limit of data messages; the write may fill a slot
 	kindMapping message = 6 << valueBits // for riowrite, which this package lacks
 	kindControl message = 7 << valueBits
 
-	msgDisconnect = kindControl
+	msgDisconnect = kindControl // the sender has closed
 	msgKeepAlive  = kindControl | 1
-	msgShutdown   = kindControl | 2
+	msgShutdown   = kindControl | 2 // the sender will write no more, but still reads
 )
 
 func (m message) kind() message { return m &^ valueMask }
@@ -40,10 +40,10 @@ const (
 	protocolVersion = 1
 	flagBigEndian   = 1 << 0
 
-	// A slot is where an end learns of a part of the peer's buffer: address, key and length,
-	// in the byte order of the end that owns the slot.
+	// slotSize is the size of a slot, into which the peer writes its offer of a buffer: address, key
+	// and length, in the byte order of the slot's owner. C calls the slots the target SGL.
 	slotSize = 16
-	// slotCount is how many we have, and how many parts we offer at a time.
+	// slotCount is how many slots we have, and how many buffers we offer at a time.
 	slotCount = 2
 
 	helloSize = 8 + 2*slotSize
@@ -57,9 +57,10 @@ func putSlot(p []byte, order binary.ByteOrder, r sideway.RemoteBuffer) {
 	order.PutUint32(p[12:], uint32(r.Len()))
 }
 
-// parseSlot reads a range whose length counts units of so many bytes.
+// parseSlot reads an address, a key and a length. The length is in units of that many bytes.
 func parseSlot(p []byte, order binary.ByteOrder, unit int) (sideway.RemoteBuffer, error) {
-	addr, size := order.Uint64(p), uint64(order.Uint32(p[12:]))*uint64(unit)
+	addr := order.Uint64(p)
+	size := uint64(order.Uint32(p[12:])) * uint64(unit)
 	r := sideway.NewRemoteBuffer(addr, int(size), sideway.RKey(order.Uint32(p[8:])))
 	if size == 0 || size > math.MaxInt32 || r.Err() != nil {
 		return r, violation("it offers %d bytes at %#x", size, addr)
@@ -67,12 +68,13 @@ func parseSlot(p []byte, order binary.ByteOrder, unit int) (sideway.RemoteBuffer
 	return r, nil
 }
 
-// hello is the private data of a request and of its answer. Its own numbers are big-endian.
+// hello is the private data of a connection request and of its reply (rs_conn_data in C). Its own
+// numbers are always big-endian.
 type hello struct {
 	bigEndian bool
 	credits   int                  // data messages that may be sent before any more are granted
-	slots     sideway.RemoteBuffer // where to offer parts of the buffer, from the second slot on
-	buffer    sideway.RemoteBuffer // the first part
+	slots     sideway.RemoteBuffer // the sender's slots, for the other end's offers
+	buffer    sideway.RemoteBuffer // the sender's first offer, which stands for slot 0
 }
 
 func (h hello) order() binary.ByteOrder {
@@ -98,8 +100,10 @@ func parseHello(p []byte) (h hello, err error) {
 	if len(p) < helloSize || p[0] != protocolVersion {
 		return h, violation("its greeting is not one of version %d; another kind of program may have that port", protocolVersion)
 	}
-	h.bigEndian, h.credits = p[1]&flagBigEndian != 0, int(binary.BigEndian.Uint16(p[2:]))
-	if h.slots, err = parseSlot(p[8:], binary.BigEndian, slotSize); err != nil {
+	h.bigEndian = p[1]&flagBigEndian != 0
+	h.credits = int(binary.BigEndian.Uint16(p[2:]))
+	h.slots, err = parseSlot(p[8:], binary.BigEndian, slotSize)
+	if err != nil {
 		return h, err
 	}
 	if h.credits == 0 || h.slots.Len() < slotCount*slotSize {

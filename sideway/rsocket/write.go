@@ -1,5 +1,10 @@
 package rsocket
 
+// A post costs far more than copying a few bytes, so small writes are merged. While two data
+// messages are in flight, a small write only adds its bytes to the send ring, without the lock.
+// They are posted as one message when those in flight have completed, when mergeSize bytes have
+// gathered, or when this end waits for the peer. No timer is involved.
+
 import (
 	"errors"
 	"io"
@@ -7,12 +12,12 @@ import (
 )
 
 const (
-	// mergeSize is as many bytes as are worth a message of their own.
+	// mergeSize is the size from which bytes get a message of their own.
 	mergeSize = 16 << 10
-	// eagerMessages go out with no look at those before, so that a header and its body, or a
-	// request whose forerunner's ACK is late, never wait.
+	// eagerMessages is how many messages may be in flight before small writes are merged. With two,
+	// the body after a header does not wait, nor does a request while the ACK of the last one is late.
 	eagerMessages = 2
-	// Writes that follow a post this closely are a burst.
+	// burstGap is how soon after a post a small write counts as part of a burst.
 	burstGap = 20 * time.Microsecond
 )
 
@@ -25,10 +30,10 @@ func (c *Conn) Write(p []byte) (int, error) { return c.write(p, true) }
 func (c *Conn) TryWrite(p []byte) (int, error) { return c.write(p, false) }
 
 func (c *Conn) write(p []byte, block bool) (n int, err error) {
-	if err := c.writing.enter(block); err != nil {
+	if err := c.writing.acquire(block); err != nil {
 		return 0, c.opError("write", err)
 	}
-	defer c.writing.leave()
+	defer c.writing.release()
 	for n < len(p) {
 		space, err := c.awaitSpace(block)
 		if err != nil {
@@ -49,20 +54,22 @@ func (c *Conn) write(p []byte, block bool) (n int, err error) {
 // Like io.Copy, it offers r 32 KiB each time, so a source of packets keeps them whole. A deadline
 // loses none of r's bytes: all that were read are counted, and go out as the peer makes room.
 func (c *Conn) ReadFrom(r io.Reader) (total int64, err error) {
-	if err := c.writing.enter(true); err != nil {
+	if err := c.writing.acquire(true); err != nil {
 		return 0, c.opError("readfrom", err)
 	}
-	defer c.writing.leave()
+	defer c.writing.release()
 	for {
 		space, err := c.awaitSpace(true)
-		if total > 0 && errors.Is(err, errPeerClosed) && exhausted(r) {
-			return total, nil // a peer that knows the length may close before r has told its end
-		} else if err != nil {
+		if total > 0 && errors.Is(err, errPeerClosed) && atEOF(r) {
+			return total, nil // a peer that knows the length may close before r has returned io.EOF
+		}
+		if err != nil {
 			return total, c.opError("readfrom", err)
 		}
 		commit := c.commitRead
 		if len(space) < pieceSize {
-			space, commit = c.out.stagingBuffer(), c.commitStaged
+			space = c.out.stagingBuffer()
+			commit = c.commitStaged
 		}
 		n, readErr := r.Read(space)
 		if n < 0 || n > len(space) {
@@ -87,42 +94,46 @@ func (c *Conn) commitRead(n int) error { return c.commit(n, n < mergeSize) }
 // commitStaged adds the first n bytes of the staging buffer to the stream, whether they fit or not.
 func (c *Conn) commitStaged(n int) error {
 	staged := c.out.staging[:n]
-	if space := c.out.space(); n <= len(space) {
+	space := c.out.space()
+	if n <= len(space) {
 		return c.commitRead(copy(space, staged))
 	}
-	c.rc.Lock()
-	defer c.rc.Unlock()
+	c.transport.Lock()
+	defer c.transport.Unlock()
 	if c.out.stopped != nil {
 		return c.out.stopped
 	}
 	c.out.overflow = staged
 	c.out.merging.Store(false)
-	c.transmit(true)
+	c.transmit(atOnce)
 	return nil
 }
 
-// exhausted reports whether r is at its end, and otherwise takes a byte of it.
-func exhausted(r io.Reader) bool {
+// atEOF reports whether r is at its end. If not, it consumes a byte of r.
+func atEOF(r io.Reader) bool {
 	_, err := io.ReadFull(r, make([]byte, 1))
 	return err == io.EOF
 }
 
 // awaitSpace returns some space or an error.
 func (c *Conn) awaitSpace(block bool) ([]byte, error) {
-	if space := c.out.space(); len(space) > 0 {
+	space := c.out.space()
+	if len(space) > 0 {
 		return space, c.writing.err()
 	}
-	c.rc.Lock()
-	defer c.rc.Unlock()
+	c.transport.Lock()
+	defer c.transport.Unlock()
 	c.flush()
 	if block {
 		c.setBlocked(true)
-		c.rc.Wait((*writable)(c), nil)
+		c.transport.Wait((*writable)(c), nil)
 		c.setBlocked(false)
 	} else {
-		c.rc.Poll()
+		c.transport.Poll()
 	}
-	switch space, err := c.out.space(), c.writing.err(); {
+	space = c.out.space()
+	err := c.writing.err()
+	switch {
 	case err != nil || len(space) > 0:
 		return space, err
 	case c.out.stopped != nil:
@@ -133,11 +144,11 @@ func (c *Conn) awaitSpace(block bool) ([]byte, error) {
 
 func (c *Conn) setBlocked(blocked bool) {
 	c.out.blocked = blocked
-	c.rc.Stall(c.out.stalled())
+	c.transport.Stall(c.out.stalled())
 }
 
-// commit adds the first n bytes of the space to the stream. Small ones may be merged, which
-// takes no lock, so the writer goes on while another goroutine posts.
+// commit adds the first n bytes of the space to the stream, and posts them. Those of a small write
+// may be merged instead, which takes no lock, so the writer goes on while another goroutine posts.
 func (c *Conn) commit(n int, small bool) error {
 	out := &c.out
 	end := out.taken.Add(uint64(n))
@@ -145,23 +156,24 @@ func (c *Conn) commit(n int, small bool) error {
 	if n == 0 || mergeable && out.merging.Load() {
 		return nil
 	}
-	c.rc.Lock()
-	defer c.rc.Unlock()
+	c.transport.Lock()
+	defer c.transport.Unlock()
 	switch {
-	case out.stopped != nil && end > out.final && c.closed.Load():
+	case out.stopped != nil && end > out.length && c.closed.Load():
 		return c.writing.err()
-	case out.stopped != nil && end > out.final:
+	case out.stopped != nil && end > out.length:
 		return out.stopped
 	case out.stopped != nil || end == out.sent.Load():
+		// Another goroutine has posted the bytes, or will as it ends the stream.
 	case mergeable && !out.noDelay && out.inFlight >= eagerMessages:
 		c.merge()
 	default:
 		if !small {
 			out.merging.Store(false)
 		}
-		c.transmit(true)
+		c.transmit(atOnce)
 		if out.unsent() > 0 {
-			c.rc.Poll() // for room in the queue, or credits
+			c.transport.Poll() // a completion may bring room in the send queue, or credits
 		}
 		if small && out.inFlight >= eagerMessages {
 			out.lastPost = time.Now()
@@ -174,13 +186,14 @@ func (c *Conn) commit(n int, small bool) error {
 func (c *Conn) merge() {
 	out := &c.out
 	out.merging.Store(true)
-	c.rc.Attend(true)
+	c.transport.Attend(true)
 	if time.Since(out.lastPost) < burstGap {
-		// Some devices finish a message within its post, so a writer that polled would never merge.
-		c.rc.Kick()
+		// Polling is left to the connection's goroutine. Some devices complete a message during its
+		// post, so a writer that polled for itself would never merge.
+		c.transport.Kick()
 		return
 	}
-	c.rc.Poll()
+	c.transport.Poll()
 	if out.unsent() == 0 {
 		c.flush()
 	}

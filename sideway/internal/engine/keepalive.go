@@ -14,7 +14,7 @@ package engine
 //   - On iWARP, TCP goes on trying for many minutes.
 //
 // On iWARP a write also completes without an acknowledgement from the peer, so the probe is an
-// empty read. If the peer allows no reads, it is still a write, and only TCP can notice the silence.
+// empty read. That is not safe with a C peer, so there it stays a write, and only TCP can notice the silence.
 
 import (
 	"fmt"
@@ -25,6 +25,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
 // probeID is the work request id of the keepalive's probes.
@@ -141,7 +142,7 @@ func (c *Conn) checkPeer() {
 func (c *Conn) postProbe() {
 	k := &c.keepAlive
 	k.probing = true
-	if c.onIWARP() && c.Peer().ResponderResources > 0 {
+	if c.onIWARP() && bridge.CanProbe(c.qp) {
 		k.probes.Read(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
 	} else {
 		k.probes.Write(probeID, sideway.Buffer{}, sideway.RemoteBuffer{})
