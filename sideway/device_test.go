@@ -19,6 +19,9 @@ import (
 )
 
 func TestDeviceDescribesItself(t *testing.T) {
+	if testbed.OnNIC() {
+		t.Skip("a NIC's ports, MTU and tables depend on how it was set up")
+	}
 	dev := sidewaytest.Open(t)
 	require.NotZero(t, dev.Info().GUID)
 	require.EqualValues(t, 1, dev.Attributes().Ports)

@@ -145,7 +145,7 @@ func TestQPThatLeavesASharedCQTakesNothingOfItsNeighbours(t *testing.T) {
 				for _, id := range []uint64{0, 2, 4} {
 					c := sidewaytest.Next(t, pool.recvCQ)
 					for c.QPNum() == goes.Num() {
-						require.False(t, testbed.OnModel(), "mlx5 drops these")
+						require.False(t, testbed.ConnectX(), "mlx5 drops these")
 						c = sidewaytest.Next(t, pool.recvCQ)
 					}
 					require.NoError(t, c.Err())

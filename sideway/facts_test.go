@@ -174,7 +174,7 @@ func TestInlineLimitIsFoundOut(t *testing.T) {
 	_, err := b.MaxInlineData(4000).Build()
 	require.ErrorIs(t, err, syscall.EINVAL)
 	limit := 512
-	if testbed.OnModel() {
+	if testbed.ConnectX() {
 		limit = 828
 	}
 	requireWords(t, err, fmt.Sprint("MaxInlineData is 4000, but the device takes at most ", limit))

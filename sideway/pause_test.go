@@ -13,7 +13,7 @@ import (
 
 // skipWithoutSQD skips a test on mlx5, having seen that the device refuses that state.
 func skipWithoutSQD(t *testing.T) {
-	if testbed.OnModel() {
+	if testbed.ConnectX() {
 		a, _ := setup{}.pair(t)
 		requireWords(t, a.qp.Modify(to(qpstate.SQD)), "no SQD state")
 		t.Skip("mlx5 has no move from RTS to SQD")

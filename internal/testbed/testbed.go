@@ -93,6 +93,9 @@ func Host(dev OpenDevice) (netip.Addr, error) {
 		return netip.Addr{}, err
 	}
 	entry, err := table.Select()
+	if entry.Type == gid.IB && isNIC(dev.Name()) { // the kernel gives iWARP's GID this type too
+		return interfaceAddr(dev.Name())
+	}
 	if entry.Type == gid.IB && err == nil {
 		return netip.AddrFrom4([4]byte{127, 0, 0, 1}), nil // soft0 with an InfiniBand profile
 	}
