@@ -51,7 +51,7 @@ export GORACE := atexit_sleep_ms=0 $(GORACE)
 
 .NOTPARALLEL:
 .PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-arm64 test-races test-abi test-rxevm \
-	test-rxe proptest-long mutants bench rxevm mlx5model deps \
+	test-rxe proptest-long mutants bench nic-report rxevm mlx5model deps \
 	check-format check-tidy check-generated check-api record-api vet sidewayvet lint cross help
 
 test: deps test-soft test-profiles test-model test-arm64 test-abi test-rxevm test-rxe ## install what is missing, then run every test
@@ -113,6 +113,9 @@ bench: export BENCH_FILTER := $(value FILTER)
 bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUNT and KERNEL
 	@$(MAKE) -s deps rxevm >&2
 	@go run ./internal/bench -rxevm "$(RXEVM)" -kernel "$(KERNEL)" -count "$(COUNT)" -run "$$BENCH_FILTER" $(BENCHFLAGS)
+
+nic-report: ## the tests and benchmarks on the NIC that SIDEWAY_DEVICE names, as a report to send back; installs nothing
+	@.ci/nic-report
 
 # A snapshot belongs to one build of rxevm, so keep the path and the commit out of it.
 rxevm: ## build bin/rxevm

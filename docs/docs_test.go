@@ -1,4 +1,4 @@
-//go:build !rxe
+//go:build !rxe && !model
 
 // Package docs_test holds the manual to the code.
 package docs_test
@@ -13,6 +13,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 )
 
@@ -20,7 +21,8 @@ var (
 	code    = regexp.MustCompile("(?s)```.*?```|`[^`]*`")
 	readme  = filepath.Join("..", "README.md")
 	goBlock = regexp.MustCompile("(?ms)^```go\n(.*?)^```$")
-	link    = regexp.MustCompile(`\]\(([^)#:]+)(#[^)]*)?\)`)
+	link    = regexp.MustCompile(`\]\(([^)#:]*)(?:#([^)]*))?\)`)
+	heading = regexp.MustCompile(`(?m)^#+ (.+)$`)
 	indent  = regexp.MustCompile(`(?m)^[ \t]+`)
 )
 
@@ -84,19 +86,39 @@ func TestREADMEQuotesTheCompiler(t *testing.T) {
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {
-	for page, text := range files(t, ".md") {
+	pages := files(t, ".md")
+	for page, text := range pages {
 		for _, m := range link.FindAllStringSubmatch(code.ReplaceAllString(text, ""), -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(page), m[1]))
-			require.NoError(t, err, "a link in %s", page)
+			target := page
+			if m[1] != "" {
+				target = filepath.Join(filepath.Dir(page), m[1])
+			}
+			_, err := os.Stat(target)
+			assert.NoError(t, err, "a link in %s", page)
+			if m[2] != "" {
+				assert.Contains(t, anchors(pages[target]), m[2], "a link in %s to a heading of %s", page, target)
+			}
 		}
 	}
 }
 
+// anchors returns the names by which GitHub lets a link reach the headings of a page.
+func anchors(text string) []string {
+	punctuation := regexp.MustCompile(`[^\w -]`)
+	var names []string
+	for _, m := range heading.FindAllStringSubmatch(text, -1) {
+		words := punctuation.ReplaceAllString(strings.ToLower(m[1]), "")
+		names = append(names, strings.ReplaceAll(words, " ", "-"))
+	}
+	return names
+}
+
 func TestREADMEListsEveryPage(t *testing.T) {
-	text := files(t, ".md")[readme]
-	pages, err := filepath.Glob("*.md")
-	require.NoError(t, err)
-	for _, page := range pages {
-		require.True(t, strings.Contains(text, "(docs/"+page+")"), "the README does not list %s", page)
+	pages := files(t, ".md")
+	for page := range pages {
+		name := strings.TrimPrefix(filepath.ToSlash(page), "../")
+		if strings.HasPrefix(name, "docs/") {
+			assert.True(t, strings.Contains(pages[readme], "("+name+")"), "the README does not list %s", name)
+		}
 	}
 }
