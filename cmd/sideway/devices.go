@@ -10,6 +10,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/rdma/rdma/cmd/sideway/internal/doctor"
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway"
 )
@@ -28,6 +29,7 @@ type deviceEntry struct {
 
 type deviceFacts struct {
 	GUID       string            `json:"guid"`
+	Transport  string            `json:"transport"`
 	Firmware   string            `json:"firmware"`
 	VendorID   uint32            `json:"vendor_id"`
 	PartID     uint32            `json:"part_id"`
@@ -49,6 +51,9 @@ type portEntry struct {
 	LID            uint16     `json:"lid"`
 	SMLID          uint16     `json:"sm_lid"`
 	ChosenGID      *gid.Entry `json:"chosen_gid"`
+	// Netdev and Address are those of the chosen GID.
+	Netdev  string `json:"netdev,omitempty"`
+	Address string `json:"address,omitempty"`
 }
 
 func (a *app) devices() *cobra.Command {
@@ -60,8 +65,8 @@ func (a *app) devices() *cobra.Command {
   sideway devices -v mlx5_0
   sideway devices --json | jq -r '.devices[].name'`,
 	}
-	verbose := command.Flags().BoolP("verbose", "v", false, "add firmware, place, features and limits")
-	return takesDevices(command, func(_ *cobra.Command, names []string) error {
+	verbose := command.Flags().BoolP("verbose", "v", false, "add firmware, PCI address, NUMA node, features and limits")
+	return withDeviceArguments(command, func(_ *cobra.Command, names []string) error {
 		r := &devicesReport{Devices: []deviceEntry{}}
 		a.report = r
 		err := a.eachDevice(names, func(dev *sideway.Device) error {
@@ -79,16 +84,19 @@ func (a *app) devices() *cobra.Command {
 	})
 }
 
-// describeDevice returns what it could learn, even with an error.
+// describeDevice returns all that it could learn of a device, and the first error.
 func describeDevice(dev *sideway.Device) (entry deviceEntry, failure error) {
-	info, attrs := dev.Info(), dev.Attributes()
-	l, f := attrs.Limits, attrs.Features
+	info := dev.Info()
+	attrs := dev.Attributes()
+	l := attrs.Limits
+	f := attrs.Features
 	entry = deviceEntry{Name: info.Name, deviceFacts: &deviceFacts{
-		GUID: info.GUID.String(), Firmware: attrs.Firmware, VendorID: attrs.VendorID, PartID: attrs.PartID,
+		GUID: info.GUID.String(), Transport: dev.Transport().String(), Firmware: attrs.Firmware, VendorID: attrs.VendorID, PartID: attrs.PartID,
 		PCIAddress: info.PCIAddress, NUMANode: info.NUMANode, Ports: []portEntry{},
 		Features: map[string]bool{
 			"atomics": f.Atomics, "memory_windows": f.MemoryWindows, "on_demand_paging": f.OnDemandPaging, "timestamps": f.Timestamps,
 			"atomic_write": f.AtomicWrite, "flush": f.Flush, "srq_resize": f.SRQResize, "chosen_address": f.ChosenAddress,
+			"immediate_data": f.ImmediateData,
 		},
 		Limits: map[string]uint64{"max_mr_size": l.MaxMRSize},
 	}}
@@ -114,8 +122,11 @@ func describeDevice(dev *sideway.Device) (entry deviceEntry, failure error) {
 		}
 		gids, err := dev.QueryGIDs(p.Num)
 		failure = cmp.Or(failure, err)
-		if chosen, err := gids.Select(); err == nil {
+		chosen, err := gids.Select()
+		if err == nil {
 			port.ChosenGID = &chosen
+			port.Netdev = doctor.InterfaceOf(dev, chosen)
+			port.Address = addressOf(dev, chosen)
 		}
 		entry.Ports = append(entry.Ports, port)
 	}
@@ -123,19 +134,19 @@ func describeDevice(dev *sideway.Device) (entry deviceEntry, failure error) {
 }
 
 func (r *devicesReport) print(w io.Writer, verbose bool) {
-	t := newTable(w, "DEVICE", "PORT", "STATE", "LINK", "GBIT/S", "MTU", "LID", "INTERFACE", "GID INDEX", "ADDRESS", "GUID")
+	t := newTable(w, "DEVICE", "PORT", "STATE", "LINK", "GBIT/S", "MTU", "LID", "INTERFACE", "GID INDEX", "ADDRESS", "GUID", "TRANSPORT")
 	for _, d := range r.Devices {
 		if d.deviceFacts == nil || len(d.Ports) == 0 {
-			t.row(d.Name, "", "UNUSABLE", "", "", "", "", "", "", "", "")
+			t.row(d.Name, "", "UNUSABLE", "", "", "", "", "", "", "", "", "")
 			continue
 		}
 		for _, p := range d.Ports {
-			var netdev, index, address string
-			if e := p.ChosenGID; e != nil {
-				netdev, index, address = e.Netdev, strconv.Itoa(e.Index), addressOf(*e)
+			index := ""
+			if p.ChosenGID != nil {
+				index = strconv.Itoa(p.ChosenGID.Index)
 			}
 			t.row(d.Name, fmt.Sprint(p.Port), p.State, p.LinkLayer, unlessZero(float64(p.RateMbps)/1000),
-				strconv.Itoa(p.ActiveMTU), unlessZero(p.LID), netdev, index, address, d.GUID)
+				strconv.Itoa(p.ActiveMTU), unlessZero(p.LID), p.Netdev, index, p.Address, d.GUID, d.Transport)
 		}
 	}
 	t.flush()

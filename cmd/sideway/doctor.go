@@ -15,7 +15,7 @@ type doctorReport struct {
 }
 
 func (a *app) doctor() *cobra.Command {
-	return takesDevices(&cobra.Command{
+	return withDeviceArguments(&cobra.Command{
 		Use:   "doctor [DEVICE...]",
 		Short: "Find out why RDMA does not work, and how to fix it",
 		Long: `Check the kernel, libraries, providers, device nodes, permissions, locked memory, ports
@@ -29,12 +29,14 @@ exits with 1 if a check fails; a warning does not count.`,
   sideway doctor mlx5_0
   sideway doctor --json | jq '.findings[] | select(.status != "ok")'`,
 	}, func(command *cobra.Command, names []string) error {
-		if name := deviceFromEnv(); len(names) == 0 && name != "" {
+		name := deviceFromEnv()
+		if len(names) == 0 && name != "" {
 			names = []string{name}
 		}
 		r := &doctorReport{Findings: doctor.Examine(command.Context(), names, a.noteFallback)}
 		a.report = r
-		t, failed := newTable(a.text(), "STATUS", "DEVICE", "CHECK", "FINDING"), 0
+		t := newTable(a.text(), "STATUS", "DEVICE", "CHECK", "FINDING")
+		failed := 0
 		for _, f := range r.Findings {
 			t.row(string(f.Status), f.Device, f.Check, f.Detail)
 			if f.Fix != "" {

@@ -11,6 +11,7 @@ import (
 	"github.com/rdma/rdma/cmd/sideway/internal/doctor"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // findings returns a doctor's findings under "device check", and requires a fix of each that is not OK.
@@ -33,7 +34,11 @@ func requireFinding(t *testing.T, f doctor.Finding, status doctor.Status, detail
 
 func TestDoctorPassesAWorkingDevice(t *testing.T) {
 	all := findings(t, command(t, "doctor", "--json").exits(t, 0))
-	for _, check := range []string{"port", "gid", "transfer"} {
+	checks := []string{"port", "transfer"}
+	if sidewaytest.Has(t, sidewaytest.ManualConnect) { // only then does a program choose a GID
+		checks = append(checks, "gid")
+	}
+	for _, check := range checks {
 		require.Equal(t, doctor.OK, all[device()+" "+check].Status, check)
 	}
 	if testbed.InfiniBand() { // no interface lists the model's IPoIB address

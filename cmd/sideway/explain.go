@@ -38,6 +38,8 @@ type statusEntry struct {
 	Name   string `json:"name"`
 	Text   string `json:"text"`
 	Cause  string `json:"cause"`
+	// OnIWARP says what is different about the status on iWARP, if anything is.
+	OnIWARP string `json:"on_iwarp,omitempty"`
 }
 
 type maskEntry struct {
@@ -59,6 +61,34 @@ type transitionEntry struct {
 	Missing   *maskEntry        `json:"missing,omitempty"`
 	Surplus   *maskEntry        `json:"surplus,omitempty"`
 	Fixed     *maskEntry        `json:"fixed,omitempty"`
+
+	rules ruleSet
+}
+
+// ruleSet chooses between the rules of InfiniBand and RoCE, and those of iWARP.
+type ruleSet struct{ iwarp bool }
+
+func (r ruleSet) lookup(transport qpstate.Transport, from, to qpstate.State) (qpstate.Rule, bool) {
+	if r.iwarp {
+		return qpstate.LookupIWARP(from, to)
+	}
+	return qpstate.Lookup(transport, from, to)
+}
+
+func (r ruleSet) check(transport qpstate.Transport, from, to qpstate.State, mask qpstate.Mask) error {
+	if r.iwarp {
+		return qpstate.CheckIWARP(from, to, mask)
+	}
+	return qpstate.Check(transport, from, to, mask)
+}
+
+const iwarpNote = "on iWARP only the connection manager takes a QP to RTR and RTS, and there is no UC, UD or RNR retry"
+
+// statusOnIWARP holds the statuses whose usual cause is another on iWARP.
+var statusOnIWARP = map[sideway.Status]string{
+	sideway.StatusFlushed: "this is how most failures show, since they end the TCP connection: a send that found no receive, " +
+		"a bad remote key, or a peer that has gone. The send or write at fault may have completed with success",
+	sideway.StatusLocalProtectionError: "the MR that a read lands in also needs remote write access, which this library adds by itself",
 }
 
 func (a *app) explain() *cobra.Command {
@@ -76,12 +106,14 @@ It exits with 1 if the transition or the mask is wrong.`,
   sideway explain ud                        every transition of a transport
   sideway explain rc rtr rts 0x10e01        what is wrong with a mask
   sideway explain rtr 'IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU'
+  sideway explain iwarp                     the transitions that iWARP leaves to a program
   sideway explain mask 0x39                 its names, and where it fits
   sideway explain IBV_WC_RETRY_EXC_ERR
   sideway explain 'Got completion with status=12 opcode=0 vendor err 129'`,
 		RunE: func(command *cobra.Command, args []string) error {
 			text := strings.Join(args, " ")
-			if last := len(args) - 1; last >= 0 && args[last] == "-" {
+			last := len(args) - 1
+			if last >= 0 && args[last] == "-" {
 				input, err := readAll(command.Context(), io.LimitReader(a.stdin, explain.MaxLen+1))
 				if err != nil {
 					return err
@@ -141,20 +173,27 @@ func answerAll(questions []explain.Question) (*explainReport, error) {
 	return r, nil
 }
 
+// answer returns the answer to one question, and an error too if its transition or mask is wrong.
 func answer(q explain.Question) (answerEntry, error) {
 	r := answerEntry{Note: q.Note}
 	if q.Note != "" && q.Mask == nil && len(q.States) == 0 {
 		return r, nil
 	}
-	if s := q.Status; s != nil {
-		r.Status = &statusEntry{uint32(*s), s.VerbsName(), s.String(), s.Cause()}
+	s := q.Status
+	if s != nil {
+		r.Status = &statusEntry{uint32(*s), s.VerbsName(), s.String(), s.Cause(), statusOnIWARP[*s]}
 		return r, nil
+	}
+	rules := ruleSet{iwarp: q.IWARP}
+	if q.IWARP {
+		r.Note = iwarpNote
+		q.Transport = qpstate.RC
 	}
 	if q.Mask != nil {
 		r.Mask = describeMask(*q.Mask)
 	}
 	if len(q.States) > 0 {
-		t := describeTransition(cmp.Or(q.Transport, qpstate.RC), q.States[0], q.States[1], q.Mask)
+		t := rules.describeTransition(cmp.Or(q.Transport, qpstate.RC), q.States[0], q.States[1], q.Mask)
 		r.Transitions = []transitionEntry{t}
 		return r, t.problem()
 	}
@@ -164,7 +203,10 @@ func answer(q explain.Question) (answerEntry, error) {
 	}
 	for _, transport := range transports {
 		for _, edge := range qpstate.Edges(transport) {
-			r.Transitions = append(r.Transitions, describeTransition(transport, edge.From, edge.To, q.Mask))
+			t := rules.describeTransition(transport, edge.From, edge.To, q.Mask)
+			if t.Legal {
+				r.Transitions = append(r.Transitions, t)
+			}
 		}
 	}
 	if q.Mask == nil {
@@ -182,23 +224,28 @@ func answer(q explain.Question) (answerEntry, error) {
 func describeMask(mask qpstate.Mask) *maskEntry {
 	m := &maskEntry{Value: mask, Number: uint32(mask), Names: []string{}, Setters: []string{}}
 	for bit := range mask.Bits() {
-		m.Names, m.Setters = append(m.Names, bit.CString()), append(m.Setters, bit.String())
+		m.Names = append(m.Names, bit.CString())
+		m.Setters = append(m.Setters, bit.String())
 	}
 	return m
 }
 
-func describeTransition(transport qpstate.Transport, from, to qpstate.State, mask *qpstate.Mask) transitionEntry {
-	t := transitionEntry{Transport: transport, From: from, To: to}
-	var rule qpstate.Rule
-	if rule, t.Legal = qpstate.Lookup(transport, from, to); !t.Legal {
-		t.Route = qpstate.Route(transport, from, to)
+// describeTransition returns the rule of a transition, and a verdict on the mask if that is not nil.
+func (r ruleSet) describeTransition(transport qpstate.Transport, from, to qpstate.State, mask *qpstate.Mask) transitionEntry {
+	rule, legal := r.lookup(transport, from, to)
+	t := transitionEntry{Transport: transport, From: from, To: to, Legal: legal, rules: r}
+	if !legal {
+		if !r.iwarp {
+			t.Route = qpstate.Route(transport, from, to)
+		}
 		return t
 	}
-	t.Required, t.Optional = describeMask(rule.Required), describeMask(rule.Optional)
+	t.Required = describeMask(rule.Required)
+	t.Optional = describeMask(rule.Optional)
 	if mask != nil {
-		wrong := new(qpstate.Error)
-		errors.As(qpstate.Check(transport, from, to, *mask), &wrong)
-		t.Missing, t.Surplus, t.Fixed = describeMask(wrong.Missing), describeMask(wrong.Surplus), describeMask(*mask&^wrong.Surplus|wrong.Missing)
+		t.Missing = describeMask(rule.Required &^ *mask)
+		t.Surplus = describeMask(*mask &^ rule.Allowed())
+		t.Fixed = describeMask(*mask&rule.Allowed() | rule.Required)
 	}
 	return t
 }
@@ -207,6 +254,7 @@ func (t transitionEntry) String() string {
 	return fmt.Sprintf("%v %v -> %v", t.Transport, t.From, t.To)
 }
 
+// mistakes counts the attributes that are missing from the mask, or surplus.
 func (t transitionEntry) mistakes() int {
 	if t.Missing == nil {
 		return 0
@@ -214,9 +262,12 @@ func (t transitionEntry) mistakes() int {
 	return bits.OnesCount32(t.Missing.Number | t.Surplus.Number)
 }
 
+// problem says what is wrong with the transition or the mask, or returns nil.
 func (t transitionEntry) problem() error {
 	if !t.Legal {
-		return errors.New(strings.TrimPrefix(qpstate.Check(t.Transport, t.From, t.To, 0).Error(), "qpstate: "))
+		// With a mask that is right elsewhere, the only complaint is about the edge.
+		rule, _ := qpstate.Lookup(t.Transport, t.From, t.To)
+		return errors.New(strings.TrimPrefix(t.rules.check(t.Transport, t.From, t.To, rule.Required).Error(), "qpstate: "))
 	}
 	if t.mistakes() == 0 {
 		return nil
@@ -248,8 +299,12 @@ func (r answerEntry) print(w io.Writer) {
 	if r.Note != "" {
 		fmt.Fprintf(w, "Note: %s.\n", printable(r.Note))
 	}
-	if s := r.Status; s != nil {
+	s := r.Status
+	if s != nil {
 		fmt.Fprintf(w, "%s (%d): %s\n%s.\n", s.Name, s.Number, s.Text, strings.ToUpper(s.Cause[:1])+s.Cause[1:])
+		if s.OnIWARP != "" {
+			fmt.Fprintf(w, "On iWARP %s.\n", s.OnIWARP)
+		}
 		if s.Number != uint32(sideway.StatusSuccess) && s.Number != uint32(sideway.StatusFlushed) {
 			fmt.Fprintln(w, "An RC queue pair is now in ERR, and its other requests end as IBV_WC_WR_FLUSH_ERR (5).")
 		}
@@ -275,12 +330,15 @@ func (r answerEntry) print(w io.Writer) {
 
 func (t transitionEntry) print(w io.Writer) {
 	if !t.Legal {
-		return // the error says it all
+		return // the error, which is printed later, has the legal route
 	}
 	fmt.Fprintf(w, "%v requires %#x\n\n", t, t.Required.Number)
-	headings, given, shown := []string{"IN C", "IN GO", "RULE"}, qpstate.Mask(0), t.Required.Value|t.Optional.Value
+	headings := []string{"IN C", "IN GO", "RULE"}
+	given := qpstate.Mask(0)
+	shown := t.Required.Value | t.Optional.Value
 	if t.Fixed != nil {
-		headings, given = append(headings, "IN THE MASK"), t.Fixed.Value&^t.Missing.Value|t.Surplus.Value
+		headings = append(headings, "IN THE MASK")
+		given = t.Fixed.Value&^t.Missing.Value | t.Surplus.Value
 	}
 	table := newTable(w, headings...)
 	for _, group := range []struct {

@@ -10,8 +10,10 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"github.com/rdma/rdma/cmd/sideway/internal/doctor"
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
 )
 
 type gidsReport struct {
@@ -23,8 +25,9 @@ type gidsReport struct {
 type gidEntry struct {
 	Device string `json:"device"`
 	gid.Entry
-	Address string `json:"address"`
-	Chosen  bool   `json:"chosen"`
+	Transport string `json:"transport"`
+	Address   string `json:"address"`
+	Chosen    bool   `json:"chosen"`
 }
 
 func (a *app) gids() *cobra.Command {
@@ -32,7 +35,8 @@ func (a *app) gids() *cobra.Command {
 		Use:   "gids [DEVICE...]",
 		Short: "List GID tables and mark the entry to use, like show_gids",
 		Long: `List the filled slots of each port's GID table. A star marks the one that the library
-would send from: RoCE v2 before v1, and IPv4 before routable and then link-local IPv6.`,
+would send from: RoCE v2 before v1, and IPv4 before routable and then link-local IPv6.
+On iWARP there is nothing to choose: the GID holds a MAC address, and ADDRESS is the one to dial.`,
 		Example: `  sideway gids
   sideway gids mlx5_0 --peer 2001:db8::7
   sideway gids mlx5_0 --json | jq '.gids[] | select(.chosen).index'`,
@@ -42,22 +46,14 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 		forPeer, err = peerFilters(text)
 		return err
 	})
-	return takesDevices(command, func(_ *cobra.Command, names []string) error {
+	return withDeviceArguments(command, func(_ *cobra.Command, names []string) error {
 		r := &gidsReport{GIDs: []gidEntry{}, Broken: []deviceEntry{}}
 		a.report = r
 		err := a.eachDevice(names, func(dev *sideway.Device) (failure error) {
 			for i := range dev.Attributes().Ports {
-				table, err := dev.QueryGIDs(i + 1)
-				if failure = cmp.Or(failure, err); err != nil {
-					continue
-				}
-				chosen, err := table.Select(forPeer...)
-				if err != nil {
-					a.notef("%s port %d: %v", dev.Name(), i+1, err)
-				}
-				for _, e := range table {
-					r.GIDs = append(r.GIDs, gidEntry{dev.Name(), e, addressOf(e), err == nil && e == chosen})
-				}
+				entries, err := a.portGIDs(dev, i+1, forPeer)
+				r.GIDs = append(r.GIDs, entries...)
+				failure = cmp.Or(failure, err)
 			}
 			return failure
 		}, func(name string, err error) {
@@ -68,7 +64,31 @@ would send from: RoCE v2 before v1, and IPv4 before routable and then link-local
 	})
 }
 
-// peerFilters choose the source for a peer, on the interface that its zone names if it has one.
+// portGIDs lists a port's GID table, and marks the entry that the filters select.
+func (a *app) portGIDs(dev *sideway.Device, port uint8, filters []gid.Filter) ([]gidEntry, error) {
+	table, err := dev.QueryGIDs(port)
+	if err != nil {
+		return nil, err
+	}
+	for i := range table {
+		table[i].Netdev = doctor.InterfaceOf(dev, table[i])
+	}
+	chosen, selectErr := table.Select(filters...)
+	if selectErr != nil {
+		a.notef("%s port %d: %v", dev.Name(), port, selectErr)
+	}
+	var entries []gidEntry
+	for _, e := range table {
+		entries = append(entries, gidEntry{
+			Device: dev.Name(), Entry: e, Transport: dev.Transport().String(),
+			Address: addressOf(dev, e), Chosen: selectErr == nil && e == chosen,
+		})
+	}
+	return entries, nil
+}
+
+// peerFilters returns the filters that choose a source for a peer. If the peer's address has a zone, the
+// source must be on that interface.
 func peerFilters(text string) ([]gid.Filter, error) {
 	peer, err := gid.Parse(text)
 	filters := []gid.Filter{gid.ForPeer(peer)}
@@ -79,9 +99,17 @@ func peerFilters(text string) ([]gid.Filter, error) {
 	return filters, err
 }
 
-// addressOf gives an entry's IP address as it can be dialed, so a link-local one has its zone.
-func addressOf(e gid.Entry) string {
-	if e.GID.IsLinkLocal() {
+// addressOf returns an entry's IP address as it can be dialed, so a link-local one has its zone. On
+// iWARP a GID holds a MAC address, so it returns the port's IP address instead, or "" if it has none.
+func addressOf(dev *sideway.Device, e gid.Entry) string {
+	switch {
+	case dev.Transport() == sideway.TransportIWARP:
+		addr, err := cm.PortAddr(dev, e.Port)
+		if err != nil {
+			return "" // doctor explains why
+		}
+		return addr.String()
+	case e.GID.IsLinkLocal():
 		return e.GID.Addr().WithZone(e.Netdev).String()
 	}
 	return e.GID.Addr().String()
@@ -94,7 +122,11 @@ func (r *gidsReport) print(w io.Writer) {
 		if e.Chosen {
 			mark = "*"
 		}
-		t.row(e.Device, fmt.Sprint(e.Port), strconv.Itoa(e.Index), e.GID.String(), e.Address, e.Type.String(), e.Netdev, mark)
+		kind := e.Type.String()
+		if e.Transport == sideway.TransportIWARP.String() {
+			kind = e.Transport // the kernel calls these GIDs IB
+		}
+		t.row(e.Device, fmt.Sprint(e.Port), strconv.Itoa(e.Index), e.GID.String(), e.Address, kind, e.Netdev, mark)
 	}
 	t.flush()
 }

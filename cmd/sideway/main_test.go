@@ -235,19 +235,24 @@ func TestDevicesAndGIDsAgreeWithTheLibrary(t *testing.T) {
 	}
 	devices := decoded[struct {
 		Devices []struct {
-			Name, GUID string
-			Limits     map[string]uint64
-			Ports      []port
+			Name, GUID, Transport string
+			Limits                map[string]uint64
+			Ports                 []port
 		}
 	}](t, command(t, "devices", "--json", strings.ToUpper(device())).exits(t, 0)).Devices
 	require.Len(t, devices, 1)
 	require.Equal(t, device(), devices[0].Name)
 	require.Equal(t, dev.Info().GUID.String(), devices[0].GUID)
+	require.Equal(t, dev.Transport().String(), devices[0].Transport)
 	require.EqualValues(t, dev.Attributes().Limits.MaxWR, devices[0].Limits["max_qp_wr"])
 	require.Equal(t, port{"ACTIVE", must(dev.QueryPort(1)).ActiveMTU.Bytes(), struct{ Index int }{chosen.Index}}, devices[0].Ports[0])
-	require.Regexp(t, `(?s)`+device()+` +1 +ACTIVE.*max_cqe +\d`, command(t, "devices", "-v").exits(t, 0).stdout)
+	require.Regexp(t, `(?s)`+device()+` +1 +ACTIVE[^\n]* `+dev.Transport().String()+`\n.*max_cqe +\d`, command(t, "devices", "-v").exits(t, 0).stdout)
 
-	for peer, address := range map[string]string{"192.0.2.9": chosen.GID.Addr().String(), "fe80::1": "fe80:"} {
+	sources := map[string]string{"192.0.2.9": chosen.GID.Addr().String(), "fe80::1": "fe80:"}
+	if dev.Transport() == sideway.TransportIWARP { // whose GID is no address
+		sources = map[string]string{"192.0.2.9": host(t) + "  iWARP"}
+	}
+	for peer, address := range sources {
 		stars := 0
 		for line := range strings.Lines(command(t, "gids", "-d", device(), "--peer", peer).exits(t, 0).stdout) {
 			if strings.HasSuffix(line, "*\n") {
@@ -289,6 +294,17 @@ func TestExplain(t *testing.T) {
 		{"transport": "UC", "from": "RTS", "to": "ERR", "legal": true, "required": `+state+`, "optional": `+none+`,
 		 "missing": `+state+`, "surplus": `+none+`, "fixed": `+state+`}]}`,
 		command(t, "explain", "uc", "rts", "err", "0", "--json").exits(t, exitFailure).stdout)
+}
+
+func TestExplainKnowsIWARP(t *testing.T) {
+	all := command(t, "explain", "iWARP").exits(t, 0).stdout
+	require.Contains(t, all, "RC RTS -> ERR")
+	require.NotContains(t, all, "-> RTR")
+	require.Contains(t, command(t, "explain", "iwarp", "rtr").exits(t, exitFailure).stderr, "iWARP")
+	require.Contains(t, command(t, "explain", "iwarp", "rts", "rts", "IBV_QP_MIN_RNR_TIMER").exits(t, exitFailure).stderr, "remove IBV_QP_MIN_RNR_TIMER")
+	command(t, "explain", "rts", "rts", "IBV_QP_MIN_RNR_TIMER").exits(t, 0)
+	require.Contains(t, command(t, "explain", "iwarp", "ud").exits(t, exitUsage).stderr, "only RC")
+	require.Contains(t, command(t, "explain", "5").exits(t, 0).stdout, "On iWARP this is how most failures show")
 }
 
 func TestExplainJudgesEachCallByItself(t *testing.T) {

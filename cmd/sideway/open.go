@@ -17,7 +17,7 @@ func (a *app) noteFallback() {
 	a.notef("no usable RDMA device, so using the software device %s; `sideway doctor` tells why", sideway.SoftDevice)
 }
 
-// open is sideway.Open that falls back to the software device.
+// open opens a device as sideway.Open does, but falls back to the software device if there is no other.
 func (a *app) open(name string) (*sideway.Device, error) {
 	dev, err := sideway.Open(name)
 	if errors.Is(err, sideway.ErrNoDevice) {
@@ -29,8 +29,8 @@ func (a *app) open(name string) (*sideway.Device, error) {
 
 func deviceFromEnv() string { return strings.TrimSpace(os.Getenv(sideway.DeviceEnv)) }
 
-// takesDevices lets a command name devices by arguments, or by -d as the C tools do.
-func takesDevices(command *cobra.Command, run func(*cobra.Command, []string) error) *cobra.Command {
+// withDeviceArguments lets a command name devices by arguments, or by -d as the C tools do.
+func withDeviceArguments(command *cobra.Command, run func(*cobra.Command, []string) error) *cobra.Command {
 	flagged := command.Flags().StringSliceP("device", "d", nil, "only the device of this `name`, as an argument does")
 	command.RunE = func(_ *cobra.Command, args []string) error {
 		names := append(*flagged, args...)
@@ -46,7 +46,7 @@ func takesDevices(command *cobra.Command, run func(*cobra.Command, []string) err
 // there is no usable one or the environment asks for it.
 func (a *app) allDevices() []string {
 	names := doctor.KernelDevices()
-	listed, _ := sideway.Devices() // its reason is doctor's to tell
+	listed, _ := sideway.Devices() // doctor explains why there are none
 	for _, info := range listed {
 		if !slices.Contains(names, info.Name) {
 			names = append(names, info.Name)
@@ -62,7 +62,8 @@ func (a *app) allDevices() []string {
 	return append(names, sideway.SoftDevice)
 }
 
-// eachDevice visits the named devices, or all. One that fails is handed to broken, and hides no other.
+// eachDevice opens each named device, or every device, and calls visit. If that fails it calls broken, and
+// goes on to the next.
 func (a *app) eachDevice(names []string, visit func(*sideway.Device) error, broken func(name string, err error)) error {
 	if len(names) == 0 {
 		names = a.allDevices()
@@ -71,7 +72,8 @@ func (a *app) eachDevice(names []string, visit func(*sideway.Device) error, brok
 	for _, name := range names {
 		dev, err := sideway.Open(name)
 		if err == nil {
-			name, err = dev.Name(), cmp.Or(visit(dev), dev.Close())
+			name = dev.Name()
+			err = cmp.Or(visit(dev), dev.Close())
 		}
 		if err != nil {
 			broken(name, err)

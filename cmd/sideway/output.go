@@ -10,7 +10,7 @@ import (
 	"unicode/utf8"
 )
 
-// output keeps the first error of a writer, so that what prints need not check each write.
+// output is a writer that remembers its first error, so that the code that prints need not check each write.
 type output struct {
 	w   io.Writer
 	err error
@@ -23,7 +23,7 @@ func (o *output) Write(p []byte) (int, error) {
 	return len(p), nil
 }
 
-// printable escapes text that would break a line or a column, or steer the terminal.
+// printable escapes the characters that would break a line or a column, or that a terminal would act on.
 func printable(text string) string {
 	if utf8.ValidString(text) && !strings.ContainsFunc(text, func(r rune) bool { return !strconv.IsPrint(r) }) {
 		return text
@@ -51,4 +51,4 @@ func (t table) row(cells ...string) {
 	fmt.Fprintln(t.w, strings.Join(cells, "\t"))
 }
 
-func (t table) flush() { _ = t.w.Flush() } // an output keeps the error
+func (t table) flush() { _ = t.w.Flush() } // the output under it remembers the error

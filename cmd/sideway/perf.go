@@ -15,7 +15,8 @@ import (
 	"github.com/rdma/rdma/sideway/connecter"
 )
 
-const anyTest = "server"
+// serverArgument, in place of a test's name, asks for a server of any test.
+const serverArgument = "server"
 
 // perfCommand is one run of sideway perf.
 type perfCommand struct {
@@ -59,7 +60,7 @@ are perftest's, and a long one may be cut to a unique prefix.`,
 
 func (p *perfCommand) readArguments(args []string) (err error) {
 	if len(args) > 1 {
-		if _, err := perf.ParseTest(args[0] + args[1]); err == nil { // as two words
+		if _, err := perf.ParseTest(args[0] + args[1]); err == nil { // the test is typed as two words, such as "write bw"
 			args = append([]string{args[0] + args[1]}, args[2:]...)
 		}
 	}
@@ -68,13 +69,15 @@ func (p *perfCommand) readArguments(args []string) (err error) {
 		return errors.New("name a test, such as write_bw or send_lat")
 	case 1:
 	case 2:
-		if p.host = strings.TrimSpace(args[1]); p.host == "" {
+		p.host = strings.TrimSpace(args[1])
+		if p.host == "" {
 			return errors.New("the host is empty")
 		}
 	default:
 		return errors.Errorf("unexpected argument %q after the test and the host", args[2])
 	}
-	switch p.forever = strings.EqualFold(args[0], anyTest); {
+	p.forever = strings.EqualFold(args[0], serverArgument)
+	switch {
 	case p.forever && (p.host != "" || p.loopback):
 		return errors.New("a server takes no host and no --loopback; to choose its address, use --bind")
 	case p.host != "" && p.loopback:
@@ -82,7 +85,8 @@ func (p *perfCommand) readArguments(args []string) (err error) {
 	case p.forever:
 		return p.checkSide()
 	}
-	if p.plan.Test, err = perf.ParseTest(args[0]); err != nil {
+	p.plan.Test, err = perf.ParseTest(args[0])
+	if err != nil {
 		return err
 	}
 	return p.check()
@@ -90,12 +94,14 @@ func (p *perfCommand) readArguments(args []string) (err error) {
 
 func (p *perfCommand) run(ctx context.Context) (err error) {
 	side := p.side
-	if side.Device, err = p.open(p.device); err != nil {
+	side.Device, err = p.open(p.device)
+	if err != nil {
 		return err
 	}
 	defer side.Device.Close()
 	side.AllDevices = p.device == ""
-	if bound, err := netip.ParseAddrPort(p.withPort(p.bind)); err == nil && !bound.Addr().IsUnspecified() {
+	bound, err := netip.ParseAddrPort(p.withPort(p.bind))
+	if err == nil && !bound.Addr().IsUnspecified() {
 		side.Address = bound.Addr()
 	}
 	r := &perfReport{Device: side.Device.Name(), Runs: []*perfRun{}}
@@ -118,13 +124,15 @@ func (p *perfCommand) run(ctx context.Context) (err error) {
 
 // withPort adds -p to a host that names no port of its own.
 func (p *perfCommand) withPort(host string) string {
-	if _, _, err := net.SplitHostPort(host); err == nil {
+	_, _, err := net.SplitHostPort(host)
+	if err == nil {
 		return host
 	}
 	return net.JoinHostPort(strings.Trim(host, "[]"), strconv.Itoa(int(p.port)))
 }
 
-// dial keeps trying for a while, so that the sides may start in either order.
+// dial connects to the server. It keeps trying until the timeout, so the two sides may start in either
+// order.
 func (p *perfCommand) dial(ctx context.Context) (net.Conn, error) {
 	ctx, cancel := context.WithTimeout(ctx, p.side.Timeout)
 	defer cancel()
@@ -146,13 +154,13 @@ func (p *perfCommand) serve(ctx context.Context, side perf.Side, r *perfReport) 
 		if !p.forever && theirs.Test != p.plan.Test {
 			return errors.Errorf("the server runs %v, but the client %v; name the same test, or use `sideway perf server`", p.plan.Test, theirs.Test)
 		}
-		return p.agreesWith(theirs)
+		return p.checkClientPlan(theirs)
 	}
 	for {
 		conn, err := listener.Accept(ctx)
 		switch {
 		case p.forever && ctx.Err() != nil:
-			return nil // the way to stop it
+			return nil // an interrupt is the normal way to stop this server
 		case err != nil:
 			return err
 		case !p.forever:

@@ -85,7 +85,7 @@ func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
 	set.Int64VarP(&p.Iterations, "iters", "n", p.Iterations, "`count` of messages for each QP and size (default 1000, and 5000 for write_bw)")
 	set.VarP(seconds{&p.Duration}, "duration", "D", "run each size for this `time`: seconds, or such as 500ms")
 	set.BoolVarP(&p.Bidirectional, "bidirectional", "b", p.Bidirectional, "send both ways at once, and add the two rates")
-	set.BoolVarP(&p.CM, "rdma-cm", "R", p.CM, "connect the queue pairs through the connection manager")
+	set.BoolVarP(&p.CM, "rdma-cm", "R", p.CM, "connect the queue pairs through the connection manager (always so on iWARP)")
 	set.VarP(transport{&p.Transport}, "connection", "c", "`transport`: RC, UC or UD")
 	set.IntVarP(&p.QPs, "qp", "q", p.QPs, "`number` of queue pairs")
 	set.IntVarP(&p.TxDepth, "tx-depth", "t", p.TxDepth, "`depth` of each send queue")
@@ -100,16 +100,19 @@ func bindPlan(set *pflag.FlagSet, p *perf.Plan) {
 	set.Uint8VarP((*uint8)(&p.ServiceLevel), "sl", "S", uint8(p.ServiceLevel), "service `level`")
 }
 
-// verbsOnly are the flags that have no meaning for a stream or an endpoint.
-var verbsOnly = []string{
+// verbsOnlyFlags have no meaning for a test of a stream, an endpoint or a transfer.
+var verbsOnlyFlags = []string{
 	"qp", "rx-depth", "post-list", "cq-mod", "inline-size", "tclass", "tos", "flow-label", "sl",
 	"mtu", "qp-timeout", "retry-count", "outs", "hop-limit", "pkey-index", "events",
 }
 
-// ofTheRoute are the flags whose values the connection manager takes from the route instead.
-var ofTheRoute = []string{"mtu", "sl", "flow-label", "hop-limit", "pkey-index"}
+// routeFlags set values that the connection manager takes from the route instead.
+var routeFlags = []string{"mtu", "sl", "flow-label", "hop-limit", "pkey-index"}
 
-// check completes the plan, once its test is set.
+// nonIWARPFlags set values that iWARP does not have, or leaves to TCP and the routing table.
+var nonIWARPFlags = append([]string{"gid-index", "ipv6", "qp-timeout", "retry-count"}, routeFlags...)
+
+// check refuses flags that do not suit the test, and fills in the rest of the plan.
 func (f *perfFlags) check() error {
 	switch {
 	case f.set.Changed("iters") && f.plan.Iterations <= 0:
@@ -123,12 +126,13 @@ func (f *perfFlags) check() error {
 	}
 	// As in perftest, -a takes the place of -s, and -D that of -n.
 	if f.all {
-		f.plan.Sizes, f.side.Trim = perf.AllSizes(), true
+		f.plan.Sizes = perf.AllSizes()
+		f.side.Trim = true
 	}
 	if f.plan.Duration != 0 {
 		f.plan.Iterations = 0
 	}
-	for _, name := range verbsOnly {
+	for _, name := range verbsOnlyFlags {
 		if f.set.Changed(name) && !f.plan.Test.Verbs() {
 			return errors.Errorf("--%s does not apply to %v", name, f.plan.Test)
 		}
@@ -140,7 +144,7 @@ func (f *perfFlags) check() error {
 	return f.checkSide()
 }
 
-// checkSide completes the settings that are this side's own.
+// checkSide checks and applies the flags that are this side's own.
 func (f *perfFlags) checkSide() error {
 	switch {
 	case f.set.Changed("gid-index"):
@@ -154,15 +158,16 @@ func (f *perfFlags) checkSide() error {
 	return nil
 }
 
-// agreesWith refuses a client's plan that differs from a flag given to the server.
-func (f *perfFlags) agreesWith(plan perf.Plan) (err error) {
+// checkClientPlan refuses a client's plan that differs from a flag given to the server.
+func (f *perfFlags) checkClientPlan(plan perf.Plan) (err error) {
 	if f.all && !slices.Equal(plan.Sizes, perf.AllSizes()) {
 		return errors.New("the server has -a, but the client does not; the server needs no such flag")
 	}
 	theirs := pflag.NewFlagSet("", pflag.ContinueOnError)
 	bindPlan(theirs, &plan)
 	theirs.VisitAll(func(their *pflag.Flag) {
-		if our := f.set.Lookup(their.Name); our.Changed && our.Value.String() != their.Value.String() {
+		our := f.set.Lookup(their.Name)
+		if our.Changed && our.Value.String() != their.Value.String() {
 			err = errors.Errorf("--%s is %v on the server, but %v on the client; the server needs no such flag", our.Name, our.Value, their.Value)
 		}
 	})
@@ -173,6 +178,7 @@ func fromText(v encoding.TextUnmarshaler) func(string) error {
 	return func(text string) error { return v.UnmarshalText([]byte(text)) }
 }
 
+// transport is the value of the flag -c.
 type transport struct{ *qpstate.Transport }
 
 func (t transport) Set(text string) error {
@@ -184,6 +190,7 @@ func (t transport) Set(text string) error {
 
 func (transport) Type() string { return "transport" }
 
+// atomicKind is the value of the flag -A.
 type atomicKind struct{ compareSwap *bool }
 
 func (k atomicKind) Set(text string) error {
@@ -215,7 +222,8 @@ func (s seconds) Set(text string) (err error) {
 	if _, err := strconv.ParseFloat(text, 64); err == nil {
 		text += "s"
 	}
-	if *s.d, err = time.ParseDuration(text); err != nil || *s.d <= 0 {
+	*s.d, err = time.ParseDuration(text)
+	if err != nil || *s.d <= 0 {
 		return errors.New("give a positive number of seconds, or a time such as 500ms or 2m")
 	}
 	return nil
@@ -247,7 +255,7 @@ func (s sizes) Set(text string) error {
 			return errors.New("give sizes from 1 to 1G, such as 4096, 64K or 1MiB, with commas only between them")
 		}
 		if strings.HasPrefix(match[1], "0x") {
-			match[1] += "p0"
+			match[1] += "p0" // ParseFloat reads hex only with an exponent
 		}
 		size, _ := strconv.ParseFloat(match[1], 64) // too large a number gives infinity
 		size *= map[string]float64{"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}[match[2]]

@@ -14,8 +14,8 @@ import (
 	"github.com/spf13/pflag"
 )
 
-// perftestAliases are perftest's names for flags that have another here. Like all names in this
-// file, they are written as flagName gives them.
+// perftestAliases maps perftest's names to ours, where they differ. Like all names in this file, they are
+// spelled as flagName returns them.
 var perftestAliases = map[string]string{
 	"ib-dev": "device", "bind-source-ip": "bind", "source-ip": "bind", "com-rdma-cm": "comm-rdma-cm",
 }
@@ -43,7 +43,7 @@ var unsupportedShort = map[string]string{
 	"Z": "server", "P": "client", "v": "mac-fwd", "G": "use-rss",
 }
 
-// unsupportedLong are those that have no letter.
+// unsupportedLong are the flags of perftest that sideway perf lacks, and that have no letter.
 var unsupportedLong = strings.Fields(`
 	run-infinitely reversed report-both report-per-port report-histogrm output out-json out-json-file cpu-util
 	use-srq use-null-mr no-lock mr-per-qp odp use-hugepages mmap mmap-offset payload-file-path inline-recv
@@ -72,26 +72,29 @@ var perfFlagNames = sync.OnceValue(func() map[string]string {
 	return names
 })
 
-// flagsMeant returns the flag that has a name, or else all whose names start with it.
-func flagsMeant(typed string) (meant []string) {
+// matchingFlags returns the flag with exactly the typed name, or else all flags whose names start with it.
+func matchingFlags(typed string) (matches []string) {
 	typed = flagName(typed)
-	if exact, found := perfFlagNames()[typed]; found {
+	exact, found := perfFlagNames()[typed]
+	if found {
 		return []string{exact}
 	}
 	for name, flag := range perfFlagNames() {
 		if strings.HasPrefix(name, typed) {
-			meant = append(meant, flag)
+			matches = append(matches, flag)
 		}
 	}
-	slices.Sort(meant)
-	return slices.Compact(meant)
+	slices.Sort(matches)
+	return slices.Compact(matches)
 }
 
-// takePerftestFlags must be called once the command has its parent, whose rule for names it replaces.
-func takePerftestFlags(command *cobra.Command) {
+// acceptPerftestFlags makes a command accept unique prefixes of its flags, and refuse perftest's other flags
+// by name. Call it after AddCommand, which would overwrite the function that normalizes names.
+func acceptPerftestFlags(command *cobra.Command) {
 	command.SetGlobalNormalizationFunc(func(_ *pflag.FlagSet, name string) pflag.NormalizedName {
-		if meant := flagsMeant(name); len(meant) == 1 {
-			name = meant[0]
+		matches := matchingFlags(name)
+		if len(matches) == 1 {
+			name = matches[0]
 		}
 		return pflag.NormalizedName(name)
 	})
@@ -105,17 +108,19 @@ func explainUnknownFlag(err error) error {
 	}
 	typed := unknown.GetSpecifiedName()
 	if unknown.GetSpecifiedShortnames() != "" {
-		if long, found := unsupportedShort[typed]; found {
+		long, found := unsupportedShort[typed]
+		if found {
 			return errors.Errorf("perftest's -%s (--%s) is not supported", typed, long)
 		}
 		return err
 	}
-	switch meant := flagsMeant(typed); {
-	case len(meant) == 0:
+	matches := matchingFlags(typed)
+	switch {
+	case len(matches) == 0:
 		return err
-	case !slices.ContainsFunc(meant, func(name string) bool { return !isUnsupported(name) }):
+	case !slices.ContainsFunc(matches, func(name string) bool { return !isUnsupported(name) }):
 		return errors.Errorf("perftest's --%s is not supported", typed)
 	default:
-		return errors.Errorf("--%s is ambiguous: it may be --%s", typed, strings.Join(meant, ", --"))
+		return errors.Errorf("--%s is ambiguous: it may be --%s", typed, strings.Join(matches, ", --"))
 	}
 }

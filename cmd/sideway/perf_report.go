@@ -8,12 +8,14 @@ import (
 
 	"github.com/rdma/rdma/cmd/sideway/internal/perf"
 	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway"
 )
 
 const (
-	// keptRuns bounds the report of a server that runs for ever.
+	// keptRuns is how many of its latest runs a server of many clients reports.
 	keptRuns = 1000
-	// progressEvery is how many seconds lie between two lines of progress, after the first.
+	// A line of progress is printed after firstProgress seconds, and then every progressEvery.
+	firstProgress = 2
 	progressEvery = 5
 )
 
@@ -35,10 +37,11 @@ func (p *perfCommand) watch(side *perf.Side, r *perfReport) {
 	side.Started = func(plan perf.Plan) {
 		run = &perfRun{Plan: plan, Results: []perf.Result{}}
 		r.Runs = append(r.Runs, run)
-		for _, name := range ofTheRoute {
-			if plan.CM && p.set.Changed(name) {
-				p.notef("--%s has no effect with -R, which takes it from the route", name)
-			}
+		switch {
+		case side.Device.Transport() == sideway.TransportIWARP:
+			p.noteIgnored(nonIWARPFlags, "on iWARP")
+		case plan.CM:
+			p.noteIgnored(routeFlags, "with -R, which takes it from the route")
 		}
 	}
 	side.Finished = func(result perf.Result) {
@@ -55,12 +58,23 @@ func (p *perfCommand) watch(side *perf.Side, r *perfReport) {
 		}
 	}
 	side.Progress = func(now perf.Progress) {
-		if elapsed := now.Elapsed.Round(time.Second); int(elapsed.Seconds())%progressEvery == 2 {
+		elapsed := now.Elapsed.Round(time.Second)
+		if int(elapsed.Seconds())%progressEvery == firstProgress {
 			p.notef("%d bytes: %.0f%% after %v, %d messages", now.Size, 100*now.Fraction, elapsed, now.Messages)
 		}
 	}
 }
 
+// noteIgnored tells the user which of these flags were given in vain.
+func (p *perfCommand) noteIgnored(flags []string, when string) {
+	for _, name := range flags {
+		if p.set.Changed(name) {
+			p.notef("--%s has no effect %s", name, when)
+		}
+	}
+}
+
+// title describes a run in one line.
 func (r *perfRun) title(device string, first perf.Result) string {
 	if len(first.Shares) > 1 {
 		device = fmt.Sprint(len(first.Shares), " pairs of NICs")
@@ -88,7 +102,8 @@ func (r *perfRun) cells(result perf.Result, gbits bool) []cell {
 	add := func(heading string, digits int, value float64) {
 		cells = append(cells, cell{heading, fmt.Sprintf("%.*f", digits, value)})
 	}
-	if l := result.Latency; l != nil {
+	l := result.Latency
+	if l != nil {
 		add("min[us]", 2, l.Min)
 		add("p50[us]", 2, l.Median)
 		add("p90[us]", 2, l.P90)

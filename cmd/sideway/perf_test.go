@@ -39,6 +39,7 @@ func TestSizes(t *testing.T) {
 }
 
 func TestPerftestsFlags(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UC, sidewaytest.UD)
 	slot := must(must(sidewaytest.Open(t).QueryGIDs(1)).Select()).Index
 	line := "perf ib_write_bw --loopback -F --ib-dev " + device() + " -i 1 -x " + fmt.Sprintf("%#x", slot) + " -c uc -m 512 -s 64,2K -n 10 -q 2 -t 16 -l 4 -Q 2 --inline_size 64 --tclass=104 --flow_label 0x12345 -S 1 -u 0xe --report_gbits"
 	require.Regexp(t, `^write_bw on \w+, UC, MTU 512, QPs 2, depth 16, post list 4, \w+ path\n +bytes +messages +Gbit/s +Mmsg/s\n +64 +20 .*\n +2048 +20 .*\n$`,
@@ -75,7 +76,9 @@ func TestCommandLinesWrittenForPerftest(t *testing.T) {
 	run("ib_read_bw --ib-d=" + device() + " --outs=2 --retry_count 7 --disable_pcie_relaxed")
 	require.Equal(t, 3, run("ib_send_bw --post 3 --qp 1 --qp-t 14").PostList)
 	require.Zero(t, run("ib_write_bw -D 10ms").Iterations)
-	require.Len(t, run("ib_send_bw -c UD -m 256 -a").Sizes, 8)
+	if sidewaytest.Has(t, sidewaytest.UD) {
+		require.Len(t, run("ib_send_bw -c UD -m 256 -a").Sizes, 8)
+	}
 
 	both := run("ib_write_bw -b -R -T 104 -q 2")
 	require.EqualValues(t, 104, both.TrafficClass)
@@ -86,7 +89,12 @@ func TestTwoProcessesSendBothWaysThroughTheConnectionManager(t *testing.T) {
 	server, address := serve(t, "send_bw", "-b", "-R", "--json")
 	client := command(t, "perf", "send_bw", "-b", "-R", "-m", "512", "-s", "100", "-n", "10", "-r", "16", "--json", address).exits(t, 0)
 	require.JSONEq(t, client.stdout, server.wait().exits(t, 0).stdout)
-	require.Contains(t, client.stderr, "--mtu has no effect with -R")
+	require.Contains(t, client.stderr, "--mtu has no effect")
+}
+
+func TestPerfUsesTheConnectionManagerWhereNothingElseConnects(t *testing.T) {
+	r := command(t, "perf", "write_bw", "--loopback", "--bind", host(t), "-n", "5", "--json").exits(t, 0)
+	require.Equal(t, !sidewaytest.Has(t, sidewaytest.ManualConnect), decoded[perfReport](t, r).Runs[0].CM)
 }
 
 func TestALinkLocalGIDCarriesAStream(t *testing.T) {

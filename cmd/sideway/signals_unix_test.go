@@ -10,6 +10,8 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestOneServerTakesAnyTestAndOutlivesAStranger(t *testing.T) {
@@ -18,7 +20,10 @@ func TestOneServerTakesAnyTestAndOutlivesAStranger(t *testing.T) {
 	defer stranger.Close()
 	must(io.WriteString(stranger, "GET / HTTP/1.1\r\n\r\n"))
 	server.await(t, "does not speak")
-	tests := []string{"send_bw", "write_lat", "read_bw", "atomic_lat", "stream_lat", "endpoint_bw"}
+	tests := []string{"send_bw", "write_lat", "read_bw", "stream_lat", "endpoint_bw"}
+	if sidewaytest.Has(t, sidewaytest.Atomics) {
+		tests = append(tests, "atomic_lat")
+	}
 	for _, test := range tests {
 		command(t, "perf", test, address, "-n", "5").exits(t, 0)
 	}

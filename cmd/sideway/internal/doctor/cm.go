@@ -14,58 +14,69 @@ import (
 )
 
 const (
-	checkCM = "cm"
-	// connectLimit outlasts the resolution of an address and of a route, at 2 s each.
+	cmCheck = "cm"
+	// connectLimit is longer than the resolution of an address and of a route, which may take 2 s each.
 	connectLimit = 5 * time.Second
 	cmUnusable   = "packages cm, rsocket and endpoint will not work: %s"
 )
 
-// connectionManager connects the port to itself. A part that is not installed or set up is a
-// warning, since many programs need none of it. A connection that then cannot be made is a failure.
-func (e *exam) connectionManager(ctx context.Context, dev *sideway.Device, link sideway.LinkLayer) {
-	cfg := cm.Config{Device: dev}
-	probe, err := cfg.NewID()
+// checkCMAddress returns the port's address for the connection manager. If that is not installed, or
+// the port has no address, it records a finding with the given status.
+func (c *checker) checkCMAddress(dev *sideway.Device, status Status) (addr netip.Addr, usable bool) {
+	id, err := cm.Config{Device: dev}.NewID()
 	if err != nil {
 		fix := "install librdmacm1 (Debian, Ubuntu) or librdmacm (RHEL, Fedora), run `modprobe rdma_ucm`, and give this user /dev/infiniband/rdma_cm"
-		if isSoft(e.device) {
+		if isSoft(c.device) {
 			fix = "see the check of processes"
 		}
-		e.add(Warn, checkCM, fix, cmUnusable, reason(err))
-		return
+		c.add(status, cmCheck, fix, cmUnusable, reason(err))
+		return addr, false
 	}
-	defer probe.Close()
+	defer id.Close()
 
-	addr, err := cm.PortAddr(dev, e.port)
+	addr, err = cm.PortAddr(dev, c.port)
+	noAddress := errors.Is(err, syscall.EADDRNOTAVAIL)
 	switch {
-	case errors.Is(err, syscall.EADDRNOTAVAIL) && link == sideway.InfiniBand:
-		e.add(Warn, checkCM, "run `modprobe ib_ipoib`, then `ip address add ADDRESS/PREFIX dev ib0` and `ip link set ib0 up`, with the port's own interface for ib0",
+	case noAddress && dev.Transport() == sideway.TransportInfiniBand:
+		c.add(status, cmCheck, "run `modprobe ib_ipoib`, then `ip address add ADDRESS/PREFIX dev ib0` and `ip link set ib0 up`, with the port's own interface for ib0",
 			cmUnusable, "the port has no IPoIB address in this network namespace")
-		return
-	case errors.Is(err, syscall.EADDRNOTAVAIL):
-		e.add(Warn, checkCM, enterNamespace, cmUnusable, "the port has no address in this network namespace")
-		return
+	case noAddress && isIWARP(dev):
+		c.add(status, cmCheck, c.fixForNoAddress(dev)+"; or "+enterNamespace, cmUnusable, "the port has no address in this network namespace")
+	case noAddress:
+		c.add(status, cmCheck, enterNamespace, cmUnusable, "the port has no address in this network namespace")
 	case err != nil:
-		e.add(Warn, checkCM, readDmesg, cmUnusable, reason(err))
+		c.add(status, cmCheck, readDmesg, cmUnusable, reason(err))
+	}
+	return addr, err == nil
+}
+
+// checkConnection connects the port to itself through the connection manager. If that is not set up,
+// it only warns, since many programs do without it. If it is set up and does not connect, the check fails.
+func (c *checker) checkConnection(ctx context.Context, dev *sideway.Device) {
+	addr, usable := c.checkCMAddress(dev, Warn)
+	if !usable {
 		return
 	}
+	cfg := cm.Config{Device: dev}
 	listener, err := cfg.Listen(ctx, netip.AddrPortFrom(addr, 0).String())
 	if err != nil {
-		e.add(Warn, checkCM, "give the port's interface an address, and check that `ip address` lists it", cmUnusable, reason(err))
+		c.add(Warn, cmCheck, "give the port's interface an address, and check that `ip address` lists it", cmUnusable, reason(err))
 		return
 	}
 	defer listener.Close()
 
 	cfg.Source = addr.String()
-	switch err := connectToItself(ctx, cfg, listener); {
+	err = connectToItself(ctx, cfg, listener)
+	switch {
 	case err == nil:
-		e.ok(checkCM, "connected to itself at %v", addr)
-	case ctx.Err() != nil:
+		c.ok(cmCheck, "connected to itself at %v", addr)
+	case ctx.Err() != nil: // the user has interrupted us
 	case lacksMemory(err):
-		e.add(Fail, checkCM, raiseMemlock, "a connection to itself at %v failed: %s", addr, reason(err))
+		c.add(Fail, cmCheck, raiseMemlock, "a connection to itself at %v failed: %s", addr, reason(err))
 	case errors.Is(err, context.DeadlineExceeded):
-		e.add(Fail, checkCM, e.fixForSilence(link), "a connection to itself at %v got no answer in %v", addr, connectLimit)
+		c.add(Fail, cmCheck, c.fixForConnection(dev), "a connection to itself at %v got no answer in %v", addr, connectLimit)
 	default:
-		e.add(Fail, checkCM, e.fixForSilence(link), "a connection to itself at %v failed: %s", addr, reason(err))
+		c.add(Fail, cmCheck, c.fixForConnection(dev), "a connection to itself at %v failed: %s", addr, reason(err))
 	}
 }
 
@@ -89,21 +100,23 @@ func connectToItself(ctx context.Context, cfg cm.Config, listener *cm.Listener) 
 	if err != nil {
 		cancel()
 	}
-	refused := <-accepted
-	if errors.Is(refused, context.Canceled) {
-		refused = nil // the client's error is the cause
+	acceptErr := <-accepted
+	if errors.Is(acceptErr, context.Canceled) {
+		acceptErr = nil // the client's error is the cause
 	}
-	return cmp.Or(refused, err, client.Close(), server.Close())
+	return cmp.Or(acceptErr, err, client.Close(), server.Close())
 }
 
-// fixForSilence is for a port that moves data, but whose connection messages do not arrive.
-func (e *exam) fixForSilence(link sideway.LinkLayer) string {
-	parent := softRoCEParent(e.device)
+// fixForConnection is the fix for a port that moves data, but makes no connection.
+func (c *checker) fixForConnection(dev *sideway.Device) string {
+	parent := softRoCEParent(c.device)
 	switch {
+	case isIWARP(dev):
+		return fixForIWARP
 	case parent != "":
 		return "Soft-RoCE makes no connection once its interface has been down: stop the programs that use it, then run `rdma link delete " +
-			e.device + "` and `rdma link add " + e.device + " type rxe netdev " + parent + "`"
-	case link == sideway.InfiniBand:
+			c.device + "` and `rdma link add " + c.device + " type rxe netdev " + parent + "`"
+	case dev.Transport() == sideway.TransportInfiniBand:
 		return "check with `sminfo` that a subnet manager answers, and that the IPoIB interface is up"
 	}
 	return "check that `ip route get` for the address stays on this machine, and " + readDmesg

@@ -32,8 +32,8 @@ func TestPorts(t *testing.T) {
 			if c.fault != "" {
 				dev.FailNext(c.fault, syscall.EIO)
 			}
-			var e exam
-			require.Equal(t, c.works, e.ports(t.Context(), dev.Device), "%+v", e.findings)
+			var e checker
+			require.Equal(t, c.works, e.checkPorts(t.Context(), dev.Device), "%+v", e.findings)
 			for _, f := range e.findings {
 				if f.Status != OK {
 					require.Equal(t, c.check, f.Check)
@@ -50,11 +50,8 @@ func TestPorts(t *testing.T) {
 func TestEveryNICIsCheckedWithWhatItHas(t *testing.T) {
 	for _, profile := range sidewaytest.Profiles() {
 		t.Run(fmt.Sprint(profile), func(t *testing.T) {
-			if profile == sidewaytest.IWARP {
-				t.Skip("the transfer check connects by hand, which iWARP cannot")
-			}
-			var e exam
-			require.True(t, e.ports(t.Context(), sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device), "%+v", e.findings)
+			var e checker
+			require.True(t, e.checkPorts(t.Context(), sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device), "%+v", e.findings)
 			found := map[string]Finding{}
 			for _, f := range e.findings {
 				require.NotEqual(t, Fail, f.Status, "%+v", f)
@@ -66,7 +63,7 @@ func TestEveryNICIsCheckedWithWhatItHas(t *testing.T) {
 				return
 			}
 			require.Contains(t, found["transfer"].Detail, "send, write and read")
-			require.Contains(t, found[checkCM].Detail, "connected to itself")
+			require.Contains(t, found[cmCheck].Detail, "connected to itself")
 		})
 	}
 }

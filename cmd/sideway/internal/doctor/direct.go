@@ -13,12 +13,13 @@ import (
 )
 
 const (
-	checkDirect = "direct"
-	// trialTime takes a NIC around its rings some thousand times.
+	directCheck = "direct"
+	// trialTime is long enough for a NIC to go round its rings some thousand times.
 	trialTime = 25 * time.Millisecond
-	// Runs this short cannot tell a smaller gain in the mean, or loss in one trial, from noise.
-	worthwhile = 1.05
-	clearLoss  = 0.85
+	// The direct path is advised if the mean ratio of the rates is at least leastGain, and no single
+	// ratio is under greatestLoss. Runs this short cannot tell smaller differences from noise.
+	leastGain    = 1.05
+	greatestLoss = 0.85
 )
 
 // trial is one short run, which is made on both paths.
@@ -28,19 +29,29 @@ type trial struct {
 	events bool
 }
 
-// trials cover each opcode and transport, and each way to the NIC: a list rings the doorbell, a lone
-// request may be copied to the BlueFlame register, and a sleeper arms its CQ.
+// trials returns a trial for each opcode and transport, and for each way to reach the NIC: a list rings the
+// doorbell, a single request may be copied to the BlueFlame register, and a wait for events arms the CQ.
 func trials(atomics bool) []trial {
 	plan := func(op perf.Operation, size, list int) perf.Plan {
 		p := perf.NewPlan()
-		p.Test.Operation, p.Sizes, p.PostList, p.SignalEvery, p.Duration = op, []int{size}, list, 16, trialTime
+		p.Test.Operation = op
+		p.Sizes = []int{size}
+		p.PostList = list
+		p.SignalEvery = 16
+		p.Duration = trialTime
 		return p
 	}
-	inline, uc, ud, swap := plan(perf.Write, 64, 1), plan(perf.Write, 64, 16), plan(perf.Send, 64, 16), plan(perf.Atomic, 8, 16)
+	inline := plan(perf.Write, 64, 1)
+	uc := plan(perf.Write, 64, 16)
+	ud := plan(perf.Send, 64, 16)
+	swap := plan(perf.Atomic, 8, 16)
 	inline.Inline = 64
 	uc.Transport = qpstate.UC
 	// With a receive for each datagram, none is lost.
-	ud.Transport, ud.Duration, ud.Iterations, ud.RxDepth = qpstate.UD, 0, 4000, 4096
+	ud.Transport = qpstate.UD
+	ud.Duration = 0
+	ud.Iterations = 4000
+	ud.RxDepth = 4096
 	swap.CompareSwap = true
 	all := []trial{
 		{name: "write", plan: plan(perf.Write, 64, 16)},
@@ -58,27 +69,28 @@ func trials(atomics bool) []trial {
 	return all
 }
 
-// directPath tries the direct path beside the provider's, if the device can have it, and gives advice.
-func (e *exam) directPath(ctx context.Context, dev *sideway.Device) {
-	path, _ := perf.DefaultPath(dev) // examinePort has seen that it works
+// checkDirectPath tries the direct path beside the provider's, if the device can have it, and gives advice.
+func (c *checker) checkDirectPath(ctx context.Context, dev *sideway.Device) {
+	path, _ := perf.DefaultPath(dev) // checkPort has seen that it works
 	cq, err := dev.CQBuilder().Direct(true).Build()
 	if err != nil {
 		if path != sideway.SoftwarePath {
-			e.ok(checkDirect, "not used: %s", reason(err))
+			c.ok(directCheck, "not used: %s", reason(err))
 		}
 		return
 	}
 	_ = cq.Close() // it was never used
-	e.compare(ctx, trials(dev.Attributes().Features.Atomics), path == sideway.DirectPath, func(t trial, direct bool) (rate float64, err error) {
-		side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: e.port}, Events: t.events, Direct: &direct}
+	c.compare(ctx, trials(dev.Attributes().Features.Atomics), path == sideway.DirectPath, func(t trial, direct bool) (rate float64, err error) {
+		side := perf.Side{Device: dev, Options: sideway.ConnectOptions{Port: c.port}, Events: t.events, Direct: &direct}
 		side.Finished = func(r perf.Result) { rate = r.MessageRate }
 		err = side.Loopback(ctx, t.plan)
 		return rate, err
 	})
 }
 
-// compare runs each trial on both paths. The rate that run returns is of verified messages.
-func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func(t trial, direct bool) (float64, error)) {
+// compare runs each trial on both paths, and records advice if all passed. run returns the rate of verified
+// messages.
+func (c *checker) compare(ctx context.Context, trials []trial, inUse bool, run func(t trial, direct bool) (float64, error)) {
 	var gains []float64
 	for _, t := range trials {
 		provider, err := run(t, false)
@@ -90,7 +102,7 @@ func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func
 			if lacksMemory(err) {
 				fix = raiseMemlock
 			}
-			e.add(Warn, checkDirect, fix, "%s: not compared, since it fails on the provider's path: %s", t.name, reason(err))
+			c.add(Warn, directCheck, fix, "%s: not compared, since it fails on the provider's path: %s", t.name, reason(err))
 			continue
 		}
 		direct, err := run(t, true)
@@ -102,22 +114,23 @@ func (e *exam) compare(ctx context.Context, trials []trial, inUse bool, run func
 			if inUse {
 				status = Fail
 			}
-			e.add(status, checkDirect, "keep "+sideway.DirectEnv+" unset on this NIC, and report this with the output of `sideway devices -v`",
+			c.add(status, directCheck, "keep "+sideway.DirectEnv+" unset on this NIC, and report this with the output of `sideway devices -v`",
 				"%s: passes on the provider's path, but fails on the direct one: %s", t.name, reason(err))
 			return
 		}
-		e.ok(checkDirect, "%s: verified; %.2f million a second, and %.2f on the provider's path", t.name, direct/1e6, provider/1e6)
-		e.findings[len(e.findings)-1].Rates = &Rates{Provider: provider, Direct: direct}
+		c.ok(directCheck, "%s: verified; %.2f million a second, and %.2f on the provider's path", t.name, direct/1e6, provider/1e6)
+		c.findings[len(c.findings)-1].Rates = &Rates{Provider: provider, Direct: direct}
 		gains = append(gains, direct/provider)
 	}
 	if len(gains) < len(trials) {
-		e.add(Warn, checkDirect, "mend the above, and run this again", "only %d of %d operations could be compared, so there is no advice", len(gains), len(trials))
+		c.add(Warn, directCheck, "mend the above, and run this again", "only %d of %d operations could be compared, so there is no advice", len(gains), len(trials))
 		return
 	}
-	e.ok(checkDirect, "%s", advice(gains, inUse))
+	c.ok(directCheck, "%s", advice(gains, inUse))
 }
 
-// advice is for a direct path that passed every trial, with these ratios of its rate to the provider's.
+// advice returns the verdict on a direct path that passed every trial. gains are the ratios of its rates to
+// the provider's.
 func advice(gains []float64, inUse bool) string {
 	gain := 1.0 // their geometric mean
 	for _, g := range gains {
@@ -125,11 +138,11 @@ func advice(gains []float64, inUse bool) string {
 	}
 	verdict := fmt.Sprintf("the direct path passed, at %.2f times the provider's rate: ", gain)
 	switch {
-	case gain >= worthwhile && slices.Min(gains) < clearLoss:
+	case gain >= leastGain && slices.Min(gains) < greatestLoss:
 		return verdict + "some operations gained and others lost, so run this again on an idle machine, or measure your own program with " + sideway.DirectEnv + "=1"
-	case gain >= worthwhile && inUse:
+	case gain >= leastGain && inUse:
 		return verdict + "keep " + sideway.DirectEnv + "=1"
-	case gain >= worthwhile:
+	case gain >= leastGain:
 		return verdict + "set " + sideway.DirectEnv + "=1 to use it"
 	}
 	return verdict + "this run shows no gain, so set " + sideway.DirectEnv + "=1 only if your own program does"

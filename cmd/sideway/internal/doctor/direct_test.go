@@ -24,7 +24,7 @@ func TestAdviceFollowsBothPaths(t *testing.T) {
 		"nothing to go by":  {gain: 2, provider: wrong, status: Warn, detail: "only 9 of 10 operations"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			var e exam
+			var e checker
 			e.compare(t.Context(), trials(true), c.inUse, func(trial trial, direct bool) (float64, error) {
 				rate, err := 1e6, c.provider
 				if direct {

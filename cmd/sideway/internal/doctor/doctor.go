@@ -1,5 +1,12 @@
-// Package doctor finds what keeps this process from using RDMA. It changes nothing, and
-// its transfers go from a port to itself.
+// Package doctor finds what keeps this process from using RDMA. It changes nothing, and its
+// transfers go from a port to itself.
+//
+// The checks run from the bottom up, and each records a Finding. A failure skips the checks above it.
+//
+//  1. The machine: the kernel's devices and libibverbs (machine_linux.go).
+//  2. Each device: its node, provider and locked memory (machine_linux.go).
+//  3. Each port: its state, its GID and a transfer (device.go), the connection manager (cm.go), and
+//     the direct path (direct.go).
 package doctor
 
 import (
@@ -14,7 +21,7 @@ import (
 // Status is the verdict of a check.
 type Status string
 
-// The verdicts. A warning is of something that only some programs will run into.
+// The verdicts. A warning is about something that only some programs will run into.
 const (
 	OK   Status = "ok"
 	Warn Status = "warn"
@@ -32,25 +39,26 @@ type Finding struct {
 	Rates  *Rates `json:"messages_per_sec,omitempty"`
 }
 
-// Rates are the messages a second of one operation on both data paths.
+// Rates are the messages per second that one operation reached on each data path.
 type Rates struct {
 	Provider float64 `json:"provider"`
 	Direct   float64 `json:"direct"`
 }
 
-// exam collects findings about one device and port at a time.
-type exam struct {
+// checker collects findings. Each is labelled with the device and port that are being checked.
+type checker struct {
 	findings []Finding
 	device   string
 	port     uint8
 }
 
-func (e *exam) add(status Status, check, fix, format string, args ...any) {
-	e.findings = append(e.findings, Finding{Check: check, Device: e.device, Port: e.port, Status: status, Detail: fmt.Sprintf(format, args...), Fix: fix})
+func (c *checker) add(status Status, check, fix, format string, args ...any) {
+	c.findings = append(c.findings, Finding{Check: check, Device: c.device, Port: c.port, Status: status, Detail: fmt.Sprintf(format, args...), Fix: fix})
 }
 
-func (e *exam) ok(check, format string, args ...any) { e.add(OK, check, "", format, args...) }
+func (c *checker) ok(check, format string, args ...any) { c.add(OK, check, "", format, args...) }
 
+// reason returns an error's text without the library's prefix.
 func reason(err error) string { return strings.TrimPrefix(err.Error(), "sideway: ") }
 
 func isSoft(name string) bool { return strings.EqualFold(strings.TrimSpace(name), sideway.SoftDevice) }
@@ -58,17 +66,19 @@ func isSoft(name string) bool { return strings.EqualFold(strings.TrimSpace(name)
 // Examine checks the machine and the named devices. With no names it checks every device,
 // and if none can be used, calls fallBack and checks the software device too.
 func Examine(ctx context.Context, names []string, fallBack func()) []Finding {
-	var e exam
-	all, works := len(names) == 0, false
+	var c checker
+	all := len(names) == 0
+	works := false
 	if all || slices.ContainsFunc(names, func(name string) bool { return !isSoft(name) }) {
 		listed, err := sideway.Devices()
-		loaded := e.machine(err)
+		loaded := c.checkMachine(err)
 		if all {
 			names = KernelDevices()
 		}
 		for _, name := range names {
-			if e.device = name; !isSoft(name) && ctx.Err() == nil && e.reachable(listed, loaded) {
-				works = e.examineDevice(ctx) || works
+			c.device = name
+			if !isSoft(name) && ctx.Err() == nil && c.checkAccess(listed, loaded) {
+				works = c.checkDevice(ctx) || works
 			}
 		}
 	}
@@ -77,20 +87,21 @@ func Examine(ctx context.Context, names []string, fallBack func()) []Finding {
 		names = []string{sideway.SoftDevice}
 	}
 	if slices.ContainsFunc(names, isSoft) {
-		e.device = sideway.SoftDevice
-		e.examineDevice(ctx)
+		c.device = sideway.SoftDevice
+		c.checkDevice(ctx)
 	}
 	if all && works {
-		e.excusePorts(func(Finding) bool { return true })
+		c.downgradeDeadPorts(func(Finding) bool { return true })
 	}
-	return e.findings
+	return c.findings
 }
 
-// excusePorts makes warnings of dead ports: beside one that works, they are most often not cabled.
-func (e *exam) excusePorts(match func(Finding) bool) {
-	for i, f := range e.findings {
-		if f.Check == checkPort && f.Status == Fail && match(f) {
-			e.findings[i].Status = Warn
+// downgradeDeadPorts turns the failures of ports that are down into warnings. Beside a port that works, such
+// a port most often just has no cable.
+func (c *checker) downgradeDeadPorts(match func(Finding) bool) {
+	for i, f := range c.findings {
+		if f.Check == portCheck && f.Status == Fail && match(f) {
+			c.findings[i].Status = Warn
 		}
 	}
 }

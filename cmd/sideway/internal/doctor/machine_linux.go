@@ -44,118 +44,123 @@ func KernelDevices() (names []string) {
 	return names
 }
 
-// machine checks what all devices need, and reports whether libibverbs is loaded.
-// unlisted is the error of sideway.Devices, which has tried to load it.
-func (e *exam) machine(unlisted error) (loaded bool) {
+// checkMachine checks what all devices need, and reports whether libibverbs is loaded. listErr is the error
+// of sideway.Devices, which has tried to load it.
+func (c *checker) checkMachine(listErr error) (loaded bool) {
 	const softRoCE = "for Soft-RoCE, `modprobe rdma_rxe` and `rdma link add rxe0 type rxe netdev INTERFACE`"
+	names := KernelDevices()
 	if _, err := os.Stat(sysfs("infiniband")); err != nil {
-		e.add(Fail, "kernel", "load the NIC's RDMA driver with modprobe; "+softRoCE, "no RDMA support is loaded")
-	} else if names := KernelDevices(); len(names) == 0 {
-		e.add(Fail, "kernel", "load the NIC's RDMA driver, or give this network namespace a device; "+softRoCE, "there is no RDMA device")
+		c.add(Fail, "kernel", "load the NIC's RDMA driver with modprobe; "+softRoCE, "no RDMA support is loaded")
+	} else if len(names) == 0 {
+		c.add(Fail, "kernel", "load the NIC's RDMA driver, or give this network namespace a device; "+softRoCE, "there is no RDMA device")
 	} else {
-		e.ok("kernel", "has %s", strings.Join(names, ", "))
+		c.ok("kernel", "has %s", strings.Join(names, ", "))
 	}
 	maps, _ := os.ReadFile("/proc/self/maps") // without it, a device that is listed still proves the library
-	switch path := regexp.MustCompile(`/\S*/libibverbs\.so\S*`).Find(maps); {
+	path := regexp.MustCompile(`/\S*/libibverbs\.so\S*`).Find(maps)
+	switch {
 	case path != nil:
-		e.ok("library", "%s", path)
-	case unlisted == nil:
-		e.ok("library", "libibverbs is loaded")
+		c.ok("library", "%s", path)
+	case listErr == nil:
+		c.ok("library", "libibverbs is loaded")
 	default:
-		e.add(Fail, "library", "install libibverbs1 and ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL, Fedora), and build with CGO_ENABLED=1",
-			"libibverbs is not loaded: %s", reason(unlisted))
+		c.add(Fail, "library", "install libibverbs1 and ibverbs-providers (Debian, Ubuntu) or libibverbs (RHEL, Fedora), and build with CGO_ENABLED=1",
+			"libibverbs is not loaded: %s", reason(listErr))
 		return false
 	}
 	return true
 }
 
-// reachable checks the way from this process to the device: its node, and a provider.
-func (e *exam) reachable(listed []sideway.DeviceInfo, loaded bool) bool {
+// checkAccess reports whether this process can reach the device: the kernel has it, its node opens, and
+// libibverbs has a provider for it.
+func (c *checker) checkAccess(listed []sideway.DeviceInfo, loaded bool) bool {
 	known := KernelDevices()
-	if !slices.Contains(known, e.device) {
-		i := slices.IndexFunc(known, func(name string) bool { return strings.EqualFold(name, strings.TrimSpace(e.device)) })
+	if !slices.Contains(known, c.device) {
+		i := slices.IndexFunc(known, func(name string) bool { return strings.EqualFold(name, strings.TrimSpace(c.device)) })
 		if i < 0 {
-			e.add(Fail, "kernel", "name one of "+strings.Join(append(known, sideway.SoftDevice), ", "), "there is no device %q", e.device)
+			c.add(Fail, "kernel", "name one of "+strings.Join(append(known, sideway.SoftDevice), ", "), "there is no device %q", c.device)
 			return false
 		}
-		e.device = known[i]
+		c.device = known[i]
 	}
-	if !e.node() || !loaded {
+	if !c.checkNode() || !loaded {
 		return false
 	}
-	if !slices.ContainsFunc(listed, func(info sideway.DeviceInfo) bool { return info.Name == e.device }) {
-		driver, _ := os.Readlink(sysfs("infiniband", e.device, "device/driver")) // a software device has none
-		e.add(Fail, "provider", "install ibverbs-providers (Debian, Ubuntu), libibverbs (RHEL, Fedora) or the vendor's package, of the same version as libibverbs",
-			"libibverbs has none for the driver of %s", filepath.Base(cmp.Or(driver, e.device)))
+	if !slices.ContainsFunc(listed, func(info sideway.DeviceInfo) bool { return info.Name == c.device }) {
+		driver, _ := os.Readlink(sysfs("infiniband", c.device, "device/driver")) // a software device has none
+		c.add(Fail, "provider", "install ibverbs-providers (Debian, Ubuntu), libibverbs (RHEL, Fedora) or the vendor's package, of the same version as libibverbs",
+			"libibverbs has none for the driver of %s", filepath.Base(cmp.Or(driver, c.device)))
 		return false
 	}
-	e.ok("provider", "libibverbs has one")
+	c.ok("provider", "libibverbs has one")
 	return true
 }
 
-func (e *exam) node() bool {
+// checkNode reports whether the device has a node in /dev that this process may open.
+func (c *checker) checkNode() bool {
 	nodes, _ := os.ReadDir(sysfs("infiniband_verbs")) // without the folder there are none
-	i := slices.IndexFunc(nodes, func(node os.DirEntry) bool { return readSysfs("infiniband_verbs", node.Name(), "ibdev") == e.device })
+	i := slices.IndexFunc(nodes, func(node os.DirEntry) bool { return readSysfs("infiniband_verbs", node.Name(), "ibdev") == c.device })
 	if i < 0 {
-		e.add(Fail, "node", "run `modprobe ib_uverbs`, and read the driver's messages in dmesg", "the kernel offers the device to no program")
+		c.add(Fail, "node", "run `modprobe ib_uverbs`, and read the driver's messages in dmesg", "the kernel offers the device to no program")
 		return false
 	}
 	node := filepath.Join(nodeFolder, nodes[i].Name())
-	err := e.openNode(node)
+	err := c.openNode(node)
 	if errors.Is(err, os.ErrNotExist) {
-		e.add(Fail, "node", "in a container, pass it in with --device "+node+"; otherwise run `udevadm trigger`", "%s is missing", node)
+		c.add(Fail, "node", "in a container, pass it in with --device "+node+"; otherwise run `udevadm trigger`", "%s is missing", node)
 		return false
 	}
-	e.ok("node", "%s", node)
+	c.ok("node", "%s", node)
 	switch {
 	case errors.Is(err, unix.EACCES):
-		e.add(Fail, "permission", fmt.Sprintf("run `chmod a+rw %s`, or install rdma-core for its udev rules", node), "user %d may not open %s", os.Geteuid(), node)
+		c.add(Fail, "permission", fmt.Sprintf("run `chmod a+rw %s`, or install rdma-core for its udev rules", node), "user %d may not open %s", os.Geteuid(), node)
 	case err != nil:
-		e.add(Fail, "permission", "allow the node with --device for a container, or DeviceAllow= for a service", "%v", err)
+		c.add(Fail, "permission", "allow the node with --device for a container, or DeviceAllow= for a service", "%v", err)
 	default:
-		e.ok("permission", "user %d may open it", os.Geteuid())
+		c.ok("permission", "user %d may open it", os.Geteuid())
 	}
 	return err == nil
 }
 
 // openNode returns why this process cannot open the device's node. libibverbs may find the node under
 // another name, so a device that it opens is proof enough.
-func (e *exam) openNode(node string) error {
+func (c *checker) openNode(node string) error {
 	file, err := os.OpenFile(node, os.O_RDWR, 0)
 	if err == nil {
 		return file.Close()
 	}
-	dev, unopened := sideway.Open(e.device)
-	if unopened == nil {
+	dev, openErr := sideway.Open(c.device)
+	if openErr == nil {
 		return dev.Close()
 	}
 	return err
 }
 
-// lockedMemory tries to pass a small limit, since a capability may lift it.
-func (e *exam) lockedMemory(dev *sideway.Device) {
+// checkLockedMemory checks the limit on locked memory. If that is small, it tries to register more, since a
+// capability may lift it.
+func (c *checker) checkLockedMemory(dev *sideway.Device) {
 	const (
 		check = "memlock"
 		ample = 256 << 20
 	)
 	var limit unix.Rlimit
 	if err := unix.Getrlimit(unix.RLIMIT_MEMLOCK, &limit); err != nil {
-		e.add(Warn, check, raiseMemlock, "the limit cannot be read: %v", err)
+		c.add(Warn, check, raiseMemlock, "the limit cannot be read: %v", err)
 		return
 	}
 	switch {
 	case limit.Cur == unix.RLIM_INFINITY:
-		e.ok(check, "unlimited")
+		c.ok(check, "unlimited")
 	case limit.Cur >= ample:
-		e.ok(check, "%d MiB can be registered", limit.Cur>>20)
-	case registers(dev, int(limit.Cur)+os.Getpagesize()):
-		e.ok(check, "a capability lifts the limit of %d KiB", limit.Cur>>10)
+		c.ok(check, "%d MiB can be registered", limit.Cur>>20)
+	case canRegister(dev, int(limit.Cur)+os.Getpagesize()):
+		c.ok(check, "a capability lifts the limit of %d KiB", limit.Cur>>10)
 	default:
-		e.add(Warn, check, raiseMemlock, "only %d KiB can be registered, queues included", limit.Cur>>10)
+		c.add(Warn, check, raiseMemlock, "only %d KiB can be registered, queues included", limit.Cur>>10)
 	}
 }
 
-func registers(dev *sideway.Device, size int) bool {
+func canRegister(dev *sideway.Device, size int) bool {
 	pd, err := dev.AllocPD()
 	if err != nil {
 		return false

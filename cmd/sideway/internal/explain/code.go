@@ -35,15 +35,16 @@ type variable struct {
 	depth   int   // of the block with the assignment
 }
 
-// field is qp_state or cur_qp_state of one struct.
+// field names the member qp_state or cur_qp_state of one struct.
 type field struct{ owner, name string }
 
-// call is one modify, as the code has it.
+// call is one call that modifies a QP. qp is the text of its first argument.
 type call struct {
 	Question
 	qp string
 }
 
+// codeReader holds what is known at the current point of the code.
 type codeReader struct {
 	tokens
 	masks  map[string]*variable
@@ -53,17 +54,18 @@ type codeReader struct {
 	// braces has an entry for each open brace: true for a block, and false for an initializer.
 	braces []bool
 	depth  int
-	// guarded is set in a statement that follows an if or an else with no braces.
-	guarded    bool
-	assignee   string // the latest name that was assigned to, and so the owner of an initializer
-	stateOwner string // the latest struct whose state was assigned
+	// inBareBranch is set in a statement that follows an if or an else with no braces.
+	inBareBranch bool
+	lastAssigned string // the latest name that was assigned to, and so the owner of an initializer
+	stateOwner   string // the latest struct whose state was assigned
 
 	transports []qpstate.Transport
 	calls      []call
 	assigned   []call // the masks that were assigned, for code that has no call
 }
 
-// readCode returns no question and no error for a text that is not C code about a QP's attributes.
+// readCode returns the questions in C code. It returns none, and no error, if the text is not C code about
+// the attributes of a QP.
 func readCode(text string) ([]Question, error) {
 	if !strings.ContainsAny(text, "=;(#") || !maskName.MatchString(text) && !modifyName.MatchString(text) {
 		return nil, nil
@@ -79,15 +81,17 @@ func readCode(text string) ([]Question, error) {
 	return r.questions(typed)
 }
 
+// read takes in the token at index i.
 func (r *codeReader) read(i int) {
-	text, next := r.at(i), r.at(i+1)
+	text := r.at(i)
+	next := r.at(i + 1)
 	switch {
 	case text == "{":
 		isBlock := next != "." && r.at(i-1) != "="
 		r.braces = append(r.braces, isBlock)
 		if isBlock {
 			r.depth++
-			r.guarded = false
+			r.inBareBranch = false
 		}
 	case text == "}" && len(r.braces) > 0:
 		if r.braces[len(r.braces)-1] {
@@ -98,9 +102,9 @@ func (r *codeReader) read(i int) {
 	case text == "case" || text == "default":
 		r.endBranch()
 	case text == "if" || text == "else":
-		r.guarded = true
+		r.inBareBranch = true
 	case text == ";":
-		r.guarded = false
+		r.inBareBranch = false
 	case strings.HasPrefix(text, "IBV_QPT_") || strings.HasPrefix(text, "IB_QPT_"):
 		transport, err := qpstate.ParseTransport(text)
 		if err == nil && !slices.Contains(r.transports, transport) {
@@ -116,7 +120,7 @@ func (r *codeReader) read(i int) {
 	}
 }
 
-// endBranch forgets what was assigned in the innermost block.
+// endBranch marks as unknown what was assigned in the innermost block.
 func (r *codeReader) endBranch() {
 	for len(r.inBlocks) > 0 && r.inBlocks[len(r.inBlocks)-1].depth >= r.depth {
 		r.inBlocks[len(r.inBlocks)-1].unknown = errInBranch
@@ -124,10 +128,10 @@ func (r *codeReader) endBranch() {
 	}
 }
 
-// assign places a value in the current block.
+// assign returns the variable for a value that is assigned at the current point.
 func (r *codeReader) assign(v variable) *variable {
 	v.depth = r.depth
-	if r.guarded {
+	if r.inBareBranch {
 		v.unknown = errInBranch
 	}
 	if r.depth > 0 {
@@ -137,7 +141,7 @@ func (r *codeReader) assign(v variable) *variable {
 }
 
 func (r *codeReader) assignState(i int) {
-	r.stateOwner = r.assignee
+	r.stateOwner = r.lastAssigned
 	isMember := r.at(i-1) == "." || r.at(i-1) == "->"
 	if isMember && cName.MatchString(r.at(i-2)) {
 		r.stateOwner = r.at(i - 2)
@@ -155,9 +159,11 @@ func stateOf(expr []string) variable {
 }
 
 func (r *codeReader) assignMask(i int) {
-	name, operator, expr := r.at(i), r.at(i+1), r.expression(i+2)
+	name := r.at(i)
+	operator := r.at(i + 1)
+	expr := r.expression(i + 2)
 	if r.at(i-1) != "." {
-		r.assignee = name
+		r.lastAssigned = name
 	}
 	v := r.maskOf(expr)
 	if operator != "=" {
@@ -168,12 +174,12 @@ func (r *codeReader) assignMask(i int) {
 		return
 	}
 	if operator != "=" && len(r.assigned) > 0 {
-		r.assigned = r.assigned[:len(r.assigned)-1] // which this completes
+		r.assigned = r.assigned[:len(r.assigned)-1] // this assignment completes that one
 	}
 	r.assigned = append(r.assigned, r.callWith(i, r.stateOwner, *r.masks[name]))
 }
 
-// combine works out an assignment such as |=.
+// combine returns the result of a compound assignment, such as |=.
 func (r *codeReader) combine(name, operator string, expr []string) variable {
 	before := r.maskOf([]string{name})
 	clears := operator == "&=" && len(expr) > 1 && expr[0] == "~" && (len(expr) == 2 || expr[1] == "(")
@@ -181,7 +187,8 @@ func (r *codeReader) combine(name, operator string, expr []string) variable {
 		expr = expr[1:]
 	}
 	v := r.maskOf(expr)
-	v.named, v.unknown = v.named || before.named, cmp.Or(before.unknown, v.unknown)
+	v.named = v.named || before.named
+	v.unknown = cmp.Or(before.unknown, v.unknown)
 	switch {
 	case clears:
 		v.mask = before.mask &^ v.mask
@@ -193,11 +200,12 @@ func (r *codeReader) combine(name, operator string, expr []string) variable {
 	return v
 }
 
-// maskOf works out names, numbers and variables that are joined by |.
+// maskOf evaluates an expression of names, numbers and variables that are joined by |.
 func (r *codeReader) maskOf(expr []string) (v variable) {
 	for _, text := range expr {
 		var term variable
-		switch known := r.masks[text]; {
+		known := r.masks[text]
+		switch {
 		case slices.Contains(castWords, text):
 		case known != nil:
 			term = *known
@@ -211,7 +219,9 @@ func (r *codeReader) maskOf(expr []string) (v variable) {
 		default:
 			term.unknown = errArithmetic
 		}
-		v.mask, v.named, v.unknown = v.mask|term.mask, v.named || term.named, cmp.Or(v.unknown, term.unknown)
+		v.mask = v.mask | term.mask
+		v.named = v.named || term.named
+		v.unknown = cmp.Or(v.unknown, term.unknown)
 	}
 	if strings.Contains(strings.Join(expr, ""), "<<") {
 		v.unknown = errArithmetic
@@ -219,13 +229,14 @@ func (r *codeReader) maskOf(expr []string) (v variable) {
 	return v
 }
 
-// readCall takes ibv_modify_qp, and any function of the program's own whose last argument is a mask.
+// readCall records the call at token i if it is of ibv_modify_qp, or of a function of the program's own
+// whose last argument is a mask.
 func (r *codeReader) readCall(i int) {
 	args := r.arguments(i + 1)
 	mask := r.maskOf(args[len(args)-1])
-	isVerb := modifyName.MatchString(r.at(i)) && len(args) >= 3 && len(args[0]) > 0 && args[0][0] != "struct"
+	isModifyQP := modifyName.MatchString(r.at(i)) && len(args) >= 3 && len(args[0]) > 0 && args[0][0] != "struct"
 	switch {
-	case isVerb:
+	case isModifyQP:
 		mask = r.maskOf(args[2])
 	case !mask.named || mask.unknown != nil || notModifies.MatchString(r.at(i)):
 		return
@@ -233,11 +244,12 @@ func (r *codeReader) readCall(i int) {
 	owner := r.stateOwner
 	if len(args) > 1 {
 		attr := args[min(len(args)-2, 1)]
-		if at := slices.Index(attr, "qp_state"); at >= 0 { // a compound literal
+		at := slices.Index(attr, "qp_state")
+		if at >= 0 { // a compound literal
 			state := stateOf(attr[min(at+2, len(attr)):min(at+3, len(attr))])
 			owner = ""
 			r.states[field{owner, "qp_state"}] = &state
-		} else if isVerb || r.states[field{lastName(attr), "qp_state"}] != nil {
+		} else if isModifyQP || r.states[field{lastName(attr), "qp_state"}] != nil {
 			owner = lastName(attr)
 		}
 	}
@@ -247,7 +259,8 @@ func (r *codeReader) readCall(i int) {
 	delete(r.states, field{owner, "cur_qp_state"})
 }
 
-// callWith pairs a mask with the states that a struct has now.
+// callWith returns the call at token i, with a mask and the states that the struct named owner holds at this
+// point.
 func (r *codeReader) callWith(i int, owner string, mask variable) (c call) {
 	c.Line = r.line[i]
 	if mask.unknown == nil {
@@ -255,7 +268,8 @@ func (r *codeReader) callWith(i int, owner string, mask variable) (c call) {
 	} else {
 		c.Note = "the mask is not judged: " + mask.unknown.Error()
 	}
-	from, to := r.states[field{owner, "cur_qp_state"}], r.states[field{owner, "qp_state"}]
+	from := r.states[field{owner, "cur_qp_state"}]
+	to := r.states[field{owner, "qp_state"}]
 	switch {
 	case to == nil:
 	case to.unknown != nil:
@@ -268,7 +282,8 @@ func (r *codeReader) callWith(i int, owner string, mask variable) (c call) {
 	return c
 }
 
-// questions gives each call its transport, and the state that it comes from.
+// questions turns the calls into questions, by finding the transport of each and the state that it starts
+// from. typed is what the user typed in front of the code.
 func (r *codeReader) questions(typed Question) (questions []Question, err error) {
 	if len(r.calls) > 1 && len(typed.States) > 0 {
 		return nil, errors.New("the code has several calls, each with its own state; name only the transport")
@@ -281,7 +296,8 @@ func (r *codeReader) questions(typed Question) (questions []Question, err error)
 		origins := q.States[:min(len(q.States), 1)]
 		if len(q.States) == 1 {
 			origins = []qpstate.State{usualOrigin(q.States[0])}
-			if before, found := reached[c.qp]; found {
+			before, found := reached[c.qp]
+			if found {
 				origins = append(origins, before)
 			}
 		}
@@ -304,7 +320,8 @@ func (r *codeReader) questions(typed Question) (questions []Question, err error)
 	return questions, nil
 }
 
-// candidateTransports returns at least one, which is 0 if nothing tells of any.
+// candidateTransports returns the transports that the code may be about. If nothing names one, the list
+// holds only 0.
 func (r *codeReader) candidateTransports(typed qpstate.Transport) []qpstate.Transport {
 	hasQKey := func(c call) bool { return c.Mask != nil && c.Mask.Has(qpstate.MaskQKey) }
 	switch {
@@ -316,8 +333,8 @@ func (r *codeReader) candidateTransports(typed qpstate.Transport) []qpstate.Tran
 	return []qpstate.Transport{typed}
 }
 
-// bestFit gives q the transport that its mask is nearest to, and another origin than the usual one
-// if the mask is right for that.
+// bestFit gives q the transport for which its mask has the fewest mistakes. The starting state is the first
+// of origins, unless the mask is exactly right for a later one.
 func bestFit(q Question, transports []qpstate.Transport, origins []qpstate.State) Question {
 	if q.Mask == nil {
 		return q
@@ -327,7 +344,8 @@ func bestFit(q Question, transports []qpstate.Transport, origins []qpstate.State
 		mistakes := func(t qpstate.Transport) int { return countMistakes(cmp.Or(t, qpstate.RC), from, to, *q.Mask) }
 		nearest := slices.MinFunc(transports, func(a, b qpstate.Transport) int { return mistakes(a) - mistakes(b) })
 		if i == 0 || mistakes(nearest) == 0 {
-			q.Transport, q.States = nearest, []qpstate.State{from, to}
+			q.Transport = nearest
+			q.States = []qpstate.State{from, to}
 		}
 		if mistakes(nearest) == 0 {
 			break
@@ -344,7 +362,8 @@ func countMistakes(transport qpstate.Transport, from, to qpstate.State, mask qps
 	return max(bits.OnesCount32(uint32(wrong.Missing|wrong.Surplus)), 1) // an illegal edge has neither
 }
 
-// joinStates puts the states that were typed before those of the code, unless both end alike.
+// joinStates returns the typed states followed by those of the code. Typed states that only repeat those of
+// the code are dropped.
 func joinStates(typed, coded []qpstate.State) []qpstate.State {
 	n := min(len(typed), len(coded))
 	if slices.Equal(typed[len(typed)-n:], coded[len(coded)-n:]) {

@@ -17,8 +17,8 @@ const stateName = `(?:ibv?_qps_)?(rst|reset|init|rtr|rts|sqd|sqe|sqerr|error|err
 var (
 	colour = regexp.MustCompile(`\x1b\[[0-9;]*m`)
 
-	aboutAFailure = regexp.MustCompile(`fail|error|invalid|unable|cannot|can't|could ?n[o']t`)
-	aboutAMove    = regexp.MustCompile(`modif|transition|mov(?:e|ing)|chang|rtr|rts|2init`)
+	aboutAFailure    = regexp.MustCompile(`fail|error|invalid|unable|cannot|can't|could ?n[o']t`)
+	aboutATransition = regexp.MustCompile(`modif|transition|mov(?:e|ing)|chang|rtr|rts|2init`)
 	// twoStates finds INIT2RTR_QP, "from INIT to RTR", "INIT->RTR" and "curr state INIT, next state RTR".
 	twoStates = regexp.MustCompile(`\b` + stateName + `(?:2|_to_| to | ?-+> ?|,? next state )` + stateName + `(?:_qp)?\b`)
 	// oneState finds "QP 9 to RTR", "modify_qp_to_rtr" and "ibv_modify_qp(RTR)".
@@ -33,21 +33,22 @@ var (
 	otherStatus      = regexp.MustCompile(`cm.event|exit(?:ed with)? status|http`)
 )
 
-// readLog returns a question for each different message that it knows.
+// readLog returns one question for each distinct message in a log that it recognises.
 func readLog(text string) (questions []Question, err error) {
 	typed, _ := readPrefix(text)
-	// A line that is pasted by itself is the one that its user wants explained. Among many,
-	// a "status 1" or "fatal error" counts only beside other words about a completion.
-	alone := !strings.Contains(strings.TrimSpace(text), "\n")
-	seen, number := map[string]bool{}, 0
+	// If there is only one line, the user wants that line explained. In a longer log, vague words such
+	// as "status 1" or "fatal error" count only if the line has other words about a completion.
+	onlyLine := !strings.Contains(strings.TrimSpace(text), "\n")
+	seen := map[string]bool{}
+	number := 0
 	for line := range strings.Lines(text) {
 		number++
 		if strings.Contains(line, "\x1b") {
 			line = colour.ReplaceAllString(line, "")
 		}
 		line = strings.ToLower(strings.Join(strings.Fields(line), " "))
-		q, found, unread := readLine(line, alone)
-		err = cmp.Or(err, unread)
+		q, found, lineErr := readLine(line, onlyLine)
+		err = cmp.Or(err, lineErr)
 		if !found {
 			continue
 		}
@@ -66,12 +67,14 @@ func readLog(text string) (questions []Question, err error) {
 	return nil, err
 }
 
-func readLine(line string, alone bool) (q Question, found bool, err error) {
-	q, isMove := findMove(line)
-	status, isStatus, err := findStatus(line, alone)
+// readLine returns the question in one line, if any. An error says why a line that is about verbs cannot be
+// answered.
+func readLine(line string, onlyLine bool) (q Question, found bool, err error) {
+	q, isTransition := findTransition(line)
+	status, isStatus, err := findStatus(line, onlyLine)
 	isStatus = isStatus && err == nil
 	switch {
-	case isMove && (!isStatus || q.States[1] != qpstate.Err): // a failed completion is why a QP goes to ERR
+	case isTransition && (!isStatus || q.States[1] != qpstate.Err): // a failed completion is why a QP goes to ERR
 		return q, true, nil
 	case strings.Contains(line, "ibv_modify_qp") && aboutAFailure.MatchString(line):
 		return q, false, errors.New("the message does not say which move of the QP failed; name it, as in `sideway explain rtr`, or paste the call's C code")
@@ -79,9 +82,10 @@ func readLine(line string, alone bool) (q Question, found bool, err error) {
 	return Question{Status: &status}, isStatus, err
 }
 
-func findMove(line string) (q Question, found bool) {
+// findTransition looks for a report that a QP could not be modified.
+func findTransition(line string) (q Question, found bool) {
 	aboutAQP := strings.Contains(line, "qp") || strings.Contains(line, "queue pair")
-	if !aboutAQP || !aboutAFailure.MatchString(line) || !aboutAMove.MatchString(line) {
+	if !aboutAQP || !aboutAFailure.MatchString(line) || !aboutATransition.MatchString(line) {
 		return q, false
 	}
 	for _, name := range statesIn(line) {
@@ -91,23 +95,29 @@ func findMove(line string) (q Question, found bool) {
 		return q, false
 	}
 	q.States, _ = transition(q.States) // there are two at most
-	if match := loggedTransport.FindStringSubmatch(line); match != nil {
+	match := loggedTransport.FindStringSubmatch(line)
+	if match != nil {
 		_, _ = q.addName(match[1])
 	}
-	if match := loggedMask.FindStringSubmatch(line); match != nil {
-		if mask, err := qpstate.ParseMask(match[1] + match[2]); err == nil {
+	match = loggedMask.FindStringSubmatch(line)
+	if match != nil {
+		mask, err := qpstate.ParseMask(match[1] + match[2])
+		if err == nil {
 			q.Mask = &mask
 		}
 	}
 	return q, true
 }
 
+// statesIn returns the names of the one or two QP states in a line.
 func statesIn(line string) []string {
-	if match := twoStates.FindStringSubmatch(line); match != nil && match[1] != "error" {
+	match := twoStates.FindStringSubmatch(line)
+	if match != nil && match[1] != "error" {
 		return match[1:]
 	}
 	for _, match := range oneState.FindAllStringSubmatch(line, -1) {
-		before, state := match[1], match[2]
+		before := match[1]
+		state := match[2]
 		isVerb := before == "failed" || before == "unable"                               // "failed to init"
 		isNoun := strings.HasPrefix(state, "err") && !strings.Contains(match[0], " to ") // "QP error"
 		if !isVerb && !isNoun {
@@ -117,8 +127,8 @@ func statesIn(line string) []string {
 	return nil
 }
 
-// statusWords are the texts of the failures. Tools differ in a final "error", so it is left off
-// where two words remain.
+// statusWords holds the text of each failed status, starting with status 1. Tools differ in whether they end
+// it with "error", so that word is left off if two others remain.
 var statusWords = func() (words []string) {
 	for s := sideway.StatusSuccess + 1; s.VerbsName() != ""; s++ {
 		text := strings.ToLower(s.String())
@@ -132,7 +142,7 @@ var statusWords = func() (words []string) {
 }()
 
 // findStatus looks for a status by its name, its words or its number.
-func findStatus(line string, alone bool) (status sideway.Status, found bool, err error) {
+func findStatus(line string, onlyLine bool) (status sideway.Status, found bool, err error) {
 	if strings.Contains(line, "_wc_") && cStatus.MatchString(line) {
 		status, err = sideway.ParseStatus(cStatus.FindString(line))
 		return status, true, err
@@ -141,11 +151,12 @@ func findStatus(line string, alone bool) (status sideway.Status, found bool, err
 	longest := "" // since some texts contain others
 	for i, words := range statusWords {
 		if len(words) > len(longest) && strings.Contains(line, words) {
-			status, longest = sideway.Status(i+1), words
+			status = sideway.Status(i + 1)
+			longest = words
 		}
 	}
 	commonWords := strings.HasSuffix(longest, " error") || longest == "response timeout" || longest == "bad response"
-	if longest != "" && (alone || !commonWords || aboutACompletion.MatchString(line)) {
+	if longest != "" && (onlyLine || !commonWords || aboutACompletion.MatchString(line)) {
 		return status, true, nil
 	}
 	if !strings.Contains(line, "status") && !strings.Contains(line, "completion") || otherStatus.MatchString(line) {
@@ -153,13 +164,13 @@ func findStatus(line string, alone bool) (status sideway.Status, found bool, err
 	}
 	match := loggedStatus.FindStringSubmatch(line)
 	switch {
-	case match != nil && alone:
+	case match != nil && onlyLine:
 		status, err = sideway.ParseStatus(match[1])
 		return status, true, err
 	case match != nil:
 		status, err = sideway.ParseStatus(match[1])
 		return status, err == nil && status != sideway.StatusSuccess && aboutACompletion.MatchString(line), nil
-	case alone && strings.HasPrefix(line, "status"):
+	case onlyLine && strings.HasPrefix(line, "status"):
 		status, err = sideway.ParseStatus(strings.TrimPrefix(line, "status"))
 		return status, true, err
 	}

@@ -1,8 +1,8 @@
 // Package explain reads questions about verbs from what people type, or paste out of C code and logs.
 //
-// Each of the three has a reader of its own. In a typed question every word must be understood.
+// Each of these three forms has its own reader. In a typed question every word must be understood.
 // In C code (code.go) each call that modifies a QP is a question. In a log (log.go) each known
-// message is one, and all else is passed over.
+// message is one, and everything else is ignored.
 package explain
 
 import (
@@ -32,6 +32,8 @@ type Question struct {
 	Transport qpstate.Transport // 0 if none was named
 	States    []qpstate.State   // none, or from and to
 	Mask      *qpstate.Mask
+	// IWARP is set if the word "iwarp" was typed. The answer then follows iWARP's rules.
+	IWARP bool
 
 	// Line is where the question stands in pasted text, from 1.
 	Line int
@@ -49,8 +51,8 @@ var (
 	cNumber      = regexp.MustCompile(`(?i)^(0x[0-9a-f]+|\d+)[ul]*$`)
 	arithmetic   = regexp.MustCompile(`~|<<|(^|[\s|])-\d|(_QP_\w+|\b\d\w*)\)?\s*[-&^]\s*\(?(IBV?_QP_|\d)`)
 
-	lineEnds = strings.NewReplacer("\r\n", "\n", "\r", "\n")
-	fillers  = []string{"", "to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
+	lineEnds     = strings.NewReplacer("\r\n", "\n", "\r", "\n")
+	ignoredWords = []string{"", "to", "from", "transition", "qp", "int", "mask", "attr_mask", "qp_attr_mask", "flags"}
 
 	errArithmetic = errors.New("~, <<, &, ^ and - are not worked out; give the mask's value or its names")
 )
@@ -61,17 +63,19 @@ func Parse(text string) ([]Question, error) {
 		return nil, errors.Errorf("the text is over the limit of %d MiB; give the part with the failure", MaxLen>>20)
 	}
 	text = lineEnds.Replace(text)
-	notTyped := errors.New("the text is too long for a question or for C code")
+	typedErr := errors.New("the text is too long for a question or for C code")
 	if len(text) <= maxCodeLen {
-		if status, err := sideway.ParseStatus(text); err == nil {
+		status, err := sideway.ParseStatus(text)
+		if err == nil {
 			return []Question{{Status: &status}}, nil
 		}
-		if questions, err := readCode(text); len(questions) > 0 || err != nil {
+		questions, err := readCode(text)
+		if len(questions) > 0 || err != nil {
 			return questions, err
 		}
 		var q Question
-		q, notTyped = readTyped(text)
-		if notTyped == nil {
+		q, typedErr = readTyped(text)
+		if typedErr == nil {
 			return []Question{q}, nil
 		}
 	}
@@ -80,11 +84,12 @@ func Parse(text string) ([]Question, error) {
 	case len(questions) > 0 || err != nil:
 		return questions, err
 	case len(text) > maxCodeLen || strings.Contains(strings.TrimSpace(text), "\n"):
-		return nil, errors.Errorf("no line has a completion status or a failed move of a QP; and %v", notTyped)
+		return nil, errors.Errorf("no line has a completion status or a failed move of a QP; and %v", typedErr)
 	}
-	return nil, notTyped
+	return nil, typedErr
 }
 
+// readTyped reads a question in which every word must be a transport, a state, an attribute or a number.
 func readTyped(text string) (q Question, err error) {
 	text = joinedStates.ReplaceAllString(comment.ReplaceAllString(text, " "), "$1 $2")
 	numbers := 0
@@ -102,18 +107,26 @@ func readTyped(text string) (q Question, err error) {
 		return q, errArithmetic
 	case numbers > 1 && !strings.Contains(text, "|"):
 		return q, errors.New("there are several numbers; give one mask, or join its parts with |")
-	case len(q.States) == 0 && q.Transport == 0 && q.Mask == nil:
+	case len(q.States) == 0 && q.Transport == 0 && q.Mask == nil && !q.IWARP:
 		return q, errors.New("nothing to explain; give a transition, a mask or a completion status")
+	}
+	if q.IWARP && q.Transport != 0 && q.Transport != qpstate.RC {
+		return q, errors.Errorf("iWARP has only RC queue pairs, and no %v", q.Transport)
 	}
 	q.States, err = transition(q.States)
 	return q, err
 }
 
 func (q *Question) addWord(w string) error {
-	if slices.Contains(fillers, strings.ToLower(w)) {
+	if slices.Contains(ignoredWords, strings.ToLower(w)) {
 		return nil
 	}
-	if named, err := q.addName(w); named {
+	if strings.EqualFold(w, "iwarp") {
+		q.IWARP = true
+		return nil
+	}
+	named, err := q.addName(w)
+	if named {
 		return err
 	}
 	bits, err := parseBits(w)
@@ -132,14 +145,16 @@ func (q *Question) addName(w string) (named bool, err error) {
 	if cNumber.MatchString(w) {
 		return false, nil
 	}
-	if transport, err := qpstate.ParseTransport(w); err == nil {
+	transport, err := qpstate.ParseTransport(w)
+	if err == nil {
 		if q.Transport != 0 && q.Transport != transport {
 			return true, errors.Errorf("both %v and %v are named; give one transport", q.Transport, transport)
 		}
 		q.Transport = transport
 		return true, nil
 	}
-	if state, err := qpstate.ParseState(w); err == nil {
+	state, err := qpstate.ParseState(w)
+	if err == nil {
 		q.States = append(q.States, state)
 		return true, nil
 	}
@@ -170,7 +185,8 @@ func readPrefix(text string) (q Question, rest string) {
 	}
 }
 
-// transition completes a state to go to with the one that a QP most often comes from.
+// transition returns the two states of a transition. If only the target is given, it adds the state that a
+// QP most often comes from.
 func transition(states []qpstate.State) ([]qpstate.State, error) {
 	switch len(states) {
 	case 0, 2:

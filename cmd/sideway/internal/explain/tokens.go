@@ -20,13 +20,15 @@ type tokens struct {
 	line []int
 }
 
-// tokenize also turns the preprocessor's lines into the statements that act like them: a #define
-// into an assignment, and the branches of an #if into blocks.
+// tokenize splits C code into tokens. It turns the preprocessor's lines into the statements that act like
+// them: a #define into an assignment, and the branches of an #if into blocks.
 func tokenize(code string) (t tokens) {
-	line, directive := 1, ""
+	line := 1
+	directive := ""
 	add := func(texts ...string) {
 		for _, text := range texts {
-			t.text, t.line = append(t.text, text), append(t.line, line)
+			t.text = append(t.text, text)
+			t.line = append(t.line, line)
 		}
 	}
 	for _, text := range cToken.FindAllString(code, -1) {
@@ -55,7 +57,7 @@ var directiveBraces = map[string][]string{
 	"if": {"{"}, "ifdef": {"{"}, "ifndef": {"{"}, "elif": {"}", "{"}, "else": {"}", "{"}, "endif": {"}"},
 }
 
-// at returns "" outside the code.
+// at returns the token at index i, or "" if that is outside the code.
 func (t tokens) at(i int) string {
 	if i < 0 || i >= len(t.text) {
 		return ""
@@ -65,7 +67,8 @@ func (t tokens) at(i int) string {
 
 // expression returns the tokens from i up to a comma, a semicolon or a bracket that it did not open.
 func (t tokens) expression(i int) []string {
-	rest, depth := t.text[min(i, len(t.text)):min(i+maxExpression, len(t.text))], 0
+	rest := t.text[min(i, len(t.text)):min(i+maxExpression, len(t.text))]
+	depth := 0
 	for n, text := range rest {
 		switch text {
 		case "(", "{", "[":
@@ -80,7 +83,7 @@ func (t tokens) expression(i int) []string {
 	return rest
 }
 
-// arguments returns those of the call whose opening bracket is at i.
+// arguments returns the arguments of the call whose opening bracket is at index i.
 func (t tokens) arguments(i int) (args [][]string) {
 	for start := i; i-start < maxExpression && (i == start || t.at(i) == ","); {
 		arg := t.expression(i + 1)

@@ -16,12 +16,12 @@ func (s *session) listenAddr() (netip.AddrPort, error) {
 	return netip.AddrPortFrom(addr, 0), err
 }
 
-// dialAddrs returns the client's source and destination for the address that the server sent. The
-// source is empty if the port has no address that is known, and the routing table then decides.
+// dialAddrs returns the client's source and destination, given the address that the server sent. If the
+// client's port has no known address, the source is empty and the routing table decides.
 func (s *session) dialAddrs(address string) (source, dest string, err error) {
 	server, err := netip.ParseAddrPort(address)
 	if err != nil {
-		return "", "", s.stranger()
+		return "", "", s.protocolError()
 	}
 	local, err := s.localAddr(server.Addr())
 	switch {
@@ -34,10 +34,11 @@ func (s *session) dialAddrs(address string) (source, dest string, err error) {
 	return source, netip.AddrPortFrom(server.Addr().WithZone(local.Zone()), server.Port()).String(), nil
 }
 
-// localAddr returns this side's IP address on its port. Unless a GID was asked for, it prefers
-// Address, and then the one that the control connection uses. The peer's may be the zero value.
+// localAddr returns an IP address of this side's port that can reach peer, which is the zero value if not
+// yet known. Unless the user has asked for a GID, it prefers Side.Address, and then the address of the
+// control connection.
 func (s *session) localAddr(peer netip.Addr) (netip.Addr, error) {
-	control, _ := netip.ParseAddrPort(s.conn.LocalAddr().String()) // a pipe has no address
+	control, _ := netip.ParseAddrPort(s.conn.LocalAddr().String()) // a net.Pipe has no address
 	for _, addr := range []netip.Addr{s.Address, control.Addr().Unmap()} {
 		suitsPeer := !peer.IsValid() || addr.Is4() == peer.Is4() && isScoped(addr) == isScoped(peer)
 		if len(s.Options.GIDFilters) == 0 && suitsPeer && s.leadsToPort(addr) {
@@ -54,6 +55,7 @@ func (s *session) localAddr(peer netip.Addr) (netip.Addr, error) {
 // isScoped reports whether an address needs a zone.
 func isScoped(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
 
+// leadsToPort reports whether the connection manager resolves addr to this side's port.
 func (s *session) leadsToPort(addr netip.Addr) bool {
 	if !addr.IsValid() {
 		return false

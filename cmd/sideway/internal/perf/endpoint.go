@@ -11,12 +11,14 @@ import (
 	"github.com/rdma/rdma/sideway/endpoint"
 )
 
-// windowBytes bounds the receives that an endpoint's server keeps posted, unless two are larger.
-const windowBytes = 16 << 20
+// maxWindowBytes limits the memory of the receives that the server keeps posted. It always posts at least
+// two.
+const maxWindowBytes = 16 << 20
 
-// endpointPipe is an endpoint with registered buffers. A large message waits for its
-// receive, so for bandwidth a window of them is kept posted. All else uses blocking calls.
-type endpointPipe struct {
+// endpointConnection is an endpoint with registered buffers. A message above the eager limit moves only once
+// its receive is posted, so a bandwidth test of such messages keeps a window of operations in flight. Every
+// other test uses blocking calls.
+type endpointConnection struct {
 	config   endpoint.Config
 	listener *endpoint.Listener
 	ep       *endpoint.Endpoint
@@ -30,11 +32,12 @@ type endpointPipe struct {
 	inFlight, nextSlot     int
 }
 
-func newEndpointPipe(s *session, size int) *endpointPipe {
-	e := &endpointPipe{size: size, config: endpoint.Config{Device: s.Device, Linger: new(time.Duration(0))}}
+func newEndpointConnection(s *session, size int) *endpointConnection {
+	e := &endpointConnection{size: size, config: endpoint.Config{Device: s.Device, Linger: new(time.Duration(0))}}
 	e.config.Bindings = endpoint.Bindings{Transmit: &e.completions, Receive: &e.completions}
-	switch window := min(s.plan.TxDepth, max(windowBytes/size, 2)); {
-	case s.plan.Test.Latency || size <= endpoint.DefaultEagerLimit:
+	window := min(s.plan.TxDepth, max(maxWindowBytes/size, 2))
+	switch {
+	case s.plan.Test.Latency || size <= endpoint.DefaultEagerLimit: // no window
 	case s.client:
 		e.sendWindow = window
 	default:
@@ -43,15 +46,17 @@ func newEndpointPipe(s *session, size int) *endpointPipe {
 	return e
 }
 
-func (e *endpointPipe) listen(ctx context.Context, at netip.AddrPort) (_ string, err error) {
-	if e.listener, err = e.config.Listen(ctx, at.String()); err != nil {
+func (e *endpointConnection) listen(ctx context.Context, at netip.AddrPort) (_ string, err error) {
+	e.listener, err = e.config.Listen(ctx, at.String())
+	if err != nil {
 		return "", err
 	}
 	return e.listener.Addr().String(), nil
 }
 
-func (e *endpointPipe) connect(ctx context.Context, source, address string, size int) (_ []byte, err error) {
-	if e.config.Source = source; address == "" {
+func (e *endpointConnection) connect(ctx context.Context, source, address string, size int) (_ []byte, err error) {
+	e.config.Source = source
+	if address == "" {
 		e.ep, err = e.listener.Accept(ctx)
 	} else {
 		e.ep, err = e.config.Dial(ctx, address, nil)
@@ -59,13 +64,14 @@ func (e *endpointPipe) connect(ctx context.Context, source, address string, size
 	if err != nil {
 		return nil, err
 	}
-	if e.mr, err = e.ep.Alloc((1 + max(e.recvWindow, 1)) * size); err != nil {
+	e.mr, err = e.ep.Alloc((1 + max(e.recvWindow, 1)) * size)
+	if err != nil {
 		return nil, err
 	}
 	return e.mr.Bytes()[:size], nil
 }
 
-func (e *endpointPipe) send(ctx context.Context, n int) error {
+func (e *endpointConnection) send(ctx context.Context, n int) error {
 	op := endpoint.Send(e.mr.Range(0, n))
 	if e.sendWindow == 0 {
 		_, err := e.ep.Do(ctx, op)
@@ -78,21 +84,23 @@ func (e *endpointPipe) send(ctx context.Context, n int) error {
 	return e.ep.Post(0, op)
 }
 
-func (e *endpointPipe) flush(ctx context.Context) error {
+func (e *endpointConnection) flush(ctx context.Context) error {
 	if e.sendWindow == 0 {
 		return nil
 	}
 	return e.drainTo(ctx, 0)
 }
 
-func (e *endpointPipe) drainTo(ctx context.Context, inFlight int) (err error) {
+// drainTo takes completions until at most inFlight operations are left.
+func (e *endpointConnection) drainTo(ctx context.Context, inFlight int) (err error) {
 	for e.inFlight > inFlight && err == nil {
 		_, err = e.next(ctx)
 	}
 	return err
 }
 
-func (e *endpointPipe) next(ctx context.Context) (endpoint.Completion, error) {
+// next waits for the next completion.
+func (e *endpointConnection) next(ctx context.Context) (endpoint.Completion, error) {
 	done, err := e.completions.Next(ctx)
 	if err != nil {
 		return done, err
@@ -101,9 +109,10 @@ func (e *endpointPipe) next(ctx context.Context) (endpoint.Completion, error) {
 	return done, done.Err
 }
 
-func (e *endpointPipe) slot(i int) sideway.Buffer { return e.mr.Range((1+i)*e.size, e.size) }
+// slot returns the buffer of the ith receive.
+func (e *endpointConnection) slot(i int) sideway.Buffer { return e.mr.Range((1+i)*e.size, e.size) }
 
-func (e *endpointPipe) receive(ctx context.Context, n int) (_ []byte, err error) {
+func (e *endpointConnection) receive(ctx context.Context, n int) (_ []byte, err error) {
 	var done endpoint.Completion
 	if e.recvWindow == 0 {
 		done.Len, err = e.ep.Do(ctx, endpoint.Recv(e.slot(0)))
@@ -122,8 +131,8 @@ func (e *endpointPipe) receive(ctx context.Context, n int) (_ []byte, err error)
 	return e.slot(int(done.ID)).Bytes()[:n], err
 }
 
-// reset drops the errors of Close, which tell of messages that nobody wants any more.
-func (e *endpointPipe) reset() {
+// abort drops the errors of Close, which only report messages that are no longer wanted.
+func (e *endpointConnection) abort() {
 	if e.ep != nil {
 		_ = e.ep.Close()
 	}

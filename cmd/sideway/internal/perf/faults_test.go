@@ -70,14 +70,15 @@ func TestAPeersPlanIsChecked(t *testing.T) {
 		"does not run on UD":     func(m *message) { m.Plan.Transport = qpstate.UD },
 		"service level":          func(m *message) { m.Plan.ServiceLevel = 16 },
 		"only one side is on":    func(m *message) { m.Soft = !m.Soft },
+		"on an iWARP device":     func(m *message) { m.IWARP = !m.IWARP },
 		"does not speak \"sidew": func(m *message) { m.Plan = nil },
 	} {
-		hello := message{Protocol: protocol, Soft: s.session(nil, true).soft(), Host: must(os.Hostname()), Plan: new(planOf("write_bw", nil))}
+		hello := message{Protocol: protocol, Soft: s.session(nil, true).soft(), IWARP: s.session(nil, true).onIWARP(), Host: must(os.Hostname()), Plan: new(planOf("write_bw", nil))}
 		change(&hello)
 		var told error
 		err := against(t, s, func(c *control) {
 			for told == nil {
-				_, told = c.step(t.Context(), func(context.Context, *answer) (message, error) { return hello, nil })
+				_, told = c.step(t.Context(), func(context.Context, *peerMessage) (message, error) { return hello, nil })
 			}
 		})
 		require.ErrorContains(t, err, want)
@@ -111,6 +112,7 @@ func TestCancelEndsBothSidesWithItsCause(t *testing.T) {
 }
 
 func TestADeadPathIsNoHang(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	for transport, want := range map[qpstate.Transport]string{qpstate.RC: "retry counter exceeded", qpstate.UD: "nothing has completed"} {
 		t.Run(transport.String(), func(t *testing.T) {
 			t.Parallel()
@@ -125,16 +127,16 @@ func TestADeadPathIsNoHang(t *testing.T) {
 	}
 }
 
-// spoiled changes one byte that arrived, as a faulty device would.
-type spoiled struct{ workload }
+// corrupted changes one byte that arrived, as a faulty device would.
+type corrupted struct{ workload }
 
-func (s spoiled) verify(ctx context.Context, sent tally) error {
+func (s corrupted) verify(ctx context.Context, sent roundCounts) error {
 	switch w := s.workload.(type) {
-	case *verbs:
+	case *verbsTest:
 		w.slots[0].Bytes()[1]++
-	case *transfers:
+	case *transferTest:
 		w.region.Bytes()[w.place(2)+1]++
-	case *piped:
+	case *connectionTest:
 		if w.in != nil {
 			w.in[1]++
 		}
@@ -145,16 +147,18 @@ func (s spoiled) verify(ctx context.Context, sent tally) error {
 func TestWrongDataFailsBothSides(t *testing.T) {
 	for _, test := range Tests() {
 		t.Run(test.String(), func(t *testing.T) {
+			needs(t, planOf(test.String(), nil))
 			s, ctx := side(t), bounded(t)
 			near, far := net.Pipe()
 			failures := make(chan error, 2)
 			for _, r := range []*session{s.session(near, true), s.session(far, false)} {
 				go func() {
-					r.plan, r.port, r.alone = planOf(test.String(), nil), must(r.choosePort()), true
+					r.plan, r.port, r.inProcess = planOf(test.String(), nil), must(r.choosePort()), true
+					r.plan.CM = r.onIWARP()
 					w := r.workload(8)
-					err := r.join(ctx, w)
+					err := r.setUp(ctx, w)
 					if err == nil {
-						_, err = r.round(ctx, spoiled{w}, 1, r.newMeter(8, 3, 0))
+						_, err = r.round(ctx, corrupted{w}, 1, r.newMeter(8, 3, 0))
 					}
 					_ = w.Close()
 					failures <- err

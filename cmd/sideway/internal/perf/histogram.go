@@ -9,7 +9,8 @@ import (
 // precision is how many leading bits of a sample are kept, so a percentile is within 0.1%.
 const precision = 10
 
-// histogram sums up any number of durations in fixed memory.
+// histogram counts any number of durations in fixed memory. Like a floating-point number, a bucket is named
+// by an exponent and the leading bits of a sample.
 type histogram struct {
 	counts          [(64 - precision + 1) << (precision - 1)]int64
 	n               int64
@@ -22,7 +23,7 @@ func bucketOf(d time.Duration) int {
 	return shift<<(precision-1) + int(d>>shift)
 }
 
-// middleOf is the inverse of bucketOf.
+// middleOf returns the duration in the middle of a bucket.
 func middleOf(bucket int) time.Duration {
 	shift := max(bucket>>(precision-1)-1, 0)
 	return time.Duration(bucket-shift<<(precision-1))<<shift + 1<<shift>>1
@@ -30,7 +31,8 @@ func middleOf(bucket int) time.Duration {
 
 func (h *histogram) add(d time.Duration) {
 	h.counts[bucketOf(d)]++
-	if h.n++; h.n == 1 || d < h.least {
+	h.n++
+	if h.n == 1 || d < h.least {
 		h.least = d
 	}
 	h.most = max(h.most, d)
@@ -39,11 +41,12 @@ func (h *histogram) add(d time.Duration) {
 	h.deviation += delta * (float64(d) - h.mean)
 }
 
-// percentile returns the least sample that so many thousandths of all do not exceed.
+// percentile returns the sample at a rank that is given in thousandths, such as 500 for the median.
 func (h *histogram) percentile(thousandths int64) time.Duration {
 	rank := (h.n*thousandths + 999) / 1000
 	for bucket := range h.counts {
-		if rank -= h.counts[bucket]; rank <= 0 {
+		rank -= h.counts[bucket]
+		if rank <= 0 {
 			return min(max(middleOf(bucket), h.least), h.most)
 		}
 	}
@@ -62,7 +65,7 @@ type Latency struct {
 	StdDev float64 `json:"stddev"`
 }
 
-// summary takes each sample to be of so many trips.
+// summary divides each figure by trips, which is 2 to turn a round trip into a one-way latency.
 func (h *histogram) summary(trips int) *Latency {
 	unit := float64(trips) * float64(time.Microsecond)
 	at := func(thousandths int64) float64 { return float64(h.percentile(thousandths)) / unit }

@@ -10,6 +10,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/rdma/rdma/internal/testbed"
+	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -42,6 +43,19 @@ func side(t *testing.T) Side {
 	dev := sidewaytest.Open(t)
 	sidewaytest.CheckLeaks(t, dev)
 	return Side{Device: dev, Address: must(testbed.Host(dev))}
+}
+
+// needs skips a test whose plan the device under test cannot run.
+func needs(t *testing.T, plan Plan) {
+	t.Helper()
+	switch {
+	case plan.Test.Operation == Atomic:
+		sidewaytest.Needs(t, sidewaytest.Atomics)
+	case plan.Transport == qpstate.UC:
+		sidewaytest.Needs(t, sidewaytest.UC)
+	case plan.Transport == qpstate.UD:
+		sidewaytest.Needs(t, sidewaytest.UD)
+	}
 }
 
 func loopback(t *testing.T, s Side, plan Plan) (results []Result) {

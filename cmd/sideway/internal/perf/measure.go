@@ -1,9 +1,8 @@
 package perf
 
 import (
+	"cmp"
 	"context"
-	"math"
-	"sync/atomic"
 	"time"
 
 	"github.com/pkg/errors"
@@ -11,8 +10,8 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// warmUp is the count of the untimed round, which grows batches and touches code and pages.
-const warmUp = 16
+// warmUpMessages is the count of the untimed round, which grows the batches and takes the page faults.
+const warmUpMessages = 16
 
 // Result is the outcome for one size. Its data has been verified.
 type Result struct {
@@ -27,12 +26,12 @@ type Result struct {
 	GbitPerSec  float64  `json:"gbit_per_sec"`
 	MessageRate float64  `json:"messages_per_sec"`
 	Latency     *Latency `json:"latency_us,omitempty"`
-	// MTU is in bytes. It and Inline are what a verbs test came to use.
+	// MTU, in bytes, and Inline are what a test on queue pairs has used.
 	MTU    int  `json:"mtu,omitempty"`
 	Inline bool `json:"inline"`
 	// Path is this side's data path: "provider", "direct" or "software".
 	Path string `json:"path"`
-	// Shares are those of the paths of transfer_bw.
+	// Shares says how much each pair of NICs has carried in transfer_bw.
 	Shares []Share `json:"shares,omitempty"`
 }
 
@@ -47,6 +46,15 @@ func DefaultPath(dev *sideway.Device) (sideway.DataPath, error) {
 	return cq.DataPath(), cq.Close()
 }
 
+// defaultPathName returns the name of the device's default data path, or "" if it is not known.
+func (s *session) defaultPathName() string {
+	path, err := DefaultPath(s.Device)
+	if err != nil {
+		return ""
+	}
+	return pathNames[path]
+}
+
 // Progress is how far the timed round of one size has come.
 type Progress struct {
 	Size     int
@@ -55,39 +63,40 @@ type Progress struct {
 	Fraction float64
 }
 
-// tally is what a side knows of a round.
-type tally struct {
-	Messages int64         `json:"messages"`
-	Fewest   int64         `json:"fewest"` // that any one QP sent
-	Elapsed  time.Duration `json:"elapsed_ns"`
-	Lost     int64         `json:"lost"` // of the peer's messages
+// roundCounts is what one side has counted in a round.
+type roundCounts struct {
+	Messages    int64         `json:"messages"` // sent on all QPs
+	FewestPerQP int64         `json:"fewest"`   // sent on the QP that sent least
+	Elapsed     time.Duration `json:"elapsed_ns"`
+	Lost        int64         `json:"lost"` // messages of the peer that did not arrive
 }
 
 // A workload is one side of a test at one size.
 type workload interface {
-	// open makes what needs no peer, and returns the address that the peer needs, if any.
+	// open makes the resources that need no peer, and returns the address that the peer needs, if any.
 	open(ctx context.Context) (address string, err error)
+	// connect connects to the peer, given the address that the peer's open returned.
 	connect(ctx context.Context, address string) error
 	// prepare fills the buffers with bytes that differ from those of the round before.
 	prepare(round int)
-	// lead is the part of a side that initiates. It starts and stops the meter.
-	lead(ctx context.Context, m *meter) (tally, error)
-	// follow is the part of a side that responds. The peer's tally arrives when it has led.
-	follow(ctx context.Context, peer *answer) (lost int64, err error)
+	// initiate sends the messages of a round. It starts and stops the meter.
+	initiate(ctx context.Context, m *meter) (roundCounts, error)
+	// respond serves the initiator, whose message arrives when it has finished.
+	respond(ctx context.Context, peer *peerMessage) (lost int64, err error)
 	// verify checks the bytes that arrived.
-	verify(ctx context.Context, sent tally) error
+	verify(ctx context.Context, sent roundCounts) error
+	// describe adds to a result what only the workload knows.
 	describe(*Result)
 	Close() error
 }
 
+// measure runs the test at one size.
 func (s *session) measure(ctx context.Context, size int) (result Result, err error) {
 	w := s.workload(size)
 	defer func() {
-		if closed := w.Close(); err == nil {
-			err = closed
-		}
+		err = cmp.Or(err, w.Close())
 	}()
-	if err := s.join(ctx, w); err != nil {
+	if err := s.setUp(ctx, w); err != nil {
 		return result, err
 	}
 	if _, err := s.round(ctx, w, 1, s.newMeter(size, s.warmUpCount(size), 0)); err != nil {
@@ -96,9 +105,9 @@ func (s *session) measure(ctx context.Context, size int) (result Result, err err
 	return s.round(ctx, w, 2, s.newMeter(size, s.plan.Iterations, s.plan.Duration))
 }
 
-// join opens a workload, and connects it to the peer's.
-func (s *session) join(ctx context.Context, w workload) error {
-	theirs, err := s.step(ctx, func(ctx context.Context, _ *answer) (ours message, err error) {
+// setUp opens a workload, and connects it to the peer's.
+func (s *session) setUp(ctx context.Context, w workload) error {
+	theirs, err := s.step(ctx, func(ctx context.Context, _ *peerMessage) (ours message, err error) {
 		ours.Address, err = w.open(ctx)
 		return ours, err
 	})
@@ -108,14 +117,16 @@ func (s *session) join(ctx context.Context, w workload) error {
 	return w.connect(ctx, theirs.Address)
 }
 
+// warmUpCount returns enough messages for one post list, but no more than make about 1 MiB.
 func (s *session) warmUpCount(size int) int64 {
 	const enoughBytes = 1 << 20
-	return int64(min(max(warmUp, s.plan.PostList), enoughBytes/size+1))
+	return int64(min(max(warmUpMessages, s.plan.PostList), enoughBytes/size+1))
 }
 
-// round moves data and verifies it. Each step starts when both sides have ended the one before.
+// round fills the buffers, moves the data and verifies it, in one step each. The client works out the
+// result, and sends it to the server.
 func (s *session) round(ctx context.Context, w workload, number int, m *meter) (Result, error) {
-	_, err := s.step(ctx, func(context.Context, *answer) (message, error) {
+	_, err := s.step(ctx, func(context.Context, *peerMessage) (message, error) {
 		w.prepare(number)
 		return message{}, nil
 	})
@@ -126,17 +137,17 @@ func (s *session) round(ctx context.Context, w workload, number int, m *meter) (
 	if err != nil {
 		return Result{}, err
 	}
-	landed := peers // of the messages whose data is on this side
+	arrivedHere := peers // the counts of the messages whose data is on this side
 	if !s.responds() || s.plan.Test.Operation == Read {
-		landed = ours
+		arrivedHere = ours
 	}
 	var result *Result
 	if s.client {
 		result = m.result(s.plan.Test, ours, peers)
 		w.describe(result)
 	}
-	theirs, err := s.step(ctx, func(ctx context.Context, _ *answer) (message, error) {
-		return message{Result: result}, w.verify(ctx, landed)
+	theirs, err := s.step(ctx, func(ctx context.Context, _ *peerMessage) (message, error) {
+		return message{Result: result}, w.verify(ctx, arrivedHere)
 	})
 	switch {
 	case err != nil:
@@ -144,58 +155,55 @@ func (s *session) round(ctx context.Context, w workload, number int, m *meter) (
 	case s.client:
 		return *result, nil
 	case theirs.Result == nil || theirs.Result.Size != m.size || s.plan.Test.Latency != (theirs.Result.Latency != nil):
-		return Result{}, s.stranger()
+		return Result{}, s.protocolError()
 	}
 	w.describe(theirs.Result)
 	return *theirs.Result, nil
 }
 
-// transfer runs this side's parts of a round, and returns both sides' tallies.
-func (s *session) transfer(ctx context.Context, w workload, m *meter) (ours, theirs tally, err error) {
-	got, err := s.step(ctx, func(ctx context.Context, peer *answer) (_ message, err error) {
+// transfer runs this side's parts of a round, and returns the counts of both sides.
+func (s *session) transfer(ctx context.Context, w workload, m *meter) (ours, theirs roundCounts, err error) {
+	got, err := s.step(ctx, func(ctx context.Context, peer *peerMessage) (_ message, err error) {
 		if s.initiates() {
-			ours, err = s.lead(ctx, w, m)
+			ours, err = s.initiate(ctx, w, m)
 		}
-		if err == nil && s.plan.Bidirectional { // each side follows until the other has led
-			err = peer.sendEarly(message{Tally: ours})
+		if err == nil && s.plan.Bidirectional { // the peer responds until it has our counts
+			err = peer.sendEarly(message{Counts: ours})
 		}
 		if err == nil && s.responds() {
-			ours.Lost, err = w.follow(ctx, peer)
+			ours.Lost, err = w.respond(ctx, peer)
 		}
-		return message{Tally: ours}, err
+		if isFlush(err) {
+			// On iWARP a peer that gives up or dies flushes our requests at once. The control
+			// connection is about to say why.
+			waitForPeerError(ctx)
+		}
+		return message{Counts: ours}, err
 	})
-	if err == nil && s.plan.Bidirectional { // the tallies went before the losses were known
-		got, err = s.step(ctx, func(context.Context, *answer) (message, error) { return message{Tally: ours}, nil })
+	if err == nil && s.plan.Bidirectional { // the counts were sent before the losses were known
+		got, err = s.exchange(ctx, message{Counts: ours})
 	}
-	return ours, got.Tally, err
+	return ours, got.Counts, err
 }
 
-// lead runs the initiator's part, reports its progress, and ends it if it makes none.
-func (s *session) lead(ctx context.Context, w workload, m *meter) (tally, error) {
+func isFlush(err error) bool {
+	var failed *sideway.CompletionError
+	return errors.As(err, &failed) && failed.Status == sideway.StatusFlushed
+}
+
+// initiate runs the initiator's part of a round, and ends it if it makes no progress.
+func (s *session) initiate(ctx context.Context, w workload, m *meter) (roundCounts, error) {
 	ctx, fail := context.WithCancelCause(ctx)
 	defer fail(nil)
-	// Large messages get a further second for each MiB between two completions.
-	patience := s.Timeout + time.Duration(int64(m.size)*int64(s.plan.signalEvery(m.size))>>20)*time.Second
-	began := time.Now()
-	moved, seen := began, int64(0)
-	defer every(time.Second, func() {
-		p := Progress{Size: m.size, Messages: m.done.Load(), Elapsed: time.Since(began)}
-		if p.Messages != seen {
-			moved, seen = time.Now(), p.Messages
-		} else if time.Since(moved) > patience {
-			fail(errors.Errorf("nothing has completed for %v, after %d messages: a packet was lost on UC or UD, or the path is dead; run `sideway doctor` on both sides", patience, seen))
-		}
-		if p.Fraction = float64(seen) / float64(m.count) / float64(s.plan.QPs); m.duration > 0 {
-			p.Fraction = min(float64(p.Elapsed)/float64(m.duration), 1)
-		}
-		if s.Progress != nil {
-			s.Progress(p)
-		}
-	})()
-	defer m.disarm()
-	// The loops look at the context only while they wait, which a fast device never makes them.
-	defer context.AfterFunc(ctx, func() { m.timeUp.Store(true) })()
-	sent, err := w.lead(ctx, m)
+	stopWatching := s.watchProgress(m, fail)
+	defer stopWatching()
+	defer m.stopTimer()
+	// The loops check the context only when the CQ is empty, and on a fast device it never is.
+	// They do check timeUp.
+	stop := context.AfterFunc(ctx, func() { m.timeUp.Store(true) })
+	defer stop()
+
+	sent, err := w.initiate(ctx, m)
 	sent.Elapsed = m.elapsed
 	if ctx.Err() != nil {
 		err = context.Cause(ctx)
@@ -203,107 +211,42 @@ func (s *session) lead(ctx context.Context, w workload, m *meter) (tally, error)
 	return sent, err
 }
 
-// meter says when a round is over, and times it.
-type meter struct {
-	size     int
-	count    int64 // for each QP
-	duration time.Duration
-	samples  *histogram
-
-	done   atomic.Int64 // messages so far
-	timeUp atomic.Bool
-	timer  *time.Timer
-
-	began   time.Time
-	elapsed time.Duration
-}
-
-func (s *session) newMeter(size int, count int64, duration time.Duration) *meter {
-	m := &meter{size: size, count: count, duration: duration}
-	if duration > 0 {
-		m.count = math.MaxInt64
-	}
-	if s.client && s.plan.Test.Latency {
-		m.samples = new(histogram)
-		clear(m.samples.counts[:]) // takes the page faults now
-	}
-	return m
-}
-
-func (m *meter) start() {
-	m.began = time.Now()
-	if m.duration > 0 {
-		m.timer = time.AfterFunc(m.duration, func() { m.timeUp.Store(true) })
-	}
-}
-
-func (m *meter) stop() { m.elapsed = time.Since(m.began) }
-
-func (m *meter) disarm() {
-	if m.timer != nil {
-		m.timer.Stop()
-	}
-}
-
-// last reports whether message n, counted from 1, ends the round.
-func (m *meter) last(n int64) bool { return n >= m.count || m.timeUp.Load() }
-
-// timeExchanges times exchanges, one at a time, with one reading of the clock for each.
-// The book-keeping of one is done while the next is in flight.
-func (m *meter) timeExchanges(serve func(last bool) error, await func() error) (tally, error) {
-	var sample time.Duration
-	m.start()
-	for n := int64(1); ; n++ {
-		last := m.last(n)
-		if err := serve(last); err != nil {
-			return tally{}, err
+// watchProgress reports the progress of a round every second, and calls fail if it has stalled.
+func (s *session) watchProgress(m *meter, fail func(error)) (stop func()) {
+	// Large messages get one more second for each MiB that is sent between two completions.
+	mebibytes := int64(m.size) * int64(s.plan.signalEvery(m.size)) >> 20
+	stallLimit := s.Timeout + time.Duration(mebibytes)*time.Second
+	began := time.Now()
+	lastChange := began
+	var seen int64
+	return every(time.Second, func() {
+		p := Progress{Size: m.size, Messages: m.done.Load(), Elapsed: time.Since(began)}
+		if p.Messages != seen {
+			seen = p.Messages
+			lastChange = time.Now()
+		} else if time.Since(lastChange) > stallLimit {
+			fail(errors.Errorf("nothing has completed for %v, after %d messages: a packet was lost on UC or UD, or the path is dead; "+
+				"run `sideway doctor` on both sides", stallLimit, seen))
 		}
-		if n > 1 {
-			m.samples.add(sample)
-			m.done.Store(n - 1)
+		if m.duration > 0 {
+			p.Fraction = min(float64(p.Elapsed)/float64(m.duration), 1)
+		} else {
+			p.Fraction = float64(seen) / float64(m.count) / float64(s.plan.QPs)
 		}
-		if err := await(); err != nil {
-			return tally{}, err
+		if s.Progress != nil {
+			s.Progress(p)
 		}
-		before := m.elapsed
-		m.stop()
-		if sample = m.elapsed - before; last {
-			m.samples.add(sample)
-			return tally{Messages: n, Fewest: n}, nil
-		}
-	}
-}
-
-// rate returns how many of a side's messages were lost, as its peer says, and the rate of the others.
-func (t tally) rate(peer tally) (lost int64, perSecond float64) {
-	lost = min(max(peer.Lost, 0), t.Messages)
-	return lost, float64(t.Messages-lost) / max(t.Elapsed, 1).Seconds()
-}
-
-func (m *meter) result(test Test, ours, theirs tally) *Result {
-	r := &Result{Size: m.size, Messages: ours.Messages + theirs.Messages, Seconds: max(ours.Elapsed, theirs.Elapsed, 1).Seconds()}
-	lostOut, rateOut := ours.rate(theirs)
-	lostIn, rateIn := theirs.rate(ours)
-	r.Lost, r.MessageRate = lostOut+lostIn, rateOut+rateIn
-	r.MiBPerSec = r.MessageRate * float64(m.size) / (1 << 20)
-	r.GbitPerSec = r.MessageRate * float64(m.size) * 8 / 1e9
-	switch {
-	case test.Latency && test.fetches():
-		r.Latency = m.samples.summary(1)
-	case test.Latency:
-		r.Latency = m.samples.summary(2) // one way, as perftest gives it
-	}
-	return r
+	})
 }
 
 func (s *session) workload(size int) workload {
 	switch s.plan.Test.Operation {
 	case Stream:
-		return &piped{session: s, size: size, pipe: &streamPipe{device: s.Device}}
+		return &connectionTest{session: s, size: size, connection: &streamConnection{device: s.Device}}
 	case Transfer:
-		return newTransfers(s, size)
+		return newTransferTest(s, size)
 	case Endpoint:
-		return &piped{session: s, size: size, pipe: newEndpointPipe(s, size)}
+		return &connectionTest{session: s, size: size, connection: newEndpointConnection(s, size)}
 	}
-	return &verbs{session: s, size: size}
+	return &verbsTest{session: s, size: size}
 }

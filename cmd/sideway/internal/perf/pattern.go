@@ -6,8 +6,8 @@ import (
 	"github.com/pkg/errors"
 )
 
-// fill writes a round's bytes. None is zero, and each differs from that of the round
-// before, so a byte that never arrived cannot pass for one that did.
+// fill writes the test pattern of round 1 or 2. The low two bits of each byte hold the round, so a byte that
+// never arrived, and is zero or left from the round before, cannot pass for one that did.
 func fill(p []byte, round int) {
 	_, _ = rand.NewChaCha8([32]byte{}).Read(p) // never fails
 	for i := range p {
@@ -15,7 +15,8 @@ func fill(p []byte, round int) {
 	}
 }
 
-// compare reads each byte once, since writes on UC may still be landing in got.
+// compare returns an error for the first byte that differs. It reads each byte of got once, since writes on
+// UC may still be landing there.
 func compare(got, want []byte) error {
 	for i, b := range got {
 		if b != want[i] {

@@ -29,6 +29,7 @@ func TestEveryTestMovesVerifiedData(t *testing.T) {
 					p.Sizes = []int{1, 4097, 20000}
 				}
 			})
+			needs(t, plan)
 			results := loopback(t, side(t), plan)
 			require.Len(t, results, len(plan.Sizes))
 			for i, r := range results {
@@ -38,9 +39,9 @@ func TestEveryTestMovesVerifiedData(t *testing.T) {
 				require.InEpsilon(t, r.MiBPerSec*(1<<20)*8/1e9, r.GbitPerSec, 1e-9)
 				require.Equal(t, test.Latency, r.Latency != nil)
 				if test.Latency {
-					trips := map[bool]float64{true: 1, false: 2}[test.fetches()]
+					trips := map[bool]float64{true: 1, false: 2}[test.isReadOrAtomic()]
 					require.InEpsilon(t, r.Seconds*1e6/5/trips, r.Latency.Mean, 1e-6)
-					require.Equal(t, test.Verbs() && !test.fetches() && r.Size == 1, r.Inline)
+					require.Equal(t, test.Verbs() && !test.isReadOrAtomic() && r.Size == 1, r.Inline)
 				}
 			}
 		})
@@ -53,7 +54,9 @@ func TestUnreliableTransports(t *testing.T) {
 		transport qpstate.Transport
 	}{{"send_bw", qpstate.UD}, {"send_lat", qpstate.UD}, {"send_bw", qpstate.UC}, {"write_bw", qpstate.UC}, {"write_lat", qpstate.UC}} {
 		t.Run(fmt.Sprint(c), func(t *testing.T) {
-			r := loopback(t, side(t), planOf(c.test, func(p *Plan) { p.Transport, p.Sizes = c.transport, []int{1000} }))[0]
+			plan := planOf(c.test, func(p *Plan) { p.Transport, p.Sizes = c.transport, []int{1000} })
+			needs(t, plan)
+			r := loopback(t, side(t), plan)[0]
 			require.EqualValues(t, 20, r.Messages)
 			require.Zero(t, r.Lost)
 		})
@@ -69,6 +72,7 @@ func TestAnyDepthListAndSignalingFinishes(t *testing.T) {
 					p.TxDepth, p.PostList, p.SignalEvery, p.QPs = c[0], c[1], c[2], c[3]
 					p.Sizes, p.Iterations, p.CompareSwap = []int{8}, 71, true
 				})
+				needs(t, plan)
 				require.EqualValues(t, 71*c[3], loopback(t, side(t), plan)[0].Messages)
 			})
 		}
@@ -104,6 +108,7 @@ func TestEventsAndOneProcessor(t *testing.T) {
 }
 
 func TestSizesMustFitThePorts(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	s := side(t)
 	s.Options.MTU = mtu.MTU512
 	plan := planOf("send_bw", func(p *Plan) { p.Transport, p.Sizes = qpstate.UD, []int{512, 513} })
@@ -123,6 +128,7 @@ func TestInlineIsTriedByDefaultAndRequiredWhenAsked(t *testing.T) {
 }
 
 func TestAPostListIsOneCall(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect) // cm posts requests of its own on iWARP
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	loopback(t, Side{Device: dev.Device}, planOf("write_bw", func(p *Plan) { p.Sizes, p.Iterations, p.PostList = []int{64}, 1600, 16 }))
 	require.Equal(t, 1+100, dev.Calls(sidewaytest.PostSend), "the warm-up, and the round")
@@ -130,41 +136,43 @@ func TestAPostListIsOneCall(t *testing.T) {
 
 // The software device carries a request out as it is posted, so one goroutine can play both sides.
 func TestLoopsDoNotAllocate(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	const count = 40
 	s, ctx := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}, bounded(t)
 	for _, test := range slices.DeleteFunc(Tests(), func(test Test) bool { return !test.Verbs() }) {
 		near, far := net.Pipe()
-		var ends [2]*verbs
+		var ends [2]*verbsTest
 		var joining errgroup.Group
 		for i, r := range []*session{s.session(near, true), s.session(far, false)} {
 			r.plan, r.port = planOf(test.String(), nil), must(r.choosePort())
-			ends[i] = &verbs{session: r, size: 8}
-			joining.Go(func() error { return r.join(ctx, ends[i]) })
+			ends[i] = &verbsTest{session: r, size: 8}
+			joining.Go(func() error { return r.setUp(ctx, ends[i]) })
 		}
 		require.NoError(t, joining.Wait())
 		client, server, m := ends[0], ends[1], ends[0].newMeter(8, count, 0)
-		await := func() error {
-			if test.fetches() {
-				return client.await(ctx)
+		awaitPeer := func() error {
+			if test.isReadOrAtomic() {
+				return client.awaitPeer(ctx)
 			}
-			return cmp.Or(server.await(ctx), server.serve(), client.await(ctx))
+			return cmp.Or(server.awaitPeer(ctx), server.postOne(), client.awaitPeer(ctx))
 		}
 		require.Zero(t, testing.AllocsPerRun(20, func() {
 			if test.Latency {
 				m.elapsed = 0
-				must(m.timeExchanges(func(bool) error { return client.serve() }, await))
+				must(m.timeExchanges(func(bool) error { return client.postOne() }, awaitPeer))
 				return
 			}
-			client.lanes[0].posted, client.lanes[0].completed = 0, 0
+			client.qps[0].posted, client.qps[0].completed = 0, 0
 			if must(client.sendAll(ctx, m)); test.Operation == Send {
 				server.received = 0
-				must(0, server.take(ctx, count))
+				must(0, server.receiveUpTo(ctx, count))
 			}
 		}), test)
 	}
 }
 
 func TestLostDatagramsAreCounted(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.UD)
 	client, server := sidewaytest.NewDevice(t, sidewaytest.Shape{}), sidewaytest.NewDevice(t, sidewaytest.Shape{})
 	// One list of 16 meets 4 receives.
 	plan := planOf("send_bw", func(p *Plan) { p.Transport, p.RxDepth, p.PostList, p.Iterations = qpstate.UD, 4, 16, 16 })
@@ -183,9 +191,9 @@ func TestOnlyTheNeededRightIsGranted(t *testing.T) {
 		"read_lat": {0, sideway.RemoteRead}, "atomic_bw": {0, sideway.RemoteAtomic},
 	} {
 		for i, client := range []bool{true, false} {
-			v := verbs{session: &session{plan: planOf(test, nil), client: client}}
+			v := verbsTest{session: &session{plan: planOf(test, nil), client: client}}
 			v.op = v.plan.Test.Operation
-			require.Equal(t, want[i], v.granted(), test)
+			require.Equal(t, want[i], v.remoteAccess(), test)
 		}
 	}
 }
@@ -220,6 +228,7 @@ func TestBothWaysAndThroughTheConnectionManager(t *testing.T) {
 			t.Run(fmt.Sprint(c, byCM), func(t *testing.T) {
 				plan := planOf(c.test, func(p *Plan) { p.Transport, p.CM, p.Sizes = c.transport, byCM, []int{8} })
 				plan.Iterations, plan.RxDepth = 5, 32
+				needs(t, plan)
 				want := plan.Iterations
 				if !plan.Test.Latency {
 					plan.Bidirectional, plan.QPs = true, 2
@@ -242,8 +251,8 @@ func TestBothWaysReceivesAreReplacedWhileSending(t *testing.T) {
 }
 
 func TestBothWaysTheRatesAreAdded(t *testing.T) {
-	client := tally{Messages: 100, Elapsed: time.Second, Lost: 20}
-	server := tally{Messages: 100, Elapsed: 2 * time.Second, Lost: 10}
+	client := roundCounts{Messages: 100, Elapsed: time.Second, Lost: 20}
+	server := roundCounts{Messages: 100, Elapsed: 2 * time.Second, Lost: 10}
 	r := (&meter{size: 1 << 20}).result(Test{Operation: Send}, client, server)
 	require.Equal(t, Result{Size: 1 << 20, Messages: 200, Seconds: 2, Lost: 30, MessageRate: 90 + 40, MiBPerSec: 130, GbitPerSec: r.GbitPerSec}, *r)
 }

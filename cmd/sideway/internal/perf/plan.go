@@ -16,7 +16,7 @@ import (
 const (
 	MaxSize       = 1 << 30
 	maxSizes      = 64
-	maxMemory     = 2 << 30 // a message's size times the QPs
+	maxMemory     = 2 << 30 // the size of a message times the QPs
 	maxQPs        = 1 << 14
 	maxDepth      = 1 << 16
 	maxRequests   = 1 << 22 // a queue's depth times the QPs
@@ -27,12 +27,13 @@ const (
 // Defaults, which are perftest's.
 const (
 	defaultSignalEvery = 100
-	largestModerated   = 8192 // above it, every request is signaled
+	largestModerated   = 8192 // above this size, every request is signaled
 	latencyInline      = 220
 	atomicSize         = 8
 )
 
-// AutoInline as Plan.Inline sends small messages of a latency test inline, if the device can.
+// AutoInline is the value of Plan.Inline that sends the small messages of a latency test inline, if the
+// device can.
 const AutoInline = -1
 
 // Plan is what both sides of a test must agree on.
@@ -49,10 +50,12 @@ type Plan struct {
 	PostList    int           `json:"post_list"`
 	SignalEvery int           `json:"cq_mod"` // 0 chooses by size
 	Inline      int           `json:"inline_size"`
-	// Bidirectional has the server send too. CM connects the QPs through the connection manager.
+	// Bidirectional makes the server send too.
 	Bidirectional bool `json:"bidirectional"`
-	CM            bool `json:"rdma_cm"`
-	CompareSwap   bool `json:"compare_swap"` // rather than fetch and add
+	// CM connects the QPs through the connection manager. On iWARP the client always sets it.
+	CM bool `json:"rdma_cm"`
+	// CompareSwap makes an atomic test use compare and swap instead of fetch and add.
+	CompareSwap bool `json:"compare_swap"`
 
 	TrafficClass ah.TrafficClass `json:"traffic_class"`
 	FlowLabel    ah.FlowLabel    `json:"flow_label"`
@@ -64,7 +67,7 @@ func NewPlan() Plan {
 	return Plan{Transport: qpstate.RC, QPs: 1, TxDepth: 128, RxDepth: 512, PostList: 1, Inline: AutoInline}
 }
 
-// Complete fills in the size and the count, where the plan has none, with those of its test.
+// Complete returns the plan with its test's default size and count, where it has none.
 func (p Plan) Complete() Plan {
 	switch {
 	case len(p.Sizes) > 0:
@@ -95,7 +98,7 @@ func AllSizes() (sizes []int) {
 	return sizes
 }
 
-// Check returns the first thing that is wrong with a plan, be it ours or a peer's.
+// Check returns the first thing that is wrong with a plan. The server checks its client's plan with it too.
 func (p *Plan) Check() error {
 	if !slices.Contains(Tests(), p.Test) {
 		return errors.New("no test is named")
@@ -104,7 +107,8 @@ func (p *Plan) Check() error {
 		return err
 	}
 	op := p.Test.Operation
-	switch largest := slices.Max(p.Sizes); {
+	largest := slices.Max(p.Sizes)
+	switch {
 	case (p.Iterations == 0) == (p.Duration == 0):
 		return errors.New("give either a count (-n) or a duration (-D)")
 	case !slices.Contains(op.transports(), p.Transport):
@@ -117,7 +121,7 @@ func (p *Plan) Check() error {
 		return errors.Errorf("an atomic is always %d bytes; drop -s and -a", atomicSize)
 	case p.Test.Latency && (p.QPs > 1 || p.PostList > 1):
 		return errors.New("a latency test has one message in flight; drop -q and -l")
-	case p.Test.fetches() && p.Inline > 0:
+	case p.Test.isReadOrAtomic() && p.Inline > 0:
 		return errors.Errorf("%v carries no data to send inline; drop -I", p.Test)
 	case p.PostList > p.TxDepth:
 		return errors.Errorf("a post list of %d does not fit a send queue of %d; lower -l or raise -t", p.PostList, p.TxDepth)
@@ -156,6 +160,7 @@ func within[T ~int | ~int64](what string, value, least, most T) error {
 	return nil
 }
 
+// transports returns the types of QP that have the operation.
 func (op Operation) transports() []qpstate.Transport {
 	switch op {
 	case Send:
@@ -177,7 +182,7 @@ func (p *Plan) signalEvery(size int) int {
 // inlines reports whether messages of a size are to be sent inline.
 func (p *Plan) inlines(size int) bool {
 	if p.Inline == AutoInline {
-		return p.Test.Latency && !p.Test.fetches() && size <= latencyInline
+		return p.Test.Latency && !p.Test.isReadOrAtomic() && size <= latencyInline
 	}
 	return size <= p.Inline
 }

@@ -23,7 +23,7 @@ const (
 // Test is an operation and what is measured of it.
 type Test struct {
 	Operation Operation
-	Latency   bool // rather than bandwidth
+	Latency   bool // false for a bandwidth test
 }
 
 // Tests returns every test.
@@ -70,5 +70,6 @@ func (t Test) Verbs() bool {
 	return t.Operation != Stream && t.Operation != Endpoint && t.Operation != Transfer
 }
 
-// fetches reports whether each request brings its own answer back.
-func (t Test) fetches() bool { return t.Operation == Read || t.Operation == Atomic }
+// isReadOrAtomic reports whether the completion of a request means that the peer has answered it, with no
+// help from its program.
+func (t Test) isReadOrAtomic() bool { return t.Operation == Read || t.Operation == Atomic }

@@ -11,8 +11,8 @@ import (
 	"github.com/rdma/rdma/sideway/transfer"
 )
 
-// transferBytes bounds the blocks of one transfer, unless a single one is larger.
-const transferBytes = 64 << 20
+// maxTransferBytes limits the total size of the blocks in one transfer, which has at least one block.
+const maxTransferBytes = 64 << 20
 
 // Share is what one path of transfer_bw has carried in the timed round.
 type Share struct {
@@ -29,24 +29,24 @@ type transferOffer struct {
 	Region transfer.Descriptor `json:"region"`
 }
 
-// transfers is a test of package transfer. A message is a block, and the client writes one list of
-// them after another. They land in reverse order, so that no two can be joined.
-type transfers struct {
+// transferTest is the workload on package transfer. A message is a block, and the client writes one list of
+// blocks after another. They land in reverse order, so that the library cannot merge neighbouring blocks.
+type transferTest struct {
 	*session
 	size, depth int
-	number      int // of the round
+	roundNumber int
 	agent       *transfer.Agent
 	region      *transfer.Region
 	target      *transfer.Peer
 	blocks      []transfer.Block
-	before      []transfer.PathStats
+	before      []transfer.PathStats // at the start of the round
 }
 
-func newTransfers(s *session, size int) *transfers {
-	return &transfers{session: s, size: size, depth: min(s.plan.TxDepth, max(transferBytes/size, 1))}
+func newTransferTest(s *session, size int) *transferTest {
+	return &transferTest{session: s, size: size, depth: min(s.plan.TxDepth, max(maxTransferBytes/size, 1))}
 }
 
-func (t *transfers) open(context.Context) (_ string, err error) {
+func (t *transferTest) open(context.Context) (_ string, err error) {
 	cfg := transfer.Config{Timeout: t.Timeout, Address: t.addressOf}
 	if !t.AllDevices || t.soft() {
 		cfg.Devices = []*sideway.Device{t.Device}
@@ -66,8 +66,12 @@ func (t *transfers) open(context.Context) (_ string, err error) {
 	if err != nil {
 		return "", err
 	}
-	if err := t.region.Prefer(); err != nil || t.client { // every NIC, wherever the memory lies
+	// An empty preference uses every NIC, whichever NUMA node the memory is on.
+	if err := t.region.Prefer(); err != nil {
 		return "", err
+	}
+	if t.client {
+		return "", nil
 	}
 	if err := t.agent.Listen(0); err != nil {
 		return "", err
@@ -76,22 +80,23 @@ func (t *transfers) open(context.Context) (_ string, err error) {
 	return string(offer), errors.WithStack(err)
 }
 
-// addressOf gives the side's own port the address that the other tests would use.
-func (t *transfers) addressOf(dev *sideway.Device, port uint8) (netip.Addr, error) {
+// addressOf chooses the address of the side's own port as the other tests do. For other ports it returns the
+// zero value, which leaves the choice to package transfer.
+func (t *transferTest) addressOf(dev *sideway.Device, port uint8) (netip.Addr, error) {
 	if dev.Name() != t.Device.Name() || port != t.port.Num {
 		return netip.Addr{}, nil
 	}
 	return t.localAddr(netip.Addr{})
 }
 
-func (t *transfers) connect(ctx context.Context, address string) error {
-	_, err := t.step(ctx, func(ctx context.Context, _ *answer) (_ message, err error) {
+func (t *transferTest) connect(ctx context.Context, address string) error {
+	_, err := t.step(ctx, func(ctx context.Context, _ *peerMessage) (_ message, err error) {
 		if !t.client {
 			return message{}, nil
 		}
 		var offer transferOffer
 		if json.Unmarshal([]byte(address), &offer) != nil || len(offer.Addrs) == 0 {
-			return message{}, t.stranger()
+			return message{}, t.protocolError()
 		}
 		for i := range t.depth {
 			t.blocks = append(t.blocks, transfer.Block{
@@ -110,22 +115,22 @@ func (t *transfers) connect(ctx context.Context, address string) error {
 }
 
 // place returns the server's offset for a block.
-func (t *transfers) place(block int) int { return (t.depth - 1 - block) * t.size }
+func (t *transferTest) place(block int) int { return (t.depth - 1 - block) * t.size }
 
-func (t *transfers) prepare(round int) {
-	t.number = round
+func (t *transferTest) prepare(round int) {
+	t.roundNumber = round
 	if t.client {
 		fill(t.region.Bytes(), round)
 		t.before = t.target.Stats()
 	}
 }
 
-func (t *transfers) lead(ctx context.Context, m *meter) (tally, error) {
+func (t *transferTest) initiate(ctx context.Context, m *meter) (roundCounts, error) {
 	m.start()
 	for sent := int64(0); ; {
 		n := min(int64(t.depth), m.count-sent)
 		if err := t.target.Write(ctx, t.blocks[:n]); err != nil {
-			return tally{}, err
+			return roundCounts{}, err
 		}
 		sent += n
 		m.done.Store(sent)
@@ -133,22 +138,22 @@ func (t *transfers) lead(ctx context.Context, m *meter) (tally, error) {
 			// The notice returns once all the data is in the server's memory.
 			err := t.target.WriteNotify(ctx, t.blocks[:0], nil)
 			m.stop()
-			return tally{Messages: sent}, err
+			return roundCounts{Messages: sent}, err
 		}
 	}
 }
 
-func (t *transfers) follow(ctx context.Context, _ *answer) (int64, error) {
+func (t *transferTest) respond(ctx context.Context, _ *peerMessage) (int64, error) {
 	_, err := t.agent.NextNotice(ctx)
 	return 0, err
 }
 
-func (t *transfers) verify(_ context.Context, sent tally) error {
+func (t *transferTest) verify(_ context.Context, sent roundCounts) error {
 	if t.client {
 		return nil
 	}
 	want := make([]byte, t.region.Len())
-	fill(want, t.number)
+	fill(want, t.roundNumber)
 	for i := range int(min(max(sent.Messages, 1), int64(t.depth))) {
 		if err := compare(t.region.Bytes()[t.place(i):][:t.size], want[i*t.size:][:t.size]); err != nil {
 			return err
@@ -157,11 +162,8 @@ func (t *transfers) verify(_ context.Context, sent tally) error {
 	return nil
 }
 
-func (t *transfers) describe(r *Result) {
-	path, err := DefaultPath(t.Device)
-	if err == nil {
-		r.Path = pathNames[path]
-	}
+func (t *transferTest) describe(r *Result) {
+	r.Path = t.defaultPathName()
 	if !t.client {
 		return
 	}
@@ -174,7 +176,7 @@ func (t *transfers) describe(r *Result) {
 	}
 }
 
-func (t *transfers) Close() error {
+func (t *transferTest) Close() error {
 	if t.agent == nil {
 		return nil
 	}

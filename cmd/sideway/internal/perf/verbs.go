@@ -1,5 +1,12 @@
 package perf
 
+// This file sets up the resources of a test on queue pairs, and verifies its data. The QPs are
+// connected in verbs_connect.go, and requests are built in verbs_request.go. The timed loops are in
+// verbs_bandwidth.go and verbs_latency.go, and what only iWARP needs is in verbs_iwarp.go.
+//
+// Each side has one PD, one CQ and one MR. The MR holds the message to send, and then the slots of
+// each QP, in which messages land. Each starts on a cache line.
+
 import (
 	"context"
 	"encoding/binary"
@@ -17,94 +24,125 @@ import (
 
 const (
 	cacheLine = 64
-	// Small messages take turns among the cache lines of a page, as perftest's do: a NIC
-	// is slower when all land in one.
-	cycle = 4096
-	// straggle is how long a message on UC or UD may take to arrive before it counts as lost.
-	straggle = time.Second
+	// slotArea is the memory over which the small messages of one QP are spread, as perftest's
+	// are. A NIC is slower when they all land in one cache line.
+	slotArea = 4096
+	// unreliableWait is how long a message on UC or UD may take to arrive before it counts as lost.
+	unreliableWait = time.Second
 )
 
-// verbs is a test on queue pairs. Each side's memory holds one message to send, and then
-// the slots of each QP, in which messages land.
-type verbs struct {
+// verbsTest is the workload on queue pairs.
+type verbsTest struct {
 	*session
-	size int
+	size int // of a message
 
 	pd       *sideway.PD
 	mr       *sideway.MR
 	cq       *sideway.CQ
 	poller   *poller
-	lanes    []lane
-	listener *cm.Listener // of a server with Plan.CM
+	qps      []queuePair
+	listener *cm.Listener // only on a server with Plan.CM
 
 	op          Operation
 	opcode      opcode
 	inline      bool
 	mtu         int
-	header      int  // bytes that the device puts in front of a message
-	stride      int  // from one slot to the next
-	shift       uint // each QP has 1<<shift slots
-	depth       int64
+	depth       int64 // the most messages in one send queue
 	signalEvery int64
-	source      sideway.Buffer
-	slots       []sideway.Buffer
-	filled      []bool // the slots that took a receive in this round
-	received    int64  // in this round
+	creditSize  int // how many receives one credit stands for; 0 if the test needs no credits
 
-	beacon beacon
+	source sideway.Buffer // the message to send
+	slots  []sideway.Buffer
+	shift  uint // each QP has 1<<shift slots
+	header int  // the bytes that the device puts in front of a received message
+
+	filled       []bool // which slots have taken a receive in this round
+	received     int64  // messages in this round
+	writeCounter writeCounter
 }
 
-// lane is one QP and how far it has come.
-type lane struct {
-	qp       *sideway.QP
-	id       *cm.ID // with Plan.CM
-	sends    *sideway.Batch
-	receives *sideway.RecvBatch
-	peer     sideway.Destination // on UD
-	first    int                 // slot
-	tag      uint64              // its part of a request's id
-	turns    []turn              // what its requests name, one after another
+// queuePair is one QP of a test, with its progress.
+type queuePair struct {
+	qp        *sideway.QP
+	id        *cm.ID // only with Plan.CM
+	sends     *sideway.Batch
+	receives  *sideway.RecvBatch
+	peer      sideway.Destination // only on UD
+	firstSlot int
+	tag       uint64           // the QP's index, shifted to its place in a request's id
+	buffers   []requestBuffers // one for each slot; requests use them in turn
 
-	posted, completed, limit int64
-	unsignaled               int64
+	posted     int64
+	completed  int64
+	limit      int64 // the value of posted at which the round ends
+	window     int64 // the value of posted at which the QP must wait for a credit
+	unsignaled int64 // requests since the last signaled one
+
+	uncredited      int // receives that were posted again, and that the peer has not been told of
+	creditsInFlight int // credits in the send queue
 }
 
-func (v *verbs) open(ctx context.Context) (_ string, err error) {
-	v.op, v.inline, v.depth = v.plan.Test.Operation, v.plan.inlines(v.size), int64(v.plan.TxDepth)
+func (v *verbsTest) open(ctx context.Context) (string, error) {
+	v.op = v.plan.Test.Operation
 	v.opcode = v.plan.opcode()
+	v.inline = v.plan.inlines(v.size)
+	v.depth = int64(v.plan.TxDepth)
 	v.signalEvery = int64(v.plan.signalEvery(v.size))
+	v.creditSize = v.chooseCreditSize()
+	if err := v.openMemory(); err != nil {
+		return "", err
+	}
+	if err := v.openQueues(); err != nil {
+		return "", err
+	}
+	if v.plan.CM && !v.client {
+		return v.listenByCM(ctx)
+	}
+	return "", nil
+}
+
+func (v *verbsTest) openMemory() (err error) {
 	if v.plan.Transport == qpstate.UD {
 		v.header = ah.GRHLen
 	}
-	v.stride = (v.header + v.size + cacheLine - 1) &^ (cacheLine - 1)
-	if !v.plan.Test.Latency && v.stride < cycle {
-		v.shift = uint(bits.Len(uint(cycle/v.stride)) - 1)
-	}
-	if v.pd, err = v.Device.AllocPD(); err != nil {
-		return "", err
+	stride := (v.header + v.size + cacheLine - 1) &^ (cacheLine - 1)
+	if !v.plan.Test.Latency && stride < slotArea {
+		v.shift = uint(bits.Len(uint(slotArea/stride)) - 1)
 	}
 	slots := v.plan.QPs << v.shift
-	access := sideway.LocalWrite | v.granted()
+
+	access := sideway.LocalWrite | v.remoteAccess()
 	if !v.plan.Test.Latency && !v.StrictOrdering {
 		access |= sideway.RelaxedOrdering
 	}
-	if v.mr, err = v.pd.AllocMR((1+slots)*v.stride, access); err != nil {
-		return "", err
+	if v.onIWARP() && v.op == Read && v.initiates() {
+		// On iWARP the answer to a read is a write by the peer. Without this right the library
+		// would register the buffer again for each read, and the test would time that.
+		access |= sideway.RemoteWrite
 	}
-	v.source, v.filled = v.mr.Range(0, v.size), make([]bool, slots)
+	v.pd, err = v.Device.AllocPD()
+	if err != nil {
+		return err
+	}
+	v.mr, err = v.pd.AllocMR((1+slots)*stride, access)
+	if err != nil {
+		return err
+	}
+	v.source = v.mr.Range(0, v.size)
+	v.filled = make([]bool, slots)
 	for slot := range slots {
-		v.slots = append(v.slots, v.mr.Range((1+slot)*v.stride, v.header+v.size))
+		v.slots = append(v.slots, v.mr.Range((1+slot)*stride, v.header+v.size))
 	}
-	if err := v.openQueues(); err != nil || !v.plan.CM || v.client {
-		return "", err
-	}
-	return v.listenByCM(ctx)
+	return nil
 }
 
-// granted is the one right that the peer needs.
-func (v *verbs) granted() sideway.Access {
+// isPingPong reports whether the responder answers each message with one of its own.
+func (v *verbsTest) isPingPong() bool { return v.plan.Test.Latency && !v.plan.Test.isReadOrAtomic() }
+
+// remoteAccess returns the one right that the peer needs, if any.
+func (v *verbsTest) remoteAccess() sideway.Access {
 	switch {
-	case v.op == Write && v.takesData():
+	case v.op == Write && v.receivesData():
 		return sideway.RemoteWrite
 	case v.op == Read && v.responds():
 		return sideway.RemoteRead
@@ -114,26 +152,41 @@ func (v *verbs) granted() sideway.Access {
 	return 0
 }
 
-// takesData reports whether the test's data lands on this side.
-func (v *verbs) takesData() bool {
+// receivesData reports whether the test's data lands on this side.
+func (v *verbsTest) receivesData() bool {
 	if v.op == Read {
 		return v.initiates()
 	}
 	return v.responds() || v.plan.Test.Latency && v.op != Atomic
 }
 
-func (v *verbs) receiveDepth() int {
-	if v.op == Send && v.takesData() {
-		return v.plan.RxDepth
+// receiveDepth returns how many receives each QP keeps posted.
+func (v *verbsTest) receiveDepth() int {
+	depth := 0
+	if v.op == Send && v.receivesData() {
+		depth += v.plan.RxDepth
 	}
-	return 0
+	if v.initiates() {
+		depth += v.maxCredits()
+	}
+	return depth
 }
 
-func (v *verbs) openQueues() (err error) {
-	sends, receives := v.plan.TxDepth, max(v.receiveDepth(), 1)
-	if !v.initiates() && !v.plan.Test.Latency {
-		sends = 1
+// sendDepth returns how many requests the send queue of each QP must hold.
+func (v *verbsTest) sendDepth() int {
+	depth := 0
+	if v.initiates() || v.plan.Test.Latency {
+		depth += v.plan.TxDepth
 	}
+	if v.responds() {
+		depth += v.maxCredits()
+	}
+	return depth
+}
+
+func (v *verbsTest) openQueues() (err error) {
+	sends := max(v.sendDepth(), 1)
+	receives := max(v.receiveDepth(), 1)
 	entries := v.plan.QPs * (sends + receives)
 	cqs := v.Device.CQBuilder().Entries(entries)
 	if v.Direct != nil {
@@ -151,7 +204,8 @@ func (v *verbs) openQueues() (err error) {
 	for i := range v.plan.QPs {
 		var qp *sideway.QP
 		if v.inline {
-			// No query gives a device's limit on inline data, so the default has to try.
+			// No query gives a device's limit on inline data. So AutoInline tries, and does without
+			// if the device refuses.
 			qp, err = builder.MaxInlineData(v.size).Build()
 			v.inline = err == nil || v.plan.Inline != AutoInline
 		}
@@ -161,80 +215,92 @@ func (v *verbs) openQueues() (err error) {
 		if err != nil {
 			return err
 		}
-		v.lanes = append(v.lanes, lane{qp: qp, first: i << v.shift, tag: uint64(i) << countBits})
+		v.qps = append(v.qps, queuePair{qp: qp, firstSlot: i << v.shift, tag: uint64(i) << countBits, window: v.firstWindow()})
 	}
 	return nil
 }
 
-func (v *verbs) slotOf(l *lane, n int64) int { return l.first + int(n&(1<<v.shift-1)) }
+// slotOf returns the slot of a QP's nth message.
+func (v *verbsTest) slotOf(q *queuePair, n int64) int { return q.firstSlot + int(n&(1<<v.shift-1)) }
 
-// receive adds a receive, whose id is its slot.
-func (v *verbs) receive(l *lane, slot int) { l.receives.Recv(uint64(slot), v.slots[slot]) }
+// addReceive puts a receive in a QP's batch. Its id is the number of its slot.
+func (v *verbsTest) addReceive(q *queuePair, slot int) { q.receives.Recv(uint64(slot), v.slots[slot]) }
 
-func (v *verbs) prepare(round int) {
+func (v *verbsTest) prepare(round int) {
 	fill(v.source.Bytes(), round)
 	clear(v.filled)
 	v.received = 0
 	if v.op == Atomic {
 		clear(v.mr.Bytes())
 	}
-	if v.plan.Test.fetches() || !v.plan.Test.Latency { // else some sends are still to complete
-		for i := range v.lanes {
-			v.lanes[i].posted, v.lanes[i].completed = 0, 0
-		}
+	if v.isPingPong() {
+		return // the last round may have left unsignaled requests, so the counts run on
+	}
+	for i := range v.qps {
+		q := &v.qps[i]
+		q.window -= q.posted
+		q.posted = 0
+		q.completed = 0
 	}
 }
 
-func (v *verbs) lead(ctx context.Context, m *meter) (tally, error) {
+func (v *verbsTest) initiate(ctx context.Context, m *meter) (roundCounts, error) {
 	if v.plan.Test.Latency {
-		return m.timeExchanges(func(bool) error { return v.serve() }, func() error { return v.await(ctx) })
+		return m.timeExchanges(func(bool) error { return v.postOne() }, func() error { return v.awaitPeer(ctx) })
 	}
 	return v.sendAll(ctx, m)
 }
 
-func (v *verbs) follow(ctx context.Context, peer *answer) (lost int64, err error) {
+func (v *verbsTest) respond(ctx context.Context, peer *peerMessage) (lost int64, err error) {
 	switch {
-	case v.plan.Test.Latency && !v.plan.Test.fetches():
-		err = v.echo(peer.arrived)
+	case v.isPingPong():
+		err = v.echo(peer.waiting)
 	case v.op == Send:
 		return v.receiveAll(ctx, peer)
-	case v.soft() && !v.alone: // its process answers fastest while it polls
+	case v.soft() && !v.inProcess: // the software device serves requests fastest while its process polls
 		for err == nil {
-			_, err = v.poller.poll(peer.arrived)
+			_, err = v.poller.poll(peer.waiting)
 		}
 	default:
-		<-peer.arrived.Done()
+		<-peer.waiting.Done()
 	}
-	if errors.Is(err, errArrived) {
+	if errors.Is(err, errPeerDone) {
 		err = nil
 	}
 	return 0, err
 }
 
-func (v *verbs) verify(ctx context.Context, sent tally) error {
+func (v *verbsTest) verify(ctx context.Context, sent roundCounts) error {
 	switch {
-	case !v.takesData():
+	case !v.receivesData():
 		return nil
 	case v.op == Atomic:
 		return v.verifySum(sent.Messages)
 	}
-	err := v.verifySlots(sent.Fewest)
+	err := v.verifySlots(sent.FewestPerQP)
 	// A write on UC completes before it arrives, and nothing tells when it has.
-	for began := time.Now(); err != nil && v.plan.Transport == qpstate.UC && time.Since(began) < straggle && ctx.Err() == nil; {
+	deadline := time.Now().Add(unreliableWait)
+	for err != nil && v.plan.Transport == qpstate.UC && time.Now().Before(deadline) && ctx.Err() == nil {
 		time.Sleep(time.Millisecond)
-		err = v.verifySlots(sent.Fewest)
+		err = v.verifySlots(sent.FewestPerQP)
 	}
 	return err
 }
 
-func (v *verbs) verifySlots(fewest int64) error {
+// verifySlots compares each slot that must have taken a message with the message that was sent. Each QP has
+// sent at least fewest.
+func (v *verbsTest) verifySlots(fewest int64) error {
 	want := v.source.Bytes()
 	if v.plan.Test == (Test{Write, true}) {
-		want = want[:len(want)-1] // less the beacon
+		want = want[:len(want)-1] // the last byte is the write counter
 	}
 	verified := 0
 	for slot, buffer := range v.slots {
-		if v.filled[slot] || v.op != Send && int64(slot&(1<<v.shift-1)) < fewest {
+		used := v.filled[slot]
+		if v.op != Send {
+			used = int64(slot&(1<<v.shift-1)) < fewest
+		}
+		if used {
 			if err := compare(buffer.Bytes()[v.header:][:len(want)], want); err != nil {
 				return err
 			}
@@ -247,8 +313,9 @@ func (v *verbs) verifySlots(fewest int64) error {
 	return nil
 }
 
-// verifySum counts the atomics, each of which added one to a slot. Some NICs count big-endian.
-func (v *verbs) verifySum(sent int64) error {
+// verifySum checks that the slots add up to the number of atomics, each of which added one. Some NICs keep
+// the counter big-endian.
+func (v *verbsTest) verifySum(sent int64) error {
 	var native, big uint64
 	for _, slot := range v.slots {
 		native += binary.NativeEndian.Uint64(slot.Bytes())
@@ -260,14 +327,16 @@ func (v *verbs) verifySum(sent int64) error {
 	return nil
 }
 
-func (v *verbs) describe(r *Result) {
-	r.MTU, r.Inline, r.Path = v.mtu, v.inline, pathNames[v.lanes[0].qp.DataPath()]
+func (v *verbsTest) describe(r *Result) {
+	r.MTU = v.mtu
+	r.Inline = v.inline
+	r.Path = pathNames[v.qps[0].qp.DataPath()]
 }
 
-func (v *verbs) Close() error {
+func (v *verbsTest) Close() error {
 	errs := []error{v.listener.Close()}
-	for i := range v.lanes {
-		errs = append(errs, v.lanes[i].id.Close())
+	for i := range v.qps {
+		errs = append(errs, v.qps[i].id.Close())
 	}
 	return stderrors.Join(append(errs, v.pd.Close(), v.cq.Close())...)
 }

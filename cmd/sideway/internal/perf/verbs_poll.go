@@ -9,20 +9,23 @@ import (
 
 const pollBatch = 64
 
-// poller takes completions from a CQ. Like perftest it spins, unless it is to sleep on events.
+// poller takes completions from a CQ. It spins as perftest does, or with events set it sleeps until one
+// comes.
 type poller struct {
 	cq     *sideway.CQ
 	events bool
-	// takesTurns is set when both sides run in this process, on its only processor.
-	takesTurns bool
-	done       [pollBatch]sideway.Completion
+	// yields is set when both sides share the only processor of this process, so a spinning side must let the
+	// other run.
+	yields bool
+	done   [pollBatch]sideway.Completion
 }
 
 func (s *session) newPoller(cq *sideway.CQ) *poller {
-	return &poller{cq: cq, events: s.Events, takesTurns: s.alone && runtime.GOMAXPROCS(0) == 1}
+	return &poller{cq: cq, events: s.Events, yields: s.inProcess && runtime.GOMAXPROCS(0) == 1}
 }
 
-// poll returns the completions that wait, all successful, and perhaps none. The next call reuses them.
+// poll returns the completions that are ready, which may be none. A failed completion is returned as an
+// error. The slice is valid until the next call.
 func (p *poller) poll(ctx context.Context) ([]sideway.Completion, error) {
 	var n int
 	var err error
@@ -41,7 +44,7 @@ func (p *poller) poll(ctx context.Context) ([]sideway.Completion, error) {
 	case n > 0:
 	case ctx.Err() != nil:
 		return nil, context.Cause(ctx)
-	case p.takesTurns:
+	case p.yields:
 		runtime.Gosched()
 	}
 	return done, err
