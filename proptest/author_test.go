@@ -18,6 +18,7 @@ type author struct {
 	dice
 	layout
 	link
+	iwarp  bool
 	serial int
 	timed  bool // a timer may have been set since the last connect
 	sides  [2]record
@@ -57,6 +58,9 @@ func newAuthor(d dice) *author {
 }
 
 func (a *author) connect() op {
+	if a.iwarp {
+		return a.dial()
+	}
 	o := connect{link: link{
 		mtu:      pick(a.dice, mtu.MTU256, mtu.MTU512, mtu.MTU1024),
 		rnrRetry: pick(a.dice, 0, 2, qpstate.RNRRetryForever, qpstate.RNRRetryForever),
@@ -106,6 +110,9 @@ func (a *author) next(d dice) op {
 
 // attempt returns nil if what the dice say does not suit the state.
 func (a *author) attempt(s side) op {
+	if a.iwarp {
+		return a.attemptIWARP(s)
+	}
 	own := &a.sides[s]
 	gone := own.state == qpstate.Err || own.state == qpstate.Reset || own.state == closed
 	switch roll := a.IntN(100); {

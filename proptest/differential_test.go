@@ -18,13 +18,16 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 var programCount = flag.Int("programs", 300, "random programs to run on soft0 and on the real provider; one has about 25 steps")
 
 func TestSoftDeviceEqualsTheKernel(t *testing.T) {
 	testbed.Require(t)
-	soft, kernel := newMachine(t, softDevice), newMachine(t, testbed.Device)
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
+	soft := newMachine(t, openDevice(t, softDevice))
+	kernel := newMachine(t, openDevice(t, testbed.Device))
 	rest := newQuiet(t, kernel.site)
 	logExceptions(t)
 	tally := programTally{outcomes: map[string]int{}}
@@ -39,7 +42,11 @@ func TestSoftDeviceEqualsTheKernel(t *testing.T) {
 		tally.add(p)
 		return err
 	})
-	tally.check(t)
+	tally.check(t,
+		sideway.OpSend, sideway.OpWrite, sideway.OpRead, sideway.OpCompareSwap, sideway.OpFetchAdd, sideway.OpBind,
+		sideway.OpLocalInvalidate, sideway.OpRecv, sideway.OpRecvWriteImm,
+		sideway.StatusFlushed, shortReceiveStatus(), sideway.StatusRemoteInvalidRequest, sideway.StatusRemoteAccessError,
+		sideway.StatusRemoteOperationError, sideway.StatusRetryExceeded, sideway.StatusRNRRetryExceeded)
 }
 
 type program struct {
@@ -57,6 +64,9 @@ const allTimers = 4 * time.Millisecond
 // write makes up a program while it runs it, and notes what the kernel must show after each step.
 func (m *machine) write(sc script) (p program, err error) {
 	a := newAuthor(sc.setupDice())
+	if m.dev.Transport() == sideway.TransportIWARP {
+		a = newIWARPAuthor(sc.setupDice())
+	}
 	p.layout = a.layout
 	if err := m.start(p.layout); err != nil {
 		return p, err
@@ -119,7 +129,9 @@ func (m *machine) replayStep(s step, rest quiet) error {
 		if err := errors.Join(rest(), m.poll(&got)); err != nil {
 			return err
 		}
-		if countDone(got) >= countDone(s.want) {
+		// The library hears of the end of a connection on a goroutine of its own.
+		sameIDs := m.connected(0) == s.want[0].connected && m.connected(1) == s.want[1].connected
+		if sameIDs && countDone(got) >= countDone(s.want) {
 			break
 		}
 	}
@@ -144,6 +156,9 @@ func differences(s side, got, want sight) (err error) {
 	}
 	if got.state != want.state {
 		err = errors.Join(err, fmt.Errorf("side %d is in %v, not %v", s, got.state, want.state))
+	}
+	if got.connected != want.connected {
+		err = errors.Join(err, fmt.Errorf("side %d is connected: %t, not %t", s, got.connected, want.connected))
 	}
 	if want.memory != nil && !bytes.Equal(got.memory, want.memory) {
 		at := 0
@@ -178,17 +193,13 @@ func (c *programTally) add(p program) {
 	}
 }
 
-func (c *programTally) check(t *testing.T) {
+// check logs the counts, and fails the test unless each of these opcodes and statuses has come up.
+func (c *programTally) check(t *testing.T, kinds ...fmt.Stringer) {
 	t.Logf("%d programs, %d steps, %d completions", c.programs, c.steps, c.completions)
 	for _, name := range slices.Sorted(maps.Keys(c.outcomes)) {
 		t.Logf("%8d %s", c.outcomes[name], name)
 	}
-	for _, kind := range []fmt.Stringer{
-		sideway.OpSend, sideway.OpWrite, sideway.OpRead, sideway.OpCompareSwap, sideway.OpFetchAdd, sideway.OpBind,
-		sideway.OpLocalInvalidate, sideway.OpRecv, sideway.OpRecvWriteImm,
-		sideway.StatusFlushed, shortReceiveStatus(), sideway.StatusRemoteInvalidRequest, sideway.StatusRemoteAccessError,
-		sideway.StatusRemoteOperationError, sideway.StatusRetryExceeded, sideway.StatusRNRRetryExceeded,
-	} {
+	for _, kind := range kinds {
 		require.Positive(t, c.outcomes[kind.String()], "no program came to %q; run more", kind)
 	}
 }

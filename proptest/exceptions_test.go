@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -288,6 +289,9 @@ var unreached = []entry{
 
 // applies reports whether e holds on the device and the kernel that run the test.
 func (e exception) applies() bool {
+	if onIWARP() {
+		return false
+	}
 	here := onRXE
 	if testbed.OnModel() {
 		here = onMLX5
@@ -295,6 +299,9 @@ func (e exception) applies() bool {
 	entry := exceptions[e]
 	return e != noException && (entry.device == here || entry.device == onBoth) && (entry.kernel == "" || entry.kernel == testbed.Kernel())
 }
+
+// onIWARP says that the other device is Soft-iWARP, for which there is no exception.
+var onIWARP = sync.OnceValue(testbed.IWARP)
 
 var timesMet [firstUnreached]int
 

@@ -14,6 +14,7 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/cm"
 )
 
 const (
@@ -37,6 +38,7 @@ type machine struct {
 	*site
 	extendedCQ *sideway.CQ
 	ends       [2]end
+	rights     qpstate.Access // all the remote ones that the device has
 
 	layout
 	link
@@ -52,12 +54,19 @@ type end struct {
 	qp     *sideway.QP // nil once closed
 	num    qpstate.QPNum
 	srq    *sideway.SRQ
-	window *sideway.MW
+	window *sideway.MW // nil on a device that has none
+	id     *cm.ID      // on iWARP
 }
 
-func newMachine(t *testing.T, device string) *machine {
-	m := &machine{site: openSite(t, device)}
-	m.extendedCQ = must(m.dev.CQBuilder().Entries(1024).Extended(true).Build())(t)
+func newMachine(t *testing.T, dev *sideway.Device) *machine {
+	m := &machine{site: newSite(t, dev), rights: remoteRights}
+	bindRight := qpstate.WindowBind
+	if dev.Transport() == sideway.TransportIWARP {
+		m.rights &^= qpstate.RemoteAtomic
+		bindRight = 0
+	} else {
+		m.extendedCQ = must(m.dev.CQBuilder().Entries(1024).Extended(true).Build())(t)
+	}
 	otherPD := must(m.dev.AllocPD())(t)
 	for s := range m.ends {
 		e := &m.ends[s]
@@ -65,12 +74,12 @@ func newMachine(t *testing.T, device string) *machine {
 		e.memory = e.local.Bytes()
 		target := e.memory[targetAt:]
 		e.regions = map[keyName]*sideway.MR{
-			keyRight:      must(m.pd.RegisterMR(target, remoteRights|qpstate.WindowBind))(t),
+			keyRight:      must(m.pd.RegisterMR(target, m.rights|bindRight))(t),
 			keyReadOnly:   must(m.pd.RegisterMR(target, qpstate.RemoteRead))(t),
 			keyWriteOnly:  must(m.pd.RegisterMR(target, qpstate.RemoteWrite))(t),
-			keyAtomicOnly: must(m.pd.RegisterMR(target, qpstate.RemoteAtomic))(t),
-			keyOtherPD:    must(otherPD.RegisterMR(target, remoteRights))(t),
-			keySpare:      must(m.pd.RegisterMR(e.memory, remoteRights))(t),
+			keyAtomicOnly: must(m.pd.RegisterMR(target, m.rights&qpstate.RemoteAtomic))(t),
+			keyOtherPD:    must(otherPD.RegisterMR(target, m.rights))(t),
+			keySpare:      must(m.pd.RegisterMR(e.memory, m.rights))(t),
 		}
 		must(s, replaceSpare{side(s)}.run(m))(t)
 	}
@@ -104,6 +113,9 @@ func (m *machine) start(l layout) (err error) {
 
 // The programs keep within their windows where a device would not check.
 func (m *machine) newWindow() (*sideway.MW, error) {
+	if !m.dev.Attributes().Features.MemoryWindows {
+		return nil, nil
+	}
 	window, err := m.pd.AllocMW()
 	if err == nil {
 		window.AllowWholeRegion(true)
@@ -111,19 +123,31 @@ func (m *machine) newWindow() (*sideway.MW, error) {
 	return window, err
 }
 
-func (m *machine) finish() (err error) {
+func (m *machine) finish() error {
+	err := errors.Join(m.ends[0].window.Close(), m.ends[1].window.Close(), m.closeQPs())
 	for s := range m.ends {
 		e := &m.ends[s]
-		err = errors.Join(err, e.window.Close())
-		if e.qp != nil {
-			err = errors.Join(err, e.qp.Close())
-		}
 		if e.srq != nil {
 			err = errors.Join(err, e.srq.Close())
 		}
-		e.qp, e.srq = nil, nil
+		e.srq = nil
 	}
-	// Only a program that has failed leaves completions behind.
+	return err
+}
+
+// closeQPs closes both queue pairs and their ids, and discards the completions that they leave.
+func (m *machine) closeQPs() (err error) {
+	for s := range m.ends {
+		e := &m.ends[s]
+		if e.id != nil {
+			err = errors.Join(err, e.id.Close())
+		}
+		if e.qp != nil {
+			err = errors.Join(err, e.qp.Close())
+		}
+		e.id = nil
+		e.qp = nil
+	}
 	for done := make([]sideway.Completion, queueDepth); ; {
 		if n, pollErr := m.completions().Poll(done); n == 0 {
 			return errors.Join(err, pollErr)
@@ -202,7 +226,7 @@ func (o closeQP) run(m *machine) error {
 func (o replaceSpare) run(m *machine) (err error) {
 	e := &m.ends[o.side]
 	e.regions[keyClosed] = e.regions[keySpare]
-	e.regions[keySpare], err = m.pd.RegisterMR(e.memory, remoteRights)
+	e.regions[keySpare], err = m.pd.RegisterMR(e.memory, m.rights)
 	return errors.Join(err, e.regions[keyClosed].Close())
 }
 
@@ -382,11 +406,15 @@ func (e *end) takeHeader(r receive) (buf []byte) {
 	return buf
 }
 
+func (m *machine) connected(s side) bool { return m.ends[s].id != nil && m.ends[s].id.Err() == nil }
+
 // look completes a sight. Its memory is the machine's own.
 func (m *machine) look(seen *[2]sight) error {
 	err := m.poll(seen)
 	for s, e := range m.ends {
-		seen[s].state, seen[s].memory = closed, e.memory
+		seen[s].state = closed
+		seen[s].memory = e.memory
+		seen[s].connected = m.connected(side(s))
 		if e.qp != nil && err == nil {
 			seen[s].state, err = e.qp.QueryState()
 		}

@@ -86,7 +86,7 @@ func (s *site) move(d dice, from, to qpstate.State, mask qpstate.Mask) move {
 		CurrentState:       from,
 		SQDAsyncNotify:     d.oneIn(2),
 		Access:             rights & qpstate.Access(d.Uint32()),
-		PKeyIndex:          upTo(d, uint16(s.port.PKeyTableLen-1)),
+		PKeyIndex:          upTo(d, uint16(s.pkeys()-1)),
 		Port:               s.port.Num,
 		QKey:               upTo(d, maxQKey),
 		PathMTU:            mtu.MTU256 + upTo(d, s.port.ActiveMTU-mtu.MTU256),
@@ -106,6 +106,9 @@ func (s *site) move(d dice, from, to qpstate.State, mask qpstate.Mask) move {
 	m.attr.AddressVector, m.complete.AddressVector = s.address(d)
 	return m
 }
+
+// pkeys returns how many P_Key indices the library takes. On iWARP, which has no table, it takes index 0.
+func (s *site) pkeys() int { return max(1, s.port.PKeyTableLen) }
 
 // address leads to one of the port's own GIDs, which needs no answer to ARP.
 func (s *site) address(d dice) (given, complete ah.Address) {
@@ -146,7 +149,7 @@ var badValues = []badValue{
 	}, falseCurrentState},
 	{"a region's access flag", qpstate.MaskAccess, func(_ *site, a *qpstate.Attributes) { a.Access |= qpstate.ZeroBased }, regionAccessOnQP},
 	{"an unknown access flag", qpstate.MaskAccess, func(_ *site, a *qpstate.Attributes) { a.Access |= 1 << 12 }, regionAccessOnQP},
-	{"a P_Key past the table", qpstate.MaskPKeyIndex, func(s *site, a *qpstate.Attributes) { a.PKeyIndex = uint16(s.port.PKeyTableLen) }, beyondTheDevice},
+	{"a P_Key past the table", qpstate.MaskPKeyIndex, func(s *site, a *qpstate.Attributes) { a.PKeyIndex = uint16(s.pkeys()) }, beyondTheDevice},
 	{"port 0", qpstate.MaskPort, func(_ *site, a *qpstate.Attributes) { a.Port = 0 }, noException},
 	{"a port too many", qpstate.MaskPort, func(s *site, a *qpstate.Attributes) { a.Port = s.dev.Attributes().Ports + 1 }, noException},
 	{"MTU code 0", qpstate.MaskPathMTU, func(_ *site, a *qpstate.Attributes) { a.PathMTU = 0 }, beyondTheField},

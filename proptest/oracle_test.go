@@ -70,8 +70,8 @@ type oracle struct {
 }
 
 func openOracle(t *testing.T) *oracle {
-	oneProcessor(t)
 	o := &oracle{site: openSite(t, testbed.Device), raw: must(probe.Open(testbed.Device))(t)}
+	oneProcessor(t)
 	t.Cleanup(func() { require.NoError(t, o.raw.Close()) })
 	return o
 }

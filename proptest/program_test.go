@@ -222,6 +222,8 @@ type sight struct {
 	done   [2][]outcome // by queue, since the step before
 	state  qpstate.State
 	memory []byte // nil where it cannot be foretold
+
+	connected bool // on iWARP, whether its id has not ended
 }
 
 type step struct {

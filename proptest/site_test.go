@@ -11,6 +11,7 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const (
@@ -28,17 +29,34 @@ type site struct {
 	gids gid.Table
 	self ah.Address // leads back to the port
 	home *sideway.AH
+
+	listenAddr string // on iWARP, which has no use for self and home
 }
 
 func deviceName() string { return cmp.Or(os.Getenv("SIDEWAY_DEVICE"), softDevice) }
 
+func openDevice(t *testing.T, name string) *sideway.Device {
+	dev := must(sideway.Open(name))(t)
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	return dev
+}
+
+// openSite is for the tests that connect by hand. It skips them on a device that cannot.
 func openSite(t *testing.T, name string) *site {
-	s := &site{dev: must(sideway.Open(name))(t)}
-	t.Cleanup(func() { require.NoError(t, s.dev.Close()) })
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
+	return newSite(t, openDevice(t, name))
+}
+
+func newSite(t *testing.T, dev *sideway.Device) *site {
+	s := &site{dev: dev}
 	s.pd = must(s.dev.AllocPD())(t)
 	s.cq = must(s.dev.CQBuilder().Entries(1024).Build())(t)
 	s.port = must(s.dev.QueryPort(1))(t)
 	s.gids = must(s.dev.QueryGIDs(1))(t)
+	if dev.Transport() == sideway.TransportIWARP {
+		s.listenAddr = sidewaytest.HostPort(t, dev)
+		return s
+	}
 	own := must(s.gids.Select())(t)
 	s.self = must(ah.NewAddressHandleAttribute().SourceGID(own).DestGID(own.GID).DestLID(s.port.LID).Build())(t)
 	s.home = must(s.pd.CreateAH(s.self))(t)

@@ -44,14 +44,15 @@ func (d *Device) iwarpGIDs(port uint8) gid.Table {
 	return gid.Table{{Port: port, GID: mac}}
 }
 
-// iwarpAttributes reduces the attributes of a QP to those that an iWARP device reports.
-func iwarpAttributes(all qpstate.Attributes) qpstate.Attributes {
+// iwarpAttributes reduces the attributes of a QP to those that siw reports. It rounds the
+// read depths up to a power of two, and swaps them.
+func (d *Device) iwarpAttributes(all qpstate.Attributes) qpstate.Attributes {
 	return qpstate.Attributes{
 		State:             all.State,
 		Access:            iwarpAccess,
-		PathMTU:           all.PathMTU,
-		MaxReadAtomic:     all.MaxReadAtomic,
-		MaxDestReadAtomic: all.MaxDestReadAtomic,
+		PathMTU:           d.ports[0].shape.MTU,
+		MaxReadAtomic:     uint8(powerOfTwo(int(all.MaxDestReadAtomic))),
+		MaxDestReadAtomic: uint8(powerOfTwo(int(all.MaxReadAtomic))),
 		Capacity:          all.Capacity,
 	}
 }

@@ -44,6 +44,7 @@ func (p *port) attributes() driver.PortAttributes {
 		attr.SMLID = 1
 	}
 	if nic.iwarp {
+		attr.GRHRequired = false
 		attr.GIDTableLen = 1
 		attr.PKeyTableLen = 0
 	}

@@ -157,7 +157,7 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 	q.rq.mu.Unlock()
 	q.processSendsAndUnlock() // whoever sees ERR finds the sends flushed
 	if q.dev.nic.iwarp {
-		return iwarpAttributes(attr), nil
+		return q.dev.iwarpAttributes(attr), nil
 	}
 	return attr, nil
 }
