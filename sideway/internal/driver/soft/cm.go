@@ -1,5 +1,19 @@
 package soft
 
+// The files cm*.go are the connection manager. They follow the protocol of InfiniBand:
+//
+//  1. Bind and ResolveAddr give an id a local address and a port (cm_address.go). Ports are claimed
+//     by files in the private folder, so all processes of a user share them (cm_ports.go).
+//  2. Connect finds the process that holds the peer's port, and sends it a request. Accept sends a
+//     reply, and Establish sends "ready" (cm_connect.go).
+//  3. Messages (cm_message.go) travel on a Unix socket between the two processes (cm_link.go).
+//
+// The connection manager only exchanges addresses and numbers. Its user moves the QP, except on
+// iWARP (iwarp.go).
+//
+// One lock, that of the process's cmNode, guards every id. Events are delivered under it. Sockets
+// and files are used without it.
+
 import (
 	"net/netip"
 	"syscall"
@@ -34,7 +48,7 @@ const (
 	cmEnded
 )
 
-// cmID is an id. Its node's lock guards all but the first three fields.
+// cmID is an id of the connection manager. Its node's lock guards all but the first three fields.
 type cmID struct {
 	node  *cmNode
 	dev   *Device
@@ -43,10 +57,10 @@ type cmID struct {
 	onEvent       func(driver.CMEvent)
 	state         cmState
 	binding       cmBinding
-	claimed       cmPort // empty until it is bound; a request never is
+	claimed       cmPort // empty until the id is bound; the id of a request claims no port
 	local, remote netip.AddrPort
-	source        gid.Entry // on port 0 until an address ties the id to one
-	removed       bool      // told that its device or address is gone
+	source        gid.Entry // its Port is 0 until an address ties the id to a port
+	removed       bool      // the id has been told that its device or address is gone
 	ackTimeout    *uint8
 
 	link       *cmLink
@@ -57,7 +71,7 @@ type cmID struct {
 	qp         *qp // on iWARP, where the connection manager moves it
 }
 
-// cmDeviceIDs are the ids of one device.
+// cmDeviceIDs is the ids of one device.
 type cmDeviceIDs struct {
 	ids     map[*cmID]struct{}
 	unwatch func()
@@ -101,8 +115,8 @@ func (n *cmNode) deviceChanged(dev *Device) {
 	}
 }
 
-// reportRemoval tells the id, once, if its device or its address on it has gone. A call that chose
-// either without the lock ends with this, as deviceChanged may have run in between.
+// reportRemoval tells the id, once, if its device or its address has gone. A call that has chosen an address
+// without the lock ends with this, since deviceChanged may have run in between.
 func (id *cmID) reportRemoval() {
 	switch {
 	case id.removed:
@@ -120,7 +134,7 @@ func (id *cmID) datagram() bool { return id.space == driver.PortSpaceUDP }
 // reachable reports whether the id's messages get in and out.
 func (id *cmID) reachable() bool { return !id.dev.failed.Load() && id.dev.port(id.source.Port).up() }
 
-// OnEvent runs inside a callback, so the lock is held.
+// OnEvent takes no lock: it is called from a listener's callback, where the lock is held.
 func (id *cmID) OnEvent(onEvent func(driver.CMEvent)) { id.onEvent = onEvent }
 
 func (id *cmID) SetOption(option driver.CMOption, value int) error {
@@ -149,7 +163,8 @@ func (id *cmID) SetECE(ece driver.ECE) error {
 func (id *cmID) route() driver.CMRoute {
 	route := driver.CMRoute{Port: id.source.Port, Local: id.local, Remote: id.remote}
 	if route.Port != 0 {
-		route.Device, route.GUID = id.dev.info.Name, id.dev.info.GUID
+		route.Device = id.dev.info.Name
+		route.GUID = id.dev.info.GUID
 	}
 	return route
 }

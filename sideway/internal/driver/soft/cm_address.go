@@ -18,7 +18,7 @@ import (
 // must be in a device's GID table.
 
 const (
-	cmDefaultAckTimeout = 17 // as the kernel's on RoCE
+	cmDefaultAckTimeout = 17 // the kernel's default on RoCE
 	cmBindTries         = 4
 )
 
@@ -37,7 +37,8 @@ func (d *Device) cmSource(filters ...gid.Filter) (best gid.Entry, ok bool) {
 			return entry, true
 		}
 		if err == nil && !ok {
-			best, ok = entry, true
+			best = entry
+			ok = true
 		}
 	}
 	return best, ok
@@ -74,12 +75,13 @@ func (m cmManager) IPoIB(port uint8) netip.Addr {
 	return entry.GID.Addr()
 }
 
-// addressStatus reports whether an open device of this process has an address, and whether one
-// that has it can answer.
+// addressStatus reports whether an open device of this process has an address, and whether such a device can
+// answer.
 func addressStatus(addr netip.Addr) (exist, answer bool) {
 	for key := range openDevices.Range {
 		dev := key.(*Device)
-		if source, ok := dev.cmSourceAt(addr); ok {
+		source, ok := dev.cmSourceAt(addr)
+		if ok {
 			exist = true
 			answer = answer || dev.port(source.Port).up()
 		}
@@ -102,12 +104,15 @@ func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
 	}
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
-	id.state, id.source, id.local = cmBound, source, netip.AddrPortFrom(ip, port)
+	id.state = cmBound
+	id.source = source
+	id.local = netip.AddrPortFrom(ip, port)
 	id.reportRemoval()
 	return id.route(), nil
 }
 
-// claim works on files, and so without the lock. Only a listener's binding is read by others.
+// claim reserves a port, or any free one for 0. It works on files, and so runs without the lock. That is
+// safe, since other goroutines read only the binding of a listener.
 func (id *cmID) claim(ip netip.Addr, port uint16) (_ uint16, err error) {
 	n := id.node
 	id.binding.addr = ip
@@ -123,7 +128,8 @@ func (id *cmID) claim(ip netip.Addr, port uint16) (_ uint16, err error) {
 }
 
 func (id *cmID) Listen() error {
-	if shared := id.binding; shared.reuse { // a listener shares with nobody
+	shared := id.binding
+	if shared.reuse { // a listener cannot share its port
 		alone := shared
 		alone.reuse = false
 		if err := id.node.claim(id.claimed, alone, cmBindTries); err != nil {
@@ -154,7 +160,8 @@ func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
 		port := local.Port()
 		if !local.IsValid() {
 			var err error
-			if port, err = id.claim(from, 0); err != nil {
+			port, err = id.claim(from, 0)
+			if err != nil {
 				return err
 			}
 		}
@@ -166,12 +173,16 @@ func (id *cmID) ResolveAddr(dest netip.AddrPort, _ time.Duration) error {
 		id.onEvent(driver.CMEvent{Type: driver.CMAddrError, Errno: errno})
 		return nil
 	}
-	id.state, id.source, id.local, id.remote = cmAddrResolved, source, local, netip.AddrPortFrom(ip, dest.Port())
+	id.state = cmAddrResolved
+	id.source = source
+	id.local = local
+	id.remote = netip.AddrPortFrom(ip, dest.Port())
 	id.onEvent(driver.CMEvent{Type: driver.CMAddrResolved, Route: id.route()})
 	id.reportRemoval()
 	return nil
 }
 
+// sourceFor chooses the GID from which the id will reach dest.
 func (id *cmID) sourceFor(dest netip.Addr) (gid.Entry, syscall.Errno) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
@@ -179,7 +190,8 @@ func (id *cmID) sourceFor(dest netip.Addr) (gid.Entry, syscall.Errno) {
 	if !known && !dest.IsLoopback() && !(id.datagram() && dest.IsMulticast()) {
 		return gid.Entry{}, syscall.ENODEV
 	}
-	source, ok := id.source, id.source.Port != 0
+	source := id.source
+	ok := id.source.Port != 0
 	if !ok && !dest.IsLoopback() {
 		source, ok = id.dev.cmSource(gid.ForPeer(gid.FromAddr(dest)))
 	}
@@ -210,7 +222,7 @@ func (id *cmID) ackTimeoutOr(fallback uint8) uint8 {
 	return fallback
 }
 
-// pathTo returns the way from this id to a port or a group.
+// pathTo returns the address of a port or a group, as seen from this id.
 func (id *cmID) pathTo(to gid.GID, lid ah.LID) ah.Address {
 	return ah.Address{
 		Port: id.source.Port, DestLID: lid, Global: true, DestGID: to,
@@ -223,7 +235,8 @@ func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
 	attrs := qpstate.Attributes{State: state, Port: id.source.Port}
-	if port := id.dev.port(id.source.Port); port != nil {
+	port := id.dev.port(id.source.Port)
+	if port != nil {
 		// Like the kernel, prefer full membership of the default partition.
 		attrs.PKeyIndex = uint16(max(0, slices.Index(port.shape.PKeys, 0xffff)))
 	}
@@ -236,23 +249,30 @@ func (id *cmID) QPAttributes(state qpstate.State) (qpstate.Attributes, error) {
 	case id.state > cmEstablished, !hasPeer && state != qpstate.Init:
 		return attrs, syscall.EINVAL
 	case state == qpstate.RTR:
-		attrs.AddressVector, attrs.PathMTU = id.pathTo(id.peer.GID, id.peer.LID), id.path.MTU
-		attrs.DestQPNum, attrs.RQPSN, attrs.MaxDestReadAtomic = id.peer.QPNum, id.self.PSN, id.peer.InitiatorDepth
+		attrs.AddressVector = id.pathTo(id.peer.GID, id.peer.LID)
+		attrs.PathMTU = id.path.MTU
+		attrs.DestQPNum = id.peer.QPNum
+		attrs.RQPSN = id.self.PSN
+		attrs.MaxDestReadAtomic = id.peer.InitiatorDepth
 	case state == qpstate.RTS:
-		attrs.SQPSN, attrs.MaxReadAtomic = id.peer.PSN, id.peer.ResponderResources
+		attrs.SQPSN = id.peer.PSN
+		attrs.MaxReadAtomic = id.peer.ResponderResources
 		attrs.Timeout = qpstate.Timeout(id.ackTimeoutOr(id.path.AckTimeout))
-		attrs.RetryCount, attrs.RNRRetry = qpstate.RetryCount(id.path.RetryCount), qpstate.RNRRetry(id.peer.RNRRetry)
+		attrs.RetryCount = qpstate.RetryCount(id.path.RetryCount)
+		attrs.RNRRetry = qpstate.RNRRetry(id.peer.RNRRetry)
 	}
 	return attrs, nil
 }
 
-// Join has no switch to tell; it only names the group.
+// Join only reports the group's address, since there is no switch to tell.
 func (id *cmID) Join(group netip.Addr, _ bool) error {
 	id.node.mu.Lock()
 	defer id.node.mu.Unlock()
-	mgid, mlid := gid.FromAddr(group), ah.LID(0)
+	mgid := gid.FromAddr(group)
+	mlid := ah.LID(0)
 	if id.source.Type != gid.RoCEv2 && group.Is4() {
-		mgid[0], mgid[1] = 0xff, 0x0e
+		mgid[0] = 0xff
+		mgid[1] = 0x0e
 	}
 	if id.dev.port(id.source.Port).shape.InfiniBand {
 		mlid = firstGroupLID

@@ -10,13 +10,13 @@ import (
 )
 
 const (
-	// cmTimeout is about how long the kernel repeats a message that gets no answer.
+	// cmTimeout is about how long the kernel retransmits a message that gets no answer.
 	cmTimeout = 64 * time.Second
 
 	cmRejectInvalidGID = 12
 )
 
-// update changes the id under the lock, and then sends the message that the change gave, if any.
+// update calls change under the lock, and then sends the message that it returned, if any.
 func (id *cmID) update(change func() (*cmMessage, error)) error {
 	id.node.mu.Lock()
 	m, err := change()
@@ -36,7 +36,7 @@ func (id *cmID) update(change func() (*cmMessage, error)) error {
 
 func (id *cmID) in(states ...cmState) bool { return slices.Contains(states, id.state) }
 
-// setState changes state, and bounds the wait for an answer in those that have one.
+// setState changes the state, and starts a timeout if the new state waits for an answer.
 func (id *cmID) setState(state cmState) {
 	id.state = state
 	if id.timer != nil {
@@ -56,6 +56,7 @@ func (id *cmID) setState(state cmState) {
 	}
 }
 
+// startTimeout ends the id with that event if it is still in the same state after cmTimeout.
 func (id *cmID) startTimeout(event driver.CMEventType) {
 	waiting := id.state
 	id.timer = time.AfterFunc(cmTimeout, func() {
@@ -72,16 +73,22 @@ func (id *cmID) message(kind cmKind) *cmMessage {
 	return &cmMessage{Conn: id.conn, Kind: kind, Datagram: id.datagram(), IWARP: id.dev.nic.iwarp}
 }
 
-// requestOrReply is a request or a reply.
+// requestOrReply builds a request or a reply, in which this side describes itself.
 func (id *cmID) requestOrReply(kind cmKind, p driver.CMParams) (*cmMessage, error) {
 	m := id.message(kind)
 	if !m.setData(p.PrivateData) {
 		return nil, syscall.EINVAL
 	}
 	s := &id.self
-	s.GID, s.GIDType, s.LID = id.source.GID, id.source.Type, id.dev.port(id.source.Port).shape.LID
-	s.QPNum, s.RNRRetry, s.FlowControl, s.SRQ = p.QPNum, p.RNRRetry, p.FlowControl, p.SRQ
-	s.ResponderResources, s.InitiatorDepth = p.ResponderResources, p.InitiatorDepth
+	s.GID = id.source.GID
+	s.GIDType = id.source.Type
+	s.LID = id.dev.port(id.source.Port).shape.LID
+	s.QPNum = p.QPNum
+	s.RNRRetry = p.RNRRetry
+	s.FlowControl = p.FlowControl
+	s.SRQ = p.SRQ
+	s.ResponderResources = p.ResponderResources
+	s.InitiatorDepth = p.InitiatorDepth
 	m.Side = *s
 	return m, nil
 }
@@ -92,7 +99,8 @@ func (id *cmID) Connect(p driver.CMParams) error {
 		return err
 	}
 	return id.update(func() (*cmMessage, error) {
-		id.conn, id.path.RetryCount = id.binding.serial, p.RetryCount
+		id.conn = id.binding.serial
+		id.path.RetryCount = p.RetryCount
 		m, err := id.requestOrReply(cmRequest, p)
 		if err != nil {
 			return nil, err
@@ -102,20 +110,24 @@ func (id *cmID) Connect(p driver.CMParams) error {
 				return nil, err
 			}
 		}
-		m.Source, m.Dest, m.Path = cmAddressOf(id.local), cmAddressOf(id.remote), id.path
-		m.Process, m.Shared = cmProcessToken, id.dev.shared
+		m.Source = cmAddressOf(id.local)
+		m.Dest = cmAddressOf(id.remote)
+		m.Path = id.path
+		m.Process = cmProcessToken
+		m.Shared = id.dev.shared
 		id.setState(cmRequestSent)
 		if link.ids == nil {
 			id.receive(m.rejection(driver.RejectNoListener))
 			return nil, nil
 		}
-		id.link, link.ids[id.conn] = link, id
+		id.link = link
+		link.ids[id.conn] = id
 		return m, nil
 	})
 }
 
-// findListener returns the link to a process that holds the peer's port, if it can be the one that
-// holds its address too. If none does, this process answers for the address.
+// findListener returns the link to the process that holds the peer's port. It prefers one whose address
+// matches too. If no process holds the port, this process gets the request, and rejects it.
 func (id *cmID) findListener() (*cmLink, error) {
 	holders := id.node.port(id.space, id.remote.Port()).bindings()
 	for _, covering := range []bool{true, false} {
@@ -123,7 +135,8 @@ func (id *cmID) findListener() (*cmLink, error) {
 			if b.reuse || b.covers(id.remote.Addr()) != covering {
 				continue
 			}
-			if link, err := id.node.linkTo(b.node); !nobodyListens(err) {
+			link, err := id.node.linkTo(b.node)
+			if !nobodyListens(err) {
 				return link, err
 			}
 		}
@@ -133,7 +146,8 @@ func (id *cmID) findListener() (*cmLink, error) {
 
 // dispatch gives a request to its listener, or returns its rejection.
 func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
-	if exist, answer := addressStatus(m.Dest.addrPort().Addr()); exist && !answer {
+	exist, answer := addressStatus(m.Dest.addrPort().Addr())
+	if exist && !answer {
 		return nil, errCMUndelivered
 	}
 	reason := uint8(driver.RejectNoListener)
@@ -151,6 +165,8 @@ func (l *cmLink) dispatch(m *cmMessage) (*cmMessage, error) {
 	return m.rejection(reason), nil
 }
 
+// hasPortOf reports whether a listener has the port that a request asks for, and can be reached by its
+// sender.
 func (id *cmID) hasPortOf(m *cmMessage) bool {
 	inReach := m.Process == cmProcessToken || m.Shared && id.dev.shared
 	if id.dev.nic.iwarp != m.IWARP {
@@ -162,7 +178,7 @@ func (id *cmID) hasPortOf(m *cmMessage) bool {
 	return inReach && !id.removed && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
 }
 
-// newRequest makes the id of a request, or returns its rejection.
+// newRequest makes the id of a request and gives it to the listener, or returns the request's rejection.
 func (id *cmID) newRequest(link *cmLink, m *cmMessage) (*cmMessage, error) {
 	if id.dev.silent.Load() {
 		return nil, errCMUndelivered
@@ -179,10 +195,16 @@ func (id *cmID) newRequest(link *cmLink, m *cmMessage) (*cmMessage, error) {
 	if !id.dev.port(source.Port).up() {
 		return nil, errCMUndelivered
 	}
-	id.node.users.Add(1) // the listener holds the node meanwhile
+	id.node.users.Add(1) // the listener keeps the count above 0, so cmProcess.mu is not needed
 	r := id.node.newID(id.dev, id.space)
-	r.state, r.source, r.local, r.remote = cmRequestReceived, source, dest, m.Source.addrPort()
-	r.link, r.conn, r.path, r.peer = link, m.Conn, m.Path, m.Side
+	r.state = cmRequestReceived
+	r.source = source
+	r.local = dest
+	r.remote = m.Source.addrPort()
+	r.link = link
+	r.conn = m.Conn
+	r.path = m.Path
+	r.peer = m.Side
 	link.ids[m.Conn] = r
 	id.onEvent(driver.CMEvent{Type: driver.CMConnectRequest, Request: r, Route: r.route(), Params: m.params(), ECE: m.ece()})
 	return nil, nil
@@ -270,7 +292,7 @@ func (id *cmID) Disconnect() error {
 	})
 }
 
-// closingMessage is what the kernel sends for an id that is destroyed.
+// closingMessage returns the message that the kernel sends when an id is destroyed in this state, if any.
 func (id *cmID) closingMessage() *cmMessage {
 	switch id.state {
 	case cmRequestSent:
@@ -285,7 +307,7 @@ func (id *cmID) closingMessage() *cmMessage {
 	return nil
 }
 
-// peerExited stands in for the farewell of a process that has ended.
+// peerExited delivers the message that the peer's kernel would send for a process that has ended.
 func (id *cmID) peerExited() {
 	if id.in(cmEstablished, cmDisconnectSent, cmDisconnectReceived) {
 		id.receive(id.message(cmDisconnect))
@@ -294,7 +316,7 @@ func (id *cmID) peerExited() {
 	id.receive(id.message(cmReject).rejection(driver.RejectByPeer))
 }
 
-// receive ignores a message that does not suit the state, as the kernel does.
+// receive handles a message from the peer. Like the kernel, it ignores one that does not suit the state.
 func (id *cmID) receive(m *cmMessage) {
 	if id.dev.nic.iwarp {
 		id.receiveIWARP(m)
@@ -313,7 +335,7 @@ func (id *cmID) receive(m *cmMessage) {
 		id.setState(cmEstablished)
 		event.Type = driver.CMEstablished
 	case m.Kind == cmReject && id.state == cmRequestReceived:
-		if !id.datagram() { // whose requests cannot be taken back
+		if !id.datagram() { // a datagram request cannot be taken back
 			id.setState(cmEnded)
 		}
 		return

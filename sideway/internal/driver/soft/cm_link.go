@@ -1,5 +1,12 @@
 package soft
 
+// A cmLink carries the messages of all the connections that one process makes to another.
+//
+// The kernel retransmits a message until it is answered. A socket loses nothing, so here a message
+// is kept as pending wherever a port is down or a device is silent, and is tried again from there.
+// As in the kernel, only the latest message of a connection is retransmitted. So a disconnect
+// replaces a "ready" that did not get through.
+
 import (
 	"bufio"
 	"net"
@@ -10,17 +17,17 @@ import (
 	"github.com/pkg/errors"
 )
 
-// cmLink carries the connections that one node makes to another.
+// cmLink is one end of the socket between two nodes.
 type cmLink struct {
 	node   *cmNode
 	conn   net.Conn
-	callee string // empty on the side that was called
+	callee string // the name of the node that was dialed; empty on that node's side
 
-	sending sync.Mutex // comes before the node's lock
+	sending sync.Mutex // taken before the node's lock
 
-	ids             map[uint64]*cmID // nil once the link is lost
+	ids             map[uint64]*cmID // by connection number; nil once the link is closed
 	pending         map[cmDirection]cmPending
-	retransmitTimer *time.Timer // set while messages are held
+	retransmitTimer *time.Timer // set while messages are pending
 }
 
 func (n *cmNode) serve(conn net.Conn, callee string) *cmLink {
@@ -62,10 +69,11 @@ func (l *cmLink) read() {
 	}
 }
 
-// receive fails with errCMUnheard or errCMMalformed. Only the side that was called answers
-// from here, so two readers never wait for each other.
+// receive passes a message to its id or listener. It fails with errCMUndelivered or errCMMalformed. Only the
+// side that was dialed ever answers from here, so two readers never wait for each other.
 func (l *cmLink) receive(m *cmMessage) (answer *cmMessage, err error) {
-	switch id := l.ids[m.Conn]; {
+	id := l.ids[m.Conn]
+	switch {
 	case m.Kind == cmRequest && (id != nil || l.callee != ""):
 		return nil, errCMMalformed
 	case m.Kind == cmRequest:
@@ -85,7 +93,7 @@ func (l *cmLink) send(m *cmMessage) {
 	l.write(m)
 }
 
-// write leaves failure to the reader, which first takes what the peer had already said.
+// write ignores a closed socket. The reader will notice that, after it has handled what the peer had sent.
 func (l *cmLink) write(m *cmMessage) {
 	_ = l.conn.SetWriteDeadline(time.Now().Add(cmWriteTimeout))
 	if err := m.write(l.conn); errors.Is(err, os.ErrDeadlineExceeded) {
@@ -93,7 +101,7 @@ func (l *cmLink) write(m *cmMessage) {
 	}
 }
 
-// close does what the peer's kernel would for a process that has ended.
+// close ends the link's connections, as the peer's kernel would for a process that has ended.
 func (l *cmLink) close() {
 	_ = l.conn.Close()
 	l.node.mu.Lock()
@@ -101,14 +109,11 @@ func (l *cmLink) close() {
 	for _, id := range l.ids {
 		id.peerExited()
 	}
-	l.ids, l.pending = nil, nil
+	l.ids = nil
+	l.pending = nil
 	delete(l.node.links, l)
 	delete(l.node.called, l.callee)
 }
-
-// The kernel repeats a message until it is answered. Sockets lose nothing, so here a message is held
-// wherever a link is down or a device silent, and tried again from there. As in the kernel, only a
-// connection's latest message is repeated: a disconnect overtakes a "ready" that did not get through.
 
 const cmRetransmitInterval = 10 * time.Millisecond
 
@@ -127,7 +132,8 @@ type cmDirection struct {
 	out  bool
 }
 
-// retransmitLater needs the node's lock.
+// retransmitLater keeps a message that did not get through. sender is nil for one that is coming in. The
+// caller holds the node's lock.
 func (l *cmLink) retransmitLater(m *cmMessage, sender *cmID) {
 	if l.ids == nil {
 		return
@@ -139,14 +145,15 @@ func (l *cmLink) retransmitLater(m *cmMessage, sender *cmID) {
 }
 
 func (l *cmLink) retransmit() {
-	l.sending.Lock() // from here, or a later message could get ahead of one that was just released
+	l.sending.Lock() // taken first, or a later message could overtake a pending one
 	defer l.sending.Unlock()
 	for _, m := range l.retryPending() {
 		l.write(m)
 	}
 }
 
-// retryPending lets in the held messages that are heard now, and returns those that are due out.
+// retryPending delivers the incoming messages that can get through now, and returns the messages that are to
+// be sent.
 func (l *cmLink) retryPending() (out []*cmMessage) {
 	l.node.mu.Lock()
 	defer l.node.mu.Unlock()

@@ -14,7 +14,8 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// cmVersion starts every message, so that programs built from different versions part at once.
+// cmVersion starts every message. Programs that were built from different versions thus disconnect at the
+// first one.
 const cmVersion = 0x434d0002
 
 var errCMMalformed = errors.New("malformed connection message")
@@ -31,8 +32,8 @@ const (
 	cmDisconnectReply
 )
 
-// cmMessage is the only frame between connection managers. Its size is fixed, so a peer
-// has no length to lie about.
+// cmMessage is the only frame between connection managers. Its size is fixed, so no length from a peer has to
+// be trusted.
 type cmMessage struct {
 	Version  uint32
 	Conn     uint64 // chosen by the side that connects
@@ -103,7 +104,7 @@ func readCMMessage(r io.Reader) (*cmMessage, error) {
 	return m, nil
 }
 
-// valid holds each field to the width that it has on a real wire.
+// valid checks that each field fits the width that it has on a real wire.
 func (m *cmMessage) valid() bool {
 	switch {
 	case m.Version != cmVersion, m.Kind < cmRequest, m.Kind > cmDisconnectReply:
@@ -153,14 +154,17 @@ func (m *cmMessage) params() driver.CMParams {
 		p.QPNum = m.Side.QPNum
 	}
 	if !m.Datagram {
-		p.ResponderResources, p.InitiatorDepth = m.Side.InitiatorDepth, m.Side.ResponderResources
-		p.FlowControl, p.SRQ = m.Side.FlowControl, m.Side.SRQ
-		p.RetryCount, p.RNRRetry = m.Path.RetryCount, m.Side.RNRRetry
+		p.ResponderResources = m.Side.InitiatorDepth
+		p.InitiatorDepth = m.Side.ResponderResources
+		p.FlowControl = m.Side.FlowControl
+		p.SRQ = m.Side.SRQ
+		p.RetryCount = m.Path.RetryCount
+		p.RNRRetry = m.Side.RNRRetry
 	}
 	return p
 }
 
-// rejection answers m. Datagram ids have reasons of their own.
+// rejection returns the message that rejects m. Datagram ids have reasons of their own.
 func (m *cmMessage) rejection(reason uint8) *cmMessage {
 	switch {
 	case m.Datagram && reason == driver.RejectNoListener:

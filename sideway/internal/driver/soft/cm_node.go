@@ -13,31 +13,31 @@ import (
 
 const (
 	cmSocketPrefix = "cm-"
-	// cmPrivateSuffix ends the socket's name while only private devices have had ids. Such a socket
-	// shows that the process lives, but takes no calls. So no goroutine waits in the network, and
-	// private devices work under testing/synctest.
+	// cmPrivateSuffix ends the socket's name as long as only private devices have had ids. Such a socket
+	// shows that the process is alive, but accepts no connection. So no goroutine waits in the network
+	// poller, and private devices work under testing/synctest.
 	cmPrivateSuffix = "~"
 
 	// cmWriteTimeout is how long a process may leave its socket full before it counts as dead.
 	cmWriteTimeout = 10 * time.Second
 )
 
-// cmNode is this process's part of the connection manager: one socket, and one link to
-// each process that it has called, itself included. It lives while the process has ids.
+// cmNode is this process's part of the connection manager. It has one socket, and a link to each process that
+// it has dialed, itself included. It lives as long as the process has ids.
 type cmNode struct {
 	dir      string
 	name     string
 	listener *net.UnixListener
 	routines sync.WaitGroup
-	users    atomic.Int64 // it leaves and reaches 0 only under cmProcess.mu
+	users    atomic.Int64 // the count of ids; it changes to or from 0 only under cmProcess.mu
 
 	dialing, claiming sync.Mutex
 
-	// mu guards the fields below, every link's ids and held messages, and every id's state.
-	// Callbacks run under it; socket writes never do.
+	// mu guards the fields below, every link's ids and pending messages, and every id's state. Callbacks run
+	// under it, and socket writes never do.
 	mu        sync.Mutex
 	closed    bool
-	public    bool // other processes can call
+	public    bool // other processes can connect to the socket
 	serial    uint64
 	links     map[*cmLink]struct{}
 	called    map[string]*cmLink
@@ -89,7 +89,7 @@ func startCMNode() (*cmNode, error) {
 	return n, nil
 }
 
-// publish lets other processes call, once a device that they share has an id.
+// publish lets other processes connect, once soft0 has an id.
 func (n *cmNode) publish() error {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -110,6 +110,7 @@ func (n *cmNode) socket(name string) *net.UnixAddr {
 	return &net.UnixAddr{Net: "unix", Name: filepath.Join(n.dir, name)}
 }
 
+// release is called when an id is closed. The last one stops the node.
 func (n *cmNode) release() {
 	cmProcess.mu.Lock()
 	defer cmProcess.mu.Unlock()
@@ -128,7 +129,7 @@ func (n *cmNode) release() {
 	n.routines.Wait()
 }
 
-// linkTo returns the link to another node.
+// linkTo returns the link to the node of that name, and dials it if there is none yet.
 func (n *cmNode) linkTo(name string) (*cmLink, error) {
 	n.dialing.Lock()
 	defer n.dialing.Unlock()

@@ -1,5 +1,11 @@
 package soft
 
+// This file keeps the port spaces, which all of a user's processes share.
+//
+// A port that is in use is a folder, with one empty file for each id that is bound to it. The
+// file's name holds the id's address, and the name of its process's socket. If nobody listens on
+// that socket, the process has ended, and any other may remove the file.
+
 import (
 	"fmt"
 	"io/fs"
@@ -18,14 +24,10 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// The port spaces are shared by all of a user's processes. A port in use is a folder with
-// one empty file for each id that is bound to it. The file's name says whose socket serves
-// the id, so a claim ends with its process, and anyone may remove it then without a race.
-
 // The ports that an id gets when it asks for none, as on Linux.
 const cmFirstPort, cmLastPort = 32768, 60999
 
-// cmBinding is an id's hold on an address.
+// cmBinding is the address that an id is bound to, and the options that say how it may be shared.
 type cmBinding struct {
 	node     string // the name of its process's socket
 	serial   uint64
@@ -57,7 +59,7 @@ func (b cmBinding) covers(dest netip.Addr) bool {
 	return b.addr.Is4() == dest.Is4() || b.addr.Is6() && !b.ipv6Only
 }
 
-// conflict returns what the kernel says to b while other holds the same port.
+// conflict returns the error that the kernel gives to b while other holds the same port, if any.
 func (b cmBinding) conflict(other cmBinding) error {
 	oneFamily := func(b cmBinding) bool { return b.addr.Is4() || b.ipv6Only }
 	switch {
@@ -84,7 +86,8 @@ func (p cmPort) bindings() []cmBinding {
 	entries, _ := os.ReadDir(string(p)) // a port that nobody holds has no folder
 	var all []cmBinding
 	for _, entry := range entries {
-		if b, ok := parseCMBinding(entry.Name()); ok {
+		b, ok := parseCMBinding(entry.Name())
+		if ok {
 			all = append(all, b)
 		}
 	}
@@ -97,19 +100,19 @@ func (p cmPort) add(b cmBinding) error {
 			return err
 		}
 		err := os.WriteFile(filepath.Join(string(p), b.fileName()), nil, 0o600)
-		if !errors.Is(err, fs.ErrNotExist) { // else its last holder removed the folder just now
+		if !errors.Is(err, fs.ErrNotExist) { // ErrNotExist means that the last holder has just removed the folder
 			return err
 		}
 	}
 }
 
 func (p cmPort) remove(b cmBinding) {
-	_ = os.Remove(filepath.Join(string(p), b.fileName())) // someone else may have swept it
+	_ = os.Remove(filepath.Join(string(p), b.fileName())) // another process may have removed it
 	_ = os.Remove(string(p))                              // fails while others hold the port
 }
 
-// claim adds b and then looks for rivals, so of two that race at least one sees the other.
-// Both may, if they are different processes, hence the further tries.
+// claim adds b to a port, and only then looks for conflicts. So if two processes race, at least one sees the
+// other. Both may, and so it tries again after a random pause.
 func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 	n.claiming.Lock()
 	defer n.claiming.Unlock()
@@ -133,6 +136,7 @@ func (n *cmNode) claim(p cmPort, b cmBinding, tries int) error {
 	}
 }
 
+// findConflict returns the error for the first live binding that conflicts with b. It removes dead ones.
 func (n *cmNode) findConflict(p cmPort, b cmBinding) error {
 	for _, other := range p.bindings() {
 		if other.node == b.node && other.serial == b.serial {
@@ -166,9 +170,9 @@ func (n *cmNode) claimAny(space driver.PortSpace, b cmBinding) (uint16, error) {
 	return 0, syscall.EADDRNOTAVAIL
 }
 
-// alive reports whether the process behind a socket still runs. A busy one counts.
+// alive reports whether the process behind a socket still runs, even if it is too busy to accept.
 func (n *cmNode) alive(node string) bool {
-	// The socket's name only ever changes from the first to the second.
+	// publish renames the socket from the first name to the second, so this order cannot miss it.
 	return node == n.name || n.listens(node+cmPrivateSuffix) || n.listens(node)
 }
 
@@ -186,7 +190,7 @@ func nobodyListens(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED) || errors.Is(err, wsaeConnRefused)
 }
 
-// cmStartupTime is far longer than a node takes between making its socket and listening.
+// cmStartupTime is far longer than a node takes between making its socket and listening on it.
 const cmStartupTime = time.Minute
 
 // removeStale removes what killed processes left behind.
@@ -196,22 +200,25 @@ func (n *cmNode) removeStale() {
 	for _, entry := range entries {
 		p := cmPort(filepath.Join(n.portsDir(), entry.Name()))
 		for _, b := range p.bindings() {
-			if _, known := alive[b.node]; !known {
+			_, known := alive[b.node]
+			if !known {
 				alive[b.node] = n.alive(b.node)
 			}
 			if !alive[b.node] {
-				// A node that has claimed a port was listening by then, so this is no newborn.
+				// A node that has claimed a port was listening by then, so it is dead, and not just starting.
 				_ = os.Remove(filepath.Join(n.dir, b.node))
 				_ = os.Remove(filepath.Join(n.dir, b.node+cmPrivateSuffix))
 				p.remove(b)
 			}
 		}
 	}
-	// Others held no port, or lost it to a rival. Only their age tells them from a node that is about to listen.
+	// Other dead nodes hold no port. Only its age tells such a socket from that of a node that is about to listen.
 	entries, _ = os.ReadDir(n.dir)
 	for _, entry := range entries {
-		if name := entry.Name(); strings.HasPrefix(name, cmSocketPrefix) && !alive[name] {
-			if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > cmStartupTime && !n.alive(name) {
+		name := entry.Name()
+		if strings.HasPrefix(name, cmSocketPrefix) && !alive[name] {
+			info, err := entry.Info()
+			if err == nil && time.Since(info.ModTime()) > cmStartupTime && !n.alive(name) {
 				_ = os.Remove(filepath.Join(n.dir, name))
 			}
 		}

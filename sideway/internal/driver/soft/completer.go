@@ -1,5 +1,11 @@
 package soft
 
+// This file handles the replies to a QP's requests, and the timers that retry them. All of it
+// runs under the lock of the send queue.
+//
+// A packet that is dropped gets the reply replyLost, where a real device would hear nothing. The
+// requester then waits out its ACK timeout and retries. So no timer runs while all goes well.
+
 import (
 	"encoding/binary"
 	"time"
@@ -8,26 +14,26 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// waitReason is what a send queue's timer runs for. From waitTimeout on, nothing is sent meanwhile.
+// waitReason says why a send queue's timer runs. Nothing is sent during waitAckTimeout and waitRNR.
 type waitReason uint8
 
 const (
 	waitNone       waitReason = iota
-	waitRoom                  // in a link, for a datagram
-	waitAckTimeout            // for an acknowledgement that will not come
-	waitRNR                   // for the peer to post a receive
+	waitRoom                  // a datagram waits for room in a link
+	waitAckTimeout            // a packet was lost, and the ACK timeout runs
+	waitRNR                   // the peer had no receive, and its RNR timer runs
 )
 
 const (
-	// minTimeout is the least that the kernel's timers can do.
+	// minTimeout is the shortest ACK timeout. The kernel's timers are no finer.
 	minTimeout = time.Millisecond
-	// datagramTimeout is how long a datagram waits for a process that reads nothing. After
-	// that, datagrams to it are dropped until it reads again.
+	// datagramTimeout is how long a datagram waits for a process that reads nothing. After that, datagrams to
+	// the process are dropped until it reads again.
 	datagramTimeout = 500 * time.Millisecond
 )
 
-// handleRemoteReply finds the request that a reply from another process is for. An
-// acknowledgement stands for those before it.
+// handleRemoteReply finds the request that a reply from another process is for. An acknowledgement also
+// covers the sends and writes before that request.
 func (q *qp) handleRemoteReply(r *reply, data []byte) {
 	sq := &q.sq
 	if r.attempt != sq.attempt || q.state() == qpstate.Err {
@@ -52,7 +58,8 @@ func (q *qp) handleRemoteReply(r *reply, data []byte) {
 	}
 }
 
-// handleReply takes the reply to a packet of w. data is what a read brought, unless it is in place.
+// handleReply handles the reply to a packet of w. data is the result of a read, or nil if the responder has
+// put that in place already.
 func (q *qp) handleReply(w *sendWQE, r *reply, data []byte) {
 	sq := &q.sq
 	switch r.kind {
@@ -78,16 +85,19 @@ func (q *qp) handleReply(w *sendWQE, r *reply, data []byte) {
 		}
 	}
 	if w.done {
-		sq.timeouts, sq.rnrRetries = 0, 0
+		sq.timeouts = 0
+		sq.rnrRetries = 0
 	}
 }
 
+// storeResult stores the next part of the result of a read or atomic in w's buffers.
 func (q *qp) storeResult(w *sendWQE, r *reply, data []byte) driver.Status {
 	size := r.size
 	if isAtomic(w.Op) {
 		var old [atomicSize]byte
 		binary.NativeEndian.PutUint64(old[:], r.value)
-		data, size = old[:], atomicSize
+		data = old[:]
+		size = atomicSize
 	}
 	if !isReadOrAtomic(w.Op) || r.offset != w.bytesRead || uint64(size) > w.total-uint64(w.bytesRead) {
 		return driver.BadResponse
@@ -108,15 +118,18 @@ func (q *qp) storeResult(w *sendWQE, r *reply, data []byte) driver.Status {
 func (q *qp) rewind() {
 	sq := &q.sq
 	sq.attempt++
-	sq.sent, sq.offset = 0, 0
+	sq.sent = 0
+	sq.offset = 0
 	for i := range sq.started {
 		w := sq.wqes.at(i)
-		w.bytesRead, w.awaitsAck, w.hasPostTime = 0, false, false
+		w.bytesRead = 0
+		w.awaitsAck = false
+		w.hasPostTime = false
 	}
 	sq.pace.reserved = false
 }
 
-// handleLoss waits out the timeout, as a device that heard nothing would.
+// handleLoss waits out the ACK timeout and then retries, as a device that heard nothing would.
 func (q *qp) handleLoss() {
 	q.rewind()
 	q.awaitTimeout()
@@ -126,12 +139,13 @@ func (q *qp) ackTimeout() time.Duration { return max(q.attr.Timeout.Duration(), 
 
 func (q *qp) awaitTimeout() {
 	if q.attr.Timeout == 0 {
-		q.sq.wait = waitAckTimeout // for ever
+		q.sq.wait = waitAckTimeout // a timeout of 0 never runs out
 		return
 	}
 	q.startWaiting(waitAckTimeout, q.ackTimeout())
 }
 
+// handleRNR handles "receiver not ready": it retries after the peer's timer, or fails w.
 func (q *qp) handleRNR(w *sendWQE, timer qpstate.RNRTimer) {
 	sq := &q.sq
 	sq.counts[receivedRNR]++
@@ -156,7 +170,8 @@ func (q *qp) waitForRoom() {
 
 func (q *qp) startWaiting(kind waitReason, d time.Duration) {
 	sq := &q.sq
-	sq.wait, sq.deadline = kind, time.Now().Add(d)
+	sq.wait = kind
+	sq.deadline = time.Now().Add(d)
 	if sq.timer == nil {
 		sq.timer = time.AfterFunc(d, q.timerFired)
 		return
@@ -169,7 +184,8 @@ func (q *qp) stopWaiting() {
 	if sq.wait != waitNone && sq.timer != nil {
 		sq.timer.Stop()
 	}
-	sq.wait, sq.deadline = waitNone, time.Time{}
+	sq.wait = waitNone
+	sq.deadline = time.Time{}
 }
 
 func (q *qp) timerFired() {
@@ -177,7 +193,7 @@ func (q *qp) timerFired() {
 	sq.mu.Lock()
 	defer q.processSendsAndUnlock()
 	if sq.deadline.IsZero() || time.Until(sq.deadline) > 0 {
-		return // stopped or reset too late
+		return // the timer was stopped or reset after it had fired
 	}
 	switch {
 	case sq.wait == waitRoom && sq.waitingOn != nil:

@@ -11,8 +11,8 @@ import (
 // cacheLine is padding that keeps the hot words of unrelated objects apart.
 type cacheLine [64]byte
 
-// slots counts the requests that occupy a work queue. As on a NIC, a request leaves
-// only when its completion, or a later one of its queue, is polled.
+// slots counts the requests that occupy a work queue. As on a NIC, a request leaves only when its completion,
+// or a later one of its queue, is polled.
 type slots struct {
 	used atomic.Int32
 	_    cacheLine
@@ -26,7 +26,7 @@ type entry struct {
 	receive bool
 }
 
-// arming says which completions notify.
+// arming says which completions make a CQ notify its user.
 type arming uint8
 
 const (
@@ -53,8 +53,9 @@ type cq struct {
 	notify  func()
 	onEvent func(driver.EventType)
 
-	mu      sync.Mutex
-	filled  atomic.Bool // whether entries holds any, for a poll that takes no lock
+	mu sync.Mutex
+	// filled says whether entries holds any. It lets a poll of an empty CQ take no lock.
+	filled  atomic.Bool
 	entries fifo[entry]
 	size    int
 	armed   arming
@@ -156,6 +157,7 @@ func (c *cq) PollTimestamps([]driver.Completion, []uint64) (int, error) {
 	return 0, syscall.EOPNOTSUPP
 }
 
+// take moves the oldest completions to done, and frees their slots.
 func (c *cq) take(done []driver.Completion) int {
 	c.mu.Lock()
 	n := min(len(done), c.entries.len)
@@ -180,8 +182,8 @@ func (c *cq) take(done []driver.Completion) int {
 	return n
 }
 
-// releaseBuffers gives back the buffers of the n oldest completions. Their QPs are open, since
-// closing one drops its completions first.
+// releaseBuffers ends the tracking of the buffers of the n oldest completions. Their QPs are still open,
+// since closing a QP drops its completions first.
 func (c *cq) releaseBuffers(n int) {
 	for i := range n {
 		e := c.entries.at(i)
@@ -189,7 +191,7 @@ func (c *cq) releaseBuffers(n int) {
 	}
 }
 
-// drop removes the completions of a QP, as a provider does when that is reset or closed.
+// drop removes the completions of a QP, as a provider does when the QP is reset or closed.
 func (c *cq) drop(qpNum uint32) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -197,7 +199,7 @@ func (c *cq) drop(qpNum uint32) {
 	for i := range c.entries.len {
 		e := c.entries.at(i)
 		if e.QPNum == qpNum {
-			e.queue.used.Add(-e.frees) // which matters to an SRQ
+			e.queue.used.Add(-e.frees) // an SRQ outlives the QP, and needs its slots back
 			continue
 		}
 		*c.entries.at(kept) = *e
@@ -207,7 +209,7 @@ func (c *cq) drop(qpNum uint32) {
 	c.filled.Store(kept > 0)
 }
 
-// add appends a completion and reports whether it fitted. Once one has not, none does.
+// add appends a completion, and reports whether there was room. After one overrun the CQ takes no more.
 func (c *cq) add(e *entry, solicited bool, deferred *deferredWork) bool {
 	c.mu.Lock()
 	if c.overrun || c.entries.len == c.size {

@@ -1,9 +1,11 @@
 package soft
 
-// deferredWork is the work that must wait until no queue is locked and the
-// acknowledgements are out.
+// deferredWork is work that must wait until no queue is locked, and until the acknowledgements have been
+// sent.
 type deferredWork struct {
-	failed []*qp // failed as responders, with their sends still to flush
+	// failed is the QPs whose responder has moved them to ERR. Their sends are still to be flushed.
+	failed []*qp
+	// notify is the CQs that were armed and have got a completion.
 	notify []*cq
 }
 
@@ -21,5 +23,6 @@ func (a deferredWork) run() {
 func (a *deferredWork) reset() {
 	clear(a.failed)
 	clear(a.notify)
-	a.failed, a.notify = a.failed[:0], a.notify[:0]
+	a.failed = a.failed[:0]
+	a.notify = a.notify[:0]
 }

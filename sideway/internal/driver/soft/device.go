@@ -1,5 +1,8 @@
 package soft
 
+// This file makes, opens and queries devices. A Device stands for the NIC, and a context for one
+// opening of it.
+
 import (
 	"cmp"
 	"fmt"
@@ -22,15 +25,17 @@ const Name = "soft0"
 
 // Device is a software device. All its methods may be called concurrently.
 type Device struct {
-	info      driver.DeviceInfo
-	nic       *nic
-	openErr   error // why it cannot be opened
+	info driver.DeviceInfo
+	nic  *nic
+	// openErr is set if the device cannot be opened.
+	openErr   error
 	limits    driver.Limits
 	features  driver.Features
 	maxInline int
 	ports     []*port
-	shared    bool // whether it reaches other processes
+	shared    bool // it reaches other processes, as only soft0 does
 
+	// These are the faults that a test has asked for; see faults.go and wire.go.
 	hook     atomic.Pointer[func(Call) error]
 	impaired atomic.Bool // a wire has been given loss, delay or a speed
 	failed   atomic.Bool
@@ -44,14 +49,14 @@ type Device struct {
 	openMu    sync.Mutex
 	opened    int
 	node      *node
-	isolation error // why there is no node
+	isolation error // why the device could not start its node
 
-	mu       sync.Mutex // taken last
+	mu       sync.Mutex // no other lock is taken under it
 	qps      map[*qp]struct{}
 	watchers map[*watcher]struct{}
 }
 
-// quota counts the objects of one kind.
+// quota counts the objects of one kind against the device's limit.
 type quota struct{ used atomic.Int64 }
 
 func (q *quota) acquire(limit int) bool {
@@ -64,7 +69,8 @@ func (q *quota) acquire(limit int) bool {
 
 func (q *quota) release() { q.used.Add(-1) }
 
-// acquireFor takes one, and keeps it only if add succeeds.
+// acquireFor counts one more object, and calls add to make it. It reports false, and counts nothing, if the
+// limit is reached or add fails.
 func (q *quota) acquireFor(limit int, add func() bool) bool {
 	if !q.acquire(limit) {
 		return false
@@ -85,10 +91,11 @@ var defaultDevice = sync.OnceValue(func() *Device {
 	return d
 })
 
-// Default returns soft0, which is the same in every process of a user and reaches them all.
+// Default returns soft0. It has the same addresses in every process of a user, and reaches them all.
 func Default() *Device { return defaultDevice() }
 
-// openDevices has a key for each *Device that is open: the hosts of this process's network.
+// openDevices has a key for each *Device that is open. They are the hosts that the connection manager knows
+// in this process.
 var openDevices sync.Map
 
 var lastSerial atomic.Uint32
@@ -99,12 +106,14 @@ func New(shape Shape) (*Device, error) {
 	return d, errors.WithMessage(err, "shape of a software device")
 }
 
+// build makes a device. nextSerial gives each port the number from which its default addresses are derived.
 func build(shape Shape, nextSerial func() uint32) (*Device, error) {
 	nic, err := shape.Profile.nic()
 	if err != nil {
 		return nil, err
 	}
-	if shape, err = shape.complete(nic); err != nil {
+	shape, err = shape.complete(nic)
+	if err != nil {
 		return nil, err
 	}
 	d := &Device{
@@ -153,7 +162,7 @@ func (d *Device) allQPs() []*qp {
 	return slices.Collect(maps.Keys(d.qps))
 }
 
-// object is the part that everything made by a device has.
+// object is embedded in everything that a device makes.
 type object struct{ dev *Device }
 
 func (object) Raw() unsafe.Pointer { return nil }
@@ -221,8 +230,10 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 		Limits: d.limits, Features: d.features, Provider: d.nic.provider, Quirks: d.nic.provider.Quirks(),
 		IWARP: d.nic.iwarp,
 	}
-	// The cgo core deals with these, so nothing above a driver meets them.
-	attrs.Quirks.HasMLX5DV, attrs.Quirks.CopiesOnPoll, attrs.Quirks.ReusesKeys = false, false, false
+	// The cgo core hides these quirks of a real NIC, so the library never sees them.
+	attrs.Quirks.HasMLX5DV = false
+	attrs.Quirks.CopiesOnPoll = false
+	attrs.Quirks.ReusesKeys = false
 	attrs.Features.ChosenAddress = !attrs.Quirks.IgnoresIOVA
 	if d.nic.wrongWindowsFlag {
 		attrs.Features.MemoryWindows = !d.nic.features.MemoryWindows
@@ -233,12 +244,13 @@ func (c *context) Query() (driver.DeviceAttributes, error) {
 	return attrs, nil
 }
 
-// beginPortCall begins a call about a port.
+// beginPortCall is beginCall for a call about one port.
 func (c *context) beginPortCall(call Call, num uint8) (*port, error) {
 	if err := c.dev.beginCall(call); err != nil {
 		return nil, err
 	}
-	if p := c.dev.port(num); p != nil {
+	p := c.dev.port(num)
+	if p != nil {
 		return p, nil
 	}
 	return nil, syscall.EINVAL

@@ -30,7 +30,8 @@ func copyFromTarget(dst, target []byte) {
 //go:nocheckptr
 func copyUnseen(dst, src []byte) {
 	const word = 8
-	n, i := min(len(dst), len(src)), 0
+	n := min(len(dst), len(src))
+	i := 0
 	for ; i+word <= n; i += word {
 		*(*uint64)(unsafe.Pointer(&dst[i])) = *(*uint64)(unsafe.Pointer(&src[i]))
 	}
@@ -48,7 +49,8 @@ var atomics sync.Mutex
 func applyAtomic(target *uint64, p *packet) (old uint64) {
 	atomics.Lock()
 	defer atomics.Unlock()
-	switch old = *target; {
+	old = *target
+	switch {
 	case p.op == driver.OpFetchAdd:
 		*target += p.operand
 	case old == p.operand:

@@ -56,9 +56,10 @@ func (d *Device) Intercept(hook func(Call) error) {
 	d.hook.Store(&hook)
 }
 
-// beginCall begins every call.
+// beginCall starts every call into the driver. It returns the fault that the call must fail with, if any.
 func (d *Device) beginCall(call Call) error {
-	if hook := d.hook.Load(); hook != nil {
+	hook := d.hook.Load()
+	if hook != nil {
 		if err := (*hook)(call); err != nil {
 			return err
 		}
@@ -71,7 +72,8 @@ func (d *Device) beginCall(call Call) error {
 }
 
 func (d *Device) findPort(num uint8) (*port, error) {
-	if p := d.port(num); p != nil {
+	p := d.port(num)
+	if p != nil {
 		return p, nil
 	}
 	return nil, errors.Errorf("%s has no port %d: use 1 to %d", d.info.Name, num, len(d.ports))
@@ -94,14 +96,15 @@ func (d *Device) SetLink(port uint8, up bool) error {
 	return nil
 }
 
-// SetGIDs replaces a port's GID table, as [PortShape.GIDs] describes it but for nil,
-// which is empty. Traffic to or from an address that has gone is lost.
+// SetGIDs replaces a port's GID table. The table is as in [PortShape.GIDs], but nil means an empty one.
+// Traffic to or from an address that has gone is lost.
 func (d *Device) SetGIDs(port uint8, table gid.Table) error {
 	p, err := d.findPort(port)
 	if err != nil {
 		return err
 	}
-	if table, err = p.shape.fitGIDs(port, table); err != nil {
+	table, err = p.shape.fitGIDs(port, table)
+	if err != nil {
 		return err
 	}
 	p.gids.Store(&table)
@@ -129,8 +132,8 @@ func (d *Device) Hold() (release func()) {
 	})
 }
 
-// Fail breaks the device for good: its QPs go to ERR, it raises the fatal event, and every
-// later call gives EIO but those that release something.
+// Fail breaks the device for good. Its QPs go to ERR, and it raises the fatal event. Every later call gives
+// EIO, except those that release something.
 func (d *Device) Fail() {
 	if d.failed.Swap(true) {
 		return
@@ -144,13 +147,14 @@ func (d *Device) Fail() {
 	d.announce(driver.EventDeviceFatal, 0)
 }
 
-// watcher hears of faults, on the goroutine that caused them and with no lock of the device held.
+// watcher is told of a device's faults. It is called on the goroutine that caused the fault, with no lock of
+// the device held.
 type watcher struct {
 	onEvent  func(driver.EventType, uint8)
 	onChange func() // after each event, and after [Device.SetSilent], which has none
 }
 
-// watch adds w until stop, which a call to w may outlast.
+// watch adds w until stop is called. A call to w that has begun may still be running when stop returns.
 func (d *Device) watch(w *watcher) (stop func()) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -168,6 +172,7 @@ func (d *Device) allWatchers() []*watcher {
 	return slices.Collect(maps.Keys(d.watchers))
 }
 
+// announce raises an event of the device or of one of its ports.
 func (d *Device) announce(event driver.EventType, port uint8) {
 	for _, w := range d.allWatchers() {
 		if w.onEvent != nil {

@@ -3,7 +3,7 @@ package soft
 // fifo is a queue that grows on demand, so a deep queue costs only what it has held.
 // Its slots are reused with their old contents, which lets them keep their buffers.
 type fifo[T any] struct {
-	slots []T // a power of two of them
+	slots []T // its length is a power of two
 	head  int
 	len   int
 }
@@ -24,7 +24,8 @@ func (f *fifo[T]) grow() {
 	grown := make([]T, max(4, 2*len(f.slots)))
 	n := copy(grown, f.slots[f.head:])
 	copy(grown[n:], f.slots[:f.head])
-	f.slots, f.head = grown, 0
+	f.slots = grown
+	f.head = 0
 }
 
 // pop removes the oldest element.

@@ -1,5 +1,17 @@
 package soft
 
+// A link carries the requests of one process to another, and their replies back. Traffic in the
+// other direction has a link of its own.
+//
+// Frames go through two rings in shared memory (ring.go). The link's socket carries no data. A byte
+// on it is a doorbell that wakes the reader, and its closing tells each end that the other has gone.
+//
+// The end that dialed writes requests and reads replies. If its ring is full, a QP joins the
+// waiters and is resumed when there is room. The other end executes a request only when it has
+// room for the reply, so it never has to wait. It sends one acknowledgement for a run of messages.
+//
+// link_polling.go decides which goroutine reads the ring.
+
 import (
 	"net"
 	"sync"
@@ -9,9 +21,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 )
 
-// link carries the requests of one process to another, and their replies back. The
-// frames go through shared memory. The socket is the doorbell, and its closing is how
-// each end learns that the other has gone.
+// link is one end of a link.
 type link struct {
 	node   *node
 	conn   *net.UnixConn
@@ -20,22 +30,24 @@ type link struct {
 	dialed bool  // this end sends the requests
 	to     block // if dialed, the QP numbers that it reaches
 
-	// inMu is taken before any QP's lock.
+	// inMu guards the reading side. It is taken before the lock of any QP.
 	inMu     sync.Mutex
 	in       ringReader
 	packet   packet
 	route    route
-	ack      reply  // held back while later ones may stand for it
-	replies  uint64 // ever written
+	ack      reply  // not sent yet, since a later acknowledgement may cover it
+	replies  uint64 // how many have been written
 	deferred deferredWork
-	corrupt  bool
+	// corrupt is set once the peer has written a malformed frame.
+	corrupt bool
 	pollingState
 	_ cacheLine
 
-	// outMu is taken after a QP's lock. An end that was not dialed writes under inMu.
+	// outMu guards the writing side, and is taken after the lock of a QP. The end that was not dialed writes
+	// under inMu instead.
 	outMu   sync.Mutex
 	out     ringWriter
-	waiters fifo[*qp] // for room
+	waiters fifo[*qp] // the QPs that wait for room
 	waiting atomic.Bool
 	stalled atomic.Bool // datagrams have given up waiting for room
 	closed  bool        // written under both locks
@@ -49,7 +61,8 @@ func newLink(n *node, conn *net.UnixConn, memory []byte, dialed bool) *link {
 }
 
 func (l *link) attach(shared *sharedMemory) {
-	l.in.ring, l.out.ring = &shared.requests, &shared.replies
+	l.in.ring = &shared.requests
+	l.out.ring = &shared.replies
 	if l.dialed {
 		l.in.ring, l.out.ring = l.out.ring, l.in.ring
 	}
@@ -71,13 +84,14 @@ func (l *link) hasWork() bool {
 	return l.out.hasRoom()
 }
 
-// work handles the frames that have arrived so far, and resumes the QPs that waited
-// for room. It reports whether there was anything to do.
+// work handles the frames that have arrived so far, and resumes the QPs that waited for room. It reports
+// whether there was anything to do. The caller holds inMu.
 func (l *link) work() bool {
 	if !l.hasWork() {
 		return false
 	}
-	end, replied := l.in.read+l.in.unread(), l.replies
+	end := l.in.read + l.in.unread()
+	replied := l.replies
 	for released := l.in.read; l.in.read != end && (l.dialed || l.out.hasRoom()); {
 		body := l.in.next(end - l.in.read)
 		if l.dialed && !l.handleReply(body) || !l.dialed && !l.handleRequest(body) {
@@ -99,8 +113,10 @@ func (l *link) work() bool {
 	return true
 }
 
+// release gives the frames that have been read back to the writer, and wakes it if it waits for room.
 func (l *link) release() { l.wakePeer(l.in.release()) }
 
+// wakePeer rings the doorbell if needed is set and the peer has asked for it.
 func (l *link) wakePeer(needed bool) {
 	if needed && testAndClear(&l.out.wantsDoorbell) {
 		l.bell.ring()
@@ -126,7 +142,7 @@ type sendResult uint8
 
 const (
 	sendQueued sendResult = iota
-	sendFull              // the QP is kicked when there is room
+	sendFull              // the QP's send queue is run again when there is room
 	sendDropped
 )
 
@@ -147,7 +163,7 @@ func (l *link) send(q *qp, p *packet) sendResult {
 			*l.waiters.push() = q
 			l.waiting.Store(true)
 		}
-		// Room that came before waiting was set has woken nobody.
+		// Check again: room that appeared before waiting was set has woken nobody.
 		if !l.out.hasRoom() {
 			return sendFull
 		}
@@ -166,7 +182,7 @@ func (l *link) send(q *qp, p *packet) sendResult {
 	return sendQueued
 }
 
-// resumeWaiters gives each QP that waits for room one turn, while there is any.
+// resumeWaiters gives each QP that waits for room one turn, as long as there is room.
 func (l *link) resumeWaiters() {
 	if !l.waiting.Load() {
 		return
@@ -194,12 +210,13 @@ func (l *link) popWaiter() *qp {
 	return q
 }
 
-// forget takes q off the waiters, which a stopped peer would otherwise keep for ever.
+// forget removes q from the waiters. If the peer has stopped, nothing else would.
 func (l *link) forget(q *qp) {
 	l.outMu.Lock()
 	defer l.outMu.Unlock()
 	for range l.waiters.len {
-		if other := l.popWaiter(); other != q {
+		other := l.popWaiter()
+		if other != q {
 			*l.waiters.push() = other
 		}
 	}
@@ -215,7 +232,8 @@ func (l *link) handleReply(body []byte) bool {
 	if !r.wellFormed(len(data)) {
 		return false
 	}
-	if q := l.node.qp(r.dest); q != nil && q.transport == qpstate.RC {
+	q := l.node.qp(r.dest)
+	if q != nil && q.transport == qpstate.RC {
 		q.sq.mu.Lock()
 		if q.sq.link == l {
 			q.handleRemoteReply(&r, data)
@@ -232,7 +250,8 @@ func (l *link) handleRequest(body []byte) bool {
 	}
 	p := &l.packet
 	body = body[copy(bytesOf(&p.request), body):]
-	p.route, p.data = &l.route, body[copy(bytesOf(&l.route), body):]
+	p.route = &l.route
+	p.data = body[copy(bytesOf(&l.route), body):]
 	if !p.wellFormed() {
 		return false
 	}
@@ -247,7 +266,8 @@ func (l *link) handleRequest(body []byte) bool {
 		p.data = l.out.body()[replySize:][:p.size]
 	}
 	r := p.answer(replyLost)
-	if q := l.node.qp(p.dest); q != nil {
+	q := l.node.qp(p.dest)
+	if q != nil {
 		r = q.respond(p, &l.deferred)
 	}
 	switch {
@@ -268,7 +288,7 @@ func (l *link) flushAck() {
 	}
 }
 
-// reply publishes r. The data of a read already lies behind its place.
+// reply publishes r. The data of a read is in the ring already, right behind the place of r.
 func (l *link) reply(r *reply) {
 	l.out.publish(copy(l.out.body(), bytesOf(r)) + int(r.size))
 	l.replies++

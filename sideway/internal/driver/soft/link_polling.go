@@ -1,5 +1,16 @@
 package soft
 
+// This file decides which goroutine reads a link's ring, and when.
+//
+// Normally the link's own goroutine sleeps on the socket, and the peer rings the doorbell for each
+// frame. But a user's goroutine that polls an empty CQ also reads the ring (workForPoller). Once
+// such polls have found work often enough, the link enters polling mode. It then asks for no
+// doorbell, so a transfer costs no system call, and its goroutine only looks at the ring once a
+// millisecond.
+//
+// The link leaves polling mode when a CQ is armed, since that user is about to sleep, or when too
+// few polls have found work since the last look.
+
 import (
 	"os"
 	"sync/atomic"
@@ -10,29 +21,33 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// While users poll, they read the rings themselves, and the link's goroutine naps so
-// that the peer need not ring the doorbell: a transfer then costs no system call.
 const (
+	// pollingCheckInterval is how often the link's goroutine wakes in polling mode.
 	pollingCheckInterval = time.Millisecond
-	// A nap begins after this many polls have found work with no Arm among them.
+	// minPollsNeeded is how many polls must find work, with no Arm among them, for polling mode to begin.
 	minPollsNeeded = 4
-	// The number doubles, up to this, whenever the pollers leave work to lie.
+	// maxPollsNeeded limits that number, which grows whenever the pollers leave work undone.
 	maxPollsNeeded = 4096
 )
 
 const (
-	spinTime       = 10 * time.Microsecond
+	// spinTime is how long spin waits for another packet.
+	spinTime = 10 * time.Microsecond
+	// maxSpinBackoff limits how many spins are skipped after those that found nothing.
 	maxSpinBackoff = 255
 )
 
-// pollingState is the part of a link that decides who reads its ring, and when. It changes
-// under the link's inMu, but for the setting of armed.
+// pollingState is the part of a link that this file uses. It changes under the link's inMu, except that armed
+// is set without it.
 type pollingState struct {
-	pollingMode              atomic.Bool
-	armed                    atomic.Bool // a CQ was, and polls is yet to be cleared
-	polls                    int
-	pollsNeeded              int
-	spinsToSkip, spinBackoff int // turns to go without lingering: now, and after the last miss
+	pollingMode atomic.Bool
+	// armed is set when a CQ has been armed, until polls is cleared for that.
+	armed atomic.Bool
+	// polls counts the polls that have found work.
+	polls       int
+	pollsNeeded int
+	spinsToSkip int
+	spinBackoff int // what spinsToSkip was set to after the last spin that found nothing
 }
 
 // run serves the link until either end closes it.
@@ -57,14 +72,14 @@ func (l *link) run() {
 	}
 }
 
-// serve does what work there is, and reports whether to nap. If not, the peer will
-// ring for the next.
+// serve does what work there is, and reports whether the link is in polling mode. If it is not, the peer will
+// ring the doorbell for the next frame.
 func (l *link) serve(timedOut bool) (polling bool) {
 	l.inMu.Lock()
 	defer l.inMu.Unlock()
 	worked := l.work()
 	if l.pollingMode.Load() && !timedOut {
-		return true // a ring from before the nap
+		return true // this doorbell was rung before polling mode began
 	}
 	if l.updatePollingMode(worked) {
 		return true
@@ -78,7 +93,8 @@ func (l *link) serve(timedOut bool) (polling bool) {
 	return false
 }
 
-// updatePollingMode reports whether the pollers have earned a nap, or another one.
+// updatePollingMode enters, continues or leaves polling mode, and reports whether it is on. foundWork says
+// that the link's own goroutine has just found work.
 func (l *link) updatePollingMode(foundWork bool) bool {
 	polling := l.polls >= l.pollsNeeded
 	if l.pollingMode.Load() {
@@ -90,7 +106,7 @@ func (l *link) updatePollingMode(foundWork bool) bool {
 		}
 		l.polls = 0
 	}
-	// Either this sees an Arm that runs beside it, or that Arm sees the nap.
+	// The store comes before the check, so either this sees a concurrent Arm, or that Arm sees polling mode.
 	l.pollingMode.Store(polling)
 	if l.noticeArm() || !polling {
 		l.pollingMode.Store(false)
@@ -101,6 +117,8 @@ func (l *link) updatePollingMode(foundWork bool) bool {
 	return true
 }
 
+// noticeArm reports whether a CQ has been armed since the last call, and if so starts the count of polls
+// again.
 func (l *link) noticeArm() bool {
 	if !l.armed.Load() {
 		return false
@@ -110,8 +128,8 @@ func (l *link) noticeArm() bool {
 	return true
 }
 
-// spin watches the ring for a moment after a packet that woke no user, as such packets
-// come in runs. It reports whether another came. Each miss makes it skip more turns.
+// spin watches the ring for a moment after a packet that completed no receive, since such packets come in
+// runs. It reports whether another came. Each time that none does, more spins are skipped.
 func (l *link) spin() bool {
 	p := &l.packet
 	if l.dialed || l.corrupt || p.last() && (remoteRight(p.op) == 0 || p.op == driver.OpWriteImm) {
@@ -132,7 +150,7 @@ func (l *link) spin() bool {
 	return false
 }
 
-// requestDoorbell asks for the doorbell, unless there is work.
+// requestDoorbell asks the peer to ring for its next frame. It reports false if there is work already.
 func (l *link) requestDoorbell() bool {
 	if l.hasWork() {
 		return false
@@ -141,7 +159,7 @@ func (l *link) requestDoorbell() bool {
 	return !l.hasWork()
 }
 
-// workForPoller lends the link a goroutine that polls.
+// workForPoller reads the ring on the goroutine of a user who polls, unless another goroutine is reading it.
 func (l *link) workForPoller() {
 	if !l.inMu.TryLock() {
 		return
@@ -153,7 +171,7 @@ func (l *link) workForPoller() {
 	l.inMu.Unlock()
 }
 
-// leavePollingMode is called when a poller is about to park.
+// leavePollingMode is called when a CQ is armed.
 func (l *link) leavePollingMode() {
 	l.armed.Store(true)
 	if !l.pollingMode.Load() {
@@ -162,14 +180,14 @@ func (l *link) leavePollingMode() {
 	l.inMu.Lock()
 	defer l.inMu.Unlock()
 	if l.pollingMode.Swap(false) && !l.closed {
-		// What came before the flag was set brings no ring, and all of it is read here.
+		// No doorbell will ring for the frames that came before this flag was set, so they are read here.
 		l.in.wantsDoorbell.Store(1)
 		l.work()
 	}
 }
 
-// drainLinks handles all that other processes have sent so far, as a NIC would have done
-// long before its user could act on news that came after.
+// drainLinks handles all that other processes have sent so far. A NIC would have done so long before its user
+// could act on anything that happened later.
 func (n *node) drainLinks() {
 	for _, l := range n.allLinks() {
 		l.inMu.Lock()

@@ -1,5 +1,11 @@
 package soft
 
+// This file holds memory regions, and the scatter lists that name them.
+//
+// The device touches a region's memory only while it has the region pinned. A pin is an atomic
+// count, so copies take no lock. Close adds a large number to the count, which makes new pins
+// fail, and then waits for the pins that are left.
+
 import (
 	"math/rand/v2"
 	"os"
@@ -12,7 +18,8 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// A key is an index and a low byte that must match. Regions and windows have indices apart.
+// A key is an index into a table, followed by a random byte. Regions and windows use separate
+// ranges of indices.
 const (
 	keyShift    = 8
 	keysPerKind = 1 << 20
@@ -25,16 +32,17 @@ var (
 
 func newKey(index uint32) uint32 { return index<<keyShift | rand.N[uint32](1<<keyShift) }
 
-// extent is memory under the addresses and rights that a key gives it.
+// extent is the memory that a key reaches, the address at which it starts, and the rights to it.
 type extent struct {
 	memory []byte
 	base   uint64
 	access qpstate.Access
 }
 
-// slice returns n bytes at addr, if they are all there with the rights needed.
+// slice returns the n bytes at addr, if they lie within the extent and it has the rights needed.
 func (e *extent) slice(addr, n uint64, need qpstate.Access) ([]byte, bool) {
-	offset, size := addr-e.base, uint64(len(e.memory))
+	offset := addr - e.base
+	size := uint64(len(e.memory))
 	if offset > size || n > size-offset || e.access&need != need {
 		return nil, false
 	}
@@ -50,8 +58,11 @@ type region struct {
 	pd  *pd
 	key uint32
 
-	mu       sync.Mutex // taken after a window's
-	windows  int        // bound to it
+	// mu guards windows. It is taken after the lock of a window.
+	mu sync.Mutex
+	// windows counts the windows that are bound to the region.
+	windows int
+	// unpinned wakes Close when the last pin has gone.
 	unpinned chan struct{}
 
 	_    cacheLine
@@ -68,7 +79,8 @@ const (
 )
 
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
-	d, access := p.dev, config.Access
+	d := p.dev
+	access := config.Access
 	if err := d.beginCall(CallRegisterMR); err != nil {
 		return nil, err
 	}
@@ -131,7 +143,7 @@ func (r *region) Close() error {
 	return nil
 }
 
-// pin keeps Close waiting until unpin, and reports false if it is too late for that.
+// pin keeps Close waiting until unpin. It reports false if Close has begun.
 func (r *region) pin() bool {
 	if r.pins.Add(1) >= closing {
 		r.unpin()
@@ -151,14 +163,15 @@ func (r *region) unpin() {
 
 // region returns the region of the PD that has a key, or nil.
 func (p *pd) region(key uint32) *region {
-	if r := regions.get(key >> keyShift); r != nil && r.key == key && r.pd == p {
+	r := regions.get(key >> keyShift)
+	if r != nil && r.key == key && r.pd == p {
 		return r
 	}
 	return nil
 }
 
-// pin returns n bytes at addr, and their region to unpin after use. That is nil if the
-// key does not give them.
+// pin returns the n bytes at addr, and their region, which the caller must unpin. The region is nil if the
+// key does not allow the access.
 func (p *pd) pin(key uint32, addr, n uint64, need qpstate.Access) ([]byte, *region) {
 	r := p.region(key)
 	if r == nil {
@@ -171,7 +184,8 @@ func (p *pd) pin(key uint32, addr, n uint64, need qpstate.Access) ([]byte, *regi
 	return memory, r
 }
 
-// scatter is the list of buffers of a work request.
+// scatter is the list of buffers of a work request. The first is kept apart, so that a list of one needs no
+// allocation.
 type scatter struct {
 	total uint64
 	count int
@@ -180,7 +194,8 @@ type scatter struct {
 }
 
 func (s *scatter) set(list []driver.SGE) {
-	s.total, s.count = 0, len(list)
+	s.total = 0
+	s.count = len(list)
 	for _, sge := range list {
 		s.total += uint64(sge.Len)
 	}
@@ -211,7 +226,7 @@ func (s *scatter) from(offset uint32) driver.SGE {
 	return driver.SGE{}
 }
 
-// valid reports whether the PD gives every buffer.
+// valid reports whether the key of every buffer allows the access.
 func (s *scatter) valid(p *pd, need qpstate.Access) bool {
 	for i := range s.count {
 		sge := s.at(i)
@@ -219,7 +234,8 @@ func (s *scatter) valid(p *pd, need qpstate.Access) bool {
 		if r == nil {
 			return false
 		}
-		if _, ok := r.slice(sge.Addr, uint64(sge.Len), need); !ok {
+		_, ok := r.slice(sge.Addr, uint64(sge.Len), need)
+		if !ok {
 			return false
 		}
 	}
@@ -230,7 +246,8 @@ func (s *scatter) valid(p *pd, need qpstate.Access) bool {
 func (s *scatter) toRegionAddresses(p *pd) {
 	for i := range s.count {
 		sge := s.at(i)
-		if r := p.region(sge.LKey); r != nil {
+		r := p.region(sge.LKey)
+		if r != nil {
 			sge.Addr += r.base - uint64(uintptr(unsafe.Pointer(&r.memory[0])))
 		}
 	}
@@ -241,9 +258,10 @@ func (s *scatter) fill(p *pd, offset uint32, data []byte) bool {
 	return s.transfer(p, offset, data, qpstate.LocalWrite)
 }
 
-// gather is the reverse of fill.
+// gather copies the start of the buffers into data, and reports whether it could.
 func (s *scatter) gather(p *pd, data []byte) bool { return s.transfer(p, 0, data, 0) }
 
+// transfer copies into the buffers if need is LocalWrite, and out of them if it is 0.
 func (s *scatter) transfer(p *pd, offset uint32, data []byte, need qpstate.Access) bool {
 	for len(data) > 0 {
 		sge := s.from(offset)
@@ -260,7 +278,8 @@ func (s *scatter) transfer(p *pd, offset uint32, data []byte, need qpstate.Acces
 			p.logWrite(memory)
 		}
 		r.unpin()
-		data, offset = data[n:], offset+uint32(n)
+		data = data[n:]
+		offset = offset + uint32(n)
 	}
 	return true
 }

@@ -1,5 +1,12 @@
 package soft
 
+// This file attaches QPs to multicast groups, and delivers datagrams to them.
+//
+// One table lists the attached QPs of this process. To tell other processes of a group, a node
+// leaves a file for it in the private folder, and then changes a version number in a file that all
+// nodes share. A sender reads that number for each datagram, and lists the folder again if it has
+// changed. So a datagram reaches every QP whose attach has returned.
+
 import (
 	"cmp"
 	"encoding/binary"
@@ -25,11 +32,11 @@ type attachment struct {
 
 // multicastGroups holds the attachments of every device in the process.
 type multicastGroups struct {
-	mu sync.RWMutex // taken last, but for the node's members
+	mu sync.RWMutex // only the lock of a node's membership is taken under it
 	// Each list is replaced, never changed, so it can be used once mu is released.
 	attached map[gid.GID][]attachment
 	perQP    map[*qp]int
-	perDev   map[*Device]int // groups
+	perDev   map[*Device]int // how many groups each device is in
 }
 
 var groups = multicastGroups{attached: map[gid.GID][]attachment{}, perQP: map[*qp]int{}, perDev: map[*Device]int{}}
@@ -114,8 +121,8 @@ func (r *multicastGroups) has(q *qp) bool {
 	return r.perQP[q] > 0
 }
 
-// deliver gives a datagram to the QPs of its group. If it came from another process,
-// through a node, those are only the node's.
+// deliver gives a datagram to the QPs of its group. If it came from another process through a node, only that
+// node's QPs get it.
 func (r *multicastGroups) deliver(p *packet, through *node, deferred *deferredWork) {
 	r.mu.RLock()
 	list := r.attached[p.route.dest]
@@ -141,12 +148,10 @@ func (q *qp) multicast(p *packet) sendResult {
 	return sendQueued
 }
 
-// membership is which processes are in which groups. Each leaves a file for each of its
-// groups in the private folder, and then changes the stamp that all of them share. So a
-// datagram reaches every QP whose attach has returned, at the cost of reading the stamp.
+// membership is what a node knows of the groups of other processes.
 type membership struct {
 	dir  string
-	home block // where this process takes multicasts
+	home block // the block at whose socket this process receives multicasts
 
 	mu            sync.Mutex
 	versionFile   *os.File
@@ -169,7 +174,7 @@ func (m *membership) open() (err error) {
 
 func (m *membership) close() {
 	if m.versionFile != nil {
-		_ = m.versionFile.Close() // its writes have been read by now, or never will be
+		_ = m.versionFile.Close() // nothing is buffered, so nothing can be lost
 	}
 }
 
@@ -197,7 +202,7 @@ func (n *node) join(group gid.GID) error {
 	return err
 }
 
-// leave cannot fail: a file that stays only brings datagrams that are dropped.
+// leave cannot fail. A file that stays behind only brings datagrams that are dropped.
 func (n *node) leave(group gid.GID) {
 	if n != nil && os.Remove(n.membership.home.file(n.dir, groupSuffix(group))) == nil {
 		_ = n.membership.changeVersion()
@@ -217,7 +222,8 @@ func (n *node) othersIn(group gid.GID) []block {
 	}
 	_, _ = m.versionFile.ReadAt(m.version[:], 0) // empty until the first join
 	if m.others == nil || m.version != m.cachedVersion || len(m.others) > maxKnownGroups {
-		m.others, m.cachedVersion = map[gid.GID][]block{}, m.version
+		m.others = map[gid.GID][]block{}
+		m.cachedVersion = m.version
 	}
 	others, ok := m.others[group]
 	if !ok {

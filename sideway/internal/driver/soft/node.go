@@ -1,5 +1,15 @@
 package soft
 
+// This file connects soft0 to the same user's other processes. Each process that has soft0 open is
+// a node, and the nodes meet in a private folder (folder.go):
+//
+//  1. A node owns blocks of QP numbers. For each it holds a lock file, and listens on a Unix socket.
+//  2. So the number of a QP names the socket of its process, and no other routing is needed.
+//  3. The first packet to a block dials that socket, and passes it shared memory. The result is a
+//     link (link.go).
+//
+// A lock ends with its process. The next node to start removes the files of the dead ones.
+
 import (
 	"fmt"
 	"math/rand/v2"
@@ -15,16 +25,15 @@ import (
 	"github.com/pkg/errors"
 )
 
-// QP numbers fall in blocks. Each process draws on the private ones freely, for devices
-// that reach no other. A shared one belongs to the process that holds its lock file, and
-// is reached at its socket. The lowest are unused, so a made-up number names no QP.
+// Every process may use the private blocks, for the devices that reach no other process. A shared
+// block has one owner. The lowest blocks are unused, so that a made-up QP number names no QP.
 const (
 	firstPrivateBlock block = 0x020
 	firstSharedBlock  block = 0x100
 	lastSharedBlock   block = 0xffe // the next holds multicastQP
 )
 
-// greeting opens a link. It changes with the layout of the frames.
+// greeting is the first message on a link's socket. Its version must change with the layout of the frames.
 const greeting = "sideway soft 1\n"
 
 const (
@@ -65,12 +74,14 @@ func (b block) shared() bool { return b >= firstSharedBlock && b <= lastSharedBl
 // lock takes a block, and removes what its last owner left if it was killed.
 func (b block) lock(dir string) (unlock func(), err error) {
 	lock := b.file(dir, lockSuffix)
-	if unlock, err = lockFile(lock); err != nil {
+	unlock, err = lockFile(lock)
+	if err != nil {
 		return nil, err
 	}
 	files, _ := os.ReadDir(dir) // if a socket stays, listening fails and says so
 	for _, f := range files {
-		if path := filepath.Join(dir, f.Name()); path != lock && strings.HasPrefix(path, b.file(dir, "")) {
+		path := filepath.Join(dir, f.Name())
+		if path != lock && strings.HasPrefix(path, b.file(dir, "")) {
 			_ = os.Remove(path)
 		}
 	}
@@ -85,19 +96,19 @@ type ownedBlock struct {
 	unlock   func()
 }
 
-// node is this process among the others that use the private folder. A nil node
-// reaches none of them.
+// node is this process among the others that use the private folder. A private device has a nil node, on
+// which the methods that QPs and CQs call do nothing.
 type node struct {
 	dir        string
 	dev        *Device
-	links      atomic.Pointer[[]*link] // dialed ones first; replaced under mu
+	links      atomic.Pointer[[]*link] // the dialed ones come first; the list is replaced under mu
 	membership membership
 	closed     atomic.Bool // set under mu
 	running    sync.WaitGroup
 
 	mu       sync.Mutex // taken after a QP's lock
 	owned    []*ownedBlock
-	current  int // the holding that numbers new QPs
+	current  int // the index of the block that new QPs get their numbers from
 	accepted map[*net.UnixConn]struct{}
 }
 
@@ -107,7 +118,8 @@ func newNode(dev *Device) (*node, error) {
 		return nil, err
 	}
 	for _, b := range blocksWith(dir, lockSuffix) {
-		if unlock, err := b.lock(dir); err == nil {
+		unlock, err := b.lock(dir)
+		if err == nil {
 			unlock()
 		}
 	}
@@ -116,12 +128,13 @@ func newNode(dev *Device) (*node, error) {
 	if err := n.acquireBlock(); err != nil {
 		return nil, err
 	}
-	n.membership.dir, n.membership.home = dir, n.owned[0].block
+	n.membership.dir = dir
+	n.membership.home = n.owned[0].block
 	return n, nil
 }
 
-// acquireBlock takes one more block. It starts at a random one, so that a new process is
-// unlikely to get the numbers that the peers of a dead one still send to.
+// acquireBlock takes one more block. It starts its search at a random one, so that a new process is unlikely
+// to get the numbers that the peers of a dead one still send to.
 func (n *node) acquireBlock() error {
 	const count = lastSharedBlock - firstSharedBlock + 1
 	start := rand.N(count)
@@ -158,7 +171,7 @@ var (
 	}
 )
 
-// assignNumber gives q its number, and reports whether there was one.
+// assignNumber gives q a number, and reports whether one was free.
 func (n *node) assignNumber(q *qp) bool {
 	named := func(num uint32) { q.num = num }
 	if n == nil {
@@ -179,9 +192,10 @@ func (n *node) assignNumber(q *qp) bool {
 	return qps.add(&n.owned[n.current].numbers, q, named)
 }
 
-// qp returns the QP with a number that another process gave, or nil.
+// qp returns this node's QP with that number, or nil. Other processes can reach no other QP.
 func (n *node) qp(num uint32) *qp {
-	if q := qps.get(num); q != nil && q.node == n {
+	q := qps.get(num)
+	if q != nil && q.node == n {
 		return q
 	}
 	return nil
@@ -203,15 +217,17 @@ func (n *node) dialedLink(to block) *link {
 	return nil
 }
 
-// linkTo returns a link to the other process that holds a block, or nil. It does not
-// wait for that process.
+// linkTo returns a link to the process that owns a block, or nil if no other process does. It does not wait
+// for that process.
 func (n *node) linkTo(to block) *link {
-	if l := n.dialedLink(to); l != nil || n == nil || !to.shared() {
+	l := n.dialedLink(to)
+	if l != nil || n == nil || !to.shared() {
 		return l
 	}
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	if l := n.dialedLink(to); l != nil || slices.ContainsFunc(n.owned, func(h *ownedBlock) bool { return h.block == to }) {
+	l = n.dialedLink(to)
+	if l != nil || slices.ContainsFunc(n.owned, func(h *ownedBlock) bool { return h.block == to }) {
 		return l
 	}
 	conn, err := dial(to.address(n.dir))
@@ -223,7 +239,7 @@ func (n *node) linkTo(to block) *link {
 		_ = conn.Close() // to the QP, this is a peer that does not answer
 		return nil
 	}
-	l := newLink(n, conn, memory, true)
+	l = newLink(n, conn, memory, true)
 	l.to = to
 	n.setLinks(slices.Concat([]*link{l}, n.allLinks()))
 	n.running.Go(l.run)
@@ -275,7 +291,7 @@ func (n *node) dropLink(l *link) {
 	}
 }
 
-// close ends every goroutine of the node. No QP is left to use it.
+// close ends every goroutine of the node. All its QPs have been closed.
 func (n *node) close() {
 	n.mu.Lock()
 	n.closed.Store(true)

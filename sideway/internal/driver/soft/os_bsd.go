@@ -12,7 +12,8 @@ func newMemoryFile(dir string) (*os.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	if err = os.Remove(f.Name()); err == nil {
+	err = os.Remove(f.Name())
+	if err == nil {
 		err = f.Truncate(int64(sharedSize))
 	}
 	if err != nil {

@@ -23,7 +23,8 @@ func newMemoryFile(string) (*os.File, error) {
 		return nil, errors.Wrap(err, "make shared memory")
 	}
 	f := os.NewFile(uintptr(fd), Name)
-	if err = f.Truncate(int64(sharedSize)); err == nil {
+	err = f.Truncate(int64(sharedSize))
+	if err == nil {
 		_, err = unix.FcntlInt(f.Fd(), unix.F_ADD_SEALS, unix.F_SEAL_SHRINK)
 	}
 	if err != nil {

@@ -17,10 +17,12 @@ import (
 func defaultDir() string { return fmt.Sprintf("/tmp/sideway-soft-%d", os.Geteuid()) }
 
 func checkPrivate(dir string, info fs.FileInfo) error {
-	if stat, ok := info.Sys().(*syscall.Stat_t); !ok || int(stat.Uid) != os.Geteuid() {
+	stat, ok := info.Sys().(*syscall.Stat_t)
+	if !ok || int(stat.Uid) != os.Geteuid() {
 		return fmt.Errorf("%s belongs to another user", dir)
 	}
-	if perm := info.Mode().Perm(); perm != 0o700 {
+	perm := info.Mode().Perm()
+	if perm != 0o700 {
 		return fmt.Errorf("%s has mode %#o: chmod it to 0700", dir, perm)
 	}
 	return nil
@@ -69,13 +71,15 @@ func offerMemory(conn *net.UnixConn, dir string) ([]byte, error) {
 
 // acceptMemory reads a greeting and maps the memory that came with it.
 func acceptMemory(conn *net.UnixConn) ([]byte, error) {
-	said, control := make([]byte, len(greeting)), make([]byte, unix.CmsgSpace(4))
+	said := make([]byte, len(greeting))
+	control := make([]byte, unix.CmsgSpace(4))
 	n, controlLen, _, _, err := conn.ReadMsgUnix(said, control)
 	if err != nil {
 		return nil, err
 	}
 	var fds []int
-	if messages, err := unix.ParseSocketControlMessage(control[:controlLen]); err == nil && len(messages) > 0 {
+	messages, err := unix.ParseSocketControlMessage(control[:controlLen])
+	if err == nil && len(messages) > 0 {
 		fds, _ = unix.ParseUnixRights(&messages[0]) // none, if it is something else
 	}
 	for _, fd := range fds {

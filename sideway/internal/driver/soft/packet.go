@@ -1,5 +1,9 @@
 package soft
 
+// This file defines the packets that a requester sends, and the replies that a responder gives.
+// Within a process they are passed by pointer. Between processes their bytes are copied into a
+// ring, so the structs hold no pointer, and what comes from a ring is checked by wellFormed.
+
 import (
 	"unsafe"
 
@@ -20,20 +24,20 @@ const (
 	replySize   = int(unsafe.Sizeof(reply{}))
 )
 
-// request is the header of a packet. A packet is any run of a message's bytes, however
-// long. PSNs are still counted as if it had been cut at the path MTU.
+// request is the header of a packet. A packet holds any run of a message's bytes, however long. PSNs are
+// still counted as if the message had been cut at the path MTU.
 type request struct {
-	addr    uint64 // of the message's target
-	operand uint64 // to compare or add
+	addr    uint64 // the remote address of the message's first byte
+	operand uint64 // the value that an atomic compares or adds
 	swap    uint64
 	dest    uint32
 	src     uint32
-	attempt uint32 // echoed, so that replies to an abandoned attempt are known
-	psn     uint32 // the message's first
+	attempt uint32 // the reply repeats it; see requester.attempt
+	psn     uint32 // the first PSN of the message
 	total   uint32 // bytes in the message
 	offset  uint32
 	size    uint32
-	imm     uint32 // or the key to invalidate
+	imm     uint32 // immediate data, or the key to invalidate
 	key     uint32 // remote key or Q_Key
 	op      driver.SendOp
 	flags   driver.SendFlags
@@ -45,7 +49,7 @@ type request struct {
 
 // route is the addresses that a packet carries.
 type route struct {
-	source, dest       gid.GID // only if global
+	source, dest       gid.GID // set only if global is 1
 	flowLabel          ah.FlowLabel
 	sourceLID, destLID ah.LID
 	pkey               uint16
@@ -108,7 +112,7 @@ func packets(total uint32, m mtu.MTU) uint32 {
 // psnBefore reports whether a comes before b.
 func psnBefore(a, b uint32) bool { return (b-a-1)&psnMask <= psnMask/2 }
 
-// wellFormed checks a packet from another process for what respond takes for granted.
+// wellFormed checks a packet from another process for all that the responder takes for granted.
 func (p *packet) wellFormed() bool {
 	transport := qpstate.Transport(p.transport)
 	carried := uint32(len(p.data))
@@ -117,7 +121,7 @@ func (p *packet) wellFormed() bool {
 		return false
 	case p.total > maxMessage, p.offset > p.total, p.size > min(p.total-p.offset, maxPayload):
 		return false
-	case p.size == 0 && p.total > 0 && !isAtomic(p.op): // it could end a message that no check has seen
+	case p.size == 0 && p.total > 0 && !isAtomic(p.op): // it could complete a message whose length was never checked
 		return false
 	case transport == qpstate.UD:
 		return p.size == p.total && carried == p.size
@@ -133,17 +137,17 @@ func (p *packet) wellFormed() bool {
 	return carried == p.size
 }
 
-// replyKind is what a responder made of a packet.
+// replyKind says what a responder did with a packet.
 type replyKind uint8
 
 const (
-	replyMore      replyKind = iota // taken, and the rest of the message is awaited; never sent
+	replyMore      replyKind = iota // accepted, and more of the message must follow; no link carries this
 	replyAck                        // this message and those before it are done
-	replyDuplicate                  // done earlier; value is the PSN now expected
+	replyDuplicate                  // executed earlier; value is the PSN now expected
 	replyData                       // part of a read, or an atomic's old value
 	replyRNR                        // no receive is posted; value is the RNR timer
-	replyNAK                        // value is the status for the requester
-	replyLost                       // a real device would hear nothing
+	replyNAK                        // refused; value is the status of the requester's completion
+	replyLost                       // dropped; a real requester would hear nothing
 )
 
 type reply struct {
@@ -167,7 +171,7 @@ func (r *request) answerWith(v replyKind, value uint64) reply {
 	return a
 }
 
-// wellFormed checks a reply from another process, and the size of what came with it.
+// wellFormed checks a reply from another process. carried is the size of the data that came with it.
 func (r *reply) wellFormed(carried int) bool {
 	switch r.kind {
 	case replyData:

@@ -24,7 +24,8 @@ func (d *Device) postsPlacement(op driver.SendOp) bool {
 
 // executePlacement carries out an atomic write or a flush.
 func (q *qp) executePlacement(p *packet, deferred *deferredWork) reply {
-	need, served := qpstate.RemoteWrite, q.dev.features.AtomicWrite
+	need := qpstate.RemoteWrite
+	served := q.dev.features.AtomicWrite
 	if p.op == driver.OpFlush {
 		need = rightsForFlush(driver.FlushMode(p.swap))
 		served = q.dev.features.FlushAccess && need != 0
@@ -54,11 +55,14 @@ func (q *qp) serveFlush(p *packet, need qpstate.Access, deferred *deferredWork) 
 	if region == nil {
 		return q.refuse(p, accessDenied, deferred)
 	}
-	addr, length := p.addr, p.operand
+	addr := p.addr
+	length := p.operand
 	if driver.FlushMode(p.swap)&driver.FlushWholeRegion != 0 {
-		addr, length = region.base, 0
+		addr = region.base
+		length = 0
 	}
-	if _, allowed := region.slice(addr, length, need); !allowed {
+	_, allowed := region.slice(addr, length, need)
+	if !allowed {
 		return q.refuse(p, accessDenied, deferred)
 	}
 	orderStores()

@@ -13,14 +13,17 @@ import (
 )
 
 type port struct {
-	shape PortShape // its Down and GIDs are only how the port began
+	// shape is how the port was made. Its Down and GIDs are only the first values of down and gids.
+	shape PortShape
 	dev   *Device
 	down  atomic.Bool
 	gids  atomic.Pointer[gid.Table]
-	ipoib netip.Addr // its IP address, if it is an InfiniBand port
+	// ipoib is the IP address of an InfiniBand port.
+	ipoib netip.Addr
 	wire  wire
 
-	// counts holds what is counted by no live QP. It is guarded by the device's lock.
+	// counts is the counters that have been moved here from QPs, and the port's own. The device's lock guards
+	// them.
 	counts counts
 }
 
@@ -63,7 +66,8 @@ func (p *port) needsGRH() bool { return p.shape.GRHRequired || !p.shape.InfiniBa
 func (p *port) route(to ah.Address) (route, error) {
 	r := route{serviceLevel: to.ServiceLevel}
 	if p.shape.InfiniBand {
-		r.sourceLID, r.destLID = p.shape.LID, to.DestLID
+		r.sourceLID = p.shape.LID
+		r.destLID = to.DestLID
 	}
 	if !to.Global {
 		if p.needsGRH() {
@@ -81,8 +85,13 @@ func (p *port) route(to ah.Address) (route, error) {
 	if !p.shape.InfiniBand && (to.DestGID.IsZero() || !source.Reaches(to.DestGID)) {
 		return r, syscall.EINVAL
 	}
-	r.global, r.gidType, r.source, r.dest = 1, source.Type, source.GID, to.DestGID
-	r.hopLimit, r.trafficClass, r.flowLabel = to.HopLimit, to.TrafficClass, to.FlowLabel
+	r.global = 1
+	r.gidType = source.Type
+	r.source = source.GID
+	r.dest = to.DestGID
+	r.hopLimit = to.HopLimit
+	r.trafficClass = to.TrafficClass
+	r.flowLabel = to.FlowLabel
 	return r, nil
 }
 
@@ -92,19 +101,20 @@ func (p *port) up() bool { return !p.down.Load() && !p.dev.silent.Load() }
 func (p *port) hasGID(address *gid.GID, t gid.Type) bool {
 	table := *p.gids.Load()
 	for i := range table {
-		if e := &table[i]; e.GID == *address && e.Type == t {
+		e := &table[i]
+		if e.GID == *address && e.Type == t {
 			return true
 		}
 	}
 	return false
 }
 
-// canSend reports whether a packet can leave by a route, and its reply come back.
+// canSend reports whether a packet can leave by a route, and its reply can come back.
 func (p *port) canSend(r *route) bool {
 	return p.up() && (r.global == 0 || p.hasGID(&r.source, r.gidType))
 }
 
-// onSameNetwork reports whether a packet is on the port's kind of network.
+// onSameNetwork reports whether the port is up, and has the link layer and header that a packet's route uses.
 func (p *port) onSameNetwork(r *route) bool {
 	return p.up() && p.shape.InfiniBand == (r.gidType == gid.IB) && (r.global != 0 || !p.needsGRH())
 }
@@ -136,7 +146,7 @@ const (
 	counters
 )
 
-// counts are kept by each queue under its own lock, so that QPs share no hot word.
+// counts is a set of counters. Each queue keeps its own under its lock, so that QPs share no cache line.
 type counts [counters]uint64
 
 func (c *counts) add(other *counts) {
@@ -145,7 +155,7 @@ func (c *counts) add(other *counts) {
 	}
 }
 
-// named gives the counts under rxe's names, and the standard ones for traffic.
+// named returns the counters under the names that sysfs has for Soft-RoCE.
 func (c *counts) named() map[string]uint64 {
 	const word = 4 // the unit of the data counters
 	return map[string]uint64{

@@ -1,5 +1,8 @@
 package soft
 
+// This file posts work requests. It refuses what a provider would refuse, and leaves the rest to
+// the requester and the responder.
+
 import (
 	"syscall"
 
@@ -14,14 +17,16 @@ func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
 	sq := &q.sq
 	sq.mu.Lock()
 	ignored := false
-	if state := q.state(); state != qpstate.RTS {
+	state := q.state()
+	if state != qpstate.RTS {
 		if err := q.sendError(state); err != nil {
 			sq.mu.Unlock()
 			return 0, err
 		}
 		ignored = state == qpstate.Err && sq.wqes.len == 0 && q.neverCompletes(sq.slots, &sq.flushing)
 	}
-	free, sges := q.capacity.MaxSendWR-int(sq.slots.used.Load()), list.SGEs
+	free := q.capacity.MaxSendWR - int(sq.slots.used.Load())
+	sges := list.SGEs
 	for ; posted < len(list.WRs); posted++ {
 		wr := &list.WRs[posted]
 		if posted == free {
@@ -44,7 +49,7 @@ func (q *qp) PostSend(list *driver.SendList) (posted int, err error) {
 	return posted, err
 }
 
-// sendError returns the provider's answer to sends in a state other than RTS.
+// sendError returns the error, if any, with which the provider refuses sends in a state other than RTS.
 func (q *qp) sendError(state qpstate.State) error {
 	switch {
 	case q.dev.nic.fullUntilRTS && !q.reachedRTS:
@@ -59,14 +64,14 @@ func (q *qp) refusesInErr() bool {
 	return q.providerState == qpstate.Err && q.dev.nic.postInErr == refusedInErr
 }
 
-// neverCompletes reports whether what is now posted to a queue in ERR will keep its slot and never
-// complete. flushing is whether the queue's last request was flushed.
+// neverCompletes reports whether a request that is now posted to a queue in ERR will keep its slot and never
+// complete. flushing says whether the queue's last request was flushed.
 func (q *qp) neverCompletes(queue *slots, flushing *bool) bool {
 	if q.dev.nic.postInErr != flushedIfIdle {
 		return q.dev.nic.postInErr == neverFlushed
 	}
 	if queue.used.Load() == 0 {
-		*flushing = q.providerState == qpstate.Err // so that the provider asks for another flush
+		*flushing = q.providerState == qpstate.Err // the provider asks for another flush if it knows the state
 	}
 	return !*flushing
 }
@@ -82,7 +87,8 @@ func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (p
 // enqueue copies a request to the send queue, unless a provider would refuse it.
 func (q *qp) enqueue(wr *driver.SendWR, sges []driver.SGE) bool {
 	w := q.sq.wqes.push()
-	w.SendWR, w.progress = *wr, progress{}
+	w.SendWR = *wr
+	w.progress = progress{}
 	w.set(sges)
 	if !q.prepare(w) {
 		q.sq.wqes.len--
@@ -91,7 +97,8 @@ func (q *qp) enqueue(wr *driver.SendWR, sges []driver.SGE) bool {
 	return true
 }
 
-// prepare takes what a request may not refer to later: inline data and its address handle.
+// prepare reports whether a provider would take a request. It also copies the inline data and looks up the
+// address handle, since both may be gone once the post has returned.
 func (q *qp) prepare(w *sendWQE) bool {
 	nic := q.dev.nic
 	switch {

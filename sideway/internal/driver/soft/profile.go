@@ -35,26 +35,26 @@ const (
 // Profiles lists the profiles by name.
 func Profiles() []Profile { return slices.Sorted(maps.Keys(nics)) }
 
-// nic is how one kind of device behaves. The device reports its provider's row of the
-// table of quirks, but never reads it: a quirk that is missing there must show as a failure.
-//
-// Refusals and rounding follow the providers of rdma-core and the drivers of Linux 6.12.
-// Limits that only firmware knows are typical values.
+// nic is how one kind of device behaves. The device reports its provider's row of the table of quirks, but
+// does not act on that row. So a quirk that is missing from the table shows up as a failing test. Refusals
+// and rounding follow the providers of rdma-core and the drivers of Linux 6.12. Limits that only firmware
+// knows are typical values.
 type nic struct {
-	provider       driver.Provider
-	vendorID       uint32
-	partID         uint32
-	limits         driver.Limits
-	features       driver.Features
-	maxInline      int
-	port           PortShape
-	reportedMbps   int
-	transports     []qpstate.Transport
-	refusedRights  qpstate.Access // of a region
+	provider     driver.Provider
+	vendorID     uint32
+	partID       uint32
+	limits       driver.Limits
+	features     driver.Features
+	maxInline    int
+	port         PortShape
+	reportedMbps int
+	transports   []qpstate.Transport
+	// refusedRights is the access flags for which a registration fails, with refusalOfRight.
+	refusedRights  qpstate.Access
 	refusalOfRight syscall.Errno
 
-	// grantQP gives the sizes of a QP that is within the limits, or false if it is too large
-	// after all. grantCQ gives the size of a CQ. If nil, what was asked for is granted.
+	// grantQP rounds up the sizes of a QP that is within the limits, and reports false if it is then too
+	// large. grantCQ rounds up the size of a CQ. Where they are nil, the device grants what was asked for.
 	grantQP func(qpstate.Transport, qpstate.Capacity) (qpstate.Capacity, bool)
 	grantCQ func(entries int) int
 
@@ -73,9 +73,9 @@ type nic struct {
 	noCQChannel      bool // a channel can be made, but no CQ takes it
 	noCM             bool
 
-	closesUnderWindows bool // a region or QP can be closed while a window is bound to it
-	wrongWindowsFlag   bool
-	maxBind            uint64
+	closesUnderWindows bool   // a region or QP can be closed while a window is bound to it
+	wrongWindowsFlag   bool   // the capability flag says the opposite of the truth
+	maxBind            uint64 // the longest range of a window; 0 means any
 
 	bothRoCEVersions  bool // each address has a v1 slot and then a v2 slot
 	unspecifiedLink   bool // the port is neither Ethernet nor InfiniBand, and has no LID
@@ -126,7 +126,8 @@ func (p Profile) nic() (*nic, error) {
 	if name == "" {
 		return plainNIC, nil
 	}
-	if found := nics[name]; found != nil {
+	found := nics[name]
+	if found != nil {
 		return found, nil
 	}
 	return nil, fmt.Errorf("there is no profile %q: use one of %v", p, Profiles())

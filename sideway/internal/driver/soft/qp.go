@@ -1,5 +1,10 @@
 package soft
 
+// This file makes, modifies, queries and closes QPs.
+//
+// A QP has two locks: sq.mu for its requester, and rq.mu for its responder. A goroutine that needs
+// both takes sq.mu first. A requester holds its own sq.mu while it takes the rq.mu of its peer.
+
 import (
 	"math/rand/v2"
 	"slices"
@@ -21,23 +26,26 @@ type qp struct {
 	recvCQ    *cq
 	srq       *srq
 	onEvent   func(driver.EventType)
-	tracker   *bufferTracker // on a strict device
+	// tracker is nil unless the device is strict.
+	tracker *bufferTracker
 
-	// current is the state. It is written under rq.mu, as the responder may fail alone.
+	// current is the state. It is written under rq.mu, because the responder can move the QP to ERR without
+	// sq.mu.
 	current atomic.Uint32
-	windows atomic.Int32 // bound to it
+	// windows counts the memory windows that are bound to the QP.
+	windows atomic.Int32
 
 	connection *cmID // on iWARP, the id that the QP is tied to; guarded by rq.mu
 
 	// These are written under both locks.
-	attr   qpstate.Attributes // but for the state and PSNs
+	attr   qpstate.Attributes // its state and PSNs are not kept up to date
 	port   *port
-	route  route // for UD, only its P_Key
+	route  route // UD uses only its P_Key
 	closed bool
-	// providerState is the state as a provider has it: that of the last modify or query.
+	// providerState is the state as a provider knows it, which is that of the last modify or query.
 	providerState qpstate.State
-	reachedRTS    bool // since RESET
-	wasReset      bool // by a modify
+	reachedRTS    bool // since the last RESET
+	wasReset      bool // a modify has moved it to RESET
 
 	_  cacheLine
 	sq requester
@@ -47,7 +55,8 @@ type qp struct {
 }
 
 func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
-	d, size := p.dev, config.Capacity
+	d := p.dev
+	size := config.Capacity
 	if err := d.beginCall(CallCreateQP); err != nil {
 		return nil, err
 	}
@@ -59,12 +68,14 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	q.recvCQ, _ = config.RecvCQ.(*cq)
 	q.srq, _ = config.SRQ.(*srq)
 	if q.srq != nil {
-		size.MaxRecvWR, size.MaxRecvSGE = 0, 0
+		size.MaxRecvWR = 0
+		size.MaxRecvSGE = 0
 	}
 	if q.sendCQ == nil || q.recvCQ == nil || !d.validCapacity(size) {
 		return nil, syscall.EINVAL
 	}
-	if grant := d.nic.grantQP; grant != nil {
+	grant := d.nic.grantQP
+	if grant != nil {
 		var fits bool
 		size, fits = grant(q.transport, size)
 		if !fits {
@@ -87,7 +98,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 		d.qps[q] = struct{}{}
 	}
 	d.mu.Unlock()
-	q.lock() // others can find it now, and must see its number
+	q.lock() // packets find the QP as soon as it has a number, and must wait until it is ready
 	defer q.unlock()
 	if full || !q.node.assignNumber(q) {
 		d.dropQP(q)
@@ -152,10 +163,14 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 	q.lock()
 	q.providerState = q.state()
 	attr := q.attr
-	attr.State, attr.CurrentState, attr.Draining = q.state(), q.state(), q.sq.draining && q.state() == qpstate.SQD
-	attr.SQPSN, attr.RQPSN, attr.Capacity = qpstate.PSN(q.sq.psn), qpstate.PSN(q.rq.psn), q.capacity
+	attr.State = q.state()
+	attr.CurrentState = q.state()
+	attr.Draining = q.sq.draining && q.state() == qpstate.SQD
+	attr.SQPSN = qpstate.PSN(q.sq.psn)
+	attr.RQPSN = qpstate.PSN(q.rq.psn)
+	attr.Capacity = q.capacity
 	q.rq.mu.Unlock()
-	q.processSendsAndUnlock() // whoever sees ERR finds the sends flushed
+	q.processSendsAndUnlock() // so that a caller who sees ERR finds the sends flushed
 	if q.dev.nic.iwarp {
 		return q.dev.iwarpAttributes(attr), nil
 	}
@@ -172,7 +187,7 @@ func (q *qp) Modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 		return err
 	}
 	if mask.Has(qpstate.MaskState) && attr.State == qpstate.Err {
-		q.node.drainLinks() // or what the peer has acknowledged would be flushed
+		q.node.drainLinks() // otherwise requests that the peer has acknowledged would be flushed
 	}
 	q.lock()
 	err := q.modify(attr, mask)
@@ -230,14 +245,16 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 
 // apply sets the attributes in mask, or none if the device refuses one.
 func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
-	next, route := q.attr.Merge(*attr, mask), q.route
+	next := q.attr.Merge(*attr, mask)
+	route := q.route
 	port := q.dev.port(next.Port)
 	if port == nil || !q.dev.validAttributes(port, &next, mask) {
 		return syscall.EINVAL
 	}
 	if mask.Has(qpstate.MaskAddressVector) {
 		var err error
-		if route, err = port.route(next.AddressVector); err != nil {
+		route, err = port.route(next.AddressVector)
+		if err != nil {
 			return err
 		}
 	}
@@ -246,7 +263,9 @@ func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	if port != q.port {
 		q.moveCountsToPort()
 	}
-	q.attr, q.port, q.route = next, port, route
+	q.attr = next
+	q.port = port
+	q.route = route
 	if mask.Has(qpstate.MaskSQPSN) {
 		q.sq.psn = uint32(next.SQPSN) & psnMask
 	}
@@ -256,7 +275,7 @@ func (q *qp) apply(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	return nil
 }
 
-// validAttributes checks the values of a modify, which would leave a QP on port with attr.
+// validAttributes checks the values of a modify. attr is what the QP would have after it, on port p.
 func (d *Device) validAttributes(p *port, attr *qpstate.Attributes, mask qpstate.Mask) bool {
 	if mask.Has(qpstate.MaskAltPath) {
 		alt := d.port(attr.AltPath.Port)
@@ -286,18 +305,20 @@ func (q *qp) dropCompletions() {
 	}
 }
 
-// reset drops all work without completions. Any that are still in a CQ free no slot of
-// the new queues.
+// reset drops all work without completions. The queues get new slot counters, so completions that are still
+// in a CQ free none of their slots.
 func (q *qp) reset() {
 	q.moveCountsToPort()
 	q.setState(qpstate.Reset)
-	q.attr, q.port, q.route = qpstate.Attributes{}, nil, route{}
+	q.attr = qpstate.Attributes{}
+	q.port = nil
+	q.route = route{}
 	q.reachedRTS = false
 	q.resetRequester()
 	q.resetResponder()
 }
 
-// moveCountsToPort moves the counts of a locked QP to its port.
+// moveCountsToPort adds the QP's counters to those of its port, and clears them. The caller holds both locks.
 func (q *qp) moveCountsToPort() {
 	if q.port != nil {
 		q.dev.mu.Lock()
@@ -305,11 +326,12 @@ func (q *qp) moveCountsToPort() {
 		q.port.counts.add(&q.rq.counts)
 		q.dev.mu.Unlock()
 	}
-	q.sq.counts, q.rq.counts = counts{}, counts{}
+	q.sq.counts = counts{}
+	q.rq.counts = counts{}
 }
 
-// enterError moves to ERR and flushes the receives. The caller holds rq.mu, and sees to
-// it that the send queue is pumped, which flushes it.
+// enterError moves the QP to ERR and flushes the receives. The caller holds rq.mu, and must see to it that
+// processSends runs afterwards, which flushes the sends.
 func (q *qp) enterError(deferred *deferredWork) {
 	if q.closed || q.state() == qpstate.Err {
 		return

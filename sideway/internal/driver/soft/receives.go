@@ -9,11 +9,11 @@ import (
 
 type recvWQE struct {
 	id   uint64
-	site *callSite // on a strict device
+	site *callSite // where it was posted, on a strict device
 	scatter
 }
 
-// postedReceives is the receives that wait in a QP or an SRQ, under its owner's lock.
+// postedReceives is the receives that wait in a QP or an SRQ. The lock of that owner guards it.
 type postedReceives struct {
 	pd     *pd
 	maxWR  int
@@ -23,7 +23,8 @@ type postedReceives struct {
 }
 
 func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
-	free, sges := r.maxWR-int(r.slots.used.Load()), list.SGEs
+	free := r.maxWR - int(r.slots.used.Load())
+	sges := list.SGEs
 	var where *callSite
 	if r.pd.strict != nil {
 		where = r.pd.strict.currentCallSite()
@@ -39,7 +40,8 @@ func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
 			break
 		}
 		w := r.wqes.push()
-		w.id, w.site = wr.ID, where
+		w.id = wr.ID
+		w.site = where
 		w.set(sges[:wr.NumSGE])
 		sges = sges[wr.NumSGE:]
 	}
@@ -53,7 +55,7 @@ func (r *postedReceives) take(w *recvWQE) bool {
 		return false
 	}
 	oldest := r.wqes.at(0)
-	*w, *oldest = *oldest, *w // each keeps a list of its own to reuse
+	*w, *oldest = *oldest, *w // a swap, so that each keeps a buffer list of its own to reuse
 	r.wqes.pop()
 	return true
 }
@@ -141,6 +143,7 @@ func (s *srq) Resize(maxWR int) error {
 	return nil
 }
 
+// take moves the oldest receive to w, and raises the limit event if too few remain.
 func (s *srq) take(w *recvWQE) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,5 +1,19 @@
 package soft
 
+// This file is the send half of a QP, which the specification calls the requester. A send goes
+// through these steps, all under the lock of the send queue:
+//
+//  1. PostSend (post.go) copies the work request into the queue, and calls processSends.
+//  2. start checks the request locally and gives it its PSNs, once its fence and the read depth allow.
+//  3. transmit builds its next packet. A QP of this process executes the packet at once
+//     (responder.go) and returns a reply. For another process the packet goes into a link (link.go),
+//     and the reply comes back later.
+//  4. handleReply (completer.go) marks the request as done or failed, or starts a timer to retry it.
+//  5. retire completes the finished requests in order.
+//
+// No goroutine belongs to a QP. Whoever changes the send queue (a post, a reply, a timer or a
+// modify) ends by calling processSendsAndUnlock, which does all that has become possible.
+
 import (
 	"sync"
 	"time"
@@ -9,52 +23,67 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
+// sendWQE is a work request in a send queue.
 type sendWQE struct {
 	driver.SendWR
 	scatter
 	progress
 	timing
-	trackedAs uint32 // its number in the ledger, on a strict device
+	// trackedAs is the request's number in the buffer tracker, on a strict device.
+	trackedAs uint32
 	inline    []byte
 	to        *addressHandle // for UD
 }
 
-// progress is how far a request has come.
+// progress says how far a request has come.
 type progress struct {
 	psn       uint32
 	bytesRead uint32        // bytes of a read that have come back
 	status    driver.Status // a failure, to report once all before it are complete
 	done      bool
 
-	hasPostTime, awaitsAck bool // on an impaired path
+	// These say which of the times in timing are set.
+	hasPostTime, awaitsAck bool
 }
 
-// requester is the send half of a QP. Of its wqes the first started have begun, and the
-// first sent are out in this attempt.
+// requester is the send half of a QP.
 type requester struct {
-	mu            sync.Mutex
-	wqes          fifo[sendWQE]
-	started       int
-	sent          int
-	offset        uint32 // bytes out, of the next to send
-	readsInFlight int    // reads and atomics among the started
+	mu   sync.Mutex
+	wqes fifo[sendWQE]
+	// started counts the oldest requests, which have begun and are not yet complete.
+	started int
+	// sent counts those of them whose last packet has gone out in this attempt.
+	sent int
+	// offset is how many bytes of the next request have gone out.
+	offset uint32
+	// readsInFlight counts the reads and atomics among the started requests.
+	readsInFlight int
 	psn           uint32
-	attempt       uint32 // the attempt
-	slots         *slots
-	unsignaled    int32 // finished since the last completion
-	draining      bool
-	flushing      bool // the last request was flushed
+	// attempt changes at each retry, so that late replies to an earlier attempt can be ignored.
+	attempt uint32
+	slots   *slots
+	// unsignaled counts the requests that have finished since the last completion.
+	unsignaled int32
+	// draining is set in SQD while started requests remain.
+	draining bool
+	// flushing is set if the last request was flushed.
+	flushing bool
 
-	timeouts   qpstate.RetryCount // since the last progress
+	// These count the retries since a request last succeeded.
+	timeouts   qpstate.RetryCount
 	rnrRetries qpstate.RNRRetry
 	wait       waitReason
 	deadline   time.Time
 	timer      *time.Timer
 
-	link               *link // the last that was sent through
-	waitingOn          *link // the last that had no room
-	nextMulticastBlock block // a multicast has reached the processes below this
+	// link is the link that the last packet went through.
+	link *link
+	// waitingOn is the link in which the queue waits for room, if any.
+	waitingOn *link
+	// nextMulticastBlock is where a multicast goes on after it has waited for room in a link.
+	nextMulticastBlock block
 
+	// These are reused for each packet, so that sending allocates nothing.
 	packet   packet
 	route    route  // of the datagram being sent
 	datagram []byte // gathered from several buffers
@@ -66,11 +95,15 @@ type requester struct {
 func (q *qp) resetRequester() {
 	sq := &q.sq
 	q.dropSends()
-	sq.wqes, sq.slots, sq.link = fifo[sendWQE]{}, new(slots), nil
-	sq.psn, sq.unsignaled, sq.flushing = 0, 0, false
+	sq.wqes = fifo[sendWQE]{}
+	sq.slots = new(slots)
+	sq.link = nil
+	sq.psn = 0
+	sq.unsignaled = 0
+	sq.flushing = false
 }
 
-// dropSends abandons whatever is under way, before the queue is emptied.
+// dropSends stops the timers and forgets what is in flight. The caller then empties the queue.
 func (q *qp) dropSends() {
 	sq := &q.sq
 	q.stopWaiting()
@@ -80,17 +113,24 @@ func (q *qp) dropSends() {
 		sq.waitingOn = nil
 	}
 	sq.attempt++
-	sq.started, sq.sent, sq.offset, sq.readsInFlight, sq.nextMulticastBlock = 0, 0, 0, 0, 0
-	sq.timeouts, sq.rnrRetries, sq.draining = 0, 0, false
+	sq.started = 0
+	sq.sent = 0
+	sq.offset = 0
+	sq.readsInFlight = 0
+	sq.nextMulticastBlock = 0
+	sq.timeouts = 0
+	sq.rnrRetries = 0
+	sq.draining = false
 }
 
-// runSendQueue lets the send queue do what it can now.
+// runSendQueue lets the send queue make what progress it can.
 func (q *qp) runSendQueue() {
 	q.sq.mu.Lock()
 	q.processSendsAndUnlock()
 }
 
-// processSendsAndUnlock is how every change to the send half ends.
+// processSendsAndUnlock ends every change to the send queue. It makes what progress it can, releases sq.mu,
+// and then runs the work that had to wait for that.
 func (q *qp) processSendsAndUnlock() {
 	q.processSends()
 	deferred := &q.sq.deferred
@@ -100,12 +140,14 @@ func (q *qp) processSendsAndUnlock() {
 	}
 	var failed [2]*qp
 	var notify [4]*cq
+	// The lists are copied to the stack, since the next holder of the lock reuses them.
 	mine := deferredWork{append(failed[:0], deferred.failed...), append(notify[:0], deferred.notify...)}
 	deferred.reset()
 	q.sq.mu.Unlock()
 	mine.run()
 }
 
+// processSends completes, starts and transmits requests until the queue is empty or has to wait.
 func (q *qp) processSends() {
 	sq := &q.sq
 	for {
@@ -127,7 +169,7 @@ func (q *qp) processSends() {
 		w := sq.wqes.at(sq.sent)
 		if sq.sent == sq.started {
 			if state != qpstate.RTS || !q.mayStart(w) {
-				w.hasPostTime = false // it is ready for the wire only once it may start
+				w.hasPostTime = false // on an impaired path, its time counts only from when it may start
 				return
 			}
 			q.start(w)
@@ -145,6 +187,7 @@ func (q *qp) processSends() {
 	}
 }
 
+// mayStart reports whether the requests before w let it begin.
 func (q *qp) mayStart(w *sendWQE) bool {
 	sq := &q.sq
 	switch {
@@ -156,7 +199,7 @@ func (q *qp) mayStart(w *sendWQE) bool {
 	return !isReadOrAtomic(w.Op) || sq.readsInFlight < int(q.attr.MaxReadAtomic)
 }
 
-// start does what is done only once for a request, however often it is sent.
+// start does what is done only once for a request, however often it is retransmitted.
 func (q *qp) start(w *sendWQE) {
 	sq := &q.sq
 	sq.started++
@@ -175,7 +218,8 @@ func (q *qp) start(w *sendWQE) {
 	sq.psn = (sq.psn + packets(uint32(w.total), q.mtu())) & psnMask
 }
 
-// checkLocally finds a request's local faults, and executes it if that is all there is to it.
+// checkLocally finds the local errors of a request. It also executes a bind or a local invalidation, which
+// send no packet.
 func (q *qp) checkLocally(w *sendWQE) driver.Status {
 	switch {
 	case w.Op == driver.OpBind && !q.bind(&w.Bind):
@@ -188,7 +232,7 @@ func (q *qp) checkLocally(w *sendWQE) driver.Status {
 		q.transport == qpstate.UD && w.total > uint64(q.mtu().Bytes()):
 		return driver.LocalLengthError
 	case w.count > 1 && w.Flags&driver.Inline == 0 && !w.valid(q.pd, q.localRights(w.Op)):
-		return driver.LocalProtectionError // before any of it is sent
+		return driver.LocalProtectionError // found now, so that no part of the message is sent
 	}
 	return driver.Success
 }
@@ -235,7 +279,8 @@ func (q *qp) retire() {
 	}
 }
 
-// failSend completes the oldest request in error. An unreliable QP goes on receiving.
+// failSend completes the oldest request with an error. An RC QP then enters ERR. UC and UD enter SQE, and go
+// on receiving.
 func (q *qp) failSend(status driver.Status) {
 	q.rq.mu.Lock()
 	defer q.rq.mu.Unlock()
@@ -273,7 +318,8 @@ var completionOps = [...]driver.CompletionOp{
 	driver.OpAtomicWrite:     driver.DoneAtomicWrite,
 }
 
-// completeSend removes the oldest request, and reports false if its CQ overran.
+// completeSend removes the oldest request, and adds its completion if it is signaled or has failed. It
+// reports false if the CQ overran.
 func (q *qp) completeSend(status driver.Status) bool {
 	sq := &q.sq
 	w := sq.wqes.at(0)
@@ -286,9 +332,12 @@ func (q *qp) completeSend(status driver.Status) bool {
 		return true
 	}
 	e := entry{queue: sq.slots, frees: sq.unsignaled}
-	e.ID, e.Status, e.QPNum = w.ID, status, q.num
+	e.ID = w.ID
+	e.Status = status
+	e.QPNum = q.num
 	if status == driver.Success {
-		e.Op, e.Len = completionOps[w.Op], uint32(w.total)
+		e.Op = completionOps[w.Op]
+		e.Len = uint32(w.total)
 		if hasImm(w.Op) {
 			e.Flags = driver.HasImm
 		}
@@ -297,8 +346,8 @@ func (q *qp) completeSend(status driver.Status) bool {
 	return q.sendCQ.add(&e, false, &sq.deferred)
 }
 
-// maxLocalPayload bounds a packet within the process, and so how long one copy keeps a
-// receive queue, a region and the garbage collector waiting.
+// maxLocalPayload limits a packet within the process. So it limits how long one copy keeps a receive queue, a
+// region and the garbage collector waiting.
 const maxLocalPayload = 4 << 20
 
 func (q *qp) mtu() mtu.MTU {
@@ -311,7 +360,8 @@ func (q *qp) mtu() mtu.MTU {
 // transmit sends the next packet of w, and reports false if it must wait.
 func (q *qp) transmit(w *sendWQE) bool {
 	p := q.fillHeader(w)
-	peer, limit := qps.get(p.dest), uint32(maxLocalPayload)
+	peer := qps.get(p.dest)
+	limit := uint32(maxLocalPayload)
 	if peer == nil {
 		limit = maxPayload
 	}
@@ -321,7 +371,7 @@ func (q *qp) transmit(w *sendWQE) bool {
 	return q.deliver(w, p, peer, limit, loseNothing)
 }
 
-// loss is what a wire does to one exchange.
+// loss says what an impaired wire loses of one packet and its reply.
 type loss uint8
 
 const (
@@ -330,7 +380,8 @@ const (
 	loseReply
 )
 
-// deliver sends up to limit bytes of w in p, and reports false if it must wait for room.
+// deliver sends up to limit bytes of w in p. peer is nil if the destination is not a QP of this process. It
+// reports false if it must wait for room in a link.
 func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) bool {
 	sq := &q.sq
 	pinned, ok := q.loadPayload(w, p, limit)
@@ -341,7 +392,8 @@ func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) b
 	if q.tracker != nil && p.last() {
 		q.tracker.sent.Store(w.trackedAs + 1)
 	}
-	r, result := p.answer(replyLost), sendDropped
+	r := p.answer(replyLost)
+	result := sendDropped
 	switch {
 	case lose == losePacket, !q.port.canSend(p.route):
 	case peer != nil && lose == loseReply:
@@ -363,7 +415,8 @@ func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) b
 	}
 	sq.offset += p.size
 	if p.last() {
-		sq.sent, sq.offset = sq.sent+1, 0
+		sq.sent = sq.sent + 1
+		sq.offset = 0
 		sq.counts[sentPackets] += uint64(packets(p.total, p.mtu))
 	}
 	if !p.isReadOrAtomic() {
@@ -383,21 +436,30 @@ func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) b
 func (q *qp) fillHeader(w *sendWQE) *packet {
 	sq := &q.sq
 	p := &sq.packet
-	// Field by field, since copying a struct that was just built stalls the processor.
+	// The fields are set one by one, since copying a struct that was just built stalls the processor.
 	p.request = request{}
-	p.dest, p.src, p.attempt, p.psn = uint32(q.attr.DestQPNum), q.num, sq.attempt, w.psn
-	p.total, p.offset, p.imm = uint32(w.total), sq.offset, w.Imm
-	p.op, p.flags, p.transport, p.mtu = w.Op, w.Flags, uint8(q.transport), q.mtu()
+	p.dest = uint32(q.attr.DestQPNum)
+	p.src = q.num
+	p.attempt = sq.attempt
+	p.psn = w.psn
+	p.total = uint32(w.total)
+	p.offset = sq.offset
+	p.imm = w.Imm
+	p.op = w.Op
+	p.flags = w.Flags
+	p.transport = uint8(q.transport)
+	p.mtu = q.mtu()
 	p.route = &q.route
 	switch {
 	case q.transport == qpstate.UD:
 		_, p.dest, p.key = w.Destination()
-		const controlled = 1 << 31 // such a key stands for the QP's own
+		const controlled = 1 << 31 // a Q_Key with this bit means "use the QP's own"
 		p.dest &= multicastQP
 		if p.key&controlled != 0 {
 			p.key = uint32(q.attr.QKey)
 		}
-		sq.route, p.route = w.to.route, &sq.route
+		sq.route = w.to.route
+		p.route = &sq.route
 		sq.route.pkey = q.route.pkey
 	case isAtomic(w.Op), isPlacement(w.Op):
 		p.addr, p.key, p.operand, p.swap = w.Atomic()
@@ -407,7 +469,8 @@ func (q *qp) fillHeader(w *sendWQE) *packet {
 	return p
 }
 
-// loadPayload gives p up to limit bytes of w's memory, and returns the region to unpin, if any.
+// loadPayload points p at up to limit bytes of w's memory. It returns the region that the caller must unpin,
+// if any.
 func (q *qp) loadPayload(w *sendWQE, p *packet, limit uint32) (pinned *region, ok bool) {
 	switch {
 	case p.total == 0 || isAtomic(w.Op):
@@ -417,11 +480,12 @@ func (q *qp) loadPayload(w *sendWQE, p *packet, limit uint32) (pinned *region, o
 		p.data = w.inline[p.offset:][:p.size]
 		return nil, true
 	case q.transport == qpstate.UD && w.count > 1:
-		// A datagram is one packet, lest another sender's come between its parts.
+		// A datagram must be one packet, or another sender's could arrive between its parts.
 		if q.sq.datagram == nil {
 			q.sq.datagram = make([]byte, mtu.MTU4096.Bytes())
 		}
-		p.size, p.data = p.total, q.sq.datagram[:p.total]
+		p.size = p.total
+		p.data = q.sq.datagram[:p.total]
 		return nil, w.gather(q.pd, p.data)
 	}
 	sge := w.from(p.offset)
@@ -437,7 +501,7 @@ func (q *qp) loadPayload(w *sendWQE, p *packet, limit uint32) (pinned *region, o
 	return pinned, pinned != nil
 }
 
-// sendTo sends a packet to the process that holds a block.
+// sendTo sends a packet to the process that owns a block of QP numbers.
 func (q *qp) sendTo(to block, p *packet) sendResult {
 	sq := &q.sq
 	if sq.link == nil || sq.link.to != to {
@@ -449,7 +513,7 @@ func (q *qp) sendTo(to block, p *packet) sendResult {
 	return sq.link.send(q, p)
 }
 
-// linkClosed deals with the end of the process that l led to.
+// linkClosed is called when the process behind l has gone. What was in flight to it is lost.
 func (q *qp) linkClosed(l *link) {
 	sq := &q.sq
 	sq.mu.Lock()

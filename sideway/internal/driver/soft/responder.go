@@ -1,5 +1,16 @@
 package soft
 
+// This file is the receive half of a QP, which the specification calls the responder. It runs on
+// the sender's goroutine, or for another process on the goroutine that reads the link, under the
+// lock of the receive queue:
+//
+//  1. respond drops a packet that is not addressed to this QP.
+//  2. executeInOrder checks the PSN, and answers a duplicate without executing it again.
+//  3. execute checks the rights and keys, and copies the data.
+//  4. completeMessage completes the receive, if the message took one.
+//
+// A request that fails a check goes to refuse, which moves the QP to ERR.
+
 import (
 	"runtime"
 	"sync"
@@ -16,20 +27,26 @@ import (
 type responder struct {
 	mu     sync.Mutex
 	posted postedReceives
-	// wqe is the receive being filled, if holding. It outlasts a message that is dropped.
-	wqe      recvWQE
-	holding  bool
-	flushing bool // the last receive was flushed
+	// wqe is the receive that is being filled, while holding is set. If its message is dropped, the next
+	// message gets it.
+	wqe     recvWQE
+	holding bool
+	// flushing is set if the last receive was flushed.
+	flushing bool
 
-	psn       uint32 // of the message expected, or under way
-	offset    uint32 // bytes of it taken
-	gotPacket bool   // a packet, since RESET
+	// psn is the first PSN of the message that is expected or under way.
+	psn uint32
+	// offset is how many bytes of that message have arrived.
+	offset uint32
+	// gotPacket is set by the first packet after RESET.
+	gotPacket bool
 
 	// history has the last reads and atomics, to answer them again if the reply was lost.
 	history fifo[pastResponse]
 	counts  counts
 }
 
+// pastResponse is what the responder remembers of a read or atomic.
 type pastResponse struct {
 	psn uint32
 	old uint64
@@ -42,7 +59,10 @@ func (q *qp) resetResponder() {
 	}
 	rq.posted = postedReceives{pd: q.pd, maxWR: q.capacity.MaxRecvWR, maxSGE: q.capacity.MaxRecvSGE, slots: new(slots)}
 	rq.history = fifo[pastResponse]{}
-	rq.holding, rq.gotPacket, rq.psn, rq.offset = false, false, 0, 0
+	rq.holding = false
+	rq.gotPacket = false
+	rq.psn = 0
+	rq.offset = 0
 	rq.flushing = false
 }
 
@@ -80,9 +100,10 @@ func (q *qp) respond(p *packet, deferred *deferredWork) reply {
 	return r
 }
 
-// isAddressedBy reports whether a packet gets as far as the QP.
+// isAddressedBy reports whether the QP's state, addresses and keys let a packet in.
 func (q *qp) isAddressedBy(p *packet) bool {
-	state, r := q.state(), p.route
+	state := q.state()
+	r := p.route
 	if state == qpstate.Reset || state == qpstate.Init || state == qpstate.Err || p.transport != uint8(q.transport) ||
 		!q.port.onSameNetwork(r) || p.dest != multicastQP && !q.port.isDestination(r) || !samePartition(r.pkey, q.route.pkey) {
 		return false
@@ -95,15 +116,19 @@ func (q *qp) isAddressedBy(p *packet) bool {
 		(r.global == 0 || back.global == 0 || r.source == back.dest && r.dest == back.source && r.gidType == back.gidType)
 }
 
+// samePartition reports whether two P_Keys may talk: they name one valid partition, and at least one is a
+// full member.
 func samePartition(a, b uint16) bool {
 	return (a^b)&^fullMember == 0 && a&^fullMember != 0 && (a|b)&fullMember != 0
 }
 
-// executeInOrder executes a packet of a connection if its turn has come.
+// executeInOrder executes a packet of RC or UC if it is the next one expected.
 func (q *qp) executeInOrder(p *packet, deferred *deferredWork) reply {
 	rq := &q.rq
 	if p.offset == 0 && (p.psn == rq.psn || q.transport == qpstate.UC) {
-		rq.psn, rq.offset = p.psn, 0 // a message starts, or starts again
+		// A message starts, or starts again.
+		rq.psn = p.psn
+		rq.offset = 0
 	}
 	if q.transport == qpstate.RC && psnBefore(p.psn, rq.psn) {
 		rq.counts[duplicates]++
@@ -115,13 +140,14 @@ func (q *qp) executeInOrder(p *packet, deferred *deferredWork) reply {
 	}
 	r := q.execute(p, deferred)
 	switch {
-	case r.kind > replyData:
+	case r.kind > replyData: // the message was not accepted
 		rq.offset = 0
 	case p.last():
 		if p.isReadOrAtomic() {
 			q.rememberResponse(p.psn, r.value)
 		}
-		rq.psn, rq.offset = (p.psn+packets(p.total, p.mtu))&psnMask, 0
+		rq.psn = (p.psn + packets(p.total, p.mtu)) & psnMask
+		rq.offset = 0
 	default:
 		rq.offset += p.size
 	}
@@ -146,7 +172,8 @@ func (q *qp) answerDuplicate(p *packet, deferred *deferredWork) reply {
 		return p.answerWith(replyDuplicate, uint64(rq.psn))
 	}
 	for i := range rq.history.len {
-		switch past := rq.history.at(i); {
+		past := rq.history.at(i)
+		switch {
 		case past.psn != p.psn:
 		case p.op == driver.OpRead:
 			return q.execute(p, deferred)
@@ -165,9 +192,11 @@ func (q *qp) receives() *postedReceives {
 	return &q.rq.posted
 }
 
-// holdReceive makes sure of a receive to fill, and reports whether there is one.
+// holdReceive takes the next receive, unless the responder holds one already. It reports whether there is one
+// to fill.
 func (q *qp) holdReceive() bool {
-	switch rq := &q.rq; {
+	rq := &q.rq
+	switch {
 	case rq.holding:
 	case q.srq != nil:
 		rq.holding = q.srq.take(&rq.wqe)
@@ -177,7 +206,7 @@ func (q *qp) holdReceive() bool {
 	return q.rq.holding
 }
 
-// completeReceive reports false if the CQ overran.
+// completeReceive completes the receive that is held, and reports false if the CQ overran.
 func (q *qp) completeReceive(outcome driver.Outcome, solicited bool, deferred *deferredWork) bool {
 	q.rq.holding = false
 	outcome.QPNum = q.num
@@ -195,7 +224,7 @@ func (q *qp) flushReceives(deferred *deferredWork) {
 	}
 }
 
-// failOnOverrun fails a QP whose completion was lost. The caller holds rq.mu.
+// failOnOverrun moves a QP to ERR because its CQ had no room for a completion. The caller holds rq.mu.
 func (q *qp) failOnOverrun(deferred *deferredWork) {
 	if q.state() != qpstate.Err {
 		raise(q.onEvent, driver.EventQPFatal)
@@ -203,12 +232,15 @@ func (q *qp) failOnOverrun(deferred *deferredWork) {
 	q.enterError(deferred)
 }
 
-// fault is a way for a request to fail at the responder.
+// fault is a way for a request to fail at the responder, and what each side then sees.
 type fault struct {
+	// requester is the status of the sender's completion.
 	requester driver.Status
-	receive   driver.Status    // for the receive that the request had taken
-	event     driver.EventType // raised if it had taken none
-	// local faults are the receiver's own, and fail an unreliable QP too.
+	// receive is the status of the receive, if the request has taken one.
+	receive driver.Status
+	// event is raised if it has taken none.
+	event driver.EventType
+	// local is set if the receiver itself is at fault. Such a fault fails a UC or UD QP too.
 	local bool
 }
 
@@ -219,6 +251,7 @@ var (
 	badReceive     = fault{driver.RemoteOperationError, driver.LocalProtectionError, driver.EventQPFatal, true}
 )
 
+// refuse fails a request. A UC or UD QP only drops the packet, unless the fault is local.
 func (q *qp) refuse(p *packet, f fault, deferred *deferredWork) reply {
 	if q.transport != qpstate.RC && !f.local {
 		return p.answer(replyLost)
@@ -236,6 +269,7 @@ func (q *qp) refuse(p *packet, f fault, deferred *deferredWork) reply {
 	return p.answerWith(replyNAK, uint64(f.requester))
 }
 
+// noReceive answers a packet that needs a receive and finds none.
 func (q *qp) noReceive(p *packet, deferred *deferredWork) reply {
 	if q.dev.nic.iwarp {
 		return q.terminate(p, deferred)
@@ -246,6 +280,7 @@ func (q *qp) noReceive(p *packet, deferred *deferredWork) reply {
 	return p.answerWith(replyRNR, uint64(q.attr.MinRNRTimer))
 }
 
+// remoteRight returns the access that an operation needs at the responder. It is 0 for a send.
 func remoteRight(op driver.SendOp) qpstate.Access {
 	switch {
 	case isWrite(op):
@@ -258,7 +293,7 @@ func remoteRight(op driver.SendOp) qpstate.Access {
 	return 0
 }
 
-// execute carries out a packet of a connection.
+// execute carries out a packet of RC or UC.
 func (q *qp) execute(p *packet, deferred *deferredWork) reply {
 	if isPlacement(p.op) {
 		return q.executePlacement(p, deferred)
@@ -268,7 +303,7 @@ func (q *qp) execute(p *packet, deferred *deferredWork) reply {
 		return q.refuse(p, invalidRequest, deferred)
 	}
 	size := uint32(p.mtu.Bytes())
-	// A write takes its receive only with its last MTU of data.
+	// A send takes its receive at once. A write with immediate data takes it with its last MTU of data.
 	if (need == 0 || p.op == driver.OpWriteImm && p.total <= size) && !q.holdReceive() {
 		return q.noReceive(p, deferred)
 	}
@@ -292,7 +327,7 @@ func (q *qp) execute(p *packet, deferred *deferredWork) reply {
 	return q.executeReadOrAtomic(p, t.memory, deferred)
 }
 
-// executeTracked carries out a write or atomic on a strict device.
+// executeTracked carries out a write or atomic on a strict device, which must know of the change.
 func (q *qp) executeTracked(p *packet, memory []byte, deferred *deferredWork) reply {
 	q.tracker.releaseAnswered(q.tracker.sent.Load())
 	q.pd.logWrite(memory)
@@ -347,7 +382,7 @@ func (q *qp) write(p *packet, target []byte, deferred *deferredWork) reply {
 	return p.answer(replyAck)
 }
 
-// orderStores lets no later store be seen before an earlier one, which amd64 never does.
+// orderStores keeps later stores from being seen before earlier ones. On amd64 that always holds.
 func orderStores() {
 	if runtime.GOARCH != "amd64" {
 		var barrier atomic.Int32
@@ -358,7 +393,8 @@ func orderStores() {
 
 // receive puts a packet of a send into the receive that is held.
 func (q *qp) receive(p *packet, deferred *deferredWork) reply {
-	wqe, data := &q.rq.wqe, p.data
+	wqe := &q.rq.wqe
+	data := p.data
 	if uint64(p.total) > wqe.total {
 		// A real device finds out at the first MTU of data that does not fit.
 		size := uint32(p.mtu.Bytes())
@@ -378,7 +414,8 @@ func (q *qp) receive(p *packet, deferred *deferredWork) reply {
 			q.refuse(p, invalidRequest, deferred)
 			return p.answer(replyAck) // the send itself has arrived
 		}
-		outcome.Flags, outcome.Imm = driver.HasInvalidated, p.imm
+		outcome.Flags = driver.HasInvalidated
+		outcome.Imm = p.imm
 	}
 	q.completeMessage(p, outcome, deferred)
 	return p.answer(replyAck)
@@ -401,7 +438,8 @@ func (q *qp) receiveDatagram(p *packet, deferred *deferredWork) {
 	if !q.holdReceive() {
 		return
 	}
-	wqe, r := &q.rq.wqe, p.route
+	wqe := &q.rq.wqe
+	r := p.route
 	outcome := driver.Outcome{
 		Op: driver.DoneRecv, Len: ah.GRHLen + p.total, SourceQPNum: p.src,
 		PKeyIndex: q.attr.PKeyIndex, SourceLID: uint16(r.sourceLID), ServiceLevel: uint8(r.serviceLevel),
@@ -413,7 +451,8 @@ func (q *qp) receiveDatagram(p *packet, deferred *deferredWork) {
 	var room [ah.GRHLen]byte
 	var header []byte
 	if r.global != 0 {
-		outcome.Flags, header = driver.HasGRH, room[:]
+		outcome.Flags = driver.HasGRH
+		header = room[:]
 		length := transportHeaders + (p.total+3)&^3
 		if hasImm(p.op) {
 			length += 4
@@ -433,10 +472,11 @@ func (q *qp) receiveDatagram(p *packet, deferred *deferredWork) {
 	q.completeMessage(p, outcome, deferred)
 }
 
-// completeMessage completes the receive that a message has filled.
+// completeMessage completes the receive of a message that has arrived whole.
 func (q *qp) completeMessage(p *packet, outcome driver.Outcome, deferred *deferredWork) {
 	if hasImm(p.op) {
-		outcome.Flags, outcome.Imm = outcome.Flags|driver.HasImm, p.imm
+		outcome.Flags = outcome.Flags | driver.HasImm
+		outcome.Imm = p.imm
 	}
 	q.rq.counts[received]++
 	if !q.completeReceive(outcome, p.flags&driver.Solicited != 0, deferred) {

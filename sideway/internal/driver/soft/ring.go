@@ -18,9 +18,8 @@ const (
 	ringSize   = 512 << 10
 )
 
-// ring carries frames one way between two processes, in memory that both map. The
-// other process can write any of it at any time, so each side keeps its own position
-// to itself and checks all that it reads.
+// ring carries frames one way between two processes, in memory that both map. The other process can write any
+// of it at any time. So each side keeps a private copy of its own position, and checks all that it reads.
 type ring struct {
 	tail          atomic.Uint64 // bytes ever written
 	_             cacheLine
@@ -29,7 +28,7 @@ type ring struct {
 	wantsDoorbell atomic.Uint32 // the reader wants the doorbell rung
 	wantsRoom     atomic.Uint32 // the writer wants to hear when there is room
 	_             [frameAlign - 24]byte
-	// A frame that starts near the end runs on into the slack, and so is never split.
+	// data has room for one frame past ringSize, so that a frame that starts near the end is never split.
 	data [ringSize + maxFrame]byte
 }
 
@@ -48,11 +47,11 @@ func frameSize(body int) uint64 {
 type ringWriter struct {
 	*ring
 	written uint64
-	read    uint64 // as last seen
+	read    uint64 // the ring's head, when it was last loaded
 }
 
-// hasRoom reports whether the longest frame would fit, beside two bare replies. If not,
-// the reader will ring the doorbell once it has read some.
+// hasRoom reports whether the longest frame would fit, and two replies without data too. If not, the reader
+// will ring the doorbell once it has read some frames.
 func (w *ringWriter) hasRoom() bool {
 	if w.fits() {
 		return true
@@ -87,8 +86,8 @@ type ringReader struct {
 // unread returns how many bytes the writer claims to have published beyond those read.
 func (r *ringReader) unread() uint64 { return r.tail.Load() - r.read }
 
-// next returns the body of the oldest frame among the unread bytes, and moves past it.
-// It returns nil if they hold no well-formed frame. The body is good until release.
+// next returns the body of the oldest frame among the unread bytes, and moves past it. It returns nil if they
+// hold no well-formed frame. The body is valid until release.
 func (r *ringReader) next(unread uint64) []byte {
 	frame := r.data[r.read%ringSize:]
 	n := binary.NativeEndian.Uint32(frame)
@@ -100,7 +99,7 @@ func (r *ringReader) next(unread uint64) []byte {
 	return frame[lengthSize:][:n]
 }
 
-// release gives the frames read back to the writer, and reports whether it waits for them.
+// release gives the frames that have been read back to the writer, and reports whether it waits for room.
 func (r *ringReader) release() bool {
 	r.head.Store(r.read)
 	return testAndClear(&r.wantsRoom)
@@ -109,8 +108,8 @@ func (r *ringReader) release() bool {
 // testAndClear clears a flag and reports whether it was set.
 func testAndClear(flag *atomic.Uint32) bool { return flag.Load() != 0 && flag.Swap(0) != 0 }
 
-// bytesOf returns the memory of v, which holds no pointer. Both ends of a link are on
-// one machine, so headers cross as they lie.
+// bytesOf returns the memory of v, which holds no pointer. Both ends of a link are on one machine, so headers
+// need no encoding.
 func bytesOf[T request | reply | route](v *T) []byte {
 	return unsafe.Slice((*byte)(unsafe.Pointer(v)), unsafe.Sizeof(*v))
 }

@@ -18,11 +18,11 @@ import (
 // Shape describes a device. A zero field takes a default.
 type Shape struct {
 	Name          string
-	Profile       Profile          // gives the defaults of the rest, in place of those below
-	Limits        driver.Limits    // field by field
-	Features      *driver.Features // atomics and memory windows
-	MaxInlineData int              // 512
-	Ports         []PortShape      // one
+	Profile       Profile          // its values replace the defaults that are given below
+	Limits        driver.Limits    // each zero field takes its default
+	Features      *driver.Features // nil gives all that the device can have
+	MaxInlineData int              // 512 by default
+	Ports         []PortShape      // one by default
 }
 
 // PortShape describes a port. A zero field takes a default.
@@ -31,10 +31,10 @@ type PortShape struct {
 	GRHRequired    bool // InfiniBand only
 	Down           bool
 	MTU            mtu.MTU // the active one: 1024 on RoCE, 4096 on InfiniBand
-	LID            ah.LID  // InfiniBand only; one that no other port has by default
+	LID            ah.LID  // InfiniBand only; by default one that no other port has
 	MaxMessageSize int64   // 2 GiB
-	// GIDs are the filled slots; their Port is ignored. Nil gives addresses that no other
-	// port has by default, and an empty table gives none. On RoCE, no Type means v2.
+	// GIDs are the filled slots, whose Port is ignored. Nil gives addresses that no other port has, and an
+	// empty table gives none. On RoCE, no Type means v2.
 	GIDs        gid.Table
 	GIDTableLen int      // 256
 	PKeys       []uint16 // 0xffff
@@ -47,7 +47,7 @@ const (
 	maxPorts        = 254
 	defaultGIDSlots = ah.MaxSourceGIDIndex + 1
 	firstGroupLID   = 0xc000
-	fullMember      = 0x8000 // the bit of a P_Key
+	fullMember      = 0x8000 // the bit of a P_Key that means full membership
 )
 
 var defaultLimits = driver.Limits{
@@ -71,14 +71,16 @@ var defaultLimits = driver.Limits{
 	CompletionVectors:  2,
 }
 
-// complete checks s and fills in its defaults, all but those of its ports.
+// complete checks s and fills in its defaults, except those of its ports.
 func (s Shape) complete(n *nic) (Shape, error) {
 	// A limit on gather lists bounds the other kinds too, unless they have their own.
 	s.Limits.MaxReadSGE = cmp.Or(s.Limits.MaxReadSGE, s.Limits.MaxSGE)
 	s.Limits.MaxSRQSGE = cmp.Or(s.Limits.MaxSRQSGE, s.Limits.MaxSGE)
-	limits, defaults := reflect.ValueOf(&s.Limits).Elem(), reflect.ValueOf(n.limits)
+	limits := reflect.ValueOf(&s.Limits).Elem()
+	defaults := reflect.ValueOf(n.limits)
 	for i := range limits.NumField() {
-		switch limit := limits.Field(i); {
+		limit := limits.Field(i)
+		switch {
 		case limit.IsZero():
 			limit.Set(defaults.Field(i))
 		case limit.CanInt() && (limit.Int() < 0 || limit.Int() > 1<<30):
@@ -101,7 +103,7 @@ func (s Shape) complete(n *nic) (Shape, error) {
 	return s, nil
 }
 
-// complete checks s and fills in its defaults. No other port of the process has its serial.
+// complete checks s and fills in its defaults. serial is a number that no other port of the process has.
 func (s PortShape) complete(n *nic, serial uint32) (PortShape, error) {
 	s.InfiniBand = s.InfiniBand || n.port.InfiniBand
 	s.GRHRequired = s.GRHRequired || n.port.GRHRequired
@@ -155,7 +157,8 @@ func loopbackOf(serial uint32) netip.Addr {
 
 // defaultGIDs are those of a port with one IPv4 address.
 func (s PortShape) defaultGIDs(n *nic, serial uint32) gid.Table {
-	linkLocal, ipv4 := gid.GID{0xfe, 0x80}, gid.FromAddr(loopbackOf(serial))
+	linkLocal := gid.GID{0xfe, 0x80}
+	ipv4 := gid.FromAddr(loopbackOf(serial))
 	binary.BigEndian.PutUint64(linkLocal[8:], guidOf(serial))
 	switch {
 	case s.InfiniBand:
@@ -171,7 +174,7 @@ func (s PortShape) defaultGIDs(n *nic, serial uint32) gid.Table {
 	return gid.Table{{GID: linkLocal}, {Index: 1, GID: ipv4}}
 }
 
-// fitGIDs checks a table for the port, and returns its filled slots in order.
+// fitGIDs checks a GID table for the port, and returns its filled slots in order.
 func (s PortShape) fitGIDs(port uint8, table gid.Table) (gid.Table, error) {
 	table = slices.DeleteFunc(slices.Clone(table), func(e gid.Entry) bool { return e.GID.IsZero() })
 	slices.SortFunc(table, func(a, b gid.Entry) int { return cmp.Compare(a.Index, b.Index) })

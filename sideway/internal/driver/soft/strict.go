@@ -1,23 +1,24 @@
 package soft
 
-// A strict opening of a device takes the liberties that the specification gives a NIC, so
-// that a program which is right only by luck fails its tests.
+// A strict opening of a device takes the liberties that the specification gives a NIC, so that a
+// program which works only by luck fails its tests.
 //
-// A buffer is on loan to the device from its post until its completion is polled. Each
-// queue of a QP keeps a ledger of its loans, oldest first:
+// A buffer belongs to the device from its post until its completion is polled. Each queue of a QP
+// tracks the buffers of its requests, oldest first:
 //
 //  1. The post of a send or write records a checksum of its buffers.
-//  2. When a receive, read or atomic has landed, its bytes are moved aside and the buffers
-//     get their complement, which is recorded in the same way.
-//  3. A poll settles one loan for each slot that it frees. It reports a checksum that has
-//     changed, unless the device itself has written there since, and it puts the bytes back.
+//  2. When the data of a receive, read or atomic has arrived, it is copied aside, and the buffers are
+//     scrambled: they get its complement. A checksum of that is recorded in the same way.
+//  3. A poll releases one request for each slot that it frees. It reports a checksum that has
+//     changed, unless the device itself has written there since. It then restores the data.
 //
-// Loans are settled early wherever a right program may rely on the buffer: when its QP
-// goes to ERR or RESET or is closed, when its region is closed, and, for reads and
-// atomics, when a fenced request starts behind them. The loan of a send or write also ends
-// when the program can see a later message from the peer, since that may be the answer to it.
+// Buffers are released early wherever a correct program may use them: when their QP goes to ERR or
+// RESET or is closed, when their region is closed, and, for reads and atomics, when a fenced
+// request starts behind them. The buffers of a send or write are also released when the program can
+// see a later message from the peer, since that may be the answer to it.
 //
-// A ledger's lock comes after those of queues, CQs and windows; that of receives comes first.
+// The lock of a trackedQueue is taken after those of work queues, CQs and windows. That of the
+// receives is taken before that of the sends.
 
 import (
 	"crypto/subtle"
@@ -36,29 +37,29 @@ import (
 // Misuse is a mistake that a strict device has seen.
 type Misuse struct {
 	What    string
-	Callers []uintptr // of the post
+	Callers []uintptr // the call stack of the post
 }
 
-// Strict returns an opener whose device holds its user to the specification. report hears
-// once of each place whose posts were misused. It must not call the device.
+// Strict returns an opener whose device holds its user to the specification. report is called once for each
+// place in the code whose buffers were misused. It must not call the device.
 func (d *Device) Strict(report func(Misuse)) driver.Opener {
 	return func(onEvent func(driver.EventType, uint8)) (driver.Device, error) {
 		return d.open(onEvent, &strictMode{report: report, sites: map[callStack]*callSite{}})
 	}
 }
 
-// strictMode belongs to one strict opening. It is nil on all others.
+// strictMode is the state of one strict opening of a device.
 type strictMode struct {
 	report func(Misuse)
 
-	mu    sync.Mutex // taken last
+	mu    sync.Mutex // no other lock is taken under it
 	sites map[callStack]*callSite
 }
 
-// callStack is deep enough to lead out of the library.
+// callStack is deep enough to reach from the driver into the user's code.
 type callStack [16]uintptr
 
-// callSite is where a request was posted.
+// callSite is the place in the code where a request was posted.
 type callSite struct {
 	stack    callStack
 	reported atomic.Bool
@@ -77,22 +78,22 @@ func (s *strictMode) currentCallSite() *callSite {
 	return found
 }
 
-// maxScrambled is how much of one message is kept back until its completion is polled.
+// maxScrambled is how much of one message is scrambled until its completion is polled.
 const maxScrambled = 16 << 20
 
-// trackedRequest is the buffers of one request.
+// trackedRequest is the buffers of one work request.
 type trackedRequest struct {
 	id       uint64
 	kind     string // such as "send"
 	site     *callSite
-	segments []segment // empty once settled
+	segments []segment // empty once they are released
 	sum      uint32
 	since    uint64 // the position of deviceWrites when sum was taken
-	data     []byte // what belongs in the pieces, if anything
-	// sentBefore is, for a receive, how many sends had gone out when it landed.
+	data     []byte // what belongs in the segments, while they are scrambled
+	// sentBefore is, for a receive, how many sends had gone out when its message arrived.
 	sentBefore uint32
 
-	// pieces and hidden start out in these, so that small requests allocate nothing.
+	// These are the first storage of segments and data, so that small requests allocate nothing.
 	firstSegment [1]segment
 	shortData    [64]byte
 }
@@ -103,10 +104,11 @@ type segment struct {
 	memory []byte
 }
 
-// record makes the first n bytes of a list the loan's pieces. It leaves bad keys to
-// the request, which fails on them.
+// record starts to track the first n bytes of a list. It tracks nothing if a key is bad, since the request
+// will fail on that.
 func (l *trackedRequest) record(p *pd, list *scatter, n uint64) {
-	l.segments, l.data = l.segments[:0], l.data[:0]
+	l.segments = l.segments[:0]
+	l.data = l.data[:0]
 	for i := 0; i < list.count && n > 0; i++ {
 		sge := list.at(i)
 		size := min(n, uint64(sge.Len))
@@ -121,7 +123,7 @@ func (l *trackedRequest) record(p *pd, list *scatter, n uint64) {
 	}
 }
 
-// withMemory calls f, unless a region of the loan has been closed.
+// withMemory calls f with the regions of all segments pinned. It does nothing if one has been closed.
 func (l *trackedRequest) withMemory(f func()) {
 	pinned := 0
 	for pinned < len(l.segments) && l.segments[pinned].region.pin() {
@@ -144,7 +146,7 @@ func (l *trackedRequest) checksum() (sum uint32) {
 	return sum
 }
 
-// takeChecksum remembers what the pieces hold now.
+// takeChecksum remembers what the segments hold now.
 func (l *trackedRequest) takeChecksum() {
 	l.since = deviceWrites.position()
 	l.sum = l.checksum()
@@ -152,22 +154,23 @@ func (l *trackedRequest) takeChecksum() {
 
 var allOnes = sync.OnceValue(func() []byte { return slices.Repeat([]byte{0xff}, 4096) })
 
-// scramble fills the pieces with the complement of what belongs there.
+// scramble fills the segments with the complement of what belongs there.
 func (l *trackedRequest) scramble() {
 	source := l.data
 	for _, p := range l.segments {
 		deviceWrites.add(p.memory)
 		for rest := p.memory; len(rest) > 0; {
 			n := subtle.XORBytes(rest, source[:len(rest)], allOnes())
-			rest, source = rest[n:], source[n:]
+			rest = rest[n:]
+			source = source[n:]
 		}
 		deviceWrites.add(p.memory)
 	}
 	l.takeChecksum()
 }
 
-// restore is not shown to the race detector, since a later message may rightly be landing in
-// the same buffer. The detector saw this one land.
+// restore puts the data back. It hides the copy from the race detector, since a later message may rightly be
+// arriving in the same buffer. The detector has seen this message arrive.
 func (l *trackedRequest) restore() {
 	rest := l.data
 	for _, p := range l.segments {
@@ -178,7 +181,7 @@ func (l *trackedRequest) restore() {
 	}
 }
 
-// release ends a loan, if it has not ended yet.
+// release gives a request's buffers back to the program, unless that has been done already.
 func (s *strictMode) release(l *trackedRequest) {
 	if len(l.segments) == 0 {
 		return
@@ -192,7 +195,8 @@ func (s *strictMode) release(l *trackedRequest) {
 		}
 	})
 	clear(l.segments)
-	l.segments, l.data = l.segments[:0], l.data[:0]
+	l.segments = l.segments[:0]
+	l.data = l.data[:0]
 }
 
 func (s *strictMode) reportChange(l *trackedRequest) {
@@ -207,33 +211,39 @@ func (s *strictMode) reportChange(l *trackedRequest) {
 	})
 }
 
-// trackedQueue has a loan for each request of a queue that still takes a slot. That of a receive
-// queue gets it when the receive completes.
+// trackedQueue has an entry for each request of a work queue that still takes a slot. A receive gets its
+// entry only when it completes.
 type trackedQueue struct {
 	mu       sync.Mutex
 	requests fifo[trackedRequest]
-	first    uint32 // the number of the oldest loan
+	first    uint32 // the number of the oldest request
 }
 
-// add appends a loan of nothing, and returns its number. The caller holds the lock.
+// add appends a request with no buffers yet, and returns it with its number. The caller holds the lock.
 func (g *trackedQueue) add(id uint64, kind string, where *callSite) (*trackedRequest, uint32) {
 	l := g.requests.push()
-	l.id, l.kind, l.site = id, kind, where
+	l.id = id
+	l.kind = kind
+	l.site = where
 	if l.segments == nil {
-		l.segments, l.data = l.firstSegment[:0], l.shortData[:0]
+		l.segments = l.firstSegment[:0]
+		l.data = l.shortData[:0]
 	}
 	return l, g.first + uint32(g.requests.len-1)
 }
 
-// bufferTracker is the strict part of a QP.
+// bufferTracker tracks the buffers of one QP.
 type bufferTracker struct {
 	*strictMode
 	sends, receives trackedQueue
 
-	received []byte // of the receive that is being filled; guarded by the QP's rq.mu
+	// received is a copy of the message that is arriving. The QP's rq.mu guards it.
+	received []byte
 
-	sent     atomic.Uint32 // the number of the first send that has not gone out
-	answered uint32        // likewise of the first that has no answer; guarded by sends.mu
+	// sent is the number of the first send that has not gone out.
+	sent atomic.Uint32
+	// answered is the number of the first send that no message of the peer has followed. sends.mu guards it.
+	answered uint32
 }
 
 var requestKinds = [len(completionOps)]string{
@@ -243,9 +253,11 @@ var requestKinds = [len(completionOps)]string{
 	driver.OpAtomicWrite: "atomic write", driver.OpFlush: "flush",
 }
 
-// trackSends records the newest requests of the send queue.
+// trackSends starts to track the newest count requests of the send queue.
 func (q *qp) trackSends(count int) {
-	g, wqes, where := &q.tracker.sends, &q.sq.wqes, q.tracker.currentCallSite()
+	g := &q.tracker.sends
+	wqes := &q.sq.wqes
+	where := q.tracker.currentCallSite()
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for i := wqes.len - count; i < wqes.len; i++ {
@@ -259,7 +271,7 @@ func (q *qp) trackSends(count int) {
 	}
 }
 
-// scrambleResult follows the last byte of a read or atomic.
+// scrambleResult is called when the last byte of a read or atomic has arrived.
 func (q *qp) scrambleResult(w *sendWQE) {
 	g := &q.tracker.sends
 	g.mu.Lock()
@@ -274,8 +286,8 @@ func (q *qp) scrambleResult(w *sendWQE) {
 	})
 }
 
-// keepReceived keeps a copy of what goes into the receive that is held. The buffer itself will not
-// do, since the poll of an earlier receive into the same one may overwrite it at any moment.
+// keepReceived keeps a copy of what goes into the receive that is held. Reading it back from the buffer would
+// not do, since the poll of an earlier receive into the same buffer may overwrite that at any moment.
 func (s *bufferTracker) keepReceived(offset uint32, data []byte) {
 	if offset == 0 {
 		s.received = s.received[:0]
@@ -288,9 +300,10 @@ func (s *bufferTracker) keepReceived(offset uint32, data []byte) {
 	}
 }
 
-// scrambleReceived precedes the completion of the receive that is held.
+// scrambleReceived is called just before the receive that is held completes.
 func (q *qp) scrambleReceived(outcome driver.Outcome) {
-	g, w := &q.tracker.receives, &q.rq.wqe
+	g := &q.tracker.receives
+	w := &q.rq.wqe
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	l, _ := g.add(w.id, "receive", w.site)
@@ -302,7 +315,7 @@ func (q *qp) scrambleReceived(outcome driver.Outcome) {
 	}
 }
 
-// releasePolled settles the loans whose slots a completion frees.
+// releasePolled releases the requests whose slots a completion frees.
 func (s *bufferTracker) releasePolled(e *entry) {
 	g := &s.sends
 	if e.receive {
@@ -320,44 +333,46 @@ func (s *bufferTracker) releasePolled(e *entry) {
 	}
 }
 
-// releaseAnswered ends the loans of the sends and writes whose numbers are below next.
+// releaseAnswered releases the sends and writes whose numbers are below next.
 func (s *bufferTracker) releaseAnswered(next uint32) {
 	g := &s.sends
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	// Numbers wrap around, so their differences are compared.
 	for i := max(0, int32(s.answered-g.first)); i < int32(next-g.first); i++ {
-		if l := g.requests.at(int(i)); len(l.data) == 0 {
+		l := g.requests.at(int(i))
+		if len(l.data) == 0 {
 			s.release(l)
 		}
 		s.answered = g.first + uint32(i) + 1
 	}
 }
 
-// releaseEarly settles the loans of a ledger that are due. They keep their places.
+// releaseEarly releases the requests for which due is true. They stay in the queue until they are polled.
 func (s *bufferTracker) releaseEarly(g *trackedQueue, due func(*trackedRequest) bool) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	for i := range g.requests.len {
-		if l := g.requests.at(i); due(l) {
+		l := g.requests.at(i)
+		if due(l) {
 			s.release(l)
 		}
 	}
 }
 
-// releaseResults lets a request use what the reads and atomics before it have brought.
+// releaseResults lets a fenced request use what the reads and atomics before it have brought.
 func (s *bufferTracker) releaseResults() {
 	s.releaseEarly(&s.sends, func(l *trackedRequest) bool { return len(l.data) > 0 })
 }
 
-// releaseAll is for a QP that will touch its buffers no more.
+// releaseAll is for a QP that will not touch its buffers again.
 func (s *bufferTracker) releaseAll() {
 	all := func(*trackedRequest) bool { return true }
 	s.releaseEarly(&s.sends, all)
 	s.releaseEarly(&s.receives, all)
 }
 
-// reset empties the ledgers, once the QP's completions have been dropped.
+// reset empties both queues. The QP's completions must have been dropped.
 func (s *bufferTracker) reset() {
 	s.releaseAll()
 	for _, g := range []*trackedQueue{&s.sends, &s.receives} {
@@ -368,7 +383,7 @@ func (s *bufferTracker) reset() {
 	}
 }
 
-// releaseBuffers gives a region's memory back to its owner, who is about to close it.
+// releaseBuffers releases every buffer in a region that is about to be closed.
 func (r *region) releaseBuffers() {
 	uses := func(l *trackedRequest) bool {
 		return slices.ContainsFunc(l.segments, func(p segment) bool { return p.region == r })
@@ -381,9 +396,9 @@ func (r *region) releaseBuffers() {
 	}
 }
 
-// deviceWrites is what strict devices have written lately. A program may rightly send from
-// memory that a peer writes, or that a receive or read fills, and that is not its change.
-// Each write is added before and after it is made, so that one in progress is never missed.
+// deviceWrites records where strict devices have written lately. A program may rightly send from memory that
+// a peer writes, or that a receive or read fills, and such a change is not its mistake. Each write is
+// recorded before and after it is made, so that one in progress is never missed.
 var deviceWrites writeLog
 
 const writeLogLen = 1 << 14
@@ -414,7 +429,8 @@ func (w *writeLog) position() uint64 {
 	return w.count
 }
 
-// mayHaveTouched is true too if the log does not go back that far.
+// mayHaveTouched reports whether a device has written to the segments since that position. It also reports
+// true if the log does not go back that far.
 func (w *writeLog) mayHaveTouched(segments []segment, since uint64) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -424,7 +440,8 @@ func (w *writeLog) mayHaveTouched(segments []segment, since uint64) bool {
 	for _, p := range segments {
 		watched := rangeOf(p.memory)
 		for i := since; i < w.count; i++ {
-			if written := w.entries[i%writeLogLen]; written.start < watched.end && watched.start < written.end {
+			written := w.entries[i%writeLogLen]
+			if written.start < watched.end && watched.start < written.end {
 				return true
 			}
 		}
@@ -432,7 +449,7 @@ func (w *writeLog) mayHaveTouched(segments []segment, since uint64) bool {
 	return false
 }
 
-// logWrite is called before and after the device writes memory of the PD.
+// logWrite must be called before and after the device writes memory of the PD.
 func (p *pd) logWrite(memory []byte) {
 	if p.strict != nil {
 		deviceWrites.add(memory)

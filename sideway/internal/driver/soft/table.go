@@ -5,31 +5,33 @@ import (
 	"sync/atomic"
 )
 
-// A table is indexed by 24 bits: a block, and a place in it.
+// An index into a table has 24 bits: 12 for a block, and 12 for a place in that block.
 const (
 	blockBits = 12
 	blockSize = 1 << blockBits
 	blocks    = 1 << (24 - blockBits)
 )
 
-// block is the upper half of an index. Processes own QP numbers by the block.
+// block is the upper half of an index. A process owns QP numbers in whole blocks.
 type block uint16
 
 func blockOf(index uint32) block { return block(index >> blockBits) }
 
-// indexRange is a run of indices to allocate from. It hands them out in rotation, so that
-// a stale number or key does not soon name a new object.
+// indexRange is a range of indices to allocate from. They are given out in rotation, so that a stale number
+// or key does not soon name a new object.
 type indexRange struct {
 	first, size uint32
 	next        uint32 // guarded by the table's lock
 }
 
-// table finds objects by number without taking a lock.
+// table finds objects by number. Only adding and removing take its lock.
 type table[T any] struct {
 	mu     sync.Mutex
 	blocks [blocks]atomic.Pointer[[blockSize]atomic.Pointer[T]]
 	used   [blocks]uint16
-	idle   block // the last to become empty, which is kept lest one object that comes and goes free it each time
+	// idle is the block that became empty last. It is not freed, or a single object that comes and goes would
+	// allocate a block each time.
+	idle block
 }
 
 func (t *table[T]) get(index uint32) *T {
@@ -43,8 +45,8 @@ func (t *table[T]) get(index uint32) *T {
 	return b[index%blockSize].Load()
 }
 
-// add stores v at a free index of s, which it first passes to named. It reports
-// whether there was one.
+// add stores v at a free index of s, and reports whether there was one. It passes the index to named before
+// others can find v.
 func (t *table[T]) add(s *indexRange, v *T, named func(index uint32)) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -71,7 +73,8 @@ func (t *table[T]) remove(index uint32) {
 	defer t.mu.Unlock()
 	b := blockOf(index)
 	t.blocks[b].Load()[index%blockSize].Store(nil)
-	if t.used[b]--; t.used[b] > 0 || b == t.idle {
+	t.used[b]--
+	if t.used[b] > 0 || b == t.idle {
 		return
 	}
 	if t.used[t.idle] == 0 {

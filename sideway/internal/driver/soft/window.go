@@ -72,10 +72,13 @@ func (w *window) unbind() {
 	w.region.windows--
 	w.region.mu.Unlock()
 	w.qp.windows.Add(-1)
-	w.extent, w.region, w.qp = extent{}, nil, nil
+	w.extent = extent{}
+	w.region = nil
+	w.qp = nil
 }
 
-// lockWindow returns, locked, the window of q's PD that has a key's index, or nil.
+// lockWindow finds the window of the QP's PD that has the index of a key, and locks it. It returns nil if
+// there is none.
 func (q *qp) lockWindow(key uint32) *window {
 	w := windowTable.get(key >> keyShift)
 	if w == nil || w.pd != q.pd {
@@ -92,7 +95,8 @@ func (q *qp) bind(b *driver.Bind) bool {
 		return false
 	}
 	defer w.mu.Unlock()
-	r, access := q.pd.region(uint32(b.MR)), qpstate.Access(b.Access)
+	r := q.pd.region(uint32(b.MR))
+	access := qpstate.Access(b.Access)
 	if w.closed || w.region != nil || r == nil || b.Len == 0 || access&^(regionRights|qpstate.ZeroBased) != 0 {
 		return false
 	}
@@ -108,7 +112,9 @@ func (q *qp) bind(b *driver.Bind) bool {
 	}
 	r.windows++
 	q.windows.Add(1)
-	w.extent, w.region, w.qp = extent{memory, b.Addr, access}, r, q
+	w.extent = extent{memory, b.Addr, access}
+	w.region = r
+	w.qp = q
 	if access.Has(qpstate.ZeroBased) {
 		w.base = 0
 	}
@@ -117,8 +123,8 @@ func (q *qp) bind(b *driver.Bind) bool {
 	return true
 }
 
-// invalidate frees the window with a key, and reports whether there is one. A peer may
-// free only those bound to the QP that it talks to.
+// invalidate unbinds the window that has a key, and reports whether that was allowed. A peer may invalidate
+// only a window that is bound to the QP that it talks to.
 func (q *qp) invalidate(key uint32, byPeer bool) bool {
 	w := q.lockWindow(key)
 	if w == nil {
@@ -132,14 +138,15 @@ func (q *qp) invalidate(key uint32, byPeer bool) bool {
 	return true
 }
 
-// target is the memory that a peer's request names, held against Close and invalidation.
+// target is the memory that a peer's request names. Until release, its region cannot be closed and its window
+// cannot be invalidated.
 type target struct {
 	memory []byte
 	region *region
 	window *window
 }
 
-// find checks a peer's key for a whole message, and reports whether it passes. An empty
+// find checks the peer's key against the whole message, and reports whether it allows the access. An empty
 // message needs no key.
 func (t *target) find(q *qp, p *packet, need qpstate.Access) bool {
 	if p.total == 0 {
@@ -158,7 +165,9 @@ func (t *target) find(q *qp, p *packet, need qpstate.Access) bool {
 		w.mu.Unlock()
 		return false
 	}
-	t.memory, t.region, t.window = memory, w.region, w
+	t.memory = memory
+	t.region = w.region
+	t.window = w
 	return true
 }
 

@@ -1,11 +1,11 @@
 package soft
 
-// A port's wire can lose packets, delay them, and limit their rate. The requester applies
-// the wires of both ends to what it sends, and no packet is ever queued or copied for that:
+// This file impairs a port's wire: it loses packets, delays them, and limits their rate. The
+// requester applies the wires of both ends to what it sends. No packet is queued or copied for that:
 //
-//  1. It reserves time for the next slice of a message on the wire that the data leaves by,
-//     and on the one that it arrives by.
-//  2. A timer wakes it when the slice would have arrived, and only then is it executed.
+//  1. The requester reserves time for the next slice of a message, on the wire that the data leaves
+//     by and on the one that it arrives by.
+//  2. A timer wakes it when the slice would have arrived, and only then is the slice executed.
 //  3. The request completes one delay later, when its acknowledgement would be back.
 //
 // A reservation starts when the slice was ready, which may be in the past. So requests that
@@ -24,16 +24,17 @@ import (
 )
 
 const (
-	// sliceTime is how long one QP keeps a wire to itself. Idle timers are no finer.
+	// sliceTime is how long one QP keeps a wire to itself. Go's timers are no finer in an idle process.
 	sliceTime = time.Millisecond
 	// burstTime is how far a QP may run ahead of the wire, so that a small message on an
 	// idle wire needs no timer.
 	burstTime = 50 * time.Microsecond
-	// maxCatchUp bounds the burst of a QP that was kept from sending.
+	// maxCatchUp is how far in the past a reservation may start. It limits the burst of a QP that was kept
+	// from sending.
 	maxCatchUp = 20 * time.Millisecond
 )
 
-// wire is the state of a port's cable. Its lock is taken last.
+// wire is the state of a port's cable. No other lock is taken under its own.
 type wire struct {
 	mu     sync.Mutex
 	loss   float64
@@ -59,7 +60,7 @@ func (d *Device) SetLoss(port uint8, rate float64, seed uint64) error {
 	return d.changeWire(port, func(w *wire) { w.loss, w.random = rate, rand.New(rand.NewPCG(seed, 0)) })
 }
 
-// SetDelay makes each packet take so long to get in or out of a port.
+// SetDelay sets how long each packet takes to get in or out of a port.
 func (d *Device) SetDelay(port uint8, delay time.Duration) error {
 	if delay < 0 {
 		return errors.Errorf("the delay is %v: use a positive one, or 0 for none", delay)
@@ -93,7 +94,8 @@ func (w *wire) settings() (delay time.Duration, mbps int) {
 	return w.delay, w.mbps
 }
 
-// reserve returns when the wire has carried so many bytes, which are ready at the given time.
+// reserve books the wire for bytes that are ready at the given time, and returns when it will have carried
+// them.
 func (w *wire) reserve(way direction, ready time.Time, bytes uint32) time.Time {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -106,7 +108,7 @@ func (w *wire) reserve(way direction, ready time.Time, bytes uint32) time.Time {
 	return w.free[way]
 }
 
-// passes returns how many of so many packets get through before one is lost.
+// passes draws the fate of that many packets, and returns how many get through before the first is lost.
 func (w *wire) passes(packets uint32) uint32 {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -128,8 +130,8 @@ func later(a, b time.Time) time.Time {
 	return b
 }
 
-// path is the wires between two QPs. The far one is nil if the peer is on the same port, or
-// is not one QP of this process.
+// path is the wires between two QPs. far is nil if the peer is on the same port or in another process, and
+// for a multicast.
 type path struct{ near, far *wire }
 
 func (q *qp) pathTo(peer *qp, r *route) path {
@@ -145,7 +147,7 @@ func (q *qp) pathTo(peer *qp, r *route) path {
 	return way
 }
 
-// settings returns the delay of the whole path, and its slice size or else limit.
+// settings returns the delay of the whole path, and the size of a slice on it, which is at most limit.
 func (p path) settings(limit uint32) (total time.Duration, slice uint32) {
 	for _, w := range [...]*wire{p.near, p.far} {
 		if w == nil {
@@ -162,9 +164,11 @@ func (p path) settings(limit uint32) (total time.Duration, slice uint32) {
 }
 
 func (p path) reserve(op driver.SendOp, ready time.Time, bytes uint32) time.Time {
-	near, far := outbound, inbound
+	near := outbound
+	far := inbound
 	if op == driver.OpRead {
-		near, far = inbound, outbound
+		near = inbound
+		far = outbound
 	}
 	carried := p.near.reserve(near, ready, bytes)
 	if p.far != nil {
@@ -181,12 +185,12 @@ func (p path) passes(packets uint32) uint32 {
 	return packets
 }
 
-// pacer is where a send queue stands on its path.
+// pacer is the state of a send queue on an impaired path.
 type pacer struct {
-	reserved bool
+	reserved bool          // the queue holds a reservation
 	credit   uint32        // bytes that are left of the reservation
-	arrival  time.Time     // of those bytes
-	delay    time.Duration // of the path, when they were reserved
+	arrival  time.Time     // when those bytes arrive
+	delay    time.Duration // the path's delay when they were reserved
 	ready    time.Time     // the earliest start of the next reservation
 	loseNext bool          // the next packet has been drawn to be lost
 	resent   bool          // the next packet has been lost before
@@ -195,12 +199,14 @@ type pacer struct {
 	wakeAt time.Time // zero while the timer is not running
 }
 
-// timing is the times of a request on an impaired path. Its progress says which are set.
+// timing is when a request was posted, and when its acknowledgement is back, on an impaired path.
 type timing struct{ postedAt, ackAt time.Time }
 
-// transmitImpaired is transmit over wires that may lose, delay or limit.
+// transmitImpaired is transmit for wires that may lose packets, delay them or limit their rate.
 func (q *qp) transmitImpaired(w *sendWQE, p *packet, peer *qp, limit uint32) bool {
-	sq, pace, way := &q.sq, &q.sq.pace, q.pathTo(peer, p.route)
+	sq := &q.sq
+	pace := &q.sq.pace
+	way := q.pathTo(peer, p.route)
 	now := time.Now()
 	q.notePosts(w, now)
 	if !pace.reserved {
@@ -215,7 +221,8 @@ func (q *qp) transmitImpaired(w *sendWQE, p *packet, peer *qp, limit uint32) boo
 	if w.Flags&driver.Inline == 0 && q.transport != qpstate.UD {
 		size = min(size, w.from(p.offset).Len)
 	}
-	packetSize, count := uint32(p.mtu.Bytes()), packets(size, p.mtu)
+	packetSize := uint32(p.mtu.Bytes())
+	count := packets(size, p.mtu)
 	passed := uint32(0)
 	if !pace.loseNext {
 		passed = way.passes(count)
@@ -244,27 +251,32 @@ func (q *qp) transmitImpaired(w *sendWQE, p *packet, peer *qp, limit uint32) boo
 		return false
 	}
 	if sq.attempt != attempt {
-		return true // it has to start again
+		return true // the reply has made the queue start again
 	}
 	if pace.resent {
-		pace.resent, sq.timeouts = false, 0
+		pace.resent = false
+		sq.timeouts = 0
 	}
 	pace.credit -= size
 	pace.reserved = pace.credit > 0
 	if w.done && q.transport == qpstate.RC && pace.delay > 0 {
-		w.awaitsAck, w.ackAt = true, pace.arrival.Add(pace.delay)
+		w.awaitsAck = true
+		w.ackAt = pace.arrival.Add(pace.delay)
 	}
 	return true
 }
 
-// notePosts gives the time to w, and to the requests that were posted since the last call.
+// notePosts records now as the time of posting for w, and for the requests that were posted since the last
+// call.
 func (q *qp) notePosts(w *sendWQE, now time.Time) {
 	wqes := &q.sq.wqes
 	for i := wqes.len - 1; i >= 0 && !wqes.at(i).hasPostTime; i-- {
-		wqes.at(i).hasPostTime, wqes.at(i).postedAt = true, now
+		wqes.at(i).hasPostTime = true
+		wqes.at(i).postedAt = now
 	}
 	if !w.hasPostTime {
-		w.hasPostTime, w.postedAt = true, now
+		w.hasPostTime = true
+		w.postedAt = now
 	}
 }
 
@@ -273,18 +285,22 @@ func (q *qp) reserve(w *sendWQE, way path, limit uint32, now time.Time) {
 	pace := &q.sq.pace
 	delay, slice := way.settings(limit)
 	ready := later(later(pace.ready, w.postedAt), now.Add(-delay-maxCatchUp))
-	pace.reserved, pace.delay = true, delay
+	pace.reserved = true
+	pace.delay = delay
 	pace.credit = min(slice, uint32(w.total)-q.sq.offset)
 	pace.ready = way.reserve(w.Op, ready, pace.credit)
 	pace.arrival = later(ready, pace.ready.Add(-burstTime)).Add(delay)
 }
 
-// resend arranges for a lost RC packet to be sent again. A responder asks for it when the
-// next one arrives, but only once. Otherwise the requester waits out its timeout.
+// resend arranges for a lost RC packet to be sent again. A responder asks for that when the next packet
+// arrives, but only once. If there is no next packet (lastOut), or the packet is lost again, the requester
+// waits out its timeout.
 func (q *qp) resend(lastOut bool, now time.Time) {
-	sq, pace := &q.sq, &q.sq.pace
+	sq := &q.sq
+	pace := &q.sq.pace
 	if lastOut || pace.resent {
-		pace.reserved, pace.ready = false, now.Add(q.ackTimeout())
+		pace.reserved = false
+		pace.ready = now.Add(q.ackTimeout())
 		q.awaitTimeout()
 	} else {
 		sq.counts[retries]++
@@ -294,7 +310,7 @@ func (q *qp) resend(lastOut bool, now time.Time) {
 	pace.resent = true
 }
 
-// ackIsBack reports whether a request may complete. If not, the queue is woken when it may.
+// ackIsBack reports whether the delayed acknowledgement of w has arrived. If not, it sets a timer for then.
 func (q *qp) ackIsBack(w *sendWQE) bool {
 	if time.Until(w.ackAt) <= 0 {
 		return true
@@ -303,7 +319,7 @@ func (q *qp) ackIsBack(w *sendWQE) bool {
 	return false
 }
 
-// wakeAt has the send queue pumped no later than at the given time.
+// wakeAt makes sure that processSends runs at the given time or before.
 func (q *qp) wakeAt(when time.Time) {
 	pace := &q.sq.pace
 	if !pace.wakeAt.IsZero() && !pace.wakeAt.After(when) {
@@ -321,7 +337,7 @@ func (q *qp) wakeAt(when time.Time) {
 	})
 }
 
-// stop forgets what was under way.
+// stop stops the timer and forgets the reservation.
 func (p *pacer) stop() {
 	if p.timer != nil {
 		p.timer.Stop()
