@@ -52,17 +52,15 @@ func TestMessageCountsWrapAround(t *testing.T) {
 	cfg := calm
 	cfg.NoDelay = true
 	p := newFaultyPair(t, cfg, sidewaytest.Shape{})
-	const burst = 10 // fewer than the send queue holds on any transport
-	data := noise(scaled(70000, 1000))
-	got := make([]byte, len(data))
-	for i := 0; i < len(data); i += burst {
-		for j := range burst {
-			must(p.client.Write(data[i+j:][:1]))
+	data, got := noise(100), make([]byte, 100)
+	for p.client.Stats().MessagesSent < uint64(scaled(1<<16+1000, 1000)) {
+		for i := range data {
+			data[i]++
+			must(p.client.Write(data[i : i+1]))
 		}
-		must(io.ReadFull(p.server, got[i:][:burst]))
+		must(io.ReadFull(p.server, got))
+		require.Equal(t, data, got)
 	}
-	requireSame(t, data, got)
-	require.GreaterOrEqual(t, p.near.Calls(sidewaytest.PostSend), len(data)*19/20)
 }
 
 func TestConcurrentWritesDoNotMix(t *testing.T) {

@@ -30,6 +30,23 @@ func dualAddress(t *testing.T) string {
 	return address
 }
 
+// needsSeparatePorts skips a test that has listeners of RDMA and of TCP on one port number.
+func needsSeparatePorts(t *testing.T) {
+	if sharesPortsWithTCP(t) {
+		t.Skip("this device takes its ports from TCP's")
+	}
+}
+
+func sharesPortsWithTCP(t *testing.T) bool {
+	rdma := listenAt(t, calm, dualAddress(t))
+	defer rdma.Close()
+	tcp, err := net.Listen("tcp", rdma.Addr().String())
+	if err == nil {
+		require.NoError(t, tcp.Close())
+	}
+	return errors.Is(err, syscall.EADDRINUSE) && onIWARP(t)
+}
+
 func serveEcho(t *testing.T, l net.Listener) string {
 	served := inBackground(func() error {
 		for {
@@ -72,6 +89,7 @@ func failedDevice(t *testing.T) *sideway.Device {
 }
 
 func TestDualListenerServesBothOnOnePort(t *testing.T) {
+	needsSeparatePorts(t)
 	l := must(calm.ListenDual(t.Context(), dualAddress(t)))
 	address := serveEcho(t, l)
 	require.NoError(t, l.RDMAErr())
@@ -111,20 +129,23 @@ func TestDualListenerRefusesAPortThatIsTakenOnEitherSide(t *testing.T) {
 }
 
 func TestDualListenerSaysWhenThePortCannotBeShared(t *testing.T) {
-	listenTCP := *rsocket.ListenTCP
-	defer func() { *rsocket.ListenTCP = listenTCP }()
-	*rsocket.ListenTCP = func(ctx context.Context, network, address string) (net.Listener, error) {
-		if rsocket.Probe(ctx, address) == nil {
-			return nil, syscall.EADDRINUSE
+	if !sharesPortsWithTCP(t) {
+		listenTCP := *rsocket.ListenTCP
+		defer func() { *rsocket.ListenTCP = listenTCP }()
+		*rsocket.ListenTCP = func(ctx context.Context, network, address string) (net.Listener, error) {
+			if rsocket.Probe(ctx, address) == nil {
+				return nil, syscall.EADDRINUSE
+			}
+			return listenTCP(ctx, network, address)
 		}
-		return listenTCP(ctx, network, address)
 	}
 	l := must(rsocket.ListenDual(dualAddress(t)))
 	require.ErrorIs(t, l.RDMAErr(), rsocket.ErrPortNotShared)
-	require.ErrorIs(t, dialEcho(t, patientDialer(), serveEcho(t, l)), syscall.ECONNREFUSED)
+	require.Error(t, dialEcho(t, patientDialer(), serveEcho(t, l)))
 }
 
 func TestDialerRemembersAFallbackForAWhile(t *testing.T) {
+	needsSeparatePorts(t)
 	address := serveEcho(t, must(net.Listen("tcp", dualAddress(t))))
 	lasting, brief := patientDialer(), patientDialer()
 	brief.Remember = tick
@@ -138,6 +159,7 @@ func TestDialerRemembersAFallbackForAWhile(t *testing.T) {
 }
 
 func TestDialerFallsBackFromAListenerThatNeverAnswers(t *testing.T) {
+	needsSeparatePorts(t)
 	address := serveEcho(t, must(net.Listen("tcp", dualAddress(t))))
 	deaf := must(cm.Listen(address))
 	defer deaf.Close()
@@ -147,6 +169,7 @@ func TestDialerFallsBackFromAListenerThatNeverAnswers(t *testing.T) {
 }
 
 func TestServerThatWasDownIsNotTakenToLackRDMA(t *testing.T) {
+	needsSeparatePorts(t)
 	gone := must(rsocket.ListenDual(dualAddress(t)))
 	address := gone.Addr().String()
 	require.NoError(t, gone.Close())

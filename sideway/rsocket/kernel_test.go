@@ -75,6 +75,21 @@ func TestStoppedCPeerIsNotDeadButAKilledOneIs(t *testing.T) {
 	require.ErrorIs(t, errOf(io.ReadAll(conn)), syscall.ECONNRESET)
 }
 
+func TestCloseDoesNotVouchForBytesThatACPeerNeverGot(t *testing.T) {
+	link := testbed.NewLink(t)
+	l := listenAt(t, calm, netip.AddrPortFrom(link.B.Addr, 0).String())
+	testbed.StartCommand(t, job{Role: "C client", Address: l.Addr().String(), Buffer: rsocket.DefaultBuffer, Count: 384}.command())
+	conn := accept(t, l)
+	require.NoError(t, exchange(conn, []byte{1}, 1, write, io.ReadFull), "the side that accepts speaks first")
+	link.SetLoss(100)
+	defer link.SetLoss(0)
+	must(conn.Write(noise(100)))
+	require.NoError(t, conn.SetLinger(200*time.Millisecond))
+	err := conn.Close()
+	require.ErrorIs(t, err, syscall.ETIMEDOUT)
+	require.ErrorContains(t, err, "may not have reached the peer")
+}
+
 func pairOver(t *testing.T, link *testbed.Link, cfg rsocket.Config) (client, server *rsocket.Conn) {
 	l := listenAt(t, cfg, netip.AddrPortFrom(link.B.Addr, 0).String())
 	cfg.Source = link.A.Addr.String()

@@ -85,6 +85,13 @@ func (c *counting) receive(size int) {
 }
 
 func (c *counting) play(w workload, first, second func(size int), peer *testbed.Peer) {
+	c.exchange(w, first, second)
+	require.ErrorIs(c.t, errOf(c.conn.Read(make([]byte, 1))), io.EOF)
+	require.NoError(c.t, c.conn.Close())
+	require.Contains(c.t, peer.Wait(), "custom", "rstream prints its result only if the data was right")
+}
+
+func (c *counting) exchange(w workload, first, second func(size int)) {
 	const greeting = 16
 	first(greeting)
 	second(greeting)
@@ -95,9 +102,6 @@ func (c *counting) play(w workload, first, second func(size int), peer *testbed.
 			}
 		}
 	}
-	require.ErrorIs(c.t, errOf(c.conn.Read(make([]byte, 1))), io.EOF)
-	require.NoError(c.t, c.conn.Close())
-	require.Contains(c.t, peer.Wait(), "custom", "rstream prints its result only if the data was right")
 }
 
 func TestRstreamVerifiesOurData(t *testing.T) {
@@ -123,4 +127,26 @@ func TestRstreamVerifiesOurData(t *testing.T) {
 			c.play(test.workload, c.receive, c.send, client)
 		})
 	}
+}
+
+// On iWARP a send completes while its bytes are still in the local TCP, which drops them if the
+// peer sends anything after we have disconnected.
+func TestCloseRightAfterTheLastWriteLosesNothingForACPeer(t *testing.T) {
+	link := testbed.NewLink(t)
+	w := workload{size: 100001, count: 1, rounds: 1, buffer: rsocket.DefaultBuffer}
+	l := listenAt(t, calm, netip.AddrPortFrom(link.B.Addr, 0).String())
+	client := w.startRstreamClient(t, l.Addr().(rsocket.Addr).AddrPort, "-T v -T b")
+	c := counting{t: t, conn: accept(t, l)}
+	defer link.SetLoss(0)
+	c.exchange(w, c.receive, func(size int) {
+		if size == w.size {
+			link.SetLoss(100)
+		}
+		c.send(size)
+	})
+	closed := inBackground(c.conn.Close)
+	link.SetLoss(0)
+	require.NoError(t, closed())
+	require.Positive(t, link.Dropped())
+	require.Contains(t, client.Wait(), "custom", "rstream prints its result only if the data was right")
 }

@@ -24,6 +24,13 @@ type acceptorRig struct {
 	near, far *sidewaytest.Device
 }
 
+// needsConfirmation skips a test of the handshake's third message.
+func needsConfirmation(t *testing.T) {
+	if newDevice(t, sidewaytest.Shape{}).Transport() == sideway.TransportIWARP {
+		t.Skip("iWARP's handshake has no confirmation that a dialer could hold back")
+	}
+}
+
 func newAcceptorRig(t *testing.T, backlog int) acceptorRig {
 	r := acceptorRig{t: t, near: newDevice(t, sidewaytest.Shape{}), far: newDevice(t, sidewaytest.Shape{})}
 	l := listen(t, engine.Config{Device: r.far.Device, Backlog: backlog, QueuesRequests: true})
@@ -61,6 +68,7 @@ func (r acceptorRig) dialSilently() *sideway.QP {
 }
 
 func TestDialerThatNeverConfirmsHoldsUpNobody(t *testing.T) {
+	needsConfirmation(t)
 	synctest.Test(t, func(t *testing.T) {
 		r := newAcceptorRig(t, 0)
 		start := time.Now()
@@ -79,6 +87,7 @@ func TestDialerThatNeverConfirmsHoldsUpNobody(t *testing.T) {
 }
 
 func TestSilentDialersThatFillTheBacklogGiveWayAfterTheirGrace(t *testing.T) {
+	needsConfirmation(t)
 	synctest.Test(t, func(t *testing.T) {
 		r := newAcceptorRig(t, 2)
 		r.ServeInBackground()
@@ -121,6 +130,7 @@ func TestOwnFailureReachesBothTheDialerAndAccept(t *testing.T) {
 }
 
 func TestAcknowledgedDataSurvivesAHandshakeThatIsCutShort(t *testing.T) {
+	needsConfirmation(t)
 	synctest.Test(t, func(t *testing.T) {
 		r := newAcceptorRig(t, 0)
 		ctx, cut := context.WithCancel(t.Context())

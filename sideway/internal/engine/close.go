@@ -103,6 +103,12 @@ func (c *Conn) portIsDown() bool {
 // idError returns why the id has ended. It reports a rejection as a disconnect, because that is
 // what a peer sends when it closes before it has received the last message of the handshake.
 func (c *Conn) idError() error {
+	if c.onIWARP() && c.qp != nil {
+		// There, closing the device destroys the QP, which brings a disconnect event as the peer's would.
+		if _, err := c.qp.QueryState(); errors.Is(err, net.ErrClosed) {
+			return err
+		}
+	}
 	err := c.id.Err()
 	_, isRejection := errors.AsType[*cm.RejectError](err)
 	if isRejection || errors.Is(err, cm.ErrDisconnected) {

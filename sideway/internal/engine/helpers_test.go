@@ -168,7 +168,11 @@ func newDevice(t *testing.T, shape sidewaytest.Shape) *sidewaytest.Device {
 
 // newOwnPair gives cfg to the client. The server has no keepalive, so it sends nothing by itself.
 func newOwnPair(t *testing.T, cfg engine.Config) ownPair {
-	p := ownPair{near: newDevice(t, sidewaytest.Shape{}), far: newDevice(t, sidewaytest.Shape{})}
+	return newShapedPair(t, cfg, sidewaytest.Shape{})
+}
+
+func newShapedPair(t *testing.T, cfg engine.Config, shape sidewaytest.Shape) ownPair {
+	p := ownPair{near: newDevice(t, shape), far: newDevice(t, shape)}
 	cfg.Device = p.near.Device
 	p.client, p.server = pair(t, cfg, engine.Config{Device: p.far.Device, KeepAlive: engine.KeepAlive{Disable: true}})
 	return p

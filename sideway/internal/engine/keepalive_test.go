@@ -33,6 +33,7 @@ func TestSilentPeerIsDeadAfterIdleAndTheIntervals(t *testing.T) {
 }
 
 func TestSilentPeerIsDeadAfterEightAckTimeoutsWithASendInFlight(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{})
 		start := time.Now()
@@ -43,7 +44,23 @@ func TestSilentPeerIsDeadAfterEightAckTimeoutsWithASendInFlight(t *testing.T) {
 	})
 }
 
+func TestSilentPeerIsDeadOnIWARPThoughTCPNeverGivesUp(t *testing.T) {
+	for _, sending := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			p := newShapedPair(t, engine.Config{}, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+			time.Sleep(time.Minute)
+			p.client.locked(func() { require.NoError(t, p.client.Err(), "the peer has answered the probes") })
+			p.far.SetSilent(true)
+			if sending {
+				p.client.locked(p.client.send)
+			}
+			require.ErrorContains(t, p.client.awaitEnd(), "has not answered for 4s")
+		})
+	}
+}
+
 func TestSlowSendIsNoDeath(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{})
 		release := p.near.Hold()

@@ -14,6 +14,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // allSent is the condition that nothing is in flight.
@@ -23,6 +24,7 @@ func (c allSent) Ready() bool { return c.sending == 0 || c.end != nil }
 
 func TestWriteThatLossSlowsDownIsNotDeadButALostOneIs(t *testing.T) {
 	testbed.RequireVM(t)
+	sidewaytest.Needs(t, sidewaytest.Retries) // on iWARP a write completes with no acknowledgement
 	link := testbed.NewLink(t)
 	l := must(engine.Listen(t.Context(), engine.Config{KeepAlive: engine.KeepAlive{Disable: true}}, netip.AddrPortFrom(link.B.Addr, 0).String()))
 	defer l.Close()

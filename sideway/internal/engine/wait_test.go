@@ -119,6 +119,7 @@ func TestPollingGoesOnWhileCompletionsCome(t *testing.T) {
 
 // A count that drifted would make every poller of the process yield always, or never.
 func TestClosedConnectionsLeaveNobodyCountedAsWoken(t *testing.T) {
+	needsConfirmation(t)
 	before := engine.Woken()
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{Polling: engine.PollNever})
