@@ -87,10 +87,14 @@ func newEnd(link, side int) End {
 
 // rules send what is addressed to the far end over the link, until it has arrived.
 func rules(verb string) string {
-	return strings.ReplaceAll(`
+	script := `
 		rule VERB pref 10 to $addr iif $interface lookup local
 		rule VERB pref 10 to $addr from $addr lookup local
-		rule VERB pref 20 to $farAddr lookup $table`, "VERB", verb)
+		rule VERB pref 20 to $farAddr lookup $table`
+	if IWARP() { // While the link is down, TCP would otherwise find the far address through loopback.
+		script += "\nrule VERB pref 30 to $farAddr unreachable"
+	}
+	return strings.ReplaceAll(script, "VERB", verb)
 }
 
 // script fills in template once for each end.
