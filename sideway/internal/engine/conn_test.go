@@ -66,6 +66,7 @@ func TestInlineLimitIsLearnedOnceForEachDevice(t *testing.T) {
 }
 
 func TestConnectionMakesNoCallThatItDoesNotNeed(t *testing.T) {
+	t.Setenv(sidewaytest.ProfileEnv, "") // other NICs' quirks take more calls
 	p := newOwnPair(t, engine.Config{})
 	require.NoError(t, p.client.Close())
 	require.Error(t, p.server.awaitEnd())

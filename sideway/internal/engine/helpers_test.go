@@ -144,11 +144,15 @@ func pair(t *testing.T, clientCfg, serverCfg engine.Config) (client, server *cou
 func pairAt(t *testing.T, clientCfg engine.Config, l *engine.Listener) (client, server *counter) {
 	ctx := enginetest.Context(t)
 	var accepting errgroup.Group
-	accepting.Go(func() (err error) {
-		server, err = acceptCounter(ctx, must(l.Next(ctx)))
+	accepting.Go(func() error {
+		request, err := l.Next(ctx)
+		if err == nil {
+			server, err = acceptCounter(ctx, request)
+		}
 		return err
 	})
-	client = must(dialCounter(ctx, clientCfg, l))
+	client, err := dialCounter(ctx, clientCfg, l)
+	require.NoError(t, err)
 	require.NoError(t, accepting.Wait())
 	t.Cleanup(func() { require.NoError(t, errors.Join(client.Close(), server.Close())) })
 	return client, server

@@ -15,8 +15,9 @@ import (
 func TestIdlePeerIsProbedOnceInEachIdleTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{})
+		before := p.near.Calls(sidewaytest.PostSend)
 		time.Sleep(21 * time.Second)
-		require.Equal(t, 10, p.near.Calls(sidewaytest.PostSend))
+		require.Equal(t, 10, p.near.Calls(sidewaytest.PostSend)-before)
 	})
 }
 

@@ -157,6 +157,7 @@ func (c *trickle) Ready() bool {
 func pollsPerWait(t *testing.T, polling engine.Polling, waits int) (polls int) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{Polling: polling})
+		before := p.near.Calls(sidewaytest.Poll)
 		canceled := make(chan struct{})
 		close(canceled)
 		p.client.locked(func() {
@@ -165,12 +166,12 @@ func pollsPerWait(t *testing.T, polling engine.Polling, waits int) (polls int) {
 				require.False(t, p.client.Wait(p.client, canceled))
 			}
 		})
-		polls = p.near.Calls(sidewaytest.Poll) / waits
+		polls = (p.near.Calls(sidewaytest.Poll) - before) / waits
 	})
 	return polls
 }
 
-func TestPollingIsBoundedAndRareWhereItIsInVain(t *testing.T) {
+func TestPollingIsBoundedAndRareWhereItFindsNothing(t *testing.T) {
 	require.InDelta(t, engine.MaxPolls, pollsPerWait(t, engine.PollBriefly, 1), 10)
 	require.Less(t, pollsPerWait(t, engine.PollBriefly, 1000), engine.MaxPolls/50)
 	require.Less(t, pollsPerWait(t, engine.PollNever, 1), 10)
