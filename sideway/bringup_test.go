@@ -34,6 +34,7 @@ var (
 )
 
 func TestBringUpTowardsAPeerThatDoesNotExist(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := sidewaytest.Open(t)
 	first := must(dev.QueryGIDs(1))[0]
 	path := must(ah.NewAddressHandleAttribute().Port(1).DestLID(1).ServiceLevel(1).HopLimit(64).
@@ -115,6 +116,7 @@ func TestDriverRefusalCarriesErrnoAndValues(t *testing.T) {
 
 //sidewayvet:ignore stalehandle The test wants the refusal.
 func TestHandleOfAnEarlierStateGoesNoFurtherButStillServes(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := sidewaytest.Open(t)
 	reset := typedRC(dev)
 	initial := must(reset.ToInit(rcToInit))
@@ -135,6 +137,7 @@ func TestHandleOfAnEarlierStateGoesNoFurtherButStillServes(t *testing.T) {
 
 //sidewayvet:ignore stalehandle The test wants the refusal.
 func TestNothingFromBeforeAResetReachesTheNextPeer(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	s := setup{dev: sidewaytest.Open(t)}
 	a, _ := s.pair(t)
 	rts := must(sideway.As[sideway.RCRTS](a.qp))
@@ -166,6 +169,7 @@ func TestAsChecksTransportAndState(t *testing.T) {
 }
 
 func TestStateThatFellOnItsOwnIsNoticed(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	a, b := setup{}.pair(t)
 	rts := must(sideway.As[sideway.RCRTS](a.qp))
 	a.mustPost(func(s *sideway.Batch) {
@@ -195,6 +199,7 @@ func TestPeersAgreeOnTheSmallerMTUAndReadDepth(t *testing.T) {
 }
 
 func TestDefaultsAreSafe(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	s := setup{}
 	a, b, c := s.reset(t), s.reset(t), s.reset(t)
 	require.NoError(t, sideway.ConnectPair(a.qp, b.qp, sideway.ConnectOptions{}))
@@ -213,6 +218,7 @@ func TestDefaultsAreSafe(t *testing.T) {
 }
 
 func TestTuningReachesTheDevice(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	a, b := setup{opts: sideway.ConnectOptions{
 		TrafficClass: 106, FlowLabel: 0xabcde, ServiceLevel: 3, PSN: new(qpstate.PSN(0)),
 		Timeout: new(qpstate.Timeout(20)), RetryCount: new(qpstate.RetryCount(3)),

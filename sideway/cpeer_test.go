@@ -13,9 +13,11 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/rig/cpeer"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestImmediateDataIsHostOrderInGoAndNetworkOrderForACPeer(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ImmediateData)
 	for name, extended := range map[string]bool{"classic": false, "extended": true} {
 		t.Run(name, func(t *testing.T) {
 			ours := (&setup{extended: extended}).prepared(t)

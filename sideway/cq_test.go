@@ -17,6 +17,7 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -124,10 +125,10 @@ func TestChannelServesManyCQs(t *testing.T) {
 
 func TestSolicitedOnlySleepsThroughOrdinaryMessages(t *testing.T) {
 	s := setup{}
-	a := s.prepared(t)
+	a := s.reset(t)
 	s.cq = func(b sideway.CQBuilder) sideway.CQBuilder { return b.SolicitedOnly(true) }
 	b := s.reset(t)
-	require.NoError(t, sideway.ConnectPair(a.qp, b.qp, sideway.ConnectOptions{}))
+	sidewaytest.Connect(t, a.qp, b.qp, sideway.ConnectOptions{})
 	b.recv(1, sideway.Buffer{})
 	b.recv(2, sideway.Buffer{})
 	woke, ctx := make(chan int, 1), patient(t)
@@ -143,7 +144,17 @@ func TestSolicitedOnlySleepsThroughOrdinaryMessages(t *testing.T) {
 	require.Equal(t, 2, <-woke)
 }
 
+// needsCQResize skips a test on a device that cannot resize a CQ. There each is made with room to spare.
+func needsCQResize(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	if bridge.QuirksOf(dev).NoCQResize {
+		require.ErrorIs(t, must(dev.CQBuilder().Build()).Resize(2000), errors.ErrUnsupported)
+		t.Skip("this device cannot resize a CQ")
+	}
+}
+
 func TestResizeKeepsWaitingCompletions(t *testing.T) {
+	needsCQResize(t)
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 		for i := range uint64(20) {
 			a.writeEmpty(i)
@@ -164,6 +175,7 @@ func TestResizeKeepsWaitingCompletions(t *testing.T) {
 }
 
 func TestQPThatCouldOverrunItsCQIsRefused(t *testing.T) {
+	needsCQResize(t)
 	dev := sidewaytest.Open(t)
 	pd, cq := must(dev.AllocPD()), must(dev.CQBuilder().Entries(127).Build())
 	b := pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(63).MaxRecvWR(31)
@@ -182,6 +194,7 @@ func TestCQHoldsWhatTheDeviceGrantedItsQPs(t *testing.T) {
 }
 
 func TestSRQCountsOnceAgainstACQ(t *testing.T) {
+	needsCQResize(t)
 	dev := sidewaytest.Open(t)
 	pd, cq := must(dev.AllocPD()), must(dev.CQBuilder().Entries(127).Build())
 	b := pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(1)
@@ -195,11 +208,11 @@ func TestSRQCountsOnceAgainstACQ(t *testing.T) {
 func TestOverrunFailsWaiters(t *testing.T) {
 	s := setup{
 		cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Entries(3) },
-		qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.AllowCQOverrun(true) },
+		qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendWR(512).AllowCQOverrun(true) },
 	}
 	a, _ := s.pair(t)
 	a.mustPost(func(s *sideway.Batch) {
-		for range 20 {
+		for range a.sendCQ.Entries() + 17 {
 			s.Write(1, sideway.Buffer{}, sideway.RemoteBuffer{})
 		}
 	})
@@ -220,7 +233,7 @@ func TestOneQPsFailureDoesNotFailASharedCQ(t *testing.T) {
 	a, b := s.pair(t)
 	a.sendCQ = broken.sendCQ
 	broken.mustPost(func(s *sideway.Batch) { s.Write(1, broken.mr.Range(0, 1), sideway.NewRemoteBuffer(8, 8, 0x123400)) })
-	broken.ended(broken.sendCQ, 1, sideway.StatusRemoteAccessError)
+	broken.wasRefused(1)
 	exchange(t, a, b)
 }
 

@@ -30,6 +30,19 @@ func TestDeviceDescribesItself(t *testing.T) {
 	require.Equal(t, sideway.PortActive, port.State)
 
 	gids := must(dev.QueryGIDs(1))
+	require.Equal(t, gids, must(dev.QueryAllGIDs()))
+	for _, wrong := range []uint8{0, 2} {
+		for _, err := range []error{errOf(dev.QueryPort(wrong)), errOf(dev.QueryGIDs(wrong)), errOf(dev.QueryPKeys(wrong)), errOf(dev.QueryCounters(wrong))} {
+			requireRefused(t, err, "numbered 1 to 1")
+		}
+	}
+	if onIWARP(dev) {
+		require.Equal(t, sideway.Ethernet, port.LinkLayer)
+		require.Len(t, gids, 1)
+		require.Empty(t, must(dev.QueryPKeys(1)))
+		return
+	}
+
 	best := must(gids.Select())
 	require.True(t, gids[0].GID.IsLinkLocal())
 	if testbed.InfiniBand() {
@@ -40,18 +53,14 @@ func TestDeviceDescribesItself(t *testing.T) {
 		require.True(t, best.GID.IsIPv4())
 		require.True(t, best.Subnet.Contains(best.GID.Addr()))
 	}
-	require.Equal(t, gids, must(dev.QueryAllGIDs()))
 	require.Equal(t, sideway.PKey(0xffff), must(dev.QueryPKeys(1))[0])
-
-	for _, wrong := range []uint8{0, 2} {
-		for _, err := range []error{errOf(dev.QueryPort(wrong)), errOf(dev.QueryGIDs(wrong)), errOf(dev.QueryPKeys(wrong)), errOf(dev.QueryCounters(wrong))} {
-			requireRefused(t, err, "numbered 1 to 1")
-		}
-	}
 }
 
 func TestCountersRiseWithTraffic(t *testing.T) {
 	a, b := setup{}.pair(t)
+	if onIWARP(a.pd.Device()) && len(must(a.pd.Device().QueryCounters(1))) == 0 {
+		t.Skip("this device has no counters")
+	}
 	total := func() (sum uint64) {
 		for _, count := range must(a.pd.Device().QueryCounters(1)) {
 			sum += count

@@ -125,21 +125,25 @@ func TestQPThatLeavesASharedCQTakesNothingOfItsNeighbours(t *testing.T) {
 	}
 	for name, end := range ends {
 		t.Run(name, func(t *testing.T) {
+			if name == "RESET" {
+				sidewaytest.Needs(t, sidewaytest.QPReuse)
+			}
 			s := &setup{}
 			client, pool := s.reset(t), s.reset(t)
 			srq := must(pool.pd.SRQBuilder().MaxWR(7).Build())
 			builder := pool.pd.QPBuilder().SendCQ(pool.sendCQ).RecvCQ(pool.recvCQ).MaxSendWR(1).SRQ(srq)
 			stays, recvs := must(builder.Build()), srq.RecvBatch()
-			require.NoError(t, sideway.ConnectPair(client.qp, stays, sideway.ConnectOptions{}))
+			sidewaytest.Connect(t, client.qp, stays, sideway.ConnectOptions{})
 			for range 4 { // together they use more receives than the SRQ holds
 				other, goes := s.reset(t), must(builder.Build())
-				require.NoError(t, sideway.ConnectPair(other.qp, goes, sideway.ConnectOptions{}))
+				sidewaytest.Connect(t, other.qp, goes, sideway.ConnectOptions{})
 				for id := range uint64(6) {
 					recvs.Recv(id, pool.mr.Range(8*int(id), 8))
 					require.NoError(t, recvs.Post())
 					sender := []*side{client, other}[id%2]
 					sender.mustPost(func(s *sideway.Batch) { s.Send(id, sideway.Buffer{}) })
 					sender.sent(id, sideway.OpSend)
+					sender.awaitArrival()
 				}
 				require.NoError(t, end(goes))
 				for _, id := range []uint64{0, 2, 4} {

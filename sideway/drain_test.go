@@ -36,6 +36,7 @@ func (e *side) fillRecvQueue() int {
 }
 
 func TestDrainFlushesFullQueues(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, _ *side) {
 		recvs, sends := a.fillRecvQueue(), a.qp.Capacity().MaxSendWR
 		a.mustPost(func(s *sideway.Batch) {
@@ -54,6 +55,9 @@ func TestDrainFlushesFullQueues(t *testing.T) {
 
 func TestDrainWorksOnEveryTransportAndState(t *testing.T) {
 	for _, transport := range []qpstate.Transport{qpstate.RC, qpstate.UC, qpstate.UD} {
+		if transport != qpstate.RC && !sidewaytest.Has(t, sidewaytest.UD) {
+			continue
+		}
 		s := setup{dev: sidewaytest.Open(t), transport: transport}
 		reset := s.reset(t)
 		require.NoError(t, reset.qp.Drain(patient(t)))
@@ -135,11 +139,16 @@ func TestBufferIsSafeToReuseAfterADeadlineAndDrain(t *testing.T) {
 
 	nextOwner := slices.Clone(b.fill(0, 100).Bytes())
 	a.mustPost(func(s *sideway.Batch) { s.Send(1, a.fill(0, 100)) })
-	a.ended(a.sendCQ, 1, sideway.StatusRetryExceeded)
+	if onIWARP(a.pd.Device()) {
+		a.wasRefused(1)
+	} else {
+		a.ended(a.sendCQ, 1, sideway.StatusRetryExceeded)
+	}
 	require.Equal(t, nextOwner, b.bytes(0, 100))
 }
 
 func TestDrainedQPIsReusedThroughReset(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	s := setup{}
 	a, b := s.pair(t)
 	for range 3 {
@@ -208,6 +217,7 @@ func TestDrainThatGivesUpShowsNoMarker(t *testing.T) {
 }
 
 func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, _ *side) {
 		cq, ctx := a.sendCQ, patient(t)
 		neighbour := must(a.pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(4).MaxRecvWR(4).Build())

@@ -42,6 +42,7 @@ func oneOf(t *testing.T, port sidewaytest.Port) *sidewaytest.Device {
 }
 
 func TestAddressWithoutAGIDIsRefusedWhereOneIsNeeded(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	byLID := must(ah.NewAddressHandleAttribute().DestLID(5).Build())
 	requireAddressRefused(t, oneOf(t, sidewaytest.Port{InfiniBand: true, GRHRequired: true}).Device, byLID, "requires a GRH", "needs a destination GID")
 	requireAddressRefused(t, openRoCE(t), byLID, "RoCE", "needs a destination GID")
@@ -55,6 +56,7 @@ func TestInfiniBandDestinationLIDZeroIsRefused(t *testing.T) {
 }
 
 func TestMixedAddressFamiliesAreRefusedWithTheSlotThatWouldDo(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := openRoCE(t)
 	gids := must(dev.QueryGIDs(1))
 	ipv4 := must(gids.Select())
@@ -63,6 +65,7 @@ func TestMixedAddressFamiliesAreRefusedWithTheSlotThatWouldDo(t *testing.T) {
 }
 
 func TestZeroGIDOrEmptySlotIsRefusedWithTheFilledSlots(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := sidewaytest.Open(t)
 	gids := must(dev.QueryGIDs(1))
 	empty := must(ah.NewAddressHandleAttribute().SourceGIDIndex(9).DestGID(gids[0].GID).DestLID(1).Build())
@@ -90,6 +93,7 @@ func TestRoCEVersionsMustMatch(t *testing.T) {
 }
 
 func TestAddressInheritsTheQPsPortAndRefusesAnother(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := sidewaytest.Open(t)
 	addr := must(ah.NewAddressHandleAttribute().DestGID(selfAddress(dev).DestGID).DestLID(selfAddress(dev).DestLID).Build())
 	initial := must(typedRC(dev).ToInit(rcToInit))
@@ -148,15 +152,6 @@ func TestValuesBeyondTheDeviceAreRefusedWithItsLimit(t *testing.T) {
 		t.Helper()
 		requireRefused(t, err, fmt.Sprintf("%s is %d, but %s allows at most %d", setter, limit+1, dev.Name(), limit))
 	}
-	if active := must(dev.QueryPort(1)).ActiveMTU; active < mtu.MTU4096 {
-		requireRefused(t, errOf(initial.ToRTR(step.PathMTU(mtu.MTU4096))), "PathMTU is 4096", fmt.Sprint("active MTU of port 1 is ", active.Bytes()))
-	}
-	beyond("MaxDestReadAtomic", limits.MaxDestReadAtomic, errOf(initial.ToRTR(step.MaxDestReadAtomic(uint8(limits.MaxDestReadAtomic+1)))))
-	requireRefused(t, errOf(initial.ToRTR(step.RQPSN(1<<24).DestQPNum(1<<24).MinRNRTimer(32))), "RQPSN", "DestQPNum", "MinRNRTimer")
-	rtr := must(initial.ToRTR(step))
-	beyond("MaxReadAtomic", limits.MaxReadAtomic, errOf(rtr.ToRTS(rcToRTS.MaxReadAtomic(uint8(limits.MaxReadAtomic+1)))))
-	requireRefused(t, errOf(rtr.ToRTS(rcToRTS.Timeout(32).RetryCount(8).RNRRetry(8))), "Timeout", "RetryCount", "RNRRetry")
-
 	beyond("MaxSendWR", limits.MaxWR, errOf(qps.MaxSendWR(limits.MaxWR+1).Build()))
 	beyond("MaxRecvWR", limits.MaxWR, errOf(qps.MaxRecvWR(limits.MaxWR+1).Build()))
 	beyond("MaxSendSGE", limits.MaxSGE, errOf(qps.MaxSendSGE(limits.MaxSGE+1).Build()))
@@ -166,6 +161,18 @@ func TestValuesBeyondTheDeviceAreRefusedWithItsLimit(t *testing.T) {
 	beyond("MaxWR", limits.MaxSRQWR, errOf(pd.SRQBuilder().MaxWR(limits.MaxSRQWR+1).Build()))
 	beyond("MaxSGE", limits.MaxSRQSGE, errOf(pd.SRQBuilder().MaxSGE(limits.MaxSRQSGE+1).Build()))
 	require.NoError(t, errOf(dev.CQBuilder().CompletionVector(limits.CompletionVectors-1).Build()))
+
+	if !sidewaytest.Has(t, sidewaytest.ManualConnect) {
+		return
+	}
+	if active := must(dev.QueryPort(1)).ActiveMTU; active < mtu.MTU4096 {
+		requireRefused(t, errOf(initial.ToRTR(step.PathMTU(mtu.MTU4096))), "PathMTU is 4096", fmt.Sprint("active MTU of port 1 is ", active.Bytes()))
+	}
+	beyond("MaxDestReadAtomic", limits.MaxDestReadAtomic, errOf(initial.ToRTR(step.MaxDestReadAtomic(uint8(limits.MaxDestReadAtomic+1)))))
+	requireRefused(t, errOf(initial.ToRTR(step.RQPSN(1<<24).DestQPNum(1<<24).MinRNRTimer(32))), "RQPSN", "DestQPNum", "MinRNRTimer")
+	rtr := must(initial.ToRTR(step))
+	beyond("MaxReadAtomic", limits.MaxReadAtomic, errOf(rtr.ToRTS(rcToRTS.MaxReadAtomic(uint8(limits.MaxReadAtomic+1)))))
+	requireRefused(t, errOf(rtr.ToRTS(rcToRTS.Timeout(32).RetryCount(8).RNRRetry(8))), "Timeout", "RetryCount", "RNRRetry")
 }
 
 func TestInlineLimitIsFoundOut(t *testing.T) {
@@ -177,8 +184,11 @@ func TestInlineLimitIsFoundOut(t *testing.T) {
 	if testbed.ConnectX() {
 		limit = 828
 	}
+	if onIWARP(qp.PD().Device()) {
+		limit = 80
+	}
 	requireWords(t, err, fmt.Sprint("MaxInlineData is 4000, but the device takes at most ", limit))
-	require.GreaterOrEqual(t, must(b.MaxInlineData(100).Build()).Capacity().MaxInlineData, 100)
+	require.GreaterOrEqual(t, must(b.MaxInlineData(70).Build()).Capacity().MaxInlineData, 70)
 }
 
 func TestDefaultsFitASmallDevice(t *testing.T) {
@@ -197,6 +207,7 @@ func TestAlternatePathIsTakenOnInfiniBand(t *testing.T) {
 
 //sidewayvet:ignore badattribute The test wants the refusal.
 func TestPrepareRefusesValuesBeyondTheDevice(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	a := (&setup{}).reset(t)
 	limits := a.pd.Device().Attributes().Limits
 	most := min(limits.MaxReadAtomic, limits.MaxDestReadAtomic)

@@ -55,7 +55,7 @@ func TestSRQSlotIsFreedByThePollAndNotBefore(t *testing.T) {
 	client, pool := s.reset(t), s.reset(t)
 	srq := must(pool.pd.SRQBuilder().MaxWR(4).Build())
 	server := must(pool.pd.QPBuilder().SendCQ(pool.sendCQ).RecvCQ(pool.recvCQ).MaxSendWR(1).SRQ(srq).Build())
-	require.NoError(t, sideway.ConnectPair(client.qp, server, sideway.ConnectOptions{}))
+	sidewaytest.Connect(t, client.qp, server, sideway.ConnectOptions{})
 	recvs := srq.RecvBatch()
 	for range must(srq.Query()).MaxWR {
 		recvs.Recv(1, sideway.Buffer{})
@@ -71,6 +71,7 @@ func TestSRQSlotIsFreedByThePollAndNotBefore(t *testing.T) {
 
 // On a full queue, mlx5's ibv_wr_* calls write into the request that was posted last.
 func TestRefusedRequestLeavesTheOneBeforeItAlone(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	for _, extended := range []bool{false, true} {
 		a, b := setup{extended: extended, qp: func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendWR(4) }}.pair(t)
 		depth := a.qp.Capacity().MaxSendWR
@@ -129,7 +130,6 @@ func TestRestOfABatchIsPostedOnceAndNeverDroppedUnnoticed(t *testing.T) {
 				require.Zero(t, batch.Len())
 				for range posted {
 					a.sent(uint64(done), sideway.OpWrite)
-					require.Equal(t, []byte{byte(done + 1), 0xee}, b.bytes(2*done, 2))
 					require.NoError(t, regions[done].Close(), "the rest does not need it")
 					done++
 				}
@@ -138,6 +138,10 @@ func TestRestOfABatchIsPostedOnceAndNeverDroppedUnnoticed(t *testing.T) {
 				}
 			}
 			require.Equal(t, total, done)
+			a.awaitArrival()
+			for i := range total {
+				require.Equal(t, []byte{byte(i + 1), 0xee}, b.bytes(2*i, 2))
+			}
 			require.NoError(t, errors.Join(batch.Post(), batch.PostRest()))
 			exchange(t, a, b) // nothing else was posted before this
 		})

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"cmp"
 	"context"
+	"errors"
 	"math/rand/v2"
 	"runtime"
 	"testing"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -85,13 +87,21 @@ func (s *setup) reset(t testing.TB) *side {
 	if s.dev == nil {
 		s.dev = sidewaytest.Open(t)
 	}
+	if onIWARP(s.dev) && s.transport != 0 && s.transport != qpstate.RC {
+		t.Skipf("iWARP has no %v queue pairs", s.transport)
+	}
 	cqs := s.dev.CQBuilder().Extended(s.extended)
 	if s.cq != nil {
 		cqs = s.cq(cqs)
 	}
-	e := &side{t: t, pd: must(s.dev.AllocPD()), sendCQ: must(cqs.Build()), recvCQ: must(cqs.Build())}
+	sendCQ, err := cqs.Build()
+	if s.extended && onIWARP(s.dev) && errors.Is(err, errors.ErrUnsupported) {
+		t.Skip("this provider has no extended queues")
+	}
+	require.NoError(t, err)
+	e := &side{t: t, pd: must(s.dev.AllocPD()), sendCQ: sendCQ, recvCQ: must(cqs.Build())}
 	e.mr = must(e.pd.AllocMR(memorySize, cmp.Or(s.access, remoteRights|sideway.WindowBind)))
-	b := e.pd.QPBuilder().SendCQ(e.sendCQ).RecvCQ(e.recvCQ).MaxSendSGE(4).MaxRecvSGE(4).MaxInlineData(128).Extended(s.extended)
+	b := e.pd.QPBuilder().SendCQ(e.sendCQ).RecvCQ(e.recvCQ).MaxSendSGE(4).MaxRecvSGE(4).MaxInlineData(inlineSize(s.dev)).Extended(s.extended)
 	if s.transport != 0 {
 		b = b.Transport(s.transport)
 	}
@@ -102,9 +112,22 @@ func (s *setup) reset(t testing.TB) *side {
 	return e
 }
 
+func onIWARP(dev *sideway.Device) bool { return dev.Transport() == sideway.TransportIWARP }
+
+// inlineSize is the inline data that sides ask for.
+func inlineSize(dev *sideway.Device) int {
+	if onIWARP(dev) {
+		return must(bridge.InlineUpTo(dev, 128))
+	}
+	return 128
+}
+
 // prepared makes a side in INIT, or in RTS for UD.
 func (s *setup) prepared(t testing.TB) *side {
 	e := s.reset(t)
+	if onIWARP(s.dev) {
+		t.Skipf("this device has no %s", sidewaytest.ManualConnect)
+	}
 	e.addr = must(e.qp.Prepare(s.options()))
 	return e
 }
@@ -119,7 +142,12 @@ func (s *setup) options() sideway.ConnectOptions {
 
 // pair makes two sides in RTS.
 func (s setup) pair(t testing.TB) (a, b *side) {
-	a, b = s.prepared(t), s.prepared(t)
+	a, b = s.reset(t), s.reset(t)
+	if onIWARP(s.dev) {
+		sidewaytest.Connect(t, a.qp, b.qp, s.options())
+		return a, b
+	}
+	a.addr, b.addr = must(a.qp.Prepare(s.options())), must(b.qp.Prepare(s.options()))
 	if s.transport != qpstate.UD {
 		require.NoError(t, a.qp.Connect(b.addr))
 		require.NoError(t, b.qp.Connect(a.addr))
@@ -181,6 +209,28 @@ func (e *side) ended(cq *sideway.CQ, id uint64, status sideway.Status) sideway.C
 	require.Equal(e.t, id, c.ID)
 	require.Equal(e.t, e.qp.Num(), c.QPNum())
 	return *c
+}
+
+// awaitArrival returns once the peer has what this side has sent, all of which has completed.
+// Only on iWARP does a completion come before that.
+func (e *side) awaitArrival() {
+	e.t.Helper()
+	if onIWARP(e.pd.Device()) {
+		e.mustPost(func(s *sideway.Batch) { s.Read(902, sideway.Buffer{}, sideway.RemoteBuffer{}) })
+		e.sent(902, sideway.OpRead)
+	}
+}
+
+// wasRefused requires that the peer refused the request that is next to complete. On iWARP only
+// the end of the connection shows that: a write may succeed, and a read is flushed.
+func (e *side) wasRefused(id uint64) {
+	e.t.Helper()
+	if onIWARP(e.pd.Device()) {
+		require.Equal(e.t, id, sidewaytest.Next(e.t, e.sendCQ).ID)
+		requireState(e.t, e.qp, qpstate.Err)
+		return
+	}
+	e.ended(e.sendCQ, id, sideway.StatusRemoteAccessError)
 }
 
 // fill writes random bytes to a range of the side's memory.

@@ -15,6 +15,7 @@ import (
 
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // inOwnProcess runs the test again in a new process, and reports whether this is that process.
@@ -67,6 +68,7 @@ func TestPostAfterSetuidNamesIt(t *testing.T) {
 }
 
 func TestConnectSurvivesItsAddressBeingAddedAgain(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	testbed.RequireVM(t)
 	const address = "192.0.2.77/32"
 	dev := openNamed(t, testbed.Device)

@@ -30,6 +30,7 @@ func joinGroup(t *testing.T, group gid.GID) {
 }
 
 func TestPeerThatDoesNotAnswerARPIsNamed(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	link := testbed.NewLink(t)
 	dev, absent := openNamed(t, link.A.Device), link.B.Addr.Next().Next()
 	testbed.Run(t, "ip", "route", "replace", absent.String(), "dev", link.A.Interface)

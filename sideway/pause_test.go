@@ -9,10 +9,16 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-// skipWithoutSQD skips a test on mlx5, having seen that the device refuses that state.
+// skipWithoutSQD skips a test on mlx5 and iWARP, having seen that the device refuses that state.
 func skipWithoutSQD(t *testing.T) {
+	if onIWARP(sidewaytest.Open(t)) {
+		a, _ := setup{}.pair(t)
+		requireRefused(t, a.qp.Modify(to(qpstate.SQD)), "sends cannot be paused")
+		t.Skip("iWARP has no move from RTS to SQD")
+	}
 	if testbed.ConnectX() {
 		a, _ := setup{}.pair(t)
 		requireWords(t, a.qp.Modify(to(qpstate.SQD)), "no SQD state")

@@ -14,6 +14,7 @@ import (
 )
 
 func TestWrongRequestIsRefusedWithNothingPosted(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Atomics, sidewaytest.Windows, sidewaytest.ImmediateData)
 	a, b := setup{}.pair(t)
 	readOnly, closed := must(a.pd.AllocMR(64, 0)), must(a.pd.AllocMR(64, sideway.LocalWrite))
 	require.NoError(t, closed.Close())
@@ -154,6 +155,7 @@ func TestFullQueueTooManyBuffersAndLongInlineAreThreeErrors(t *testing.T) {
 	requireRefused(t, err, "raise MaxInlineData")
 
 	// The peer has no receives, so these stay in the queue.
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	var post *sideway.PostError
 	err = a.post(func(s *sideway.Batch) {
 		for range 2*granted.MaxSendWR + 1 {
@@ -205,6 +207,7 @@ func TestRequestThatWouldWedgeTheQueueIsRefused(t *testing.T) {
 }
 
 func TestPostingTooEarlyIsRefused(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	a := (&setup{}).reset(t)
 	recvs, sends := a.qp.RecvBatch(), a.qp.Batch()
 	recvs.Recv(1, a.mr.All())
@@ -239,6 +242,7 @@ func TestRequestsBeyondTheTransportOrDeviceAreRefused(t *testing.T) {
 }
 
 func TestFailedCompletionShowsItsCauseAndNoGarbage(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	fast := sideway.ConnectOptions{Timeout: new(qpstate.Timeout(12)), RetryCount: new(qpstate.RetryCount(1))}
 	for _, c := range []struct {
 		status sideway.Status
@@ -281,6 +285,11 @@ func TestFailedCompletionShowsItsCauseAndNoGarbage(t *testing.T) {
 func TestShortReceiveIsNamedOnBothSides(t *testing.T) {
 	a, b := setup{}.pair(t)
 	b.recv(1, b.mr.Range(0, 7))
+	if onIWARP(a.pd.Device()) { // where the send succeeds
+		a.mustPost(func(s *sideway.Batch) { s.Send(2, a.mr.Range(0, 8)) })
+		requireWords(t, sidewaytest.Next(t, b.recvCQ).Err(), "longer than the receive buffer")
+		return
+	}
 	a.mustPost(func(s *sideway.Batch) { s.Send(2, a.mr.Range(0, 8)).Imm(1) })
 	sent, received := sidewaytest.Next(t, a.sendCQ), sidewaytest.Next(t, b.recvCQ)
 	requireWords(t, sent.Err(), "receive buffer is too short")

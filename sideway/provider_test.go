@@ -33,13 +33,15 @@ func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
 func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
 	link := testbed.NewLink(t)
 	s := setup{dev: openNamed(t, link.A.Device)}
-	s.prepared(t)
+	s.pair(t)
 	link.Down()
 	require.EqualValues(t, 1, awaitEvent(t, s.dev, sideway.EventPortError).Port)
-	requireRefused(t, errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})), "port 1 of "+link.A.Device+" is DOWN")
+	if !onIWARP(s.dev) {
+		requireRefused(t, errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})), "port 1 of "+link.A.Device+" is DOWN")
+	}
 	link.Up()
 	awaitEvent(t, s.dev, sideway.EventPortActive)
-	s.prepared(t)
+	s.pair(t)
 }
 
 func TestRawPointersAreTheLibrarysObjects(t *testing.T) {

@@ -7,9 +7,11 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestResetWithSendsUnderWayLeavesAWorkingQP(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	// With no timeout, no timer touches the queue after the sends.
 	untimed := sideway.ConnectOptions{Timeout: new(qpstate.Timeout(0))}
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {

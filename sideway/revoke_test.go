@@ -29,7 +29,7 @@ func TestRevokedKeyDoesNotReachTheNextExportOfABuffer(t *testing.T) {
 		current := export()
 
 		a.mustPost(func(s *sideway.Batch) { s.Write(1, a.fill(0, 64), revoked) })
-		a.ended(a.sendCQ, 1, sideway.StatusRemoteAccessError)
+		a.wasRefused(1)
 		require.NoError(t, current.Close())
 		require.Equal(t, make([]byte, 64), pooled)
 		require.NoError(t, b.pd.Close(), "a key that is held back does not hold its PD")
@@ -44,6 +44,7 @@ func TestPollDoesNotWriteToAClosedMR(t *testing.T) {
 		b.recv(2, inbox.Range(8, 8))
 		a.mustPost(func(s *sideway.Batch) { s.Send(1, a.fill(0, 8)) })
 		a.sent(1, sideway.OpSend)
+		a.awaitArrival()
 		require.NoError(t, inbox.Close())
 
 		reused := bytes.Repeat([]byte{0xee}, len(memory))

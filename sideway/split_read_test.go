@@ -16,6 +16,7 @@ import (
 // Soft-RoCE gives a read up when the late acknowledgement of an earlier write arrives in the
 // middle of its answer. A link that delays some packets makes that happen within a few reads.
 func TestReadThatSucceedsUnderReorderingHasAllItsBytes(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	testbed.RequireVM(t)
 	link := testbed.NewLink(t)
 	opts := sideway.ConnectOptions{Access: remoteRights, Timeout: new(qpstate.Timeout(10)), RetryCount: new(qpstate.RetryCount(7))}

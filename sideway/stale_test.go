@@ -12,6 +12,7 @@ import (
 
 //sidewayvet:ignore stalehandle The test wants the refusal.
 func TestHandleFromBeforeAResetCannotEndTheNextConnection(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	a, b := setup{}.pair(t)
 	old := must(sideway.As[sideway.RCRTS](a.qp))
 	require.NoError(t, errOf(old.ToReset()))

@@ -40,6 +40,7 @@ func TestSendArrivesWhole(t *testing.T) {
 }
 
 func TestImmediateDataComesWithSendsAndWrites(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ImmediateData)
 	connectedTransports(t, func(t *testing.T, a, b *side) {
 		b.recv(1, b.mr.Range(0, 8))
 		b.recv(2, sideway.Buffer{})
@@ -98,6 +99,11 @@ func TestScatterListsKeepTheirOrder(t *testing.T) {
 		a.mustPost(func(s *sideway.Batch) {
 			s.Send(2, parts[0]).Add(parts[1]).Add(parts[2]).Add(parts[3])
 			s.Write(3, parts[0], remote).Add(parts[1]).Add(parts[2]).Add(parts[3])
+			if a.pd.Device().Attributes().Limits.MaxReadSGE == 1 {
+				s.Read(4, a.mr.Range(40000, 2000), remote).Unsignaled()
+				s.Read(4, a.mr.Range(30000, len(want)-2000), remote.Range(2000, len(want)-2000))
+				return
+			}
 			s.Read(4, a.mr.Range(40000, 2000), remote).Add(a.mr.Range(30000, len(want)-2000))
 		})
 		a.sent(2, sideway.OpSend)
@@ -113,23 +119,25 @@ func TestScatterListsKeepTheirOrder(t *testing.T) {
 
 func TestInlineDataIsFreeWhenPostReturns(t *testing.T) {
 	connectedTransports(t, func(t *testing.T, a, b *side) {
-		for _, split := range []int{128, 30} {
+		size := inlineSize(a.pd.Device())
+		for _, split := range []int{size, 30} {
 			b.recv(1, b.mr.All())
-			want := slices.Clone(a.fill(0, 128).Bytes())
+			want := slices.Clone(a.fill(0, size).Bytes())
 			a.mustPost(func(s *sideway.Batch) {
-				s.Write(2, a.mr.Range(0, split), b.mr.Remote().Range(1000, 128)).Inline().Add(a.mr.Range(split, 128-split)).Unsignaled()
-				s.Send(3, a.mr.Range(0, split)).Add(a.mr.Range(split, 128-split)).Inline()
+				s.Write(2, a.mr.Range(0, split), b.mr.Remote().Range(1000, size)).Inline().Add(a.mr.Range(split, size-split)).Unsignaled()
+				s.Send(3, a.mr.Range(0, split)).Add(a.mr.Range(split, size-split)).Inline()
 			})
-			clear(a.bytes(0, 128))
+			clear(a.bytes(0, size))
 			a.sent(3, sideway.OpSend)
 			c := b.received(1)
 			require.Equal(t, want, b.bytes(0, c.Len()))
-			require.Equal(t, want, b.bytes(1000, 128))
+			require.Equal(t, want, b.bytes(1000, size))
 		}
 	})
 }
 
 func TestAtomicsReturnTheFormerValue(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Atomics)
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 		binary.NativeEndian.PutUint64(b.bytes(8, 8), 40)
 		target := b.mr.Remote().Range(8, 8)
@@ -162,6 +170,7 @@ func TestFencedSendCarriesWhatTheReadBrought(t *testing.T) {
 }
 
 func TestWindowGrantsItsRangeUntilInvalidated(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	revocations := map[string]func(a, b *side, key sideway.RKey){
 		"by its owner": func(_, b *side, key sideway.RKey) {
 			b.mustPost(func(s *sideway.Batch) { s.Invalidate(5, key) })
@@ -199,6 +208,7 @@ func TestWindowGrantsItsRangeUntilInvalidated(t *testing.T) {
 }
 
 func TestWindowRebindsWithinOneBatch(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 		window, want := b.partialWindow(), b.fill(500, 64)
 		b.mustPost(func(s *sideway.Batch) {
@@ -214,6 +224,7 @@ func TestWindowRebindsWithinOneBatch(t *testing.T) {
 }
 
 func TestClosingAPDUnbindsItsWindowsFirst(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	_, b := setup{}.pair(t)
 	b.mustPost(func(s *sideway.Batch) { s.Bind(1, must(b.pd.AllocMW()), b.mr.All(), sideway.RemoteRead) })
 	b.sent(1, sideway.OpBind)
@@ -260,6 +271,7 @@ func TestManyBatchesPostToOneQP(t *testing.T) {
 		seen[c.ID] = true
 	}
 	require.Len(t, seen, writers*each)
+	a.awaitArrival()
 	require.Equal(t, a.bytes(0, writers*each), b.bytes(0, writers*each))
 }
 
@@ -278,7 +290,7 @@ func TestSharedReceiveQueueServesManyQPs(t *testing.T) {
 	for i := range 3 {
 		client := (&setup{dev: dev}).reset(t)
 		server := must(pool.pd.QPBuilder().SendCQ(pool.sendCQ).RecvCQ(pool.recvCQ).MaxSendWR(1).SRQ(srq).Build())
-		require.NoError(t, sideway.ConnectPair(client.qp, server, sideway.ConnectOptions{}))
+		sidewaytest.Connect(t, client.qp, server, sideway.ConnectOptions{})
 		out := client.fill(0, 50)
 		client.mustPost(func(s *sideway.Batch) { s.Send(9, out) })
 		c := sidewaytest.Next(t, pool.recvCQ)
@@ -299,6 +311,7 @@ func TestSharedReceiveQueueServesManyQPs(t *testing.T) {
 func TestDataPathDoesNotAllocate(t *testing.T) {
 	a, b := setup{}.pair(t)
 	sends, recvs, done, ctx := a.qp.Batch(), b.qp.RecvBatch(), make([]sideway.Completion, 1), patient(t)
+	hasImm := sidewaytest.Has(t, sidewaytest.ImmediateData)
 	var failure error
 	note := func(err error) {
 		if err != nil {
@@ -310,7 +323,10 @@ func TestDataPathDoesNotAllocate(t *testing.T) {
 		note(recvs.Post())
 		sends.Write(2, a.mr.Range(0, 3000), b.mr.Remote().Range(1000, 3000)).Unsignaled()
 		sends.Read(3, a.mr.Range(4000, 100), b.mr.Remote().Range(8000, 100)).Unsignaled()
-		sends.Send(4, a.mr.Range(0, 100)).Imm(1).Inline()
+		send := sends.Send(4, a.mr.Range(0, 64)).Inline()
+		if hasImm {
+			send.Imm(1)
+		}
 		note(sends.Post())
 		note(errOf(b.recvCQ.Wait(ctx, done)))
 		note(done[0].Err())
@@ -357,6 +373,7 @@ func TestBindThatIsNotPostedLeavesTheWindowAsItWas(t *testing.T) {
 }
 
 func TestZeroBasedWindowIsAddressedByOffset(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window := b.partialWindow()
 	b.mustPost(func(s *sideway.Batch) { s.Bind(1, window, b.mr.Range(4096, 64), sideway.RemoteWrite|sideway.ZeroBased) })
@@ -373,6 +390,9 @@ func TestReadOfAnyShapeHasOneCompletion(t *testing.T) {
 	bothKinds(t, qpstate.RC, func(t *testing.T, a, b *side) {
 		source := b.fill(0, 8192).Bytes()
 		for _, pieces := range [][]int{{256}, {257}, {512}, {5000}, {300, 1}, {1, 300}, {200, 56, 256}} {
+			if len(pieces) > a.pd.Device().Attributes().Limits.MaxReadSGE {
+				continue
+			}
 			clear(a.mr.Bytes())
 			total := pieces[0]
 			a.mustPost(func(s *sideway.Batch) {
@@ -394,7 +414,7 @@ func TestReadOfAnyShapeHasOneCompletion(t *testing.T) {
 				s.Read(id, a.mr.Range(0, 5000), wrong)
 			}
 		})
-		a.ended(a.sendCQ, 0, sideway.StatusRemoteAccessError)
+		a.wasRefused(0)
 		require.NoError(t, a.qp.Drain(patient(t)))
 		rest := pollAll(t, a.sendCQ)
 		require.Len(t, rest, depth-1)
@@ -405,6 +425,7 @@ func TestReadOfAnyShapeHasOneCompletion(t *testing.T) {
 }
 
 func TestFlushOfReadsFitsACQThatTheCallerHasSized(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	const reads = 15
 	s := setup{
 		cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Entries(reads) },

@@ -9,6 +9,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // partialWindow makes a window that can be bound to part of a region on every device.
@@ -38,6 +39,7 @@ func reconnect(t *testing.T, a, b *side) {
 }
 
 func TestInvalidateNeedsAWindowThatIsBound(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window := must(b.pd.AllocMW())
 	refused := func(e *side, key sideway.RKey) {
@@ -69,6 +71,7 @@ func TestInvalidateNeedsAWindowThatIsBound(t *testing.T) {
 }
 
 func TestClosingAnMRRevokesItsWindows(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window := must(b.pd.AllocMW())
 	const access = sideway.LocalWrite | sideway.WindowBind
@@ -82,6 +85,7 @@ func TestClosingAnMRRevokesItsWindows(t *testing.T) {
 }
 
 func TestResetAndCloseOfAQPRevokeItsWindows(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window := must(b.pd.AllocMW())
 	stale := b.bind(window, b.mr.All())
@@ -96,6 +100,7 @@ func TestResetAndCloseOfAQPRevokeItsWindows(t *testing.T) {
 }
 
 func TestWindowToPartOfARegionIsRefusedWhereItsBoundsAreNotChecked(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window, part := must(b.pd.AllocMW()), b.mr.Range(4096, 64)
 	err := b.post(func(s *sideway.Batch) { s.Bind(1, window, part, sideway.RemoteWrite) })
@@ -110,6 +115,7 @@ func TestWindowToPartOfARegionIsRefusedWhereItsBoundsAreNotChecked(t *testing.T)
 }
 
 func TestWindowThatMovesOnOutlivesItsFormerRegion(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	a, b := setup{}.pair(t)
 	window, former := must(b.pd.AllocMW()), must(b.pd.AllocMR(64, sideway.LocalWrite|sideway.WindowBind))
 	key := b.bind(window, former.All()).Key()

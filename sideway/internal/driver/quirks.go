@@ -63,6 +63,8 @@ type Quirks struct {
 	FlushesOnce bool
 	// BreaksEmptyReads: a device that is busy answers an empty read with the buffer of its previous request.
 	BreaksEmptyReads bool
+	// NeedsReceiveBuffer: a receive with no buffer is refused, but one with an empty buffer is not.
+	NeedsReceiveBuffer bool
 	// RefusesFencedReads: a read with the fence flag ends the connection.
 	RefusesFencedReads bool
 	// InvalidatesRemoteKey: a send with invalidate takes its key from the field of a write's remote key.
@@ -178,6 +180,7 @@ var quirks = map[Provider]Quirks{
 		CompletesOutOfOrder:  true,
 		FlushesOnce:          true,
 		BreaksEmptyReads:     true,
+		NeedsReceiveBuffer:   true,
 		RefusesFencedReads:   true,
 		InvalidatesRemoteKey: true,
 		IgnoresReset:         true,

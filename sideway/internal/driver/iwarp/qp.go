@@ -172,10 +172,10 @@ func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
 	q.receives.posting.Lock()
 	defer q.receives.posting.Unlock()
 	out := &q.recvList
-	*out = driver.RecvList{WRs: out.WRs[:0], SGEs: append(out.SGEs[:0], list.SGEs...)}
-	for _, wr := range list.WRs[:min(len(list.WRs), q.receives.room())] {
+	copyReceives(out, list.WRs[:min(len(list.WRs), q.receives.room())], list.SGEs, q.pd.quirks)
+	for i := range out.WRs {
+		wr := &out.WRs[i]
 		wr.ID = q.receives.add(request{id: wr.ID, signaled: true})
-		out.WRs = append(out.WRs, wr)
 	}
 	posted, err := q.receives.post(len(out.WRs), func() (int, error) { return q.QP.PostRecv(out) })
 	return posted, firstFailure(err, nil, posted < len(list.WRs))
