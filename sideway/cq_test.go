@@ -139,6 +139,10 @@ func TestSolicitedOnlySleepsThroughOrdinaryMessages(t *testing.T) {
 	awaitSleepers(t, 1)
 	a.mustPost(func(s *sideway.Batch) { s.Send(3, sideway.Buffer{}) })
 	a.sent(3, sideway.OpSend)
+	if bridge.QuirksOf(s.dev).IgnoresSolicited {
+		require.Equal(t, 1, <-woke, "such a device can only wake for every message, or for none")
+		return
+	}
 	require.Never(t, func() bool { return len(woke) > 0 }, 50*time.Millisecond, 5*time.Millisecond)
 	a.mustPost(func(s *sideway.Batch) { s.Send(4, sideway.Buffer{}).Solicited() })
 	require.Equal(t, 2, <-woke)

@@ -254,15 +254,17 @@ func TestPostAndPollKeepsItsOrderBesideDrainResetAndResize(t *testing.T) {
 func TestDrainReturnsOnEveryNIC(t *testing.T) {
 	for _, profile := range sidewaytest.Profiles() {
 		t.Run(string(profile), func(t *testing.T) {
-			if profile == sidewaytest.IWARP {
-				t.Skip("this test connects by hand, and has a send wait for its receive; iWARP can do neither")
-			}
 			s := setup{dev: sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: profile}).Device, access: sideway.LocalWrite}
 			s.qp = func(b sideway.QPBuilder) sideway.QPBuilder { return b.MaxSendSGE(1).MaxRecvSGE(1).MaxInlineData(0) }
 			if profile == sidewaytest.EFA {
 				s.transport = qpstate.UD
 			}
-			unconnected := s.prepared(t)
+			unconnected := s.reset(t)
+			if profile == sidewaytest.IWARP {
+				require.NoError(t, unconnected.qp.Modify(to(qpstate.Init).Port(1).PKeyIndex(0).Access(0)))
+			} else {
+				require.NoError(t, errOf(unconnected.qp.Prepare(s.options())))
+			}
 			unconnected.recv(0, unconnected.mr.All())
 			require.NoError(t, unconnected.qp.Drain(patient(t)))
 			requireFlushed(t, pollAll(t, unconnected.recvCQ), 1)
@@ -275,12 +277,14 @@ func TestDrainReturnsOnEveryNIC(t *testing.T) {
 			b.recv(1, sideway.Buffer{})
 			a.mustPost(func(s *sideway.Batch) { s.Send(1, sideway.Buffer{}).Unsignaled() })
 			b.received(1)
-			b.mustPost(func(s *sideway.Batch) {
-				s.Send(0, sideway.Buffer{}) // these wait for a receive
-				s.Send(1, sideway.Buffer{}).Unsignaled()
-			})
-			require.NoError(t, b.qp.Drain(patient(t)))
-			requireFlushed(t, pollAll(t, b.sendCQ), 2)
+			if profile != sidewaytest.IWARP {
+				b.mustPost(func(s *sideway.Batch) {
+					s.Send(0, sideway.Buffer{}) // these wait for a receive
+					s.Send(1, sideway.Buffer{}).Unsignaled()
+				})
+				require.NoError(t, b.qp.Drain(patient(t)))
+				requireFlushed(t, pollAll(t, b.sendCQ), 2)
+			}
 			require.NoError(t, a.qp.Drain(patient(t)))
 			require.Empty(t, pollAll(t, a.sendCQ))
 

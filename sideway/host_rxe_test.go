@@ -50,19 +50,20 @@ func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 }
 
 func TestPostAfterSetuidNamesIt(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect) // an id of package cm cannot be closed after Setuid
 	testbed.RequireVM(t)
 	if !inOwnProcess(t) {
 		return
 	}
-	a, _ := setup{}.pair(t)
-	post := func() error { return a.post(func(s *sideway.Batch) { s.Send(1, sideway.Buffer{}) }) }
+	a, b := setup{}.pair(t)
+	post := func(e *side) error { return e.post(func(s *sideway.Batch) { s.Send(1, sideway.Buffer{}) }) }
 	require.NoError(t, syscall.Setresuid(65534, 65534, 0))
-	err := post()
+	err := post(a)
 	require.ErrorIs(t, err, syscall.EACCES)
 	requireWords(t, err, "from 0:0 to 65534:0 after the device was opened", "start the process as")
 
 	require.NoError(t, syscall.Setresuid(0, 0, 0))
-	err = post()
+	err = post(b)
 	requireWords(t, err, "Setuid", "start the process as")
 	require.NotContains(t, err.Error(), "after the device was opened")
 }

@@ -107,14 +107,24 @@ func TestClosingEverythingInRandomOrderBesideTraffic(t *testing.T) {
 func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 	dev := sidewaytest.Open(t)
 	ch := must(dev.CreateCompletionChannel())
-	s := setup{dev: dev, extended: random.IntN(2) == 0, cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Channel(ch) }}
+	s := setup{dev: dev, cq: func(b sideway.CQBuilder) sideway.CQBuilder { return b.Channel(ch) }}
+	s.extended = random.IntN(2) == 0 && !onIWARP(dev)
 	a, b := s.pair(t)
-	s.transport = qpstate.UD
-	ud := s.prepared(t)
-	require.NoError(t, ud.qp.AttachMulticast(multicastGroup(dev, 4)))
-	dest, window, srq := must(ud.qp.DestinationOf(ud.addr)), must(a.pd.AllocMW()), must(b.pd.SRQBuilder().Build())
-	borrowed := must(a.pd.RegisterMR(make([]byte, 64), 0))
+	srq := must(b.pd.SRQBuilder().Build())
+	borrowed := must(a.pd.RegisterMR(make([]byte, 128), sideway.LocalWrite))
 	sharing := must(a.pd.QPBuilder().SendCQ(a.sendCQ).RecvCQ(b.recvCQ).SRQ(srq).Build())
+
+	sides, objects := []*side{a, b}, []io.Closer{dev, ch, srq, borrowed, sharing}
+	var ud *side
+	var dest sideway.Destination
+	var window *sideway.MW
+	if !onIWARP(dev) {
+		s.transport = qpstate.UD
+		ud = s.prepared(t)
+		require.NoError(t, ud.qp.AttachMulticast(multicastGroup(dev, 4)))
+		dest, window = must(ud.qp.DestinationOf(ud.addr)), must(a.pd.AllocMW())
+		sides, objects = append(sides, ud), append(objects, dest.AH, window)
+	}
 
 	ctx := patient(t)
 	var workers, started sync.WaitGroup
@@ -131,25 +141,32 @@ func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 			}
 		})
 	}
-	writes, binds, datagrams, recvs, shared := a.qp.Batch(), a.qp.Batch(), ud.qp.Batch(), b.qp.RecvBatch(), srq.RecvBatch()
+	writes, recvs, shared := a.qp.Batch(), b.qp.RecvBatch(), srq.RecvBatch()
 	repeat(func(done []sideway.Completion) error {
 		writes.Write(1, a.mr.Range(0, 3000), b.mr.Remote().Range(8192, 3000))
-		writes.Send(2, borrowed.All()).Inline()
+		if onIWARP(dev) { // where a read needs a key of its own, and a send must find its receive
+			writes.Read(2, borrowed.Range(64, 64), b.mr.Remote().Range(20000, 64))
+		} else {
+			writes.Send(2, borrowed.Range(0, 64)).Inline()
+		}
 		return errOf(writes.PostAndPoll(done))
 	})
-	repeat(func([]sideway.Completion) error {
-		// Any other refusal is of an Invalidate whose window has just been closed or revoked.
-		if err := binds.PostRest(); errors.Is(err, sideway.ErrQueueFull) {
-			return err
-		}
-		binds.Bind(3, window, a.mr.All(), sideway.RemoteRead)
-		binds.Invalidate(4, window.Remote().Key())
-		return binds.Post()
-	})
-	repeat(func([]sideway.Completion) error {
-		datagrams.SendTo(5, ud.mr.Range(0, 8), dest)
-		return datagrams.Post()
-	})
+	if ud != nil {
+		binds, datagrams := a.qp.Batch(), ud.qp.Batch()
+		repeat(func([]sideway.Completion) error {
+			// Any other refusal is of an Invalidate whose window has just been closed or revoked.
+			if err := binds.PostRest(); errors.Is(err, sideway.ErrQueueFull) {
+				return err
+			}
+			binds.Bind(3, window, a.mr.All(), sideway.RemoteRead)
+			binds.Invalidate(4, window.Remote().Key())
+			return binds.Post()
+		})
+		repeat(func([]sideway.Completion) error {
+			datagrams.SendTo(5, ud.mr.Range(0, 8), dest)
+			return datagrams.Post()
+		})
+	}
 	repeat(func([]sideway.Completion) error { recvs.Recv(6, b.mr.Range(0, 64)); return recvs.Post() })
 	repeat(func([]sideway.Completion) error { shared.Recv(7, b.mr.Range(64, 64)); return shared.Post() })
 	repeat(func(done []sideway.Completion) error { _, _, err := ch.Wait(ctx, done); return err })
@@ -163,8 +180,7 @@ func closeBesideTraffic(t *testing.T, random *rand.Rand) {
 		}
 		return qp.Close()
 	})
-	objects := []io.Closer{dev, ch, dest.AH, window, srq, borrowed, sharing}
-	for _, e := range []*side{a, b, ud} {
+	for _, e := range sides {
 		repeat(func(done []sideway.Completion) error { return errOf(e.sendCQ.Poll(done)) })
 		repeat(func(done []sideway.Completion) error { return errOf(e.recvCQ.Wait(ctx, done)) })
 		objects = append(objects, e.qp, e.mr, e.sendCQ, e.recvCQ, e.pd)

@@ -21,27 +21,35 @@ func openNamed(t *testing.T, name string) *sideway.Device {
 
 func TestKernelHoldsNothingAfterRandomCloses(t *testing.T) {
 	before := testbed.Resources(t, testbed.Device)
-	a, _ := setup{}.pair(t)
-	require.Equal(t, before.QPs+2, testbed.Resources(t, testbed.Device).QPs)
-	require.NoError(t, a.pd.Device().Close())
-	for round := range uint64(*stressRounds) {
-		closeBesideTraffic(t, rand.New(rand.NewPCG(2, round)))
-	}
+	t.Run("owner", func(t *testing.T) { // whose end closes the ids that connect QPs on iWARP
+		a, _ := setup{}.pair(t)
+		require.Equal(t, before.QPs+2, testbed.Resources(t, testbed.Device).QPs)
+		require.NoError(t, a.pd.Device().Close())
+		for round := range uint64(*stressRounds) {
+			closeBesideTraffic(t, rand.New(rand.NewPCG(2, round)))
+		}
+	})
 	testbed.AwaitResources(t, testbed.Device, before)
 }
 
 func TestLinkThatGoesDownIsAnnouncedAndNamed(t *testing.T) {
 	link := testbed.NewLink(t)
 	s := setup{dev: openNamed(t, link.A.Device)}
-	s.pair(t)
+	prepare := func() error { return errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})) }
+	if !onIWARP(s.dev) {
+		require.NoError(t, prepare())
+	}
 	link.Down()
 	require.EqualValues(t, 1, awaitEvent(t, s.dev, sideway.EventPortError).Port)
+	require.Equal(t, sideway.PortDown, must(s.dev.QueryPort(1)).State)
 	if !onIWARP(s.dev) {
-		requireRefused(t, errOf(s.reset(t).qp.Prepare(sideway.ConnectOptions{})), "port 1 of "+link.A.Device+" is DOWN")
+		requireRefused(t, prepare(), "port 1 of "+link.A.Device+" is DOWN")
 	}
 	link.Up()
 	awaitEvent(t, s.dev, sideway.EventPortActive)
-	s.pair(t)
+	if !onIWARP(s.dev) {
+		require.NoError(t, prepare())
+	}
 }
 
 func TestRawPointersAreTheLibrarysObjects(t *testing.T) {

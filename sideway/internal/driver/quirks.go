@@ -65,6 +65,8 @@ type Quirks struct {
 	BreaksEmptyReads bool
 	// NeedsReceiveBuffer: a receive with no buffer is refused, but one with an empty buffer is not.
 	NeedsReceiveBuffer bool
+	// IgnoresSolicited: a CQ that is armed for solicited completions only is never notified.
+	IgnoresSolicited bool
 	// RefusesFencedReads: a read with the fence flag ends the connection.
 	RefusesFencedReads bool
 	// InvalidatesRemoteKey: a send with invalidate takes its key from the field of a write's remote key.
@@ -124,7 +126,8 @@ type Quirks struct {
 	// StallsAtReadDepth: a QP with a read beyond its depth answers none of the peer's meanwhile,
 	// so two such QPs wait for each other for ever.
 	StallsAtReadDepth bool
-	// SwapsReadDepths: the event of a new connection has its two read depths the wrong way round.
+	// SwapsReadDepths: the event of a new connection, and a query of its QP, have the two read depths
+	// the wrong way round.
 	SwapsReadDepths bool
 
 	// The provider's library.
@@ -181,6 +184,7 @@ var quirks = map[Provider]Quirks{
 		FlushesOnce:          true,
 		BreaksEmptyReads:     true,
 		NeedsReceiveBuffer:   true,
+		IgnoresSolicited:     true,
 		RefusesFencedReads:   true,
 		InvalidatesRemoteKey: true,
 		IgnoresReset:         true,

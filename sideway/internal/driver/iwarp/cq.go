@@ -15,6 +15,7 @@ const pollStep = 32
 // cq passes the device's completions through their queues.
 type cq struct {
 	driver.CQ
+	quirks     *driver.Quirks
 	notify     func()
 	timestamps bool
 	exposed    atomic.Bool // Raw has been called, so others may poll it
@@ -35,6 +36,10 @@ type completion struct {
 func (c *cq) Raw() unsafe.Pointer {
 	c.exposed.Store(true)
 	return c.CQ.Raw()
+}
+
+func (c *cq) Arm(solicitedOnly bool) error {
+	return c.CQ.Arm(solicitedOnly && !c.quirks.IgnoresSolicited)
 }
 
 func (c *cq) Poll(done []driver.Completion) (int, error) { return c.PollTimestamps(done, nil) }

@@ -60,5 +60,5 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &cq{CQ: inner, notify: config.Notify, timestamps: config.Timestamps, queues: map[uint64]*queue{}}, nil
+	return &cq{CQ: inner, quirks: &d.quirks, notify: config.Notify, timestamps: config.Timestamps, queues: map[uint64]*queue{}}, nil
 }

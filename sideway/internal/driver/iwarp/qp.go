@@ -16,7 +16,8 @@ type qp struct {
 	sends    queue
 	receives queue
 	inReset  atomic.Bool
-	exposed  atomic.Bool // Raw has been called, so others may post to it
+	port     atomic.Uint32 // as it was last set
+	exposed  atomic.Bool   // Raw has been called, so others may post to it
 	probe    atomic.Pointer[Probe]
 
 	// The device gets copies of the caller's lists, each under its queue's posting lock.
@@ -51,10 +52,21 @@ func (q *qp) Raw() unsafe.Pointer {
 // go to the device as they are.
 func (q *qp) isExposed(of *queue) bool { return q.exposed.Load() || of.cq.exposed.Load() }
 
+// Query returns only the attributes that iWARP has. In the others, siw leaves stale kernel memory.
 func (q *qp) Query() (qpstate.Attributes, error) {
-	attrs, err := q.QP.Query()
-	attrs.State, attrs.Capacity = q.stateFor(attrs.State), q.Capacity()
-	return attrs, err
+	all, err := q.QP.Query()
+	if q.pd.quirks.SwapsReadDepths {
+		all.MaxReadAtomic, all.MaxDestReadAtomic = all.MaxDestReadAtomic, all.MaxReadAtomic
+	}
+	return qpstate.Attributes{
+		State:             q.stateFor(all.State),
+		Access:            all.Access,
+		Port:              uint8(q.port.Load()),
+		PathMTU:           all.PathMTU,
+		MaxReadAtomic:     all.MaxReadAtomic,
+		MaxDestReadAtomic: all.MaxDestReadAtomic,
+		Capacity:          q.Capacity(),
+	}, err
 }
 
 func (q *qp) QueryState() (qpstate.State, error) {
@@ -79,8 +91,14 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 		each.posting.Lock()
 		defer each.posting.Unlock()
 	}
-	if err := q.QP.Modify(attrs, mask); err != nil || !mask.Has(qpstate.MaskState) {
+	if err := q.QP.Modify(attrs, mask); err != nil {
 		return err
+	}
+	if mask.Has(qpstate.MaskPort) {
+		q.port.Store(uint32(attrs.Port))
+	}
+	if !mask.Has(qpstate.MaskState) {
+		return nil
 	}
 	q.inReset.Store(attrs.State == qpstate.Reset)
 	for _, each := range q.queues() {
