@@ -1,15 +1,18 @@
 package endpoint
 
-// This file sizes the buffers that frames and copied transfers go through.
+// This file sizes the buffers that frames, and copied reads and writes, go through.
 //
-// An endpoint starts with 64 KiB: one slab of small buffers to send from, and one to receive into.
-// It keeps those, and they can carry anything, so all that follows is only for speed. A sender
-// that has had to cut enough bytes into small pieces takes a slab of larger buffers, and asks the
-// peer to resize its receives. The peer's answer names the first frame that will find the new
-// size, and the sender uses up the receives before that one, with empty frames if it has no
-// others. When the larger buffers have not been used for a while, it goes back the same way.
+// An endpoint starts with 64 KiB: one slab of small buffers to send from, and one to receive into. It keeps
+// those, and they can carry anything, so resizing is only for speed. It takes these steps, which resizeState
+// names:
 //
-// Each slab belongs to one endpoint and has no remote access, so a peer can reach none of it.
+//  1. A sender that has had to cut enough bytes into small pieces allocates a slab of larger buffers.
+//  2. It asks the peer to resize its receives. The answer names the first frame that will find the new size.
+//  3. It uses up the receives before that one, with empty frames if it has no others.
+//
+// When the larger buffers have not been used for a while, it goes back the same way.
+//
+// Each slab belongs to one endpoint and is registered with no remote access.
 
 import (
 	"bytes"
@@ -34,13 +37,13 @@ const (
 	growAfter = 64 << 10
 )
 
-// shrinkAfter is how often an endpoint with grown buffers looks whether they were used.
+// shrinkAfter is how often an endpoint with grown buffers checks whether they were used.
 var shrinkAfter = time.Second
 
 // slab is registered memory, cut into buffers of one size.
 type slab struct {
 	region      *bridge.Buffer[*sideway.MR]
-	offset      int // of memory in the region, which the two base slabs share
+	offset      int // where memory starts in the region, which the two base slabs share
 	memory      []byte
 	size, count int
 	free        []int // the indices of a send slab's free buffers; the last one is warm in the cache
@@ -95,68 +98,72 @@ type resizeState uint8
 
 const (
 	sizeSteady     resizeState = iota
-	sizeAllocating             // the registrar is making a slab
+	sizeAllocating             // the memory worker is making a slab
 	sizeAsked                  // the sender waits for the answer
 	sizeSwitching              // frames are using up the receives of the former size
 )
 
-// growth is the state of an endpoint's resizing.
-type growth struct {
-	limit int // the largest buffer
+// resizer is the state of an endpoint's resizing.
+type resizer struct {
+	limit int // the size of the largest buffer
 
-	// The sending side.
-	state    resizeState
-	cut      int  // bytes that larger buffers would have spared being cut up
-	refused  bool // memory is short here or at the peer, so there is no point in trying before the next look
-	used     bool // a grown buffer was needed since the last look
-	timer    *time.Timer
-	nextSize int // of the peer's receives, from frame switchAt on
-	switchAt uint64
+	// The sending side. The timer clears fragmented, memoryShort and usedLately at each check.
+	state       resizeState
+	fragmented  int  // how many bytes were cut into pieces that larger buffers would have held whole
+	memoryShort bool // this side or the peer could not get the size that was wanted, so it is not tried again
+	usedLately  bool // a grown buffer was needed
+	timer       *time.Timer
+	nextSize    int // the size of the peer's receives from frame switchAt on
+	switchAt    uint64
 
-	// owesAnswer is set on the receiving side, from a request until its answer is in a frame.
-	owesAnswer bool
+	// answerDue is set on the receiving side, from a request until its answer is in a frame.
+	answerDue bool
 }
 
 // noteUse records that n bytes went through one buffer.
-func (g *growth) noteUse(n int, base *slab) {
+func (g *resizer) noteUse(n int, base *slab) {
 	if n > base.size {
-		g.used = true
+		g.usedLately = true
 	}
 }
 
 // bufferSizeFor returns the size of a grown buffer that holds a payload.
-func (g *growth) bufferSizeFor(payload int) int {
+func (g *resizer) bufferSizeFor(payload int) int {
 	return min(1<<bits.Len(uint(payload-1))+frameOverhead, g.limit)
 }
 
-// wantFrames says that n bytes were sent that would have gone best in frames with room for payload.
+// wantFrames records that n bytes were sent that would have gone best in frames with room for payload bytes,
+// and grows the frames when that has happened often enough.
 func (e *Endpoint) wantFrames(payload, n int) {
-	if payload+frameOverhead > e.tx.frameSize() && e.growth.isDue(payload, n, e.tx.frameSize()) {
+	if payload+frameOverhead > e.tx.frameSize() && e.resize.isDue(payload, n, e.tx.frameSize()) {
 		e.grow(payload, e.askResize)
 	}
 }
 
-// wantSendBuffers is wantFrames for a copied transfer, in which the peer's receives play no part.
+// wantSendBuffers is wantFrames for a copied read or write, in which the peer's receives play no part.
 func (e *Endpoint) wantSendBuffers(payload, n int) {
-	if payload > e.tx.buffers.size && e.growth.isDue(payload, n, e.tx.buffers.size) {
+	if payload > e.tx.buffers.size && e.resize.isDue(payload, n, e.tx.buffers.size) {
 		e.grow(payload, func(int) {})
 	}
 }
 
-func (g *growth) isDue(payload, n, size int) bool {
-	if g.state != sizeSteady || g.refused || g.bufferSizeFor(payload) <= size {
+// isDue counts n more bytes that buffers of the present size have cut up, and reports whether it is time to
+// grow.
+func (g *resizer) isDue(payload, n, size int) bool {
+	if g.state != sizeSteady || g.memoryShort || g.bufferSizeFor(payload) <= size {
 		return false
 	}
-	g.cut += n
-	return g.cut >= growAfter
+	g.fragmented += n
+	return g.fragmented >= growAfter
 }
 
 // grow gets send buffers for a payload, or the largest that memory allows, and then calls next
 // with their size.
 func (e *Endpoint) grow(payload int, next func(size int)) {
-	g, tx := &e.growth, &e.tx
+	g, tx := &e.resize, &e.tx
 	size := g.bufferSizeFor(payload)
-	g.cut, g.used = 0, true
+	g.fragmented = 0
+	g.usedLately = true
 	if g.timer == nil {
 		g.timer = time.AfterFunc(shrinkAfter, e.shrinkIfUnused)
 	}
@@ -167,7 +174,7 @@ func (e *Endpoint) grow(payload int, next func(size int)) {
 	g.state = sizeAllocating
 	e.allocSlab(size, tx.buffers.size, func(s *slab) {
 		g.state = sizeSteady
-		g.refused = s == nil || s.size < size
+		g.memoryShort = s == nil || s.size < size
 		if s != nil {
 			e.switchSendBuffers(s)
 		}
@@ -175,6 +182,8 @@ func (e *Endpoint) grow(payload int, next func(size int)) {
 	})
 }
 
+// switchSendBuffers sends from another slab from now on. A grown slab that it replaces is closed once its
+// buffers are free.
 func (e *Endpoint) switchSendBuffers(s *slab) {
 	tx := &e.tx
 	former := tx.buffers
@@ -183,7 +192,7 @@ func (e *Endpoint) switchSendBuffers(s *slab) {
 		return
 	}
 	if len(former.free) < former.count {
-		tx.signal = true // the last frames from it may be unsignaled
+		tx.signalNext = true // only a completion frees its buffers, and its last frames may be unsignaled
 	}
 	if former != tx.base {
 		former.retired = true
@@ -201,51 +210,57 @@ func (e *Endpoint) askResize(size int) {
 }
 
 func (e *Endpoint) putResize(size int) {
-	if e.ending.local < localFlushing {
-		e.growth.state, e.growth.nextSize = sizeAsked, size
+	if e.shutdown.local < localFlushing {
+		e.resize.state = sizeAsked
+		e.resize.nextSize = size
 		e.out.control.push(control{typ: recordResize, size: size})
 	}
 }
 
-// takeResized takes the peer's answer to a resize.
-func (e *Endpoint) takeResized(size, fromFrame uint64) error {
-	g, tx := &e.growth, &e.tx
+// handleResized handles the peer's answer to a resize request.
+func (e *Endpoint) handleResized(size, fromFrame uint64) error {
+	g, tx := &e.resize, &e.tx
 	if g.state != sizeAsked || size < uint64(tx.peerSize) || size > uint64(g.nextSize) || fromFrame > tx.sent+uint64(e.peer.frames) {
 		return protocolErrorf("the peer has receives of %d bytes from frame %d on, which nobody asked for", size, fromFrame)
 	}
 	if int(size) < g.nextSize {
-		g.refused = true
+		g.memoryShort = true
 	}
-	g.state, g.nextSize, g.switchAt = sizeSwitching, int(size), fromFrame
+	g.state = sizeSwitching
+	g.nextSize = int(size)
+	g.switchAt = fromFrame
 	return nil
 }
 
 // padFrames uses up the peer's receives of the former size, and then ends the change.
 func (e *Endpoint) padFrames() {
-	g, tx := &e.growth, &e.tx
-	if g.state != sizeSwitching || e.ending.local >= localFlushing {
+	g, tx := &e.resize, &e.tx
+	if g.state != sizeSwitching || e.shutdown.local >= localFlushing {
 		return
 	}
 	for tx.sent < g.switchAt {
-		if !e.reserve(0) || !e.seal() {
+		if !e.reserve(0) || !e.sendFrame() {
 			return
 		}
 	}
-	g.state, tx.peerSize = sizeSteady, g.nextSize
+	g.state = sizeSteady
+	tx.peerSize = g.nextSize
 }
 
-// shrinkIfUnused is the timer's look at whether the grown buffers are still needed.
+// shrinkIfUnused goes back to the small buffers if the grown ones were not needed since the timer last called
+// it.
 func (e *Endpoint) shrinkIfUnused() {
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	g, tx := &e.growth, &e.tx
-	if !e.working() {
+	g, tx := &e.resize, &e.tx
+	if !e.canPost() {
 		return
 	}
-	defer e.advance()
-	g.refused, g.cut = false, 0
-	if g.used || g.state != sizeSteady {
-		g.used = false
+	defer e.progress()
+	g.memoryShort = false
+	g.fragmented = 0
+	if g.usedLately || g.state != sizeSteady {
+		g.usedLately = false
 		g.timer.Reset(shrinkAfter)
 		return
 	}
@@ -258,19 +273,19 @@ func (e *Endpoint) shrinkIfUnused() {
 	}
 }
 
-// takeResize takes the peer's request for receives of another size.
-func (e *Endpoint) takeResize(asked uint64) error {
-	g, rx := &e.growth, &e.rx
-	if g.owesAnswer || rx.former != nil {
+// handleResize handles the peer's request for receives of another size.
+func (e *Endpoint) handleResize(asked uint64) error {
+	g, rx := &e.resize, &e.rx
+	if g.answerDue || rx.former != nil {
 		return protocolErrorf("the peer asks for a resize before the last one is over")
 	}
-	g.owesAnswer = true
+	g.answerDue = true
 	size := int(min(asked, uint64(g.limit))) &^ (cacheLine - 1)
 	switch {
 	case size <= rx.base.size:
 		e.switchReceives(rx.base)
-		if e.in.backlog.Len() == 0 {
-			e.in.backlog = bytes.Buffer{} // the burst is over
+		if e.in.unexpected.Len() == 0 {
+			e.in.unexpected = bytes.Buffer{} // the burst is over
 		}
 	case size <= rx.buffers.size:
 		e.switchReceives(rx.buffers)
@@ -284,7 +299,9 @@ func (e *Endpoint) takeResize(asked uint64) error {
 func (e *Endpoint) switchReceives(s *slab) {
 	rx := &e.rx
 	if s != rx.buffers {
-		rx.former, rx.buffers, rx.switchAt = rx.buffers, s, rx.posted
+		rx.former = rx.buffers
+		rx.buffers = s
+		rx.switchAt = rx.posted
 		e.retireFormerReceives()
 	}
 	e.out.control.push(control{typ: recordResized, size: s.size, fromFrame: rx.switchAt})
@@ -302,13 +319,15 @@ func (e *Endpoint) retireFormerReceives() {
 	rx.former = nil
 }
 
-// allocSlab has the registrar make a slab of buffers of the size or, if locked memory is short, of
-// a smaller one above the floor. It then calls done, with nil if there is none.
+// allocSlab has the memory worker make a slab of buffers of the size or, if locked memory is short, of a
+// smaller size above the floor. It then calls done, with nil if there is no slab.
 func (e *Endpoint) allocSlab(size, floor int, done func(*slab)) {
 	var s *slab
-	e.offload(func() {
-		for ; s == nil && size > floor; size = (size-frameOverhead)/2&^(cacheLine-1) + frameOverhead {
+	e.runInWorker(func() {
+		for s == nil && size > floor {
 			s = e.tryAllocSlab(size)
+			halfPayload := (size - frameOverhead) / 2
+			size = halfPayload&^(cacheLine-1) + frameOverhead
 		}
 	}, func() {
 		if s != nil {
@@ -336,10 +355,10 @@ func (e *Endpoint) tryAllocSlab(size int) *slab {
 	return newSlab(region, 0, size, e.self.frames)
 }
 
-// closeSlab has the registrar free a grown slab that is no longer in use.
+// closeSlab has the memory worker free a grown slab that is no longer in use.
 func (e *Endpoint) closeSlab(s *slab) {
 	var err error
-	e.offload(func() { err = e.conn.Control(context.Background(), s.close) }, func() {
+	e.runInWorker(func() { err = e.conn.Control(context.Background(), s.close) }, func() {
 		if err == nil { // otherwise Close tries again, and reports it
 			e.mem.slabs = slices.DeleteFunc(e.mem.slabs, func(other *slab) bool { return other == s })
 			e.countRelease(len(s.memory))

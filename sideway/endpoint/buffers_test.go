@@ -117,7 +117,7 @@ func TestMediumSendEndsOnlyWhenThePeerHasReceivedIt(t *testing.T) {
 	cfg, q := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, eager+1))))
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	requireAlive(t, b, a)
 	require.Zero(t, q.Poll(make([]endpoint.Completion, 1)))
 	requireMessage(t, b, pattern(1, eager+1))
@@ -134,7 +134,7 @@ func TestBusyPeersLeaveLockedMemoryForOthers(t *testing.T) {
 		pass(t, a, b, seed, pulled)
 		pass(t, b, a, seed, pulled)
 		require.NoError(t, a.Post(1, endpoint.Send(pattern(seed, inPlace))), "which nobody receives")
-		await(t, b, hasOffer)
+		await(t, b, hasRendezvous)
 		require.LessOrEqual(t, endpoint.BudgetTaken(), int64(limit/2))
 	}
 	require.Greater(t, endpoint.BudgetTaken(), int64(limit/4))

@@ -5,15 +5,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine"
 )
-
-// answerGrace is how long a blocking send or write whose context has ended waits to learn whether
-// the peer has got it, before it returns ErrUnconfirmed.
-var answerGrace = 20 * time.Millisecond
 
 // Send sends a message. Up to the eager limit it returns once the message is copied, and above
 // that once the peer has received it.
@@ -77,17 +72,19 @@ func (e *Endpoint) RecvNotice(ctx context.Context) (uint64, error) {
 // of up to 1 MiB, a send, read or write returns on time, as Send, Read and Write say.
 func (e *Endpoint) Do(ctx context.Context, op Op) (int, error) { return e.do(ctx, &op, op.parts) }
 
-// do leaves in op what the operation has made or learned. See taskPool.get for parts.
+// do runs an operation and waits for it. It leaves in op the memory that RecvMessage has allocated, and the
+// value of a notice. taskPool.get says why parts is passed apart from op.
 func (e *Endpoint) do(ctx context.Context, op *Op, parts [][]byte) (int, error) {
 	if err := ctx.Err(); err != nil {
 		return 0, err
 	}
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	size, err := e.admit(op, parts)
+	size, err := e.checkOp(op, parts)
 	if err != nil {
 		return 0, err
 	}
+	// The usual send, and a receive whose message has arrived, need no task.
 	if op.kind == KindSend && e.sendAtOnce(source{op.bytes, parts}, size) {
 		return size, nil
 	}
@@ -106,7 +103,8 @@ func (e *Endpoint) do(ctx context.Context, op *Op, parts [][]byte) (int, error) 
 		return 0, e.detach(t)
 	}
 	n, err := t.moved(), t.err
-	op.bytes, op.notice = t.bytes, t.notice
+	op.bytes = t.bytes
+	op.notice = t.notice
 	e.pool.put(t)
 	return n, err
 }
@@ -122,25 +120,9 @@ type condition func() bool
 
 func (c condition) Ready() bool { return c() }
 
-// awaitCancel cancels the task of a caller whose context has ended. It reports whether the task
-// has ended too; if not, it can be detached.
-func (e *Endpoint) awaitCancel(t *task, cause error) bool {
-	e.cancel(t, cause)
-	e.advance()
-	switch {
-	case !t.canDetach():
-		return e.wait(context.Background(), t)
-	case t.kind == KindRead:
-		return t.Ready()
-	}
-	ctx, stop := context.WithTimeout(context.Background(), answerGrace)
-	defer stop()
-	return e.wait(ctx, t)
-}
-
 var (
-	errNowhere = errors.New("nothing would tell when the operation has ended; bind a completion queue or a counter for it, or use Do")
-	errShared  = errors.New("the endpoint's messages go to its SharedReceiver; receive them there")
+	errNoBinding = errors.New("nothing would tell when the operation has ended; bind a completion queue or a counter for it, or use Do")
+	errShared    = errors.New("the endpoint's messages go to its SharedReceiver; receive them there")
 )
 
 // Post starts an operation, and never waits. Unless Post fails, the operation ends exactly once,
@@ -149,40 +131,24 @@ var (
 func (e *Endpoint) Post(id uint64, op Op) error {
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	size, err := e.admit(&op, op.parts)
+	size, err := e.checkOp(&op, op.parts)
 	if err != nil {
 		return err
 	}
 	if e.bindings.queue(op.kind) == nil && e.bindings.counter(op.kind) == nil {
-		return errNowhere
+		return errNoBinding
 	}
 	t := e.pool.get(&op, op.parts, size)
-	t.id, t.caller = id, callerPosted
+	t.id = id
+	t.caller = callerPosted
 	e.begin(t)
 	return nil
 }
 
-// Cancel asks for the end of the oldest posted operation with this id, and reports whether there
-// was one. It completes with context.Canceled, and then a send was not received, and a receive
-// has taken no message. One that is too far along completes as it would have. What the device or
-// the peer holds is waited for; after Config.CancelTimeout the connection is broken.
-func (e *Endpoint) Cancel(id uint64) bool { return e.cancelPosted(nil, id) }
-
-func (e *Endpoint) cancelPosted(of *SharedReceiver, id uint64) bool {
-	e.conn.Lock()
-	defer e.conn.Unlock()
-	t := e.byID.take(&e.live, cancelKey{id, of != nil})
-	if t != nil {
-		e.cancel(t, context.Canceled)
-		e.advance()
-	}
-	return t != nil
-}
-
-// admit returns the size of an operation that can begin.
-func (e *Endpoint) admit(op *Op, parts [][]byte) (int, error) {
-	if e.phase != connected || e.ending.local != localOpen {
-		if err := e.admitLateOrEarly(op.kind); err != nil {
+// checkOp returns the size of an operation, or the reason why it cannot begin.
+func (e *Endpoint) checkOp(op *Op, parts [][]byte) (int, error) {
+	if e.phase != connected || e.shutdown.local != localOpen {
+		if err := e.checkNotOpen(op.kind); err != nil {
 			return 0, err
 		}
 	}
@@ -196,9 +162,10 @@ func (e *Endpoint) admit(op *Op, parts [][]byte) (int, error) {
 	case op.kind == KindRecv && e.bindings.Shared != nil:
 		return 0, errShared
 	case op.kind != KindSend:
-	case e.ending.sends != sendsOpen:
+		return size, nil
+	case e.shutdown.sends != sendsOpen:
 		return 0, errNoSends
-	case e.ending.peer != peerOpen:
+	case e.shutdown.peer != peerOpen:
 		return 0, ErrShutdown
 	case size > e.maxMessage:
 		return 0, fmt.Errorf("%w: a message of %d bytes, where both ends take %d; split it, or raise MaxMessageSize", ErrTooLarge, size, e.maxMessage)
@@ -206,15 +173,16 @@ func (e *Endpoint) admit(op *Op, parts [][]byte) (int, error) {
 	return size, nil
 }
 
-// admitLateOrEarly lets only a receive begin before the connection is up, or once it is ending.
-func (e *Endpoint) admitLateOrEarly(kind Kind) error {
+// checkNotOpen is checkOp for a connection that is not up yet, or is ending. Only a receive may begin then.
+func (e *Endpoint) checkNotOpen(kind Kind) error {
 	if !kind.receives() {
-		return cmp.Or(e.needPhase(kind.String(), connected, ended), e.ending.cause())
+		return cmp.Or(e.checkPhase(kind.String(), connected, ended), e.shutdown.cause())
 	}
-	if err := e.needPhase(kind.String(), enabled, ended); err != nil {
+	if err := e.checkPhase(kind.String(), enabled, ended); err != nil {
 		return err
 	}
-	if kind == KindRecv && (e.in.backlog.Len() > 0 || e.in.matched.head != nil) || kind == KindNotice && e.in.notices.count > 0 {
+	hasMessage := e.in.unexpected.Len() > 0 || e.in.matched.head != nil
+	if kind == KindRecv && hasMessage || kind == KindNotice && e.in.notices.count > 0 {
 		return nil
 	}
 	return e.recvCause(kind)

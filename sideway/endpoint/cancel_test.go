@@ -75,7 +75,7 @@ func TestCanceledReceiveFinishesTheMessageThatItHasBegun(t *testing.T) {
 	a, b := pairOf(t, cfg, far)
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
 	require.NoError(t, a.Post(2, endpoint.Send([]byte("after"))))
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 2 })
+	await(t, b, func(s endpoint.State) bool { return s.Unexpected == 2 })
 
 	release := dev.Hold()
 	into := registered(t, b, make([]byte, pulled))
@@ -120,7 +120,7 @@ func TestCanceledSharedReceiveThatIsStuckBreaksOnlyItsConnection(t *testing.T) {
 			other, _ := pairOf(t, cfg, far)
 			gone, itsPeer := pairOf(t, cfg, far)
 			require.NoError(t, a.Post(1, endpoint.Send(pattern(1, pulled))))
-			await(t, b, hasOffer)
+			await(t, b, hasRendezvous)
 			for _, e := range []*endpoint.Endpoint{gone, other} {
 				require.NoError(t, e.Send(t.Context(), []byte(e.LocalAddr().String())))
 			}

@@ -104,7 +104,7 @@ const (
 func (c Config) complete() (Config, error) {
 	c.MaxMessageSize = cmp.Or(c.MaxMessageSize, DefaultMaxMessageSize)
 	c.EagerLimit = cmp.Or(c.EagerLimit, DefaultEagerLimit)
-	c.RecvBuffer = cmp.Or(c.RecvBuffer, max(DefaultRecvBuffer, minWindowMessages*c.EagerLimit))
+	c.RecvBuffer = cmp.Or(c.RecvBuffer, max(DefaultRecvBuffer, minBufferedMessages*c.EagerLimit))
 	c.Frames = cmp.Or(c.Frames, defaultFrames)
 	c.CancelTimeout = cmp.Or(c.CancelTimeout, defaultCancelTimeout)
 	shared, err := c.engine().Complete()
@@ -121,7 +121,7 @@ func (c Config) complete() (Config, error) {
 	return c, cmp.Or(
 		inRange("MaxMessageSize", c.MaxMessageSize, 1, min(maxMessageSize, math.MaxInt)),
 		inRange("EagerLimit", c.EagerLimit, minEagerLimit, maxEagerLimit),
-		inRange("RecvBuffer", c.RecvBuffer, minWindowMessages*c.EagerLimit, maxWindow),
+		inRange("RecvBuffer", c.RecvBuffer, minBufferedMessages*c.EagerLimit, maxRecvBuffer),
 		inRange("Frames", c.Frames, minFrames, maxFrames),
 		inRange("CancelTimeout", c.CancelTimeout, 0, math.MaxInt64),
 	)

@@ -1,8 +1,12 @@
 package endpoint
 
-// This file sets a connection up. An endpoint is created with a device and a route. Enable makes
-// its QP and buffers, and posts its receives. The handshake then exchanges each side's limits in
-// the connection manager's private data, and the engine begins to hand it completions.
+// This file sets a connection up, in these steps:
+//
+//  1. Config.Resolve or a Listener creates the endpoint, which then has a device and a route.
+//  2. enable makes its QP and buffers, and posts its receives.
+//  3. beginHandshake puts this side's limits in the connection manager's private data, and the engine
+//     exchanges those with the peer's.
+//  4. finishHandshake takes the peer's limits, and has the engine hand over completions from then on.
 
 import (
 	"cmp"
@@ -21,10 +25,11 @@ import (
 )
 
 const (
-	// sendQueueSize is the size of the QP's send queue in all. It is the least with which
+	// sendQueueSize is the size of the QP's send queue. It is the smallest with which
 	// blocks of 4 KiB fill a link of 400 Gb/s that has a round trip of 5 µs.
 	sendQueueSize = 128
-	// wantInline is what most devices grant. On mlx5 a request then takes 512 bytes, and the ring 64 KiB.
+	// wantInline is the inline size to ask for, which most devices grant.
+	// On mlx5 a request then takes 512 bytes, and the ring 64 KiB.
 	wantInline = 256
 	minSends   = 4
 )
@@ -84,19 +89,19 @@ func (e *Endpoint) enable(ctx context.Context) error {
 	e.setup.Lock()
 	defer e.setup.Unlock()
 	e.conn.Lock()
-	err := e.needPhase("enable", created, connected)
-	fresh := e.phase == created
+	err := e.checkPhase("enable", created, connected)
+	isEnabled := e.phase != created
 	e.conn.Unlock()
-	if err != nil || !fresh {
+	if err != nil || isEnabled {
 		return err
 	}
 	granted, err := e.open(ctx)
-	if e.requested && ctx.Err() == nil && !e.conn.PeerLeft() {
+	if e.side == sideAcceptor && ctx.Err() == nil && !e.conn.PeerLeft() {
 		e.refusal = err
 	}
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	err = cmp.Or(err, e.needPhase("enable", created, created))
+	err = cmp.Or(err, e.checkPhase("enable", created, created))
 	if err == nil {
 		err = e.install(granted)
 	}
@@ -136,14 +141,16 @@ func (e *Endpoint) open(ctx context.Context) (r resources, err error) {
 
 // install puts the resources to use, and posts the receives.
 func (e *Endpoint) install(r resources) error {
-	frames, frameSize := r.Recvs, baseFrameSize(r.Recvs)
-	window := (e.cfg.RecvBuffer + windowUnit - 1) / windowUnit * windowUnit
-	e.phase, e.pd = enabled, r.PD
-	e.self = hello{frames: frames, eagerLimit: e.cfg.EagerLimit, window: window, maxMessage: uint64(e.cfg.MaxMessageSize)}
+	frames := r.Recvs
+	frameSize := baseFrameSize(frames)
+	recvBuffer := (e.cfg.RecvBuffer + recvBufferUnit - 1) / recvBufferUnit * recvBufferUnit
+	e.phase = enabled
+	e.pd = r.PD
+	e.self = hello{frames: frames, eagerLimit: e.cfg.EagerLimit, recvBuffer: recvBuffer, maxMessage: uint64(e.cfg.MaxMessageSize)}
 	e.countRegistration(e.mem.base.MR.Len())
 	e.mem.maxBind = maxBindOf(e.Device())
-	e.transfers.chunk = min(r.maxRequest, maxChunk)
-	e.growth.limit = min(r.maxRequest, max(maxDataPayload, e.cfg.EagerLimit)+frameOverhead+cacheLine-1) &^ (cacheLine - 1)
+	e.rma.chunk = min(r.maxRequest, maxChunk)
+	e.resize.limit = min(r.maxRequest, max(maxDataPayload, e.cfg.EagerLimit)+frameOverhead+cacheLine-1) &^ (cacheLine - 1)
 	e.sq = sendQueue{batch: e.conn.QP().Batch(), depth: r.Sends}
 	if e.Device().Transport() == sideway.TransportIWARP {
 		e.sq.confirms, e.sq.depth = true, r.Sends/2
@@ -154,7 +161,7 @@ func (e *Endpoint) install(r resources) error {
 	recvBuffers := newSlab(e.mem.base, frames*frameSize, frameSize, frames)
 	e.rx = receiver{
 		batch: e.conn.QP().RecvBatch(), base: recvBuffers, buffers: recvBuffers,
-		granted: credits{frames: frames, notices: maxNotices, bytes: window},
+		granted: credits{frames: frames, notices: maxNotices, bytes: recvBuffer},
 	}
 	e.bindings.Shared.add(e)
 	return e.rx.post()
@@ -164,129 +171,164 @@ func (e *Endpoint) install(r resources) error {
 // for the answer. A refusal is a *RejectError. Data that is too long, or a wrong phase, leaves the
 // endpoint as it was; any other failure ends it.
 func (e *Endpoint) Connect(ctx context.Context, data []byte) error {
-	return e.shakeHands(ctx, false, data, false)
+	return e.handshake(ctx, sideDialer, data)
 }
 
 // Accept answers a request from Listener.Next, with up to MaxAcceptData bytes of data, and waits
 // until the peer is ready. It fails on the terms of Connect.
 func (e *Endpoint) Accept(ctx context.Context, data []byte) error {
-	return e.shakeHands(ctx, true, data, false)
+	return e.handshake(ctx, sideAcceptor, data)
 }
 
 // StartConnect is Connect that does not wait. Unless it fails, the bound event queue gets
 // EventConnected or EventError.
 func (e *Endpoint) StartConnect(data []byte) error {
-	return e.shakeHands(context.Background(), false, data, true)
+	return e.startHandshake(sideDialer, data)
 }
 
 // StartAccept is Accept that does not wait, on the terms of StartConnect.
 func (e *Endpoint) StartAccept(data []byte) error {
-	return e.shakeHands(context.Background(), true, data, true)
+	return e.startHandshake(sideAcceptor, data)
 }
 
-func (e *Endpoint) shakeHands(ctx context.Context, accepts bool, data []byte, inBackground bool) error {
-	call, limit, exchange := "connect", MaxConnectData, e.conn.Connect
-	if accepts {
-		call, limit, exchange = "accept", MaxAcceptData, e.conn.Accept
+// outcomeTo says who is told the outcome of a handshake.
+type outcomeTo uint8
+
+const (
+	toCaller outcomeTo = iota
+	toEventQueue
+)
+
+func (e *Endpoint) handshake(ctx context.Context, as side, data []byte) error {
+	exchange, err := e.beginHandshake(ctx, as, data, toCaller)
+	if err != nil {
+		return err
+	}
+	return exchange()
+}
+
+func (e *Endpoint) startHandshake(as side, data []byte) error {
+	exchange, err := e.beginHandshake(context.Background(), as, data, toEventQueue)
+	if err != nil {
+		return err
+	}
+	go func() { _ = exchange() }() // the event queue gets the outcome
+	return nil
+}
+
+// beginHandshake checks the call, enables the endpoint, and enters the connecting phase. It
+// returns the rest of the handshake, which blocks until the peer has answered.
+func (e *Endpoint) beginHandshake(ctx context.Context, as side, data []byte, outcome outcomeTo) (exchange func() error, err error) {
+	call, dataLimit, send := "connect", MaxConnectData, e.conn.Connect
+	if as == sideAcceptor {
+		call, dataLimit, send = "accept", MaxAcceptData, e.conn.Accept
 	}
 	e.conn.Lock()
-	err := cmp.Or(e.needSide(call, accepts), checkData(data, limit))
-	if err == nil && inBackground && e.bindings.Events == nil {
+	err = cmp.Or(e.checkSide(call, as), checkData(data, dataLimit))
+	if err == nil && outcome == toEventQueue && e.bindings.Events == nil {
 		err = errors.Errorf("cannot start to %s with no event queue to tell the outcome; bind one first", call)
 	}
 	e.conn.Unlock()
 	if err != nil {
-		return err
+		return nil, err
 	}
 	if err := e.enable(ctx); err != nil {
-		return err
+		return nil, err
 	}
 
 	e.conn.Lock()
-	if err := e.needSide(call, accepts); err != nil {
-		e.conn.Unlock()
-		return err
+	defer e.conn.Unlock()
+	// Another call may have come in between, while the lock was released.
+	if err := e.checkSide(call, as); err != nil {
+		return nil, err
 	}
 	ctx, stop := context.WithCancel(ctx)
-	e.phase, e.stopConnect, e.ending.announces = connecting, stop, inBackground
-	greeting := e.self.encode(data)
-	e.conn.Unlock()
-
-	finish := func() error {
+	e.phase = connecting
+	e.stopConnect = stop
+	e.shutdown.eventDue = outcome == toEventQueue
+	privateData := e.self.encode(data)
+	return func() error {
 		defer stop()
-		return e.start(exchange(ctx, greeting))
-	}
-	if !inBackground {
-		return finish()
-	}
-	go func() { _ = finish() }() // the event tells
-	return nil
+		return e.finishHandshake(send(ctx, privateData))
+	}, nil
 }
 
-// needSide refuses a call that is for the other side of a connection, or comes too late.
-func (e *Endpoint) needSide(call string, requested bool) error {
+// checkSide refuses a call that is for the other side of a connection, or comes too late.
+func (e *Endpoint) checkSide(call string, as side) error {
 	switch {
-	case requested == e.requested:
-		return e.needPhase(call, created, enabled)
-	case requested:
+	case as == e.side:
+		return e.checkPhase(call, created, enabled)
+	case as == sideAcceptor:
 		return fmt.Errorf("%w: cannot %s, for the endpoint is no request from a listener; call Connect", ErrWrongPhase, call)
 	}
 	return fmt.Errorf("%w: cannot %s, for the endpoint is a peer's request; call Accept or Reject", ErrWrongPhase, call)
 }
 
-// start takes the outcome of the handshake.
-func (e *Endpoint) start(err error) error {
-	peer, data := e.peer, e.peerData
-	if err != nil {
-		err = explainRejection(err)
-	} else if !e.requested {
-		peer, data, err = parseHello(e.conn.Peer().PrivateData)
-		if err != nil {
-			e.conn.Disconnect()
-		}
-	}
-	started := false
+// finishHandshake takes the outcome of the exchange with the peer, and either enters the connected
+// phase or ends the endpoint.
+func (e *Endpoint) finishHandshake(err error) error {
 	if err == nil {
-		// The handler may be called as soon as the connection is started.
-		e.conn.Lock()
-		e.peer, e.peerData = peer, data
-		e.eagerLimit, e.maxMessage = min(e.self.eagerLimit, peer.eagerLimit), int(min(e.self.maxMessage, peer.maxMessage))
-		e.tx.credits = credits{frames: peer.frames, notices: maxNotices, bytes: peer.window}
-		e.tx.peerSize = baseFrameSize(peer.frames)
-		e.conn.Unlock()
-		err = e.conn.Start((*handler)(e))
-		started = err == nil
+		err = e.startConnection()
+	} else {
+		err = explainRejection(err)
 	}
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	if started {
-		e.connect()
+	switch {
+	case err == nil:
+		e.noteConnected()
 		return nil
-	}
-	if e.ending.closed {
+	case e.shutdown.isClosed():
 		err = sideway.ErrClosed
-	} else if e.ending.local != localOpen {
+	case e.shutdown.local != localOpen:
 		err = ErrShutdown
 	}
 	e.end(err)
 	return err
 }
 
-// connect enters the connected phase. The first completion may come before start gets to it.
-func (e *Endpoint) connect() {
+// startConnection applies the peer's limits, and has the engine start to hand over completions.
+func (e *Endpoint) startConnection() error {
+	// The side that accepts has had the peer's hello since the request.
+	peer, data := e.peer, e.peerData
+	if e.side == sideDialer {
+		var err error
+		peer, data, err = parseHello(e.conn.Peer().PrivateData)
+		if err != nil {
+			e.conn.Disconnect()
+			return err
+		}
+	}
+	e.conn.Lock()
+	e.peer = peer
+	e.peerData = data
+	e.eagerLimit = min(e.self.eagerLimit, peer.eagerLimit)
+	e.maxMessage = int(min(e.self.maxMessage, peer.maxMessage))
+	e.tx.credits = credits{frames: peer.frames, notices: maxNotices, bytes: peer.recvBuffer}
+	e.tx.peerSize = baseFrameSize(peer.frames)
+	e.conn.Unlock()
+	return e.conn.Start((*handler)(e))
+}
+
+// noteConnected enters the connected phase, unless that has been done. The handler calls it too, since the
+// first completion may come before finishHandshake has got the lock.
+func (e *Endpoint) noteConnected() {
 	if e.phase == connecting {
 		e.becomeConnected()
 	}
 }
 
-// becomeConnected stands apart so that connect, which each completion passes, is inlined.
+// becomeConnected is a function of its own so that noteConnected, which every batch of completions calls, is
+// inlined.
 func (e *Endpoint) becomeConnected() {
-	e.phase, e.ending.announces = connected, true
+	e.phase = connected
+	e.shutdown.eventDue = true
 	e.bindings.Events.put(Event{Type: EventConnected, Endpoint: e})
-	e.advance()
+	e.progress()
 }
 
-// rejection keeps the connection manager's error behind ours, for Dial to try no further address.
+// rejection has our message for a refused dial, and also wraps the connection manager's error, which tells
+// Dial to try no further address.
 type rejection struct {
 	ours   error
 	theirs *cm.RejectError
@@ -295,6 +337,8 @@ type rejection struct {
 func (r rejection) Error() string   { return r.ours.Error() }
 func (r rejection) Unwrap() []error { return []error{r.ours, r.theirs} }
 
+// explainRejection turns the connection manager's error for a request that the peer has rejected into a
+// *RejectError, or into the reason why the rejection cannot be read.
 func explainRejection(err error) error {
 	var refusal *cm.RejectError
 	if !errors.As(err, &refusal) || refusal.Reason != cm.RejectByPeer {
@@ -304,7 +348,7 @@ func explainRejection(err error) error {
 		// The listener could not take the connection, and has said why.
 		return fmt.Errorf("%w: %w", syscall.ECONNREFUSED, err)
 	}
-	data, err := parseGreeting(refusal.PrivateData, greetingLen)
+	data, err := parsePreamble(refusal.PrivateData, preambleLen)
 	// A request that is closed is rejected with nothing but zeros.
 	if err == nil || !slices.ContainsFunc(refusal.PrivateData, func(b byte) bool { return b != 0 }) {
 		err = &RejectError{data}
@@ -316,9 +360,9 @@ func explainRejection(err error) error {
 // RejectError, and closes the endpoint. Longer data leaves it as it was.
 func (e *Endpoint) Reject(data []byte) error {
 	e.conn.Lock()
-	err := cmp.Or(e.needSide("reject", true), checkData(data, MaxRejectData))
+	err := cmp.Or(e.checkSide("reject", sideAcceptor), checkData(data, MaxRejectData))
 	if err == nil {
-		e.ending.closed = true
+		e.shutdown.close = closeCalled
 		e.end(sideway.ErrClosed)
 	}
 	e.conn.Unlock()

@@ -1,5 +1,5 @@
 // Package endpoint carries messages of any size, and one-sided reads and writes, over an RDMA
-// connection, with no queue to manage and no receive to post in advance.
+// connection, with no queue to manage and no receive to post in progress.
 //
 // Start from [Dial] or [Listen], which lead to an [Endpoint]; a zero [Config] works. [Op] and
 // [CompletionQueue] are for keeping many operations in flight, and most programs need no other type.

@@ -100,7 +100,7 @@ func echo(ctx context.Context, e *endpoint.Endpoint) error {
 	return g.Wait()
 }
 
-// stall sends a small message and offers a large one, and receives nothing.
+// stall sends a small message and begins a large one, and receives nothing.
 func stall(ctx context.Context, e *endpoint.Endpoint) error {
 	return errors.Join(e.Send(ctx, []byte("last words")), e.Send(ctx, make([]byte, 32<<20)))
 }
@@ -274,7 +274,7 @@ func TestEndsNeedNotAgreeOnTheirLimits(t *testing.T) {
 func TestKilledPeerFailsEveryOperationAndIsNoEOF(t *testing.T) {
 	cmd, address := spawn(t, "stall")
 	c := dialServer(t, endpoint.Config{}, address)
-	await(t, c.Endpoint, hasOffer)
+	await(t, c.Endpoint, hasRendezvous)
 	requireMessage(t, c.Endpoint, []byte("last words"))
 
 	ops := []endpoint.Op{endpoint.Send(pattern(1, large)), endpoint.RecvNotice(), endpoint.Recv(make([]byte, 32<<20)), endpoint.Recv([]byte{0})}
@@ -285,7 +285,7 @@ func TestKilledPeerFailsEveryOperationAndIsNoEOF(t *testing.T) {
 	for id, op := range ops {
 		require.NoError(t, c.Post(uint64(id), op))
 	}
-	await(t, c.Endpoint, func(s endpoint.State) bool { return s.Backlog == 0 })
+	await(t, c.Endpoint, func(s endpoint.State) bool { return s.Unexpected == 0 })
 	require.NoError(t, cmd.Process.Kill())
 
 	isDeath := func(err error) bool { return errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.ETIMEDOUT) }

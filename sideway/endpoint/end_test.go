@@ -44,7 +44,7 @@ func TestPeersShutdownSetsNoDeadlineForASend(t *testing.T) {
 	a, b := pairOf(t, cfg, far)
 	ctx := enginetest.Context(t)
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, inPlace))))
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 
 	release := dev.Hold()
 	left := start(func() error { return b.Shutdown(ctx) })
@@ -112,7 +112,7 @@ func TestSendToAPeerThatIsClosingFailsAndItsMessageArrives(t *testing.T) {
 	cfg, _ := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, a.Post(1, endpoint.Send(pattern(1, large))))
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	closed := start(a.Close)
 	require.ErrorIs(t, b.Send(enginetest.Context(t), pattern(2, large)), endpoint.ErrShutdown)
 	requireMessage(t, b, pattern(1, large))

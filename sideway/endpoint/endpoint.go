@@ -2,14 +2,18 @@ package endpoint
 
 // How an endpoint works, and where to read on:
 //
-//   - calls.go checks an operation and makes it a task, whose life task.go describes.
-//   - send.go, receive.go and transfer.go take messages, reads and writes through the protocol.
-//   - frames.go packs records into sends as the peer's credits allow, and buffers.go sizes those.
-//   - connect.go and shutdown.go begin and end the connection.
+//   - connect.go and listener.go set a connection up, and shutdown.go ends it.
+//   - calls.go has the calls that start an operation. task.go follows an operation from its start to its
+//     report, and cancel.go ends one early.
+//   - send.go turns messages into records, and frames.go packs the records into RDMA sends as the peer's
+//     credits allow.
+//   - receive.go takes the peer's frames apart, and matches their messages with receives.
+//   - rma.go posts RDMA reads and writes.
+//   - buffers.go grows and shrinks the frames, memory.go registers memory, and wire.go has the wire format.
 //
-// One lock, that of the engine's connection, guards all that changes. Nothing blocks while it
-// holds the lock: a step that cannot go on leaves its task in a queue. Each call, and each batch of
-// completions, ends with advance, which takes every step that has become possible.
+// One lock, that of the engine's connection, guards all that changes. Nothing blocks while it holds the lock:
+// a step that cannot go on leaves its task in a queue. Each call, and each batch of completions, ends by
+// calling progress, which takes every step that has become possible.
 
 import (
 	"bytes"
@@ -24,43 +28,51 @@ import (
 
 // Endpoint is one end of a connection. All its methods may be called concurrently.
 type Endpoint struct {
-	conn      *engine.Conn
-	cfg       Config
-	requested bool // by a peer, through a listener
-	done      chan struct{}
+	conn *engine.Conn
+	cfg  Config
+	side side
+	done chan struct{}
 
-	// setup is taken before the connection's lock, while the device's objects are made or freed.
+	// setup is held while the device's objects are made or freed. It is taken before the connection's lock.
 	setup   sync.RWMutex
 	closing sync.Once
-	refusal error // why a request could not be enabled; guarded by setup
+	refusal error // why a peer's request could not be enabled; guarded by setup
 
-	phase    phase
-	bindings Bindings
-	pd       *sideway.PD
-	self     hello
-	peer     hello
-	peerData []byte
-	// The smaller of the two sides' limits, once connected.
-	eagerLimit, maxMessage int
-	stopConnect            context.CancelFunc
+	phase       phase
+	bindings    Bindings
+	pd          *sideway.PD
+	self        hello // the limits of this side
+	peer        hello // the limits of the peer
+	peerData    []byte
+	eagerLimit  int // the smaller of the two sides' limits, once connected
+	maxMessage  int // likewise
+	stopConnect context.CancelFunc
 
 	pool      taskPool
-	live      taskList // every task that was not reported yet
-	transmits int      // those of them that are no receives
-	posts     int      // those of them that no caller waits for
+	live      taskList // every task that has not been reported yet
+	transmits int      // how many live tasks are sends, reads or writes
+	posts     int      // how many live tasks have no caller that waits for them
 	byID      cancelIndex
 
-	sq        sendQueue
-	tx        transmitter
-	rx        receiver
-	growth    growth
-	out       outbox
-	transfers transfers
-	ending    ending
-	in        inbox
-	mem       memory
-	grants    grants
+	out      outbox      // messages and control records that wait for a frame
+	tx       transmitter // frames on their way out
+	sq       sendQueue   // work requests in the QP's send queue
+	rx       receiver    // posted receives for the peer's frames
+	in       inbox       // messages that have arrived, and receives that wait
+	rma      rmaQueue
+	resize   resizer
+	shutdown shutdownState
+	mem      memory
+	grants   grants
 }
+
+// side says which end of the connection an endpoint is.
+type side uint8
+
+const (
+	sideDialer   side = iota
+	sideAcceptor      // a listener has made it for a peer's request
+)
 
 // phase is a step in an endpoint's life.
 type phase uint8
@@ -79,21 +91,22 @@ func (p phase) String() string {
 
 func newEndpoint(conn *engine.Conn, cfg Config) *Endpoint {
 	e := &Endpoint{conn: conn, cfg: cfg, bindings: cfg.Bindings, done: make(chan struct{})}
-	e.live.links, e.in.matched.links = liveLinks, matchedLinks
+	e.live.links = liveLinks
+	e.in.matched.links = matchedLinks
 	return e
 }
 
-// needPhase refuses a call outside the phases from first to last.
-func (e *Endpoint) needPhase(call string, first, last phase) error {
+// checkPhase refuses a call outside the phases from first to last.
+func (e *Endpoint) checkPhase(call string, first, last phase) error {
 	switch {
-	case e.ending.closed:
+	case e.shutdown.isClosed():
 		return sideway.ErrClosed
 	case e.phase < first && first == enabled:
 		return fmt.Errorf("%w: cannot %s, for the endpoint is %v; call Enable first", ErrWrongPhase, call, e.phase)
 	case e.phase < first:
 		return fmt.Errorf("%w: cannot %s, for the endpoint is %v; finish Connect or Accept first", ErrWrongPhase, call, e.phase)
 	case e.phase == ended && last < ended:
-		return fmt.Errorf("%w: cannot %s, for the endpoint has ended: %w", ErrWrongPhase, call, e.ending.cause())
+		return fmt.Errorf("%w: cannot %s, for the endpoint has ended: %w", ErrWrongPhase, call, e.shutdown.cause())
 	case e.phase > last:
 		return fmt.Errorf("%w: cannot %s once the endpoint is past the phase %q", ErrWrongPhase, call, last)
 	}
@@ -105,7 +118,7 @@ func (e *Endpoint) needPhase(call string, first, last phase) error {
 func (e *Endpoint) Bind(b Bindings) error {
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	if err := e.needPhase("bind", created, created); err != nil {
+	if err := e.checkPhase("bind", created, created); err != nil {
 		return err
 	}
 	b, err := e.bindings.with(b)
@@ -153,45 +166,47 @@ func (e *Endpoint) EagerLimit() int {
 	return min(e.eagerLimit, e.maxMessage)
 }
 
-// handler is the endpoint as the engine sees it.
+// handler implements engine.Handler for an Endpoint, which keeps those methods out of the public API.
 type handler Endpoint
 
 func (h *handler) Completed(done []sideway.Completion) {
 	e := (*Endpoint)(h)
-	e.connect()
+	e.noteConnected()
 	for i := range done {
 		d := &done[i]
 		switch {
-		case d.Status() != sideway.StatusSuccess: // Ended follows
+		case d.Status() != sideway.StatusSuccess:
+			// The engine is ending the connection, and will call Ended.
 		case d.ID&recvID != 0:
-			e.received(d)
+			e.handleReceive(d)
 		default:
-			e.retire(d.ID)
+			e.handleSendCompletion(d.ID)
 		}
 	}
-	e.advance()
+	e.progress()
 }
 
-func (h *handler) InFlight() bool { return h.sq.lastSignaled > h.sq.retired }
+func (h *handler) InFlight() bool { return h.sq.lastSignaled > h.sq.completed }
 
 func (h *handler) Ended(err error) (orderly bool) {
 	e := (*Endpoint)(h)
-	e.connect()
+	e.noteConnected()
 	e.end(err)
-	return e.ending.err == nil
+	return e.shutdown.err == nil
 }
 
-// advance does all that can be done now. It follows every change that may give it work,
-// before the lock is released.
-func (e *Endpoint) advance() {
+// progress takes every step that is possible now. Whatever may have made one possible calls it before the
+// lock is released.
+func (e *Endpoint) progress() {
 	if e.mayMatch() {
 		e.match()
 	}
 	switch {
 	case e.phase == ended:
 		e.announceEnd()
-	case !e.working():
-	case e.out.hasWork() || e.transfers.queue.head != nil || e.ending.hasWork() || e.growth.state == sizeSwitching:
+	case !e.canPost():
+	// The connection is not up yet, or it is failing.
+	case e.out.hasWork() || e.rma.queue.head != nil || e.shutdown.hasWork() || e.resize.state == sizeSwitching:
 		e.transmit()
 	default:
 		e.flush()
@@ -199,5 +214,5 @@ func (e *Endpoint) advance() {
 	e.conn.Wake()
 }
 
-// working reports whether requests can be posted.
-func (e *Endpoint) working() bool { return e.phase == connected && e.conn.Err() == nil }
+// canPost reports whether work requests can be posted.
+func (e *Endpoint) canPost() bool { return e.phase == connected && e.conn.Err() == nil }

@@ -58,33 +58,33 @@ func BudgetTaken() int64 {
 
 // State is what tests watch of an endpoint's inside.
 type State struct {
-	Requests  uint64 // ever posted to the send queue
-	SendQueue int    // as the device has granted it
-	DataRoom  int    // the requests that transfers may post now
-	Backlog   int    // messages and offers
-	Offers    []sideway.RemoteBuffer
-	Receives  int  // that have begun and not ended
-	Transmits int  // the same of the other operations
-	Windows   int  // that are free for large messages
-	FrameSize int  // of the next frame out
-	Resizing  bool // in either direction
+	Requests   uint64 // ever posted to the send queue
+	SendQueue  int    // as the device has granted it
+	DataRoom   int    // the work requests that reads and writes may post now
+	Unexpected int    // messages and rendezvous requests that have no receive
+	Rendezvous []sideway.RemoteBuffer
+	Receives   int  // that have begun and not ended
+	Transmits  int  // the same of the other operations
+	Windows    int  // that are free for large messages
+	FrameSize  int  // of the next frame out
+	Resizing   bool // in either direction
 }
 
 func StateOf(e *Endpoint) State {
 	e.conn.Lock()
 	defer e.conn.Unlock()
 	s := State{
-		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.transmits, Windows: len(e.mem.offerWindows),
-		FrameSize: e.tx.frameSize(), Resizing: e.growth.state != sizeSteady || e.growth.owesAnswer || e.mem.running,
+		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.transmits, Windows: len(e.mem.messageWindows),
+		FrameSize: e.tx.frameSize(), Resizing: e.resize.state != sizeSteady || e.resize.answerDue || e.mem.running,
 	}
 	s.SendQueue = e.conn.QP().Capacity().MaxSendWR
 	s.Receives = len(e.live.filter(func(t *task) bool { return t.kind.receives() }))
-	for p := e.in.backlog.Bytes(); len(p) > 0; p = p[recordLen(p):] {
-		s.Backlog++
+	for p := e.in.unexpected.Bytes(); len(p) > 0; p = p[recordLen(p):] {
+		s.Unexpected++
 	}
-	for _, o := range e.in.offers {
+	for _, o := range e.in.slots {
 		if o.pending() {
-			s.Offers = append(s.Offers, o.from)
+			s.Rendezvous = append(s.Rendezvous, o.from)
 		}
 	}
 	return s
@@ -92,9 +92,9 @@ func StateOf(e *Endpoint) State {
 
 // Waiting returns the number of events in a queue.
 func Waiting(q *EventQueue) int {
-	q.box.mu.Lock()
-	defer q.box.mu.Unlock()
-	return q.box.items.count
+	q.queue.mu.Lock()
+	defer q.queue.mu.Unlock()
+	return q.queue.items.count
 }
 
 // SetMaxBind spares a test a region of 2 GiB, and returns the former limit.

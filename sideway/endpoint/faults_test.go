@@ -131,11 +131,11 @@ func TestNoMessageIsReceivedPastOneThatWasCutOff(t *testing.T) {
 	for _, size := range []int{pulled, 1, 1} {
 		require.NoError(t, a.Post(1, endpoint.Send(pattern(1, size))))
 	}
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 3 })
+	await(t, b, func(s endpoint.State) bool { return s.Unexpected == 3 })
 	defer dev.Hold()()
 	require.NoError(t, b.Post(1, endpoint.Recv(make([]byte, pulled))))
 	require.NoError(t, b.Post(2, endpoint.Recv(make([]byte, 1))))
-	await(t, b, func(s endpoint.State) bool { return s.Backlog == 1 })
+	await(t, b, func(s endpoint.State) bool { return s.Unexpected == 1 })
 	require.ErrorIs(t, a.Shutdown(canceled()), context.Canceled)
 	for range 2 {
 		require.ErrorIs(t, next(t, q).Err, syscall.ECONNRESET)
@@ -181,7 +181,7 @@ func TestFailedDeviceEndsEveryOperation(t *testing.T) {
 	a, b := pairOf(t, cfg, far)
 	require.NoError(t, a.Post(1, endpoint.Send(registered(t, a, pattern(1, large)))))
 	require.NoError(t, a.Post(2, endpoint.Recv([]byte{0})))
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	dev.Fail()
 	for range 2 {
 		require.Error(t, next(t, q).Err)
@@ -203,7 +203,7 @@ func TestSharedPDKeepsItsMemoryAndNothingOfTheEndpoints(t *testing.T) {
 		require.Same(t, pd, a.PD())
 		own := registered(t, a, []byte{1})
 		require.NoError(t, a.Post(1, endpoint.Send(pool.All())))
-		await(t, b, hasOffer)
+		await(t, b, hasRendezvous)
 		require.NoError(t, a.Close())
 		require.Error(t, next(t, q).Err)
 		require.ErrorIs(t, own.Err(), net.ErrClosed)

@@ -1,199 +1,186 @@
 package endpoint
 
-// This file carries records in frames, and keeps the credits. A frame is one RDMA send, into a
-// receive that the peer has posted already. One frame at a time is open for records. It is sent
-// when it is full, or at the next flush unless it holds only the eager messages of a flood, which
-// are packed until the peer's device has acknowledged the frame before.
+// This file packs records into frames, posts the frames, and accounts for the QP's send queue.
+//
+// A frame is one RDMA send, into a receive that the peer has posted already. One frame at a time is open for
+// records. It is sent when it is full, or else at the next flush.
+//
+// The exception is a burst of eager messages. After the first few frames, the open frame is held until the
+// peer's device has acknowledged the frame before it, so that many messages share one send. Any other record,
+// a message from the peer, or a caller that blocks ends the wait.
+//
+// Each frame takes one of the peer's frame credits, and its header returns the credits that this side owes.
 
 import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// burst is how many frames of eager messages go out in a row before later ones are packed.
-const burst = 4
+// burstFrames is how many frames of eager messages go out in a row before later messages are coalesced.
+const burstFrames = 4
 
 // transmitter packs records into frames, and sends those as the peer's credits allow.
 type transmitter struct {
-	credits  credits
-	base     *slab
-	buffers  *slab  // in use: base, or a larger one
-	peerSize int    // of the receive that the next frame lands in
-	sent     uint64 // frames, ever
-	inline   int
+	credits  credits // what this side may still send
+	base     *slab   // the small send buffers that the endpoint starts with
+	buffers  *slab   // the send buffers in use: base, or larger ones
+	peerSize int     // the size of the receive that the next frame lands in
+	sent     uint64  // how many frames were ever sent
+	inline   int     // the most bytes that a work request can carry inline
 
-	open       []byte // what the open frame holds so far, with its capacity; nil if there is none
-	openBuffer buffer
-	hasMessage bool   // the open frame has an eager message
-	urgent     bool   // it must not be held back
-	signal     bool   // its completion is needed
-	streak     int    // frames with eager messages since we last received one, or saw the queue empty
-	pacer      uint64 // the request whose completion the open frame waits for
+	open       openFrame
+	signalNext bool // a frame must be sent, even an empty one, and its completion is needed
+	// burstLen counts the frames with eager messages since one was last received, or the burst has paused.
+	burstLen int
+	// coalesceUntil is the work request until whose completion a frame of eager messages is held.
+	coalesceUntil uint64
+}
+
+// openFrame is the frame that records are added to.
+type openFrame struct {
+	bytes      []byte // what it holds so far, with its full size as the capacity; nil if no frame is open
+	buffer     buffer
+	hasMessage bool // it has an eager message
+	urgent     bool // the next flush must send it
 }
 
 // frameSize returns the capacity of the next frame to be opened.
 func (tx *transmitter) frameSize() int { return min(tx.buffers.size, tx.peerSize) }
 
-// receiver keeps receives posted for the peer's frames. They complete in their order, so receive
-// number n has buffer n modulo the number of frames.
-type receiver struct {
-	batch    *sideway.RecvBatch
-	base     *slab
-	buffers  *slab   // of the receives from number switchAt on: base, or a larger one
-	former   *slab   // of those before it, while any is posted
-	switchAt uint64  // the number of the first receive in buffers
-	posted   uint64  // receives, ever
-	received uint64  // frames, ever
-	granted  credits // what the peer may still send
-	owed     credits // room that was made, unknown to the peer
-	broken   bool    // the peer has broken the protocol, so nothing more is believed
-}
-
-// emptied returns the number of receives that are to be posted again.
-func (rx *receiver) emptied() int { return rx.base.count - int(rx.posted-rx.received) }
-
-// freeFrames counts the frames that the peer has no credit for, posted again or not.
-func (rx *receiver) freeFrames() int { return rx.owed.frames + rx.emptied() }
-
-// post posts all the receives that are empty. The id of each is its buffer's index.
-func (rx *receiver) post() error {
-	index := int(rx.posted % uint64(rx.base.count))
-	for range rx.emptied() {
-		rx.batch.Recv(recvID|uint64(index), rx.buffers.buffer(index).whole())
-		rx.posted++
-		index++
-		if index == rx.base.count {
-			index = 0
-		}
-	}
-	return rx.batch.Post()
-}
-
-// reserve makes room for n more bytes in the open frame, if it can.
+// reserve makes room for n more bytes in the open frame, and reports whether it could. It sends a frame that
+// is too full, and opens one if none is open.
 func (e *Endpoint) reserve(n int) bool {
 	tx := &e.tx
-	if tx.open != nil {
-		if len(tx.open)+n <= cap(tx.open) {
+	if tx.open.bytes != nil {
+		if len(tx.open.bytes)+n <= cap(tx.open.bytes) {
 			return true
 		}
-		filled, packed := len(tx.open), tx.hasMessage
-		if !e.seal() {
+		filled := len(tx.open.bytes)
+		hadMessage := tx.open.hasMessage
+		if !e.sendFrame() {
 			return false
 		}
-		if packed {
+		if hadMessage {
 			e.wantFrames(min(filled+n, maxDataPayload), filled)
 		}
 	}
 	if len(tx.buffers.free) == 0 {
 		return false
 	}
-	tx.openBuffer = tx.buffers.take()
-	tx.open = tx.openBuffer.bytes()[:frameHeaderLen:tx.frameSize()]
+	tx.open.buffer = tx.buffers.take()
+	tx.open.bytes = tx.open.buffer.bytes()[:frameHeaderLen:tx.frameSize()]
 	return true
 }
 
 // roomForPayload opens a frame for a record that can be cut anywhere, and returns how many bytes
 // fit after a prefix of its body. It returns 0 if there is no room now.
 func (e *Endpoint) roomForPayload(prefix int) int {
-	const worthARecord = 64
-	if !e.reserve(recordHeaderLen + prefix + worthARecord) {
+	const minPayload = 64 // less is not worth a record
+	if !e.reserve(recordHeaderLen + prefix + minPayload) {
 		return 0
 	}
-	return cap(e.tx.open) - len(e.tx.open) - recordHeaderLen - prefix
+	return cap(e.tx.open.bytes) - len(e.tx.open.bytes) - recordHeaderLen - prefix
 }
 
 // putRecord adds a record to the open frame, if there is room, and returns its body to fill.
 func (e *Endpoint) putRecord(typ recordType, bodyLen int) ([]byte, bool) {
-	tx, size := &e.tx, recordHeaderLen+bodyLen
+	tx := &e.tx
+	size := recordHeaderLen + bodyLen
 	if !e.reserve(size) {
 		return nil, false
 	}
-	start := len(tx.open)
-	tx.open = tx.open[:start+size]
-	putRecordHeader(tx.open[start:], typ, bodyLen)
-	return tx.open[start+recordHeaderLen:], true
+	start := len(tx.open.bytes)
+	tx.open.bytes = tx.open.bytes[:start+size]
+	putRecordHeader(tx.open.bytes[start:], typ, bodyLen)
+	return tx.open.bytes[start+recordHeaderLen:], true
 }
 
 // putUrgent is putRecord for a record that the next flush must send.
 func (e *Endpoint) putUrgent(typ recordType, bodyLen int) ([]byte, bool) {
 	body, ok := e.putRecord(typ, bodyLen)
 	if ok {
-		e.tx.urgent = true
+		e.tx.open.urgent = true
 	}
 	return body, ok
 }
 
-// flush sends the open frame unless it is worth holding, and posts the batch.
+// flush sends the open frame, unless that is held for coalescing, and posts the batch. It sends an empty
+// frame if credits or a completion are due.
 func (e *Endpoint) flush() {
 	tx := &e.tx
-	due := e.creditsDue() || tx.signal
-	if due && e.reserve(0) || tx.open != nil && (tx.urgent || e.sq.retired >= tx.pacer) {
-		e.seal()
+	switch {
+	case (e.creditsDue() || tx.signalNext) && e.reserve(0):
+		e.sendFrame()
+	case tx.open.bytes != nil && (tx.open.urgent || e.sq.completed >= tx.coalesceUntil):
+		e.sendFrame()
 	}
 	if e.sq.batch.Len() > 0 {
 		e.postBatch()
 	}
-	// These wait for completions while no caller may be polling.
-	e.conn.Attend(tx.hasMessage || e.posts > 0 || e.bindings.Shared != nil)
+	// A held frame, a posted operation and a shared receive all wait for completions while no caller polls.
+	e.conn.Attend(tx.open.hasMessage || e.posts > 0 || e.bindings.Shared != nil)
 }
 
-// beforeWait sends what is held, since the wait may be for the answer to it, and posts the emptied
-// receives now if that would otherwise delay the next send.
+// beforeWait prepares for a caller to block. It sends a frame that is held, since the caller may be waiting
+// for the answer to it. It also posts receives again now, while that delays no send.
 func (e *Endpoint) beforeWait() {
-	if !e.working() {
+	if !e.canPost() {
 		return
 	}
-	if e.tx.open != nil {
-		e.tx.urgent = true
+	if e.tx.open.bytes != nil {
+		e.tx.open.urgent = true
 		e.flush()
 	}
-	if e.rx.emptied() >= e.self.frames/4 {
-		e.restock()
+	if e.rx.unposted() >= e.self.frames/4 {
+		e.repostReceives()
 	}
 }
 
-// seal sends the open frame, and reports whether it could. The last frame credit is spent only on
+// sendFrame sends the open frame, and reports whether it could. The last frame credit is spent only on
 // a frame that returns some, so that the two sides never both run out.
-func (e *Endpoint) seal() bool {
+func (e *Endpoint) sendFrame() bool {
 	tx, rx, q := &e.tx, &e.rx, &e.sq
 	lastCredit := tx.credits.frames == 1
 	if tx.credits.frames == 0 || lastCredit && rx.freeFrames() == 0 || q.full() {
 		return false
 	}
-	// Posting a third of the receives now spares their credits a frame of their own.
-	if lastCredit || rx.emptied() >= e.self.frames/3 {
-		e.restock()
+	// If a third of the receives are posted again now, their credits ride on this frame and need none of their own.
+	if lastCredit || rx.unposted() >= e.self.frames/3 {
+		e.repostReceives()
 	}
-	putFrameHeader(tx.open, rx.owed)
+	putFrameHeader(tx.open.bytes, rx.owed)
 	rx.granted.add(rx.owed)
 	rx.owed = credits{}
 	tx.credits.frames--
 	tx.sent++
 
-	id, frame := q.nextID(), tx.openBuffer
-	send := q.batch.Send(id, frame.prefix(len(tx.open)))
-	inline := len(tx.open) <= tx.inline
+	id := q.nextID()
+	frame := tx.open.buffer
+	send := q.batch.Send(id, frame.prefix(len(tx.open.bytes)))
+	inline := len(tx.open.bytes) <= tx.inline
 	var holds request
-	signal := tx.signal
+	signal := tx.signalNext
 	if inline {
 		send.Inline()
 	} else {
 		holds.buffer = frame
 		signal = signal || frame.slab.halfUsed()
-		e.growth.noteUse(len(tx.open), tx.base)
+		e.resize.noteUse(len(tx.open.bytes), tx.base)
 	}
-	if tx.hasMessage {
-		tx.streak++
-		if tx.streak >= burst {
-			tx.pacer, signal = id, true
+	if tx.open.hasMessage {
+		tx.burstLen++
+		if tx.burstLen >= burstFrames {
+			tx.coalesceUntil = id
+			signal = true
 		}
 	}
-	if q.retired < e.transfers.lastAbandoned {
+	if q.completed < e.rma.lastDetachedRead {
 		// The message may tell the peer to revoke a key that a canceled read has yet to use.
 		send.Fence()
 	}
-	e.ending.frameSealed(id)
+	e.shutdown.frameSent(id)
 	q.track(send, holds, signal)
-	tx.open, tx.hasMessage, tx.urgent, tx.signal = nil, false, false, false
+	tx.open = openFrame{}
+	tx.signalNext = false
 	e.postBatch()
 	if inline {
 		e.freeBuffer(frame)
@@ -201,70 +188,92 @@ func (e *Endpoint) seal() bool {
 	return true
 }
 
-// creditsDue reports whether the peer is owed enough to deserve a frame for that alone.
-func (e *Endpoint) creditsDue() bool {
-	rx := &e.rx
-	return rx.freeFrames() >= e.self.frames/2 || rx.owed.bytes >= e.self.window/4 || rx.owed.notices >= maxNotices/4
+// recvID is set in the id of each receive. The id of any other work request is its serial number in the send
+// queue.
+const recvID = 1 << 62
+
+// The last argument of sendQueue.track.
+const signaled, unsignaled = true, false
+
+// sendQueue accounts for the QP's send queue, in which a completion stands for all requests before it.
+type sendQueue struct {
+	batch        *sideway.Batch
+	depth        int
+	requests     fifo[request] // those that are posted, and not known to be complete
+	completed    uint64        // how many are known to be complete, which is the id of the latest of them
+	lastSignaled uint64        // the id of the latest request that brings a completion
+	// confirms is set on iWARP, where a send or write completes with no word from the peer. An empty
+	// read, which the peer's device must answer, then brings the completion in its place.
+	confirms bool
 }
 
-// restock posts the emptied receives again, for which the peer is then owed credits.
-func (e *Endpoint) restock() {
-	e.rx.owed.frames += e.rx.emptied()
-	if err := e.rx.post(); err != nil {
-		e.conn.Fail(err)
-	}
+// request is what the completion of a work request frees.
+type request struct {
+	task   *task  // the task that reads or writes, or the send whose window is invalidated; or nil
+	buffer buffer // the send buffer that it uses, if any
+	offset int    // where its bytes lie in the memory of a task that is copied
+	bytes  int    // how many bytes it reads or writes
 }
 
-// received takes the completion of a receive.
-func (e *Endpoint) received(d *sideway.Completion) {
-	rx := &e.rx
-	if rx.broken {
-		return
+// posted returns the id of the latest request.
+func (q *sendQueue) posted() uint64 { return q.completed + uint64(q.requests.count) }
+
+func (q *sendQueue) nextID() uint64 { return q.posted() + 1 }
+
+func (q *sendQueue) full() bool { return q.requests.count == q.depth }
+
+// dataRoom returns how many more work requests reads, writes and binds may take. The last quarter of the
+// queue is kept for frames.
+func (q *sendQueue) dataRoom() int { return q.depth - q.depth/4 - q.requests.count }
+
+// track accounts for the request that was last added to the batch. One in each quarter of the
+// queue is signaled in any case, so that whoever waits for room is woken.
+func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
+	q.requests.push(r)
+	if r.task != nil {
+		r.task.requests++
 	}
-	buffers := rx.buffers
-	if rx.received < rx.switchAt {
-		buffers = rx.former
-	}
-	var err error
-	_, invalidated := d.Invalidated()
-	if invalidated || d.Opcode() != sideway.OpRecv {
-		err = protocolErrorf("the peer sent something other than a plain send")
+	if signal || q.posted()-q.lastSignaled >= uint64(q.depth/4) {
+		q.lastSignaled = q.posted()
+		if q.confirms {
+			added.Unsignaled()
+			q.batch.Read(q.posted(), sideway.Buffer{}, sideway.RemoteBuffer{})
+		}
 	} else {
-		err = e.takeFrame(buffers.buffer(int(d.ID &^ recvID)).bytes()[:d.Len()])
+		added.Unsignaled()
 	}
-	rx.received++
-	if rx.former != nil {
-		e.retireFormerReceives()
-	}
-	if err != nil {
-		rx.broken = true
+}
+
+// postBatch posts the work requests that have been added to the batch.
+func (e *Endpoint) postBatch() {
+	if e.conn.Err() != nil {
+		e.sq.batch.Discard() // a later completion would stand for the requests that were refused
+	} else if err := e.sq.batch.Post(); err != nil {
+		e.sq.batch.Discard()
 		e.conn.Fail(err)
 	}
 }
 
-func (e *Endpoint) takeFrame(frame []byte) error {
-	returned, records, err := parseFrame(frame)
-	if err != nil {
-		return err
-	}
-	have := &e.tx.credits
-	have.add(returned)
-	if have.frames > e.peer.frames || have.notices > maxNotices || have.bytes > e.peer.window {
-		return protocolErrorf("the peer returns credits that were never spent: %+v", returned)
-	}
-	e.rx.granted.frames--
-	if e.rx.granted.frames < 0 {
-		return protocolErrorf("the peer sent a frame without a credit")
-	}
-	for len(records) > 0 {
-		r, err := parseRecord(records)
-		if err != nil {
-			return err
+// handleSendCompletion handles a successful completion from the send queue, which stands for every work
+// request up to its id.
+func (e *Endpoint) handleSendCompletion(id uint64) {
+	q := &e.sq
+	for q.completed < id {
+		r := q.requests.pop()
+		q.completed++
+		if r.task != nil {
+			r.task.requests--
+			if r.task.kind == KindSend {
+				e.windowInvalidated(r.task)
+			} else {
+				e.chunkCompleted(r)
+			}
 		}
-		if err := e.takeRecord(r); err != nil {
-			return err
+		if r.buffer.slab != nil {
+			e.freeBuffer(r.buffer)
 		}
-		records = records[len(r):]
 	}
-	return nil
+	if id == e.tx.coalesceUntil && !e.tx.open.hasMessage {
+		e.tx.burstLen = 0 // no message was held meanwhile, so the burst is over
+	}
 }

@@ -25,17 +25,18 @@ var maxRetiredWindows = 4096
 // whose copies stand for the same grant. The zero Grant grants nothing.
 type Grant struct {
 	remote sideway.RemoteBuffer
-	window *grantWindow // or else
+	// Either of these is set.
+	window *grantWindow
 	region *sideway.MR
 }
 
 // grantWindow is a memory window for one grant after the other. Its endpoint's lock guards it.
 type grantWindow struct {
-	requestWait // for its latest bind or invalidation
+	requestWait // waits for its latest bind or invalidation
 	mw          *sideway.MW
-	binds       int
+	binds       int // how many of its keys have been used
 	state       windowState
-	local       sideway.Buffer // of its latest bind
+	local       sideway.Buffer // the memory of its latest bind
 	remote      sideway.RemoteBuffer
 }
 
@@ -73,7 +74,7 @@ type requestWait struct {
 	id uint64
 }
 
-func (w *requestWait) Ready() bool { return w.e.sq.retired >= w.id || w.e.phase == ended }
+func (w *requestWait) Ready() bool { return w.e.sq.completed >= w.id || w.e.phase == ended }
 
 // Grant opens buf to the peer, with sideway.RemoteRead, sideway.RemoteWrite or both, until the
 // grant is revoked or the endpoint is closed. Send the peer its Remote. The memory must be of the
@@ -107,12 +108,12 @@ func (e *Endpoint) Grant(ctx context.Context, buf sideway.Buffer, access sideway
 
 // windowToGrant checks a grant, and returns a free window for it, or nil if it must do without.
 func (e *Endpoint) windowToGrant(buf sideway.Buffer, access sideway.Access) (*grantWindow, error) {
-	if err := e.needPhase("grant", connected, ended); err != nil {
+	if err := e.checkPhase("grant", connected, ended); err != nil {
 		return nil, err
 	}
 	switch {
 	case e.phase == ended:
-		return nil, e.ending.cause()
+		return nil, e.shutdown.cause()
 	case access == 0 || access&^(sideway.RemoteRead|sideway.RemoteWrite) != 0:
 		return nil, fmt.Errorf("the access is %v; give RemoteRead, RemoteWrite or both", access)
 	case buf.Err() != nil:
@@ -123,7 +124,7 @@ func (e *Endpoint) windowToGrant(buf sideway.Buffer, access sideway.Access) (*gr
 		return nil, errOtherPD
 	case access&sideway.RemoteWrite != 0 && buf.MR().Access()&sideway.LocalWrite == 0:
 		return nil, errReadOnly
-	case !e.suitsWindow(buf):
+	case !e.canBindWindow(buf):
 		return nil, nil
 	}
 	last := len(e.grants.free) - 1
@@ -146,7 +147,7 @@ func (e *Endpoint) allocGrantWindow() *grantWindow {
 	defer e.setup.RUnlock()
 	var mw *sideway.MW
 	if !e.mem.closed {
-		mw, _ = e.pd.AllocMW() // a registration does as well
+		mw, _ = e.pd.AllocMW() // with no window, the grant is a registration
 	}
 	if oldest != nil {
 		_ = oldest.Close() // it is not bound, and closes with the PD at the latest
@@ -172,16 +173,18 @@ func (w *grantWindow) bind(ctx context.Context, buf sideway.Buffer, access sidew
 	}
 	w.id = q.nextID()
 	q.track(q.batch.Bind(w.id, w.mw, buf, access), request{}, signaled)
-	w.state, w.local, w.remote = windowBound, buf, w.mw.Remote()
+	w.state = windowBound
+	w.local = buf
+	w.remote = w.mw.Remote()
 	w.binds++
 	e.flush()
 	inTime := e.wait(ctx, &w.requestWait)
-	if q.retired >= w.id {
+	if q.completed >= w.id {
 		return Grant{remote: w.remote, window: w}, nil
 	}
 	cause := ctx.Err()
 	if inTime {
-		cause = e.ending.cause()
+		cause = e.shutdown.cause()
 	}
 	return Grant{}, cmp.Or(w.invalidate(), cause)
 }
@@ -189,11 +192,11 @@ func (w *grantWindow) bind(ctx context.Context, buf sideway.Buffer, access sidew
 // awaitRoom waits until the send queue takes another request.
 func (w *grantWindow) awaitRoom(ctx context.Context) error {
 	e := w.e
-	for !e.working() || e.sq.full() {
+	for !e.canPost() || e.sq.full() {
 		if e.phase == ended {
-			return e.ending.cause()
+			return e.shutdown.cause()
 		}
-		w.id = e.sq.retired + 1
+		w.id = e.sq.completed + 1
 		if !e.wait(ctx, &w.requestWait) {
 			return ctx.Err()
 		}
@@ -205,14 +208,15 @@ func (w *grantWindow) awaitRoom(ctx context.Context) error {
 func (w *grantWindow) invalidate() error {
 	e, q := w.e, &w.e.sq
 	w.state = windowInvalidating
-	// Closing the region has revoked the window already.
+	// If the region has been closed, that has revoked the window already.
 	if w.awaitRoom(context.Background()) == nil && w.local.Err() == nil {
 		w.id = q.nextID()
 		q.track(q.batch.Invalidate(w.id, w.remote.Key()), request{}, signaled)
 		e.flush()
 		e.wait(context.Background(), &w.requestWait)
 	}
-	w.state, w.local = windowFree, sideway.Buffer{}
+	w.state = windowFree
+	w.local = sideway.Buffer{}
 	e.conn.Wake() // a second Revoke may wait for that
 	switch {
 	case e.phase == ended:
@@ -242,11 +246,14 @@ func (g Grant) Revoke() error {
 	}
 	w.e.conn.Lock()
 	defer w.e.conn.Unlock()
+	// The window may serve a later grant by now, which has another key.
 	switch {
 	case w.remote != g.remote || w.state == windowFree:
+		// The grant has been revoked.
 	case w.state == windowBound:
 		return w.invalidate()
 	default:
+		// Another Revoke is under way.
 		w.e.wait(context.Background(), condition(func() bool { return w.remote != g.remote || w.state == windowFree }))
 	}
 	return nil

@@ -145,9 +145,9 @@ func await(t testing.TB, e *endpoint.Endpoint, reached func(endpoint.State) bool
 	return endpoint.StateOf(e)
 }
 
-func hasOffer(s endpoint.State) bool   { return len(s.Offers) > 0 }
-func isSteady(s endpoint.State) bool   { return !s.Resizing }
-func hasReceive(s endpoint.State) bool { return s.Receives > 0 }
+func hasRendezvous(s endpoint.State) bool { return len(s.Rendezvous) > 0 }
+func isSteady(s endpoint.State) bool      { return !s.Resizing }
+func hasReceive(s endpoint.State) bool    { return s.Receives > 0 }
 
 var noise = func() []byte {
 	p := make([]byte, 1<<17+7)

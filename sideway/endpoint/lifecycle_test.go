@@ -239,7 +239,7 @@ func TestPeersShutdownFailsASendThatItWillNotTake(t *testing.T) {
 	ctx := enginetest.Context(t)
 	a, b := pair(t)
 	sent := start(func() error { return a.Send(ctx, pattern(1, large)) })
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	require.NoError(t, b.Shutdown(ctx))
 	require.ErrorIs(t, <-sent, endpoint.ErrShutdown)
 	_, err := b.Recv(ctx, nil)
@@ -275,7 +275,7 @@ func TestPeersShutdownFailsANoticeThatHasNoRoom(t *testing.T) {
 func TestSidesThatBothCloseDoNotWaitForEachOthersReceives(t *testing.T) {
 	cfg, q := queued(endpoint.Config{Linger: new(20 * time.Second), EagerLimit: 64, RecvBuffer: 1024})
 	for name, op := range map[string]endpoint.Op{
-		"offers":         endpoint.Send(pattern(1, 65)),
+		"rendezvous":     endpoint.Send(pattern(1, 65)),
 		"a full window":  endpoint.Send(pattern(1, 64)),
 		"unread notices": endpoint.WriteBlocks(nil).Notify(1),
 	} {

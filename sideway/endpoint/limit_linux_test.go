@@ -55,7 +55,7 @@ func TestMessagesOfAnySizeArriveWithTheUsualLockedMemory(t *testing.T) {
 	for i := range count {
 		require.NoError(t, a.Post(0, endpoint.Send(pattern(i, size))))
 	}
-	await(t, b, func(s endpoint.State) bool { return len(s.Offers) == count })
+	await(t, b, func(s endpoint.State) bool { return len(s.Rendezvous) == count })
 	for i := range count {
 		requireMessage(t, b, pattern(i, size))
 		require.NoError(t, next(t, q).Err)

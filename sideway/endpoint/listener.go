@@ -41,7 +41,7 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 		return nil, err
 	}
 	l := &Listener{requests: requests, cfg: c}
-	l.acceptor = engine.NewAcceptor(requests, engine.Protocol[*Endpoint]{Handshake: l.shakeHands, Discard: discard})
+	l.acceptor = engine.NewAcceptor(requests, engine.Protocol[*Endpoint]{Handshake: l.handshake, Discard: discard})
 	l.life, l.end = context.WithCancel(context.Background())
 	return l, nil
 }
@@ -57,13 +57,13 @@ func (l *Listener) Err() error { return l.requests.Err() }
 // be refused for a failure of this side's, such as a want of locked memory, both are told; Err is
 // then nil, and the listener still works.
 func (l *Listener) Accept(ctx context.Context) (*Endpoint, error) {
-	if err := l.needUnbound(); err != nil {
+	if err := l.checkUnbound(); err != nil {
 		return nil, err
 	}
 	return l.acceptor.Accept(ctx)
 }
 
-func (l *Listener) shakeHands(ctx context.Context, request *engine.Conn) (*Endpoint, error) {
+func (l *Listener) handshake(ctx context.Context, request *engine.Conn) (*Endpoint, error) {
 	e, err := l.endpointFor(request)
 	if err != nil {
 		return nil, err
@@ -86,7 +86,7 @@ func discard(e *Endpoint) {
 // addresses and PeerData, and lives on when the listener is closed. Peers that speak another
 // protocol are rejected, and passed over.
 func (l *Listener) Next(ctx context.Context) (*Endpoint, error) {
-	if err := l.needUnbound(); err != nil {
+	if err := l.checkUnbound(); err != nil {
 		return nil, err
 	}
 	for {
@@ -100,7 +100,7 @@ func (l *Listener) Next(ctx context.Context) (*Endpoint, error) {
 	}
 }
 
-func (l *Listener) needUnbound() error {
+func (l *Listener) checkUnbound() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.bound {
@@ -126,7 +126,9 @@ func (l *Listener) endpointFor(request *engine.Conn) (*Endpoint, error) {
 		return nil, err
 	}
 	e := newEndpoint(request, l.cfg)
-	e.requested, e.peer, e.peerData = true, peer, data
+	e.side = sideAcceptor
+	e.peer = peer
+	e.peerData = data
 	return e, nil
 }
 
@@ -148,8 +150,10 @@ func (l *Listener) Bind(events *EventQueue) error {
 	return nil
 }
 
+// forwardTo puts the listener's requests on an event queue, one at a time, until the listener ends.
 func (l *Listener) forwardTo(events *EventQueue) {
-	for alive := true; alive; {
+	alive := true
+	for alive {
 		e, err := l.next(context.Background())
 		alive = err == nil || l.Err() == nil
 		event := Event{Type: EventRequest, Listener: l, Endpoint: e, Err: err, taken: make(chan struct{})}

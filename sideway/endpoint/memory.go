@@ -1,5 +1,12 @@
 package endpoint
 
+// This file registers memory: regions for the caller, and temporary regions and memory windows for single
+// operations.
+//
+// Registering and releasing are slow calls to the kernel. For operations they are jobs of the memory worker,
+// a goroutine that makes them one after the other, outside the lock, while the connection goes on. It runs
+// only while it has jobs.
+
 import (
 	"cmp"
 	"math"
@@ -53,9 +60,9 @@ func (e *Endpoint) newRegion(register func() (*sideway.MR, error)) (*sideway.MR,
 	e.setup.RLock()
 	defer e.setup.RUnlock()
 	e.conn.Lock()
-	err := e.needPhase("register memory", enabled, ended)
+	err := e.checkPhase("register memory", enabled, ended)
 	if err == nil && (e.pd == nil || e.mem.closed) {
-		err = e.ending.cause()
+		err = e.shutdown.cause()
 	}
 	e.conn.Unlock()
 	if err != nil {
@@ -67,7 +74,7 @@ func (e *Endpoint) newRegion(register func() (*sideway.MR, error)) (*sideway.MR,
 	}
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	e.countRegistration(0) // nothing tells when the caller closes it
+	e.countRegistration(0) // its bytes are not counted as locked, since nothing tells when the caller closes it
 	e.mem.keep(mr)
 	return mr, nil
 }
@@ -75,17 +82,17 @@ func (e *Endpoint) newRegion(register func() (*sideway.MR, error)) (*sideway.MR,
 // memory is what an endpoint has registered.
 type memory struct {
 	base    *bridge.Buffer[*sideway.MR] // holds the two base slabs
-	slabs   []*slab                     // grown ones
-	regions []*sideway.MR               // the caller's
-	closed  bool                        // guarded by the endpoint's setup
+	slabs   []*slab                     // the grown slabs
+	regions []*sideway.MR               // from Alloc, Register and Export
+	closed  bool                        // guarded by Endpoint.setup
 
-	maxBind      int           // the most bytes that a window can have; 0 if windows are not used
-	offerWindows []*sideway.MW // that are free for large messages
-	outOfWindows bool          // the device has refused one, so large messages make do with those
+	maxBind        int           // the most bytes that a memory window can have; 0 if windows are not used
+	messageWindows []*sideway.MW // the free windows for large messages
+	outOfWindows   bool          // the device has refused a window, so no more are asked for
 
-	jobs      fifo[job]
-	running   bool
-	registrar sync.WaitGroup
+	jobs    fifo[job]
+	running bool // the worker has been started, and has not yet found jobs empty
+	worker  sync.WaitGroup
 }
 
 // trustsWindows reports whether a window confines a peer to its range, and survives packet loss.
@@ -101,11 +108,13 @@ func maxBindOf(dev *sideway.Device) int {
 	return int(min(cmp.Or(bridge.QuirksOf(dev).MaxBindLength, math.MaxInt), math.MaxInt))
 }
 
-func (e *Endpoint) suitsWindow(b sideway.Buffer) bool {
+// canBindWindow reports whether a memory window can be bound to the buffer.
+func (e *Endpoint) canBindWindow(b sideway.Buffer) bool {
 	return b.MR() != nil && b.MR().Access()&sideway.WindowBind != 0 && b.Len() <= e.mem.maxBind
 }
 
-// keep notes a region for close, and forgets those that the caller has closed.
+// keep remembers a region for closeMemory. Before the list grows, it drops the regions that the caller has
+// closed.
 func (m *memory) keep(mr *sideway.MR) {
 	if len(m.regions) == cap(m.regions) {
 		m.regions = slices.DeleteFunc(m.regions, func(mr *sideway.MR) bool { return mr.All().Err() != nil })
@@ -114,14 +123,14 @@ func (m *memory) keep(mr *sideway.MR) {
 	m.regions = append(m.regions, mr)
 }
 
-// closeMemory frees what the endpoint has registered, once its QP is closed and the registrar has ended.
+// closeMemory frees what the endpoint has registered, once its QP is closed and the memory worker has ended.
 func (e *Endpoint) closeMemory() (err error) {
 	m := &e.mem
 	e.conn.Lock()
 	m.closed = true
-	windows := append(e.grants.takeWindows(), m.offerWindows...)
+	windows := append(e.grants.takeWindows(), m.messageWindows...)
 	base, slabs, regions := m.base, m.slabs, m.regions
-	m.base, m.slabs, m.regions, m.offerWindows = nil, nil, nil, nil
+	m.base, m.slabs, m.regions, m.messageWindows = nil, nil, nil, nil
 	e.conn.Unlock()
 	for _, mw := range windows {
 		err = cmp.Or(err, mw.Close())
@@ -135,23 +144,23 @@ func (e *Endpoint) closeMemory() (err error) {
 	return cmp.Or(err, base.Close())
 }
 
-// job is work for the registrar. Registering and releasing memory are slow calls to the kernel, so
-// a goroutine makes them one after the other, outside the lock, while the connection goes on.
+// job is work for the memory worker.
 type job struct {
 	slow func() // runs without the lock
 	then func() // runs after that, with it
 }
 
-func (e *Endpoint) offload(slow, then func()) {
+// runInWorker has the memory worker call slow without the lock, and after that then with it.
+func (e *Endpoint) runInWorker(slow, then func()) {
 	m := &e.mem
 	m.jobs.push(job{slow, then})
 	if !m.running {
 		m.running = true
-		m.registrar.Go(e.runRegistrar)
+		m.worker.Go(e.runWorker)
 	}
 }
 
-func (e *Endpoint) runRegistrar() {
+func (e *Endpoint) runWorker() {
 	e.conn.Lock()
 	defer e.conn.Unlock()
 	for e.mem.jobs.count > 0 {
@@ -160,16 +169,16 @@ func (e *Endpoint) runRegistrar() {
 		j.slow()
 		e.conn.Lock()
 		j.then()
-		e.advance()
+		e.progress()
 	}
 	e.mem.running = false
 }
 
-// offloadFor is offload for a task, which cannot end meanwhile.
-func (e *Endpoint) offloadFor(t *task, slow, then func()) {
-	t.withRegistrar = true
-	e.offload(slow, func() {
-		t.withRegistrar = false
+// runInWorkerFor is runInWorker for a task, which cannot be reported until the job is done.
+func (e *Endpoint) runInWorkerFor(t *task, slow, then func()) {
+	t.withWorker = true
+	e.runInWorker(slow, func() {
+		t.withWorker = false
 		then()
 		if t.state == taskReleasing {
 			e.release(t)
@@ -177,11 +186,11 @@ func (e *Endpoint) offloadFor(t *task, slow, then func()) {
 	})
 }
 
-// register has a task's bytes registered. If that fails for any reason, the task copies them.
+// register has the memory worker register a task's bytes. If that fails for any reason, the task is copied.
 func (e *Endpoint) register(t *task, access sideway.Access) {
 	var mr *sideway.MR
 	p := t.bytes[:t.size]
-	e.offloadFor(t, func() {
+	e.runInWorkerFor(t, func() {
 		if !lockedMemory.take(len(p)) {
 			return
 		}
@@ -192,7 +201,9 @@ func (e *Endpoint) register(t *task, access sideway.Access) {
 	}, func() {
 		t.route = routeCopied
 		if mr != nil {
-			t.route, t.temporary, t.buffer = routeInPlace, mr, mr.All()
+			t.route = routeInPlace
+			t.temporary = mr
+			t.buffer = mr.All()
 			e.countRegistration(len(p))
 		}
 		if t.kind == KindRecv && t.state != taskReleasing {
@@ -206,7 +217,7 @@ func (e *Endpoint) register(t *task, access sideway.Access) {
 func (e *Endpoint) deregister(t *task) {
 	var err error
 	mr, mw := t.temporary, t.window
-	e.offloadFor(t, func() {
+	e.runInWorkerFor(t, func() {
 		if mr == nil {
 			err = mw.Close()
 			return
@@ -225,16 +236,47 @@ func (e *Endpoint) deregister(t *task) {
 	})
 }
 
-// allocOfferWindow has a window made for a large message that has found none free.
-func (e *Endpoint) allocOfferWindow(t *task) {
+// allocMessageWindow has a window made for a large message that has found none free.
+func (e *Endpoint) allocMessageWindow(t *task) {
 	var mw *sideway.MW
-	e.offloadFor(t, func() {
-		mw, _ = e.pd.AllocMW() // the message can do without
+	e.runInWorkerFor(t, func() {
+		mw, _ = e.pd.AllocMW() // with no window, the message is sent like a []byte
 	}, func() {
 		if mw == nil {
 			e.mem.outOfWindows = true
 		} else {
-			e.mem.offerWindows = append(e.mem.offerWindows, mw)
+			e.mem.messageWindows = append(e.mem.messageWindows, mw)
 		}
 	})
+}
+
+// budget bounds the memory that all the endpoints of the process lock only for speed: grown
+// buffers and temporary registrations. They get at most half of the locked-memory limit, and each
+// at most half of what is left of that. So however busy some peers are, there is memory for new
+// connections and for the program's own regions, and a connection that gets none is only slower.
+type budget struct {
+	mu    sync.Mutex
+	taken int64
+	// limit returns how much memory the process may lock, if there is a limit.
+	limit func() (bytes uint64, limited bool)
+}
+
+var lockedMemory = budget{limit: bridge.LockedMemoryLimit}
+
+// take reserves n bytes, and reports whether it could.
+func (b *budget) take(n int) bool {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	limit, limited := b.limit()
+	if limited && int64(n) > (int64(limit/2)-b.taken)/2 {
+		return false
+	}
+	b.taken += int64(n)
+	return true
+}
+
+func (b *budget) give(n int) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.taken -= int64(n)
 }

@@ -79,7 +79,7 @@ func TestCreditsRideOnTheMessagesOfARally(t *testing.T) {
 	}
 }
 
-func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
+func TestFloodsBothWaysStopAtTheReceiveBufferAndHoldUpNoControl(t *testing.T) {
 	const window, size, count = 8 << 10, 1020, 40
 	ctx := enginetest.Context(t)
 	var sends endpoint.Counter
@@ -92,7 +92,7 @@ func TestFloodsBothWaysStopAtTheWindowAndHoldUpNoControl(t *testing.T) {
 		}
 	}
 	for i, e := range ends {
-		await(t, e, func(s endpoint.State) bool { return s.Backlog == window/(size+4) })
+		await(t, e, func(s endpoint.State) bool { return s.Unexpected == window/(size+4) })
 		_, err := ends[1-i].Do(ctx, endpoint.Write([]byte{1}, export(t, e, []byte{0})).Notify(7))
 		require.NoError(t, err)
 		value, err := e.RecvNotice(ctx)
@@ -148,7 +148,7 @@ func TestMoreLargeMessagesThanSlotsWaitTheirTurn(t *testing.T) {
 	for i := range 70 {
 		require.NoError(t, a.Post(0, endpoint.Send(pattern(i, 65))))
 	}
-	await(t, b, func(s endpoint.State) bool { return len(s.Offers) == 64 })
+	await(t, b, func(s endpoint.State) bool { return len(s.Rendezvous) == 64 })
 	for i := range 70 {
 		requireMessage(t, b, pattern(i, 65))
 		require.NoError(t, next(t, q).Err)
@@ -204,7 +204,7 @@ func TestCanceledCallsLoseAndDeliverNothing(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	sent := start(func() error { return a.Send(ctx, pattern(1, large)) })
 	received := start(func() error { _, err := a.Recv(ctx, nil); return err })
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	await(t, a, hasReceive)
 	cancel()
 	require.ErrorIs(t, <-sent, context.Canceled)
@@ -315,7 +315,7 @@ func TestKeyOfALargeMessageDiesWithTheTransfer(t *testing.T) {
 		var key sideway.RemoteBuffer
 		for range 3 {
 			require.NoError(t, a.Post(1, op))
-			key = await(t, b, hasOffer).Offers[0]
+			key = await(t, b, hasRendezvous).Rendezvous[0]
 			require.NoError(t, b.Read(enginetest.Context(t), []byte{0}, key))
 			requireMessage(t, b, want)
 			require.NoError(t, next(t, q).Err)

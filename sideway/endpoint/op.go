@@ -62,7 +62,8 @@ func newOp[M Memory](kind Kind, m M, remote sideway.RemoteBuffer) Op {
 	case []byte:
 		op.bytes = m
 	case sideway.Buffer:
-		op.bytes, op.buffer = m.Bytes(), m
+		op.bytes = m.Bytes()
+		op.buffer = m
 	}
 	return op
 }
@@ -99,7 +100,8 @@ func RecvNotice() Op { return Op{kind: KindNotice} }
 // Notify makes a read or write give the peer a notice with this value, once all its data is in
 // place. Notices travel apart from messages; when 256 wait at the peer, the operation waits too.
 func (op Op) Notify(value uint64) Op {
-	op.notifies, op.notice = true, value
+	op.notifies = true
+	op.notice = value
 	return op
 }
 
@@ -118,7 +120,7 @@ func (op *Op) check(pd *sideway.PD) (size int, err error) {
 	case op.kind == 0:
 		return 0, errZeroOp
 	case op.kind == KindRead || op.kind == KindWrite:
-		size, err = op.checkTransfer(pd)
+		size, err = op.checkRMA(pd)
 	case op.notifies:
 		err = errNotify
 	case op.buffer != sideway.Buffer{}:
@@ -136,7 +138,7 @@ func (op *Op) check(pd *sideway.PD) (size int, err error) {
 	return size, nil
 }
 
-func (op *Op) checkTransfer(pd *sideway.PD) (size int, err error) {
+func (op *Op) checkRMA(pd *sideway.PD) (size int, err error) {
 	if err := op.checkBuffer(op.buffer, pd); err != nil {
 		return 0, err
 	}

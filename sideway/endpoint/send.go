@@ -1,17 +1,22 @@
 package endpoint
 
-// This file is the way of a message out. Sends leave in the order in which they were begun, and
-// each after the writes that were begun before it.
+// This file is the way of a message out. Sends leave in the order in which they were begun, and each after
+// the writes that were begun before it.
 //
-// An eager message is copied into frames, in parts if one frame cannot hold it, and its send ends
-// there. A larger message goes by rendezvous: an offer takes its place among the messages, and its
-// send ends when the peer answers that a receive has taken it, or that it was dropped. Its bytes
-// go in one of three ways:
+//  1. sendAtOnce copies a small message straight into a frame, if nothing is ahead of it. Any other send
+//     becomes a task, which beginSend queues.
+//  2. transmit, which progress calls, turns what is queued into records as far as the peer's credits allow.
+//  3. frames.go packs the records into frames, and posts each frame as one RDMA send.
 //
-//   - Pushed. If the peer has room to keep them, they follow the offer at once in data records.
-//   - Pulled. Otherwise the data records follow when the peer has a receive, and asks for them.
-//   - Read. If the message is large enough for that to pay, the offer has a key to its memory.
-//     The peer may then fetch it by RDMA read, or pull it if it cannot register its own memory.
+// An eager message is copied into frames, in parts if one frame cannot hold it, and its send ends there. A
+// larger message goes by rendezvous: a rendezvous request takes its place among the messages, and the send
+// ends when the peer answers that a receive has taken the message, or that it was dropped. The bytes go in
+// one of three modes:
+//
+//   - Pushed. If the peer has room to keep them, they follow the request at once in data records.
+//   - Held. Otherwise the data records follow when the peer has a receive, and pulls them.
+//   - Readable. If the message is large enough for that to pay, the request has a remote key to its memory.
+//     The peer fetches it by RDMA read, or pulls it if it cannot register its own memory.
 
 import (
 	"cmp"
@@ -28,34 +33,36 @@ import (
 // for very long messages.
 var copyLimit = 8 << 20
 
-// bufferCopyLimit is the same for a Buffer, which needs only a window and one more round trip.
+// bufferCopyLimit is the longest Buffer that is always copied. It is lower than copyLimit, since reading a
+// Buffer in place takes only a memory window and one more round trip.
 const bufferCopyLimit = 32 << 10
 
-// outbox is what waits for room in a frame, and the large messages that wait for an answer.
+// outbox holds what waits for room in a frame, and the large messages that wait for an answer.
 type outbox struct {
 	control       fifo[control]
-	notices       taskList // reads and writes whose data is there, or ahead of the notice
-	sends         taskList // that have not had their turn
-	streams       taskList // offered sends whose data records are due
-	invalidations taskList // answered sends whose window is still bound
+	notices       taskList // reads and writes whose notice is due
+	sends         taskList // sends that have not had their turn
+	pushing       taskList // rendezvous sends whose data records are due
+	invalidations taskList // answered rendezvous sends whose memory window is still bound
 
-	// unsent is the rest of an eager message that did not fit its frame. It lies in spill.
-	unsent source
-	spill  *scratch
+	// partial is a copy of an eager message that is too long for one frame, or nil. unsent is the
+	// part of it that has not entered a frame yet.
+	partial *scratch
+	unsent  source
 
-	offers      [maxOffers]outgoingOffer
-	usedSlots   uint64 // a bit for each
-	pushedBytes int    // in offers that have no answer yet
-	eagerCount  uint64 // eager messages, ever
+	slots       [maxRendezvous]outgoingRendezvous
+	usedSlots   uint64 // has a bit for each slot
+	pushedBytes int    // the size of the pushed messages that have no answer yet
+	eagerCount  uint64 // how many eager messages were ever sent
 }
 
-// outgoingOffer is a large message of ours that the peer knows of.
-type outgoingOffer struct {
+// outgoingRendezvous is a large message of ours whose rendezvous request has no answer yet.
+type outgoingRendezvous struct {
 	send        *task
-	mode        offerMode
-	pulled      bool
+	mode        rendezvousMode
+	pulled      bool   // the peer has asked for the bytes, which it may do once
 	abandoned   bool   // the peer was told to drop it and all behind it, unless a receive has it
-	eagerBefore uint64 // the outbox's eagerCount when it was made
+	eagerBefore uint64 // outbox.eagerCount when the request was made
 }
 
 // source is the rest of a message, which may lie in several parts.
@@ -68,7 +75,8 @@ type source struct {
 func (s *source) read(p []byte) {
 	for {
 		n := copy(p, s.first)
-		s.first, p = s.first[n:], p[n:]
+		s.first = s.first[n:]
+		p = p[n:]
 		if len(p) == 0 {
 			return
 		}
@@ -81,10 +89,10 @@ func (s *source) clone() source {
 }
 
 // hasMessages reports whether a message that was begun earlier has yet to enter a frame.
-func (out *outbox) hasMessages() bool { return out.sends.head != nil || out.spill != nil }
+func (out *outbox) hasMessages() bool { return out.sends.head != nil || out.partial != nil }
 
 func (out *outbox) hasWork() bool {
-	return out.hasMessages() || out.control.count > 0 || out.notices.head != nil || out.streams.head != nil || out.invalidations.head != nil
+	return out.hasMessages() || out.control.count > 0 || out.notices.head != nil || out.pushing.head != nil || out.invalidations.head != nil
 }
 
 // controlWaits reports whether a control record waits for nothing but room in a frame.
@@ -95,7 +103,10 @@ func (e *Endpoint) controlWaits() bool {
 // sendAtOnce sends an eager message if nothing is ahead of it, and reports whether it could. This
 // is the usual send, and needs no task.
 func (e *Endpoint) sendAtOnce(message source, size int) bool {
-	if size > e.eagerLimit || e.out.hasMessages() || e.controlWaits() || !e.transfers.hasPosted(e.transfers.lastWrite) || !e.working() {
+	if size > e.eagerLimit || !e.canPost() {
+		return false
+	}
+	if e.out.hasMessages() || e.controlWaits() || !e.rma.hasPosted(e.rma.lastWrite) {
 		return false
 	}
 	if !e.putEager(&message, size) {
@@ -103,7 +114,7 @@ func (e *Endpoint) sendAtOnce(message source, size int) bool {
 	}
 	e.count(KindSend, size)
 	e.bindings.Sends.count(nil)
-	if e.out.spill != nil {
+	if e.out.partial != nil {
 		e.transmit()
 	} else {
 		e.flush()
@@ -111,25 +122,26 @@ func (e *Endpoint) sendAtOnce(message source, size int) bool {
 	return true
 }
 
+// beginSend queues a send behind the earlier sends and writes.
 func (e *Endpoint) beginSend(t *task) {
 	t.source = source{t.bytes, t.ownParts}
-	t.serial = e.transfers.lastWrite
+	t.serial = e.rma.lastWrite
 	e.out.sends.push(t)
 }
 
-// transmit posts all that there is room for. Control goes first, so that data cannot starve it.
+// transmit posts all that there is room for. Control records go first, so that data cannot starve them.
 func (e *Endpoint) transmit() {
 	e.invalidateWindows()
-	e.postTransfers()
+	e.postRMA()
 	if e.putControl() && e.putNotices() {
 		e.putMessages()
-		e.putStreams()
-		e.putEnding()
+		e.putData()
+		e.putShutdownRecords()
 		e.padFrames()
 	}
 	e.flush()
 	e.conn.Stall(e.stalled())
-	if e.ending.agreed(e.sq.retired) {
+	if e.shutdown.isComplete(e.sq.completed) {
 		e.conn.Fail(ErrShutdown)
 	}
 }
@@ -137,43 +149,45 @@ func (e *Endpoint) transmit() {
 // stalled reports whether a message waits for the peer to return credits.
 func (e *Endpoint) stalled() bool {
 	out, credits := &e.out, &e.tx.credits
-	if credits.frames <= 1 && (out.hasMessages() || out.streams.head != nil) {
+	if credits.frames <= 1 && (out.hasMessages() || out.pushing.head != nil) {
 		return true
 	}
 	t := out.sends.head
 	return t != nil && t.size <= e.eagerLimit && credits.bytes < recordHeaderLen+t.size
 }
 
-// putControl puts the control records that wait, and reports whether all found room.
+// putControl puts the waiting control records into frames, and reports whether all found room.
 func (e *Endpoint) putControl() bool {
-	for queue := &e.out.control; queue.count > 0; {
+	queue := &e.out.control
+	for queue.count > 0 {
 		c := queue.at(0)
 		body, ok := e.putUrgent(c.typ, layouts[c.typ].length)
 		if !ok {
 			return false
 		}
 		c.encode(body)
-		// Only now may the peer ask again, which bounds the queue.
+		// The peer may repeat a request only once our answer has left this queue, so the queue is bounded.
 		switch c.typ {
 		case recordTaken, recordDropped:
-			e.in.offers[c.slot].state = slotFree
+			e.in.slots[c.slot].state = slotFree
 		case recordResized:
-			e.growth.owesAnswer = false
+			e.resize.answerDue = false
 		}
 		queue.pop()
 	}
 	return true
 }
 
-// putNotices is putControl for the notices that have a credit.
+// putNotices puts the waiting notices into frames while there are notice credits. It reports false if it has
+// run out of frames.
 func (e *Endpoint) putNotices() bool {
-	for list := &e.out.notices; list.head != nil; {
-		t := list.head
+	for e.out.notices.head != nil {
+		t := e.out.notices.head
 		if e.tx.credits.notices == 0 {
-			if e.ending.peer == peerOpen {
+			if e.shutdown.peer == peerOpen {
 				break
 			}
-			e.finish(t, ErrShutdown)
+			e.finish(t, ErrShutdown) // a peer that is closing may never return a credit
 			continue
 		}
 		body, ok := e.putUrgent(recordNotice, layouts[recordNotice].length)
@@ -187,15 +201,15 @@ func (e *Endpoint) putNotices() bool {
 	return true
 }
 
-// putMessages gives the sends their turns, until one has to wait.
+// putMessages puts the queued sends into frames in their order, until one has to wait.
 func (e *Endpoint) putMessages() {
-	for sends := &e.out.sends; e.putUnsent() && sends.head != nil; {
-		t := sends.head
+	for e.putParts() && e.out.sends.head != nil {
+		t := e.out.sends.head
 		switch {
-		case !e.transfers.hasPosted(t.serial):
+		case !e.rma.hasPosted(t.serial):
 			return
 		case t.size > e.eagerLimit:
-			if !e.putOffer(t) {
+			if !e.putRendezvous(t) {
 				return
 			}
 		case e.putEager(&t.source, t.size):
@@ -220,22 +234,22 @@ func (e *Endpoint) putEager(message *source, size int) bool {
 			return false
 		}
 		message.read(body)
-		tx.hasMessage = true
+		tx.open.hasMessage = true
 	} else {
 		e.wantFrames(size, size)
-		out.spill = newScratch(size)
-		message.read(out.spill.bytes)
-		out.unsent = source{first: out.spill.bytes}
+		out.partial = newScratch(size)
+		message.read(out.partial.bytes)
+		out.unsent = source{first: out.partial.bytes}
 	}
 	tx.credits.bytes -= cost
 	out.eagerCount++
 	return true
 }
 
-// putUnsent puts the parts of an eager message that wait, and reports whether none is left.
-func (e *Endpoint) putUnsent() bool {
+// putParts puts the rest of a long eager message into frames, and reports whether none of it is left.
+func (e *Endpoint) putParts() bool {
 	out := &e.out
-	for out.spill != nil {
+	for out.partial != nil {
 		left := len(out.unsent.first)
 		n := min(left, e.roomForPayload(0))
 		if n == 0 {
@@ -248,61 +262,66 @@ func (e *Endpoint) putUnsent() bool {
 		body, _ := e.putUrgent(typ, n)
 		out.unsent.read(body)
 		if n == left {
-			out.spill.free()
-			out.spill, out.unsent = nil, source{}
+			out.partial.free()
+			out.partial = nil
+			out.unsent = source{}
 		}
 	}
 	return true
 }
 
-// putOffer offers a large message to the peer, and reports whether it could yet.
-func (e *Endpoint) putOffer(t *task) bool {
-	const cost = recordHeaderLen + offerLen
+// putRendezvous puts the rendezvous request of a large message into a frame, and reports whether it could.
+func (e *Endpoint) putRendezvous(t *task) bool {
+	const cost = recordHeaderLen + rendezvousLen
 	out := &e.out
 	if out.usedSlots == math.MaxUint64 || !e.routeSend(t) || e.tx.credits.bytes < cost || !e.reserve(cost) {
 		return false
 	}
-	mode, from := offerHeld, sideway.NewRemoteBuffer(0, t.size, 0)
+	mode := modeHeld
+	from := sideway.NewRemoteBuffer(0, t.size, 0)
 	switch {
 	case t.temporary != nil:
-		mode, from = offerReadable, t.temporary.Remote()
+		mode = modeReadable
+		from = t.temporary.Remote()
 	case t.route == routeInPlace:
 		if e.sq.dataRoom() <= 0 {
 			return false
 		}
-		mode, from = offerReadable, e.bindWindow(t)
-	case out.pushedBytes+t.size <= e.peer.window:
-		mode = offerPushed
+		mode = modeReadable
+		from = e.bindWindow(t)
+	case out.pushedBytes+t.size <= e.peer.recvBuffer:
+		mode = modePushed
 	}
 
 	t.dequeue()
-	t.state = taskOffered
+	t.state = taskAwaitingAnswer
 	t.slot = bits.TrailingZeros64(^out.usedSlots)
 	out.usedSlots |= 1 << t.slot
-	out.offers[t.slot] = outgoingOffer{send: t, mode: mode, eagerBefore: out.eagerCount}
+	out.slots[t.slot] = outgoingRendezvous{send: t, mode: mode, eagerBefore: out.eagerCount}
 	e.tx.credits.bytes -= cost
-	body, _ := e.putUrgent(recordOffer, offerLen)
-	encodeOffer(body, t.slot, mode, from)
-	if mode == offerPushed {
+	body, _ := e.putUrgent(recordRendezvous, rendezvousLen)
+	encodeRendezvous(body, t.slot, mode, from)
+	if mode == modePushed {
 		out.pushedBytes += t.size
 		t.left = t.size
-		out.streams.push(t)
+		out.pushing.push(t)
 	}
 	return true
 }
 
-// routeSend decides whether a large message is copied or read in place, and reports whether what
-// that takes is at hand. If it is not, the registrar is at work.
+// routeSend decides whether a large message is copied or read in place. It reports false while the memory
+// worker is making the registration or the window that the message needs.
 func (e *Endpoint) routeSend(t *task) bool {
 	switch {
-	case t.withRegistrar:
+	case t.withWorker:
+		return false
 	case t.route != routeUndecided:
 		return true
-	case t.size > bufferCopyLimit && e.suitsWindow(t.buffer) && len(e.mem.offerWindows) > 0:
+	case t.size > bufferCopyLimit && e.canBindWindow(t.buffer) && len(e.mem.messageWindows) > 0:
 		t.route = routeInPlace
 		return true
-	case t.size > bufferCopyLimit && e.suitsWindow(t.buffer) && !e.mem.outOfWindows:
-		e.allocOfferWindow(t)
+	case t.size > bufferCopyLimit && e.canBindWindow(t.buffer) && !e.mem.outOfWindows:
+		e.allocMessageWindow(t)
 	case t.size > copyLimit && len(t.ownParts) == 0:
 		e.register(t, sideway.RemoteRead)
 	default:
@@ -312,18 +331,20 @@ func (e *Endpoint) routeSend(t *task) bool {
 	return false
 }
 
-// bindWindow opens a message to the peer through a window that routeSend has found at hand.
+// bindWindow opens a message to the peer through a free memory window, which routeSend has made sure of.
 func (e *Endpoint) bindWindow(t *task) sideway.RemoteBuffer {
-	q, last := &e.sq, len(e.mem.offerWindows)-1
-	t.window, e.mem.offerWindows = e.mem.offerWindows[last], e.mem.offerWindows[:last]
+	q := &e.sq
+	last := len(e.mem.messageWindows) - 1
+	t.window = e.mem.messageWindows[last]
+	e.mem.messageWindows = e.mem.messageWindows[:last]
 	q.track(q.batch.Bind(q.nextID(), t.window, t.buffer, sideway.RemoteRead), request{}, unsignaled)
 	return t.window.Remote()
 }
 
-// putStreams puts the data records that are due, for one message after the other.
-func (e *Endpoint) putStreams() {
-	for streams := &e.out.streams; streams.head != nil; {
-		t := streams.head
+// putData puts the data records that are due, for one message after the other.
+func (e *Endpoint) putData() {
+	for e.out.pushing.head != nil {
+		t := e.out.pushing.head
 		n := min(t.left, e.roomForPayload(1))
 		if n == 0 {
 			return
@@ -333,38 +354,38 @@ func (e *Endpoint) putStreams() {
 		t.source.read(body[1:])
 		t.left -= n
 		if t.left == 0 {
-			streams.pop()
+			e.out.pushing.pop()
 		}
 		e.wantFrames(min(t.size, maxDataPayload), n)
 	}
 }
 
-// takePull takes the peer's request for the bytes of an offer.
-func (e *Endpoint) takePull(slot int, length uint64) error {
-	o := &e.out.offers[slot]
-	if o.send == nil || o.mode == offerPushed || o.pulled || length == 0 || length > uint64(o.send.size) {
-		return protocolErrorf("the peer pulls %d bytes from slot %d, which has no such offer", length, slot)
+// handlePull starts the data records of a message that the peer has asked for.
+func (e *Endpoint) handlePull(slot int, length uint64) error {
+	o := &e.out.slots[slot]
+	if o.send == nil || o.mode == modePushed || o.pulled || length == 0 || length > uint64(o.send.size) {
+		return protocolErrorf("the peer pulls %d bytes from slot %d, which has no such rendezvous", length, slot)
 	}
 	o.pulled = true
 	o.send.left = int(length)
-	e.out.streams.push(o.send)
+	e.out.pushing.push(o.send)
 	return nil
 }
 
-// takeAnswer takes the peer's last word on an offer.
-func (e *Endpoint) takeAnswer(slot int, taken bool) error {
+// handleAnswer ends a rendezvous send, whose message the peer has either taken or dropped.
+func (e *Endpoint) handleAnswer(slot int, taken bool) error {
 	out := &e.out
-	o := out.offers[slot]
+	o := out.slots[slot]
 	t := o.send
 	if t == nil || !taken && t.canceled == nil && !o.abandoned {
-		return protocolErrorf("the peer answers for slot %d, which has no such offer", slot)
+		return protocolErrorf("the peer answers for slot %d, which has no such rendezvous", slot)
 	}
 	if taken && t.left > 0 {
-		return protocolErrorf("the peer has taken the offer in slot %d before all its data", slot)
+		return protocolErrorf("the peer has taken the message in slot %d before all its data", slot)
 	}
-	out.offers[slot] = outgoingOffer{}
+	out.slots[slot] = outgoingRendezvous{}
 	out.usedSlots &^= 1 << slot
-	if o.mode == offerPushed {
+	if o.mode == modePushed {
 		out.pushedBytes -= t.size
 	}
 	if taken {
@@ -372,24 +393,25 @@ func (e *Endpoint) takeAnswer(slot int, taken bool) error {
 		return nil
 	}
 	if o.abandoned && out.eagerCount > o.eagerBefore {
-		e.ending.loss = errDropped
+		e.shutdown.loss = errDropped
 	}
 	e.finish(t, cmp.Or(t.canceled, ErrShutdown))
 	return nil
 }
 
-// invalidateWindows kills the keys of the messages that the peer is done with. Only this side
-// ever invalidates a window, and only once for each bind.
+// invalidateWindows revokes the keys of the messages that the peer has answered for. Only this side ever
+// invalidates a window, and only once for each bind.
 func (e *Endpoint) invalidateWindows() {
-	for q, list := &e.sq, &e.out.invalidations; list.head != nil && !q.full(); {
-		t := list.pop()
+	q := &e.sq
+	for e.out.invalidations.head != nil && !q.full() {
+		t := e.out.invalidations.pop()
 		q.track(q.batch.Invalidate(q.nextID(), t.window.Remote().Key()), request{task: t}, signaled)
 	}
 }
 
-// windowInvalidated takes the completion of a send's invalidation.
+// windowInvalidated frees the window of a send, once its invalidation has completed.
 func (e *Endpoint) windowInvalidated(t *task) {
-	e.mem.offerWindows = append(e.mem.offerWindows, t.window)
+	e.mem.messageWindows = append(e.mem.messageWindows, t.window)
 	t.window = nil
 	e.release(t)
 }

@@ -95,7 +95,7 @@ func TestMessageLostAfterCloseSendIsNoEOF(t *testing.T) {
 	cfg, _ := queued(endpoint.Config{})
 	a, b := pairOf(t, cfg, endpoint.Config{})
 	require.NoError(t, errors.Join(a.Post(1, endpoint.Send(pattern(1, pulled))), a.CloseSend()))
-	await(t, b, hasOffer)
+	await(t, b, hasRendezvous)
 	requireAlive(t, b, a) // by now the EOF record is there too
 	require.Error(t, a.Shutdown(canceled()))
 	<-b.Done()

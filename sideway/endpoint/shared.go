@@ -3,9 +3,12 @@ package endpoint
 import (
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync"
+	"syscall"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 )
@@ -24,8 +27,8 @@ type SharedReceiver struct {
 	recvs     taskList
 	byID      cancelIndex
 	pool      taskPool
-	endpoints map[*Endpoint]bool // true for those in waiting
-	waiting   fifo[*Endpoint]    // have a message, and found no receive
+	endpoints map[*Endpoint]bool // all that are bound to it; true for those that are in waiting
+	waiting   fifo[*Endpoint]    // those that have a message, and found no receive
 	closed    bool
 }
 
@@ -84,17 +87,20 @@ func (s *SharedReceiver) begin(id uint64, op *Op, by caller) (*task, error) {
 		return nil, sideway.ErrClosed
 	}
 	t := s.pool.get(op, nil, size)
-	t.id, t.caller, t.shared = id, by, s
+	t.id = id
+	t.caller = by
+	t.shared = s
 	if t.wake == nil {
 		t.wake = make(chan struct{}, 1)
 	}
 	s.recvs.push(t)
+	// An endpoint that has a message waiting takes the receive when it makes progress.
 	for s.recvs.head != nil && s.waiting.count > 0 {
 		e := s.waiting.pop()
 		s.endpoints[e] = false
 		s.mu.Unlock()
 		e.conn.Lock()
-		e.advance()
+		e.progress()
 		e.conn.Unlock()
 		s.mu.Lock()
 	}
@@ -115,7 +121,7 @@ func (s *SharedReceiver) Cancel(id uint64) bool {
 	return slices.ContainsFunc(endpoints, func(e *Endpoint) bool { return e.cancelPosted(s, id) })
 }
 
-// cancel is for the task of a caller that waits.
+// cancel cancels the receive of a caller that is blocked in Do.
 func (s *SharedReceiver) cancel(t *task, cause error) {
 	s.mu.Lock()
 	e := t.taker
@@ -149,7 +155,8 @@ func (s *SharedReceiver) Close() error {
 func (s *SharedReceiver) fail(t *task, err error) {
 	s.recvs.remove(t)
 	s.byID.remove(t)
-	t.state, t.err = taskReported, err
+	t.state = taskReported
+	t.err = err
 	s.finish(t)
 }
 
@@ -175,7 +182,8 @@ func (s *SharedReceiver) take(e *Endpoint) *task {
 	t := s.recvs.pop()
 	if t != nil {
 		s.byID.remove(t)
-		t.taker, t.seenByIndex = e, false
+		t.taker = e
+		t.index = indexUnseen // it now belongs in the endpoint's index
 	} else if !s.endpoints[e] {
 		s.endpoints[e] = true
 		s.waiting.push(e)
@@ -205,4 +213,39 @@ func (s *SharedReceiver) remove(e *Endpoint) {
 		s.waiting.drop(func(other *Endpoint) bool { return other == e })
 	}
 	delete(s.endpoints, e)
+}
+
+// senderWatch breaks the connection of a peer that stops in the middle of a large message while it holds a
+// receive of a SharedReceiver, which other endpoints need. The keepalive cannot notice that: the data records
+// come from the peer's program, while its device alone answers the probes. The watch checks once in each
+// CancelTimeout, for as long as a shared receive has a large message.
+type senderWatch struct {
+	timer   *time.Timer // nil while no shared receive has a large message
+	waited  bool        // the oldest receive waited for data records at the last check
+	fetched uint64      // inbox.fetched at the last check
+}
+
+func (e *Endpoint) watchSender() {
+	if e.in.watch.timer == nil {
+		e.in.watch = senderWatch{timer: time.AfterFunc(e.cfg.CancelTimeout, e.checkSender)}
+	}
+}
+
+func (e *Endpoint) checkSender() {
+	e.conn.Lock()
+	defer e.conn.Unlock()
+	e.conn.Poll()
+	w := &e.in.watch
+	oldest := e.in.matched.head
+	switch {
+	case oldest == nil || !e.canPost():
+		w.timer = nil
+	case w.waited && w.fetched == e.in.fetched:
+		e.conn.Fail(fmt.Errorf("%w: the connection was broken, for the peer has held a shared receive for %v and sent no more of its message",
+			syscall.ECONNABORTED, e.cfg.CancelTimeout))
+	default:
+		w.waited = oldest.state == taskArriving
+		w.fetched = e.in.fetched
+		w.timer.Reset(e.cfg.CancelTimeout)
+	}
 }

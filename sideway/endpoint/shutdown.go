@@ -1,11 +1,14 @@
 package endpoint
 
-// This file ends a connection.
+// This file ends a connection. In an orderly end each side takes these steps, which localState names:
 //
-// In an orderly end each side finishes what it has begun, waits until the peer's device has
-// acknowledged all that, and sends an end record. A side that gets one does the same, but first
-// abandons the sends that would need a receive, since the peer may never begin another. Whoever
-// has the peer's end, and the acknowledgement of its own, disconnects. Any other end is an error.
+//  1. It refuses new operations, and finishes those that it has begun.
+//  2. It sends one more frame, and waits until the peer's device has acknowledged that, and so all before it.
+//  3. It sends an end record.
+//  4. It disconnects when it has both the peer's end record and the acknowledgement of its own.
+//
+// A side that gets an end record takes the same steps, but first abandons the sends that would need a
+// receive, since the peer may never begin another. Any other end of the connection is an error.
 //
 // CloseSend ends only the messages of one direction, with an EOF record behind the last of them.
 
@@ -51,54 +54,68 @@ const (
 	sendsAnnounced            // the peer's EOF has also been put on the event queue
 )
 
-// ending is the state of a connection's end.
-type ending struct {
-	local            localState
-	peer             peerState
-	sends, peerSends sendsState
-	awaited          uint64 // the id of the last frame, and later of the one with the end record
+// closeState says how far Close has come.
+type closeState uint8
 
-	closed     bool // Close was called
-	closedSent bool // and the peer was told
-	mustCut    bool // the peer has yet to be told to drop our offers
-	announces  bool // the event queue is to hear of the end
-
-	err  error // once ended; nil for an orderly end
-	loss error // of messages whose sends had succeeded, until Shutdown or Close has reported it
-}
-
-var (
-	errCutShort = fmt.Errorf("%w: the connection was broken before the peer had taken all that was sent", syscall.ECONNABORTED)
-	errDropped  = fmt.Errorf("%w: messages were dropped, for the peer did not receive a large one before them", ErrShutdown)
-	errNoSends  = fmt.Errorf("%w for sending, by CloseSend", ErrShutdown)
+const (
+	closeNotCalled closeState = iota
+	closeCalled
+	closeSent // the peer has been told, by a closed record, that no more receives will be begun
 )
 
-// agreed reports whether both sides have ended in order, given the requests that have completed.
-func (x *ending) agreed(retired uint64) bool {
-	return x.peer == peerEnded && x.local == localEndSent && retired >= x.awaited
+// shutdownState is how far a connection has come towards its end.
+type shutdownState struct {
+	local     localState
+	peer      peerState
+	close     closeState
+	sends     sendsState // of this side
+	peerSends sendsState
+	awaited   uint64 // the id of the frame of step 2, and later of the one with the end record
+
+	abandonDue bool // the peer has yet to be told to drop our open rendezvous requests
+	eventDue   bool // the event queue has yet to be told of the end
+
+	err  error // why the connection has ended; nil before that, and after an orderly end
+	loss error // tells of dropped messages whose sends had succeeded, until Shutdown or Close reports it
 }
 
-// frameSealed notes the id of a frame that the end waits for.
-func (x *ending) frameSealed(id uint64) {
+func (x *shutdownState) isClosed() bool { return x.close != closeNotCalled }
+
+var (
+	errAborted = fmt.Errorf("%w: the connection was broken before the peer had taken all that was sent", syscall.ECONNABORTED)
+	errDropped = fmt.Errorf("%w: messages were dropped, for the peer did not receive a large one before them", ErrShutdown)
+	errNoSends = fmt.Errorf("%w for sending, by CloseSend", ErrShutdown)
+)
+
+// isComplete reports whether both sides have ended in order, given the id of the latest completed work
+// request.
+func (x *shutdownState) isComplete(completed uint64) bool {
+	return x.peer == peerEnded && x.local == localEndSent && completed >= x.awaited
+}
+
+// frameSent notes the id of a frame whose completion the shutdown must wait for.
+func (x *shutdownState) frameSent(id uint64) {
 	switch x.local {
 	case localFlushing:
-		x.local, x.awaited = localFlushed, id
+		x.local = localFlushed
+		x.awaited = id
 	case localEndQueued:
-		x.local, x.awaited = localEndSent, id
+		x.local = localEndSent
+		x.awaited = id
 	}
 }
 
-// cause is the error of what cannot be sent any more.
-func (x *ending) cause() error { return cmp.Or(x.err, ErrShutdown) }
+// cause returns the error for an operation that can no longer be sent.
+func (x *shutdownState) cause() error { return cmp.Or(x.err, ErrShutdown) }
 
-// recvCause is the error of a receive for which nothing is left, or nil if more may come.
+// recvCause returns the error for a receive that finds nothing waiting, or nil if more may still arrive.
 func (e *Endpoint) recvCause(kind Kind) error {
-	x := &e.ending
+	x := &e.shutdown
 	sawLast := x.peer == peerEnded || kind == KindRecv && x.peerSends != sendsOpen
 	switch {
-	case x.closed:
+	case x.isClosed():
 		return sideway.ErrClosed
-	case e.phase == ended && x.err != nil && (!sawLast || e.rx.broken || e.in.lost):
+	case e.phase == ended && x.err != nil && (!sawLast || e.rx.violated || e.in.lost):
 		return x.err
 	case e.phase == ended || sawLast:
 		return io.EOF
@@ -117,7 +134,7 @@ func (e *Endpoint) Err() error {
 	if e.phase != ended {
 		return nil
 	}
-	return e.ending.cause()
+	return e.shutdown.cause()
 }
 
 // CloseSend ends this side's messages, and never waits. The sends that have begun are finished,
@@ -126,14 +143,14 @@ func (e *Endpoint) Err() error {
 func (e *Endpoint) CloseSend() error {
 	e.conn.Lock()
 	defer e.conn.Unlock()
-	if err := e.needPhase("close for sending", connected, ended); err != nil {
+	if err := e.checkPhase("close for sending", connected, ended); err != nil {
 		return err
 	}
-	if e.ending.sends == sendsOpen {
-		e.ending.sends = sendsClosing
-		e.advance()
+	if e.shutdown.sends == sendsOpen {
+		e.shutdown.sends = sendsClosing
+		e.progress()
 	}
-	return e.ending.err
+	return e.shutdown.err
 }
 
 // Shutdown ends the connection in both directions, in order. The sends, reads and writes that have
@@ -148,7 +165,7 @@ func (e *Endpoint) CloseSend() error {
 // Before there is a connection, Shutdown succeeds: it ends the endpoint and frees its memory.
 func (e *Endpoint) Shutdown(ctx context.Context) error {
 	e.conn.Lock()
-	if e.ending.closed {
+	if e.shutdown.isClosed() {
 		e.conn.Unlock()
 		return sideway.ErrClosed
 	}
@@ -175,33 +192,34 @@ func (e *Endpoint) Close() error {
 	ctx, cancel := context.WithTimeout(context.Background(), *e.cfg.Linger)
 	defer cancel()
 	e.conn.Lock()
-	reports := e.phase == connected && !e.ending.closed && *e.cfg.Linger > 0
-	e.ending.closed = true
-	cancels := func(t *task) bool {
+	reportsError := e.phase == connected && !e.shutdown.isClosed() && *e.cfg.Linger > 0
+	e.shutdown.close = max(e.shutdown.close, closeCalled)
+	isCanceledByClose := func(t *task) bool {
 		return t.state < taskFinished && (t.caller != callerPosted || t.kind.receives())
 	}
-	for _, t := range e.live.filter(cancels) {
+	for _, t := range e.live.filter(isCanceledByClose) {
 		e.cancel(t, sideway.ErrClosed)
 	}
 	err := e.endAndWait(ctx)
-	if !reports {
+	if !reportsError {
 		err = nil
 	}
 	err = cmp.Or(err, e.takeLoss())
-	e.dropBacklog()
+	e.dropUnexpected()
 	e.conn.Unlock()
 	return cmp.Or(err, e.free(e.closeConn))
 }
 
+// takeLoss returns the error about dropped messages, once.
 func (e *Endpoint) takeLoss() error {
-	loss := e.ending.loss
-	e.ending.loss = nil
+	loss := e.shutdown.loss
+	e.shutdown.loss = nil
 	return loss
 }
 
 // endAndWait ends the connection, in order if the context allows, and waits until all tasks are reported.
 func (e *Endpoint) endAndWait(ctx context.Context) error {
-	x := &e.ending
+	x := &e.shutdown
 	x.local = max(x.local, localFinishing)
 	switch {
 	case e.phase < connecting:
@@ -210,13 +228,13 @@ func (e *Endpoint) endAndWait(ctx context.Context) error {
 		e.stopConnect()
 	}
 	if ctx.Err() == nil {
-		e.advance()
+		e.progress()
 	}
 	if ctx.Err() != nil || !e.wait(ctx, condition(func() bool { return e.phase == ended })) {
-		e.conn.Fail(errCutShort)
+		e.conn.Fail(errAborted)
 	}
 	e.wait(context.Background(), condition(func() bool { return e.phase == ended && e.live.head == nil }))
-	if errors.Is(x.err, errCutShort) && ctx.Err() != nil {
+	if errors.Is(x.err, errAborted) && ctx.Err() != nil {
 		return fmt.Errorf("%w: %w", x.err, ctx.Err())
 	}
 	return x.err
@@ -228,7 +246,7 @@ func (e *Endpoint) free(closeConn func() error) (err error) {
 		e.setup.Lock()
 		defer e.setup.Unlock()
 		e.bindings.Shared.remove(e)
-		e.mem.registrar.Wait()
+		e.mem.worker.Wait()
 		err = cmp.Or(closeConn(), e.closeMemory())
 	})
 	return err
@@ -242,34 +260,42 @@ func (e *Endpoint) closeConn() error {
 	return e.conn.Close()
 }
 
-// hasWork reports whether putEnding may have something to send.
-func (x *ending) hasWork() bool { return x.local != localOpen || x.sends == sendsClosing || x.mustCut }
+// hasWork reports whether putShutdownRecords may have something to send.
+func (x *shutdownState) hasWork() bool {
+	return x.local != localOpen || x.sends == sendsClosing || x.abandonDue
+}
 
-// putEnding sends the records of the end whose turn has come.
-func (e *Endpoint) putEnding() {
-	x := &e.ending
-	if x.closed && !x.closedSent && e.transmits > 0 {
-		_, x.closedSent = e.putUrgent(recordClosed, 0)
+// putShutdownRecords puts those records of the shutdown into frames whose turn has come.
+func (e *Endpoint) putShutdownRecords() {
+	x := &e.shutdown
+	// The end record must wait for our sends. The peer is told now, or its sends might wait for ever for our receives.
+	if x.close == closeCalled && e.transmits > 0 {
+		_, ok := e.putUrgent(recordClosed, 0)
+		if ok {
+			x.close = closeSent
+		}
 	}
 	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.transmits > 0 {
 		return
 	}
-	// The end's own acknowledgement may never come, so it cannot vouch for the last messages.
-	// A last frame, empty if need be, brings a completion that does.
+	// The peer may disconnect before the end record is acknowledged, so that record cannot show that
+	// the last messages have arrived. The completion of one more frame, empty if need be, does.
 	if x.local == localFinishing && e.reserve(0) {
-		x.local, e.tx.signal = localFlushing, true
+		x.local = localFlushing
+		e.tx.signalNext = true
 	}
-	if x.local == localFlushed && e.sq.retired >= x.awaited {
+	if x.local == localFlushed && e.sq.completed >= x.awaited {
 		_, ok := e.putUrgent(recordEnd, 0)
 		if ok {
-			x.local, e.tx.signal = localEndQueued, true
+			x.local = localEndQueued
+			e.tx.signalNext = true
 		}
 	}
 }
 
-// putEOF sends the record that CloseSend has asked for, and reports whether none waits.
+// putEOF puts the record that CloseSend has asked for into a frame, and reports false if that must wait.
 func (e *Endpoint) putEOF() bool {
-	x := &e.ending
+	x := &e.shutdown
 	if x.sends != sendsClosing || x.local >= localFlushing {
 		return true
 	}
@@ -280,27 +306,28 @@ func (e *Endpoint) putEOF() bool {
 	return ok
 }
 
-// putAbandon tells a peer that may never receive again to drop our offers, and reports whether
-// that is done. Unlike a cancel this has no deadline: the peer may be fetching one of them.
+// putAbandon tells a peer that may never receive again to drop our open rendezvous requests, and reports
+// false if that must wait. Unlike a cancel this has no deadline, since the peer may be fetching one of the
+// messages.
 func (e *Endpoint) putAbandon() bool {
-	x, out := &e.ending, &e.out
-	if x.mustCut && out.usedSlots != 0 {
+	x, out := &e.shutdown, &e.out
+	if x.abandonDue && out.usedSlots != 0 {
 		_, ok := e.putUrgent(recordAbandon, 0)
 		if !ok {
 			return false
 		}
-		for slot := range out.offers {
-			o := &out.offers[slot]
+		for slot := range out.slots {
+			o := &out.slots[slot]
 			o.abandoned = o.abandoned || o.send != nil && o.send.canceled == nil
 		}
 	}
-	x.mustCut = false
+	x.abandonDue = false
 	return true
 }
 
-// takeEnding takes one of the peer's records of the end.
-func (e *Endpoint) takeEnding(typ recordType) error {
-	x, in := &e.ending, &e.in
+// handleShutdownRecord handles an EOF, abandon, closed or end record.
+func (e *Endpoint) handleShutdownRecord(typ recordType) error {
+	x, in := &e.shutdown, &e.in
 	if typ != recordClosed && in.partial != nil {
 		return protocolErrorf("the peer ended in the middle of a message")
 	}
@@ -308,52 +335,57 @@ func (e *Endpoint) takeEnding(typ recordType) error {
 	case recordEOF:
 		x.peerSends = max(x.peerSends, sendsClosed)
 	case recordAbandon:
-		e.dropFromFirstOffer()
+		e.dropFromFirstRendezvous()
 	case recordClosed:
 		x.peer = peerClosed
 		e.abandonSends()
 	case recordEnd:
-		for slot := range in.offers {
-			if in.offers[slot].pending() {
-				return protocolErrorf("the peer ended with an offer open")
+		for slot := range in.slots {
+			if in.slots[slot].pending() {
+				return protocolErrorf("the peer ended with a rendezvous open")
 			}
 		}
-		x.peer, x.local = peerEnded, max(x.local, localFinishing)
+		x.peer = peerEnded
+		x.local = max(x.local, localFinishing)
 		e.abandonSends()
 	}
 	return nil
 }
 
-// abandonSends gives up what would need a receive, since the peer may never begin another.
+// abandonSends gives up the sends that would need a receive, since the peer may never begin another.
 func (e *Endpoint) abandonSends() {
 	for e.out.sends.head != nil {
 		e.finish(e.out.sends.head, ErrShutdown)
 	}
-	e.ending.mustCut = true
+	e.shutdown.abandonDue = true
 }
 
-// end fails what is left, once the device has let go of it.
+// end enters the last phase and fails the tasks that are left. The device must have stopped using their
+// memory.
 func (e *Endpoint) end(err error) {
-	x := &e.ending
+	x := &e.shutdown
 	if e.phase == ended {
 		return
 	}
 	// With both ends sent, the peer's disconnect may overtake the acknowledgement of ours.
-	bothEnded := x.peer == peerEnded && x.local == localEndSent && !e.rx.broken
+	bothEnded := x.peer == peerEnded && x.local == localEndSent && !e.rx.violated
 	if !errors.Is(err, ErrShutdown) && !bothEnded {
 		x.err = err
 	}
-	e.phase, x.local = ended, max(x.local, localFinishing)
-	e.sq.requests, e.out.offers = fifo[request]{}, [maxOffers]outgoingOffer{}
-	if e.growth.timer != nil {
-		e.growth.timer.Stop()
+	e.phase = ended
+	x.local = max(x.local, localFinishing)
+	e.sq.requests = fifo[request]{}
+	clear(e.out.slots[:])
+	if e.resize.timer != nil {
+		e.resize.timer.Stop()
 	}
 	if e.in.watch.timer != nil {
 		e.in.watch.timer.Stop()
 	}
 	e.failMatched(x.cause())
 	// The receives that wait are left to match, which gives them what has arrived, or the end.
-	for _, t := range e.live.filter(func(t *task) bool { return t.state < taskFinished && (t.matched || !t.kind.receives()) }) {
+	isUnderWay := func(t *task) bool { return t.state < taskFinished && (t.matched || !t.kind.receives()) }
+	for _, t := range e.live.filter(isUnderWay) {
 		var cause error
 		// A write that is still in flight has neither succeeded nor been canceled, whatever was decided.
 		if t.state < taskReleasing || t.kind == KindWrite && t.requests > 0 {
@@ -363,13 +395,13 @@ func (e *Endpoint) end(err error) {
 		e.finish(t, cause)
 	}
 	close(e.done)
-	e.advance()
+	e.progress()
 }
 
 // announceEOF tells the event queue of the peer's CloseSend, after the last message.
 func (e *Endpoint) announceEOF() {
-	x, in := &e.ending, &e.in
-	if x.peerSends == sendsClosed && !x.closed && x.err == nil && in.backlog.Len() == 0 && in.matched.head == nil {
+	x, in := &e.shutdown, &e.in
+	if x.peerSends == sendsClosed && !x.isClosed() && x.err == nil && in.unexpected.Len() == 0 && in.matched.head == nil {
 		x.peerSends = sendsAnnounced
 		e.bindings.Events.put(Event{Type: EventEOF, Endpoint: e})
 	}
@@ -377,11 +409,12 @@ func (e *Endpoint) announceEOF() {
 
 // announceEnd tells the event queue of the end, after all that came before it.
 func (e *Endpoint) announceEnd() {
-	x := &e.ending
-	if !x.announces || x.closed || e.live.head != nil || x.err == nil && e.in.backlog.Len() > 0 {
+	x := &e.shutdown
+	hasMessages := x.err == nil && e.in.unexpected.Len() > 0
+	if !x.eventDue || x.isClosed() || e.live.head != nil || hasMessages {
 		return
 	}
-	x.announces = false
+	x.eventDue = false
 	if x.err == nil {
 		e.bindings.Events.put(Event{Type: EventShutdown, Endpoint: e})
 	} else {

@@ -1,19 +1,16 @@
 package endpoint
 
-// This file is the life of an operation, which is a task from its start until it is reported:
+// This file is the life of an operation. From its start until it is reported, an operation is a task:
 //
-//  1. begin puts it in the queue for its kind. send.go, receive.go or transfer.go takes it from there.
+//  1. begin puts the task in the queue for its kind, from which send.go, receive.go or rma.go takes it.
 //  2. finish records its outcome, once that is known.
-//  3. release waits until the device has let go of its memory, and revokes its key if it has one.
-//  4. report tells the caller, exactly once, and the task is then reused.
+//  3. release waits until the device no longer uses its memory, and revokes its remote key if it has one.
+//  4. report tells the caller, exactly once. The task then goes back to the pool.
 //
-// cancel hastens step 2. So any call of finish, release or cancel may be the last use of a task.
+// cancel (cancel.go) brings step 2 forward. Each step runs on into the next if it can, so a task must not be
+// used after a call of finish, release or cancel.
 
 import (
-	"fmt"
-	"syscall"
-	"time"
-
 	"github.com/rdma/rdma/sideway"
 )
 
@@ -21,15 +18,15 @@ import (
 type taskState uint8
 
 const (
-	taskWaiting   taskState = iota // a send for its turn, or a receive for its message
-	taskOffered                    // a large send, for the peer's answer
-	taskArriving                   // a receive, for data records
-	taskPosting                    // a read, write or receive, for room to post its work requests
-	taskInFlight                   // for those to complete
-	taskNotifying                  // for room to send its notice
-	taskReleasing                  // it has its outcome, and waits for the device to let go
-	taskFinished                   // a receive, for those before it
-	taskReported
+	taskWaiting        taskState = iota // A send waits for its turn, or a receive for its message.
+	taskAwaitingAnswer                  // A send waits for the answer to its rendezvous request.
+	taskArriving                        // A receive waits for data records.
+	taskPosting                         // A read, a write, or a receive that reads its message waits for room in the send queue.
+	taskInFlight                        // All its work requests are posted, and it waits for them to complete.
+	taskNotifying                       // A read or write waits for room to send its notice.
+	taskReleasing                       // It has its outcome, and waits until the device no longer uses its memory.
+	taskFinished                        // A receive waits for the receives before it to be reported.
+	taskReported                        // The caller has been told.
 )
 
 // route says how the bytes of a large operation get to or from the device.
@@ -45,52 +42,53 @@ const (
 type caller uint8
 
 const (
-	callerWaits  caller = iota // in Do
-	callerPosted               // and gets a Completion
-	callerGone                 // its context has ended, and it has its memory back
+	callerWaits    caller = iota // The caller is blocked in Do.
+	callerPosted                 // The caller has used Post, and gets a Completion.
+	callerDetached               // The caller's context has ended, and Do has returned; see detach.
 )
 
 // task is an operation in progress. Its endpoint's lock guards it.
 type task struct {
 	Op
-	ownParts [][]byte // the parts of a vectored send
-	size     int      // of the memory; of the part that is used, once a receive has its message
-	id       uint64
-	caller   caller
-	state    taskState
-	route    route
-	err      error  // a *TruncatedError from the match on, and any other from finish on
-	canceled error  // why the caller wants it back
-	overdue  func() // stops the timer of a canceled task
+	ownParts  [][]byte // a copy of the list of parts, for SendParts
+	size      int      // the length of the memory or, once a receive has its message, of the part that is used
+	id        uint64   // the caller's, from Post
+	caller    caller
+	state     taskState
+	route     route
+	err       error  // the outcome; a receive gets its *TruncatedError as soon as it is matched
+	canceled  error  // why it was canceled, or nil
+	stopTimer func() // stops the timer that a cancel has started
 
-	links       [linkSets]struct{ prev, next *task }
-	queue       *taskList
-	seenByIndex bool // cancelIndex has passed over it
-	indexed     bool // it is in a cancelIndex
-	matched     bool // it is in the list of receives that have their message
+	// The lists that it is in.
+	links   [linkSets]struct{ prev, next *task }
+	queue   *taskList // the queue in which it waits for its next step, or nil
+	index   indexState
+	matched bool // it is a receive in inbox.matched
 
 	// What release waits for, or gives back.
-	requests      int         // work requests that have not completed
-	withRegistrar bool        // its memory is being registered or deregistered
-	temporary     *sideway.MR // the registration of a []byte
-	window        *sideway.MW // bound to a large message
+	requests   int         // how many of its work requests have not completed
+	withWorker bool        // the memory worker has a job for it
+	temporary  *sideway.MR // the registration of a []byte
+	window     *sideway.MW // the memory window that is bound to a large message
 
-	// Its progress.
+	// How far it has come.
 	left   int    // bytes that are yet to be posted, or put in data records
-	slot   int    // of the offer that it makes or takes
-	source source // a send's bytes that have not been copied yet
-	block  int    // a transfer's next block
-	offset int    // and the place in that
-	// serial is the number of a transfer among all. For a send it is that of the last write before it.
+	slot   int    // the slot of its rendezvous
+	source source // the bytes of a send that have not been copied yet
+	block  int    // the next block of a read or write
+	offset int    // the next byte in that block
+	// serial numbers the reads and writes in the order in which they were begun. A send has the
+	// serial of the last write before it, which it must not overtake.
 	serial uint64
 
-	// For a receive of a SharedReceiver.
+	// These are for a receive of a SharedReceiver.
 	shared *SharedReceiver
-	taker  *Endpoint // guarded by the SharedReceiver
+	taker  *Endpoint // the endpoint whose message it has got; guarded by the SharedReceiver
 	wake   chan struct{}
 }
 
-// Ready makes a task the condition of a wait.
+// Ready implements engine.Condition, so that a caller can wait for the task.
 func (t *task) Ready() bool { return t.state == taskReported }
 
 // moved returns the number of bytes to report.
@@ -110,8 +108,9 @@ func (t *task) completion(e *Endpoint) Completion {
 	return c
 }
 
+// begin starts a task that checkOp has passed.
 func (e *Endpoint) begin(t *task) {
-	e.adopt(t)
+	e.addLive(t)
 	switch t.kind {
 	case KindSend:
 		e.beginSend(t)
@@ -120,15 +119,16 @@ func (e *Endpoint) begin(t *task) {
 	case KindNotice:
 		e.in.noticeRecvs.push(t)
 	default:
-		e.beginTransfer(t)
+		e.beginRMA(t)
 	}
-	// The usual receive has nothing to do but wait.
+	// A blocking receive for which nothing has arrived can only wait, so it skips this.
 	if t.caller == callerPosted || !t.kind.receives() || e.mayMatch() {
-		e.advance()
+		e.progress()
 	}
 }
 
-func (e *Endpoint) adopt(t *task) {
+// addLive counts a task among the endpoint's own, until report.
+func (e *Endpoint) addLive(t *task) {
 	e.live.push(t)
 	if t.caller != callerWaits {
 		e.posts++
@@ -152,24 +152,27 @@ func (e *Endpoint) finish(t *task, err error) {
 // whenever something that the task has waited for is done.
 func (e *Endpoint) release(t *task) {
 	switch {
-	case t.requests > 0 || t.withRegistrar || t.queue != nil:
+	case t.requests > 0 || t.withWorker || t.queue != nil:
+		// Whoever still has the task calls release again.
 	case t.window != nil && e.phase != ended:
 		e.out.invalidations.push(t)
 	case t.window != nil || t.temporary != nil:
 		e.deregister(t)
 	case t.matched:
 		t.state = taskFinished
-		for list := &e.in.matched; list.head != nil && list.head.state == taskFinished; {
-			e.report(list.pop())
+		matched := &e.in.matched
+		for matched.head != nil && matched.head.state == taskFinished {
+			e.report(matched.pop())
 		}
 	default:
 		e.report(t)
 	}
 }
 
+// report tells the caller that a task has ended. A caller that waits returns the task to the pool itself.
 func (e *Endpoint) report(t *task) {
 	t.state = taskReported
-	t.stopOverdue()
+	t.stopCancelTimer()
 	e.byID.remove(t)
 	e.live.remove(t)
 	if t.caller != callerWaits {
@@ -181,98 +184,18 @@ func (e *Endpoint) report(t *task) {
 	if t.err == nil || t.moved() > 0 {
 		e.count(t.kind, t.size)
 	}
-	counter, err := e.bindings.counter(t.kind), t.err
+	// These are read now, since the task may go back to the pool below.
+	counter := e.bindings.counter(t.kind)
+	err := t.err
 	switch {
 	case t.shared != nil:
 		t.shared.report(t)
 	case t.caller == callerPosted:
 		e.bindings.queue(t.kind).put(t.completion(e))
 		e.pool.put(t)
-	case t.caller == callerGone:
+	case t.caller == callerDetached:
 		e.pool.put(t)
 		return // detach has counted it
 	}
 	counter.count(err)
-}
-
-// cancel ends a task as soon as that is safe, and loses nothing by it.
-func (e *Endpoint) cancel(t *task, cause error) {
-	if t.state == taskReported || t.canceled != nil {
-		return
-	}
-	t.canceled = cause
-	if t.state == taskOffered || t.matched || t.requests > 0 || t.window != nil {
-		e.startOverdue(t)
-	}
-	switch {
-	case t.matched: // its message would be lost
-	case t.state == taskOffered:
-		e.out.control.push(control{typ: recordWithdraw, slot: t.slot})
-	case t.state == taskWaiting || t.state == taskPosting || t.state == taskNotifying:
-		e.finish(t, cause)
-	}
-}
-
-// maxDetached bounds what a detached send copies to the heap. It is at most copyLimit.
-const maxDetached = 1 << 20
-
-// canDetach reports whether the task can go on without the caller's memory, which the device
-// never sees.
-func (t *task) canDetach() bool {
-	return !t.kind.receives() && t.blocks == nil && t.buffer.MR() == nil && t.size <= maxDetached
-}
-
-// detach gives a canceled task's memory back to its caller, and returns the caller's error. The
-// task lives on until the peer has answered or the connection has ended.
-func (e *Endpoint) detach(t *task) error {
-	t.stopOverdue()
-	t.caller = callerGone
-	e.posts++
-	t.bytes = nil
-	err := t.canceled
-	switch t.kind {
-	case KindRead:
-		e.transfers.lastAbandoned = e.sq.posted()
-	case KindSend:
-		// The peer may have begun to receive the message, and then needs the rest.
-		t.source = t.source.clone()
-		clear(t.ownParts)
-		fallthrough
-	default:
-		err = fmt.Errorf("%w: the %v ended with %q before the peer had answered", ErrUnconfirmed, t.kind, t.canceled.Error())
-	}
-	e.bindings.counter(t.kind).count(err)
-	return err
-}
-
-// startOverdue breaks the connection if a canceled task does not end within CancelTimeout.
-func (e *Endpoint) startOverdue(t *task) {
-	var timer *time.Timer
-	fetched, stopped := e.in.fetched, false
-	timer = time.AfterFunc(e.cfg.CancelTimeout, func() {
-		e.conn.Lock()
-		defer e.conn.Unlock()
-		e.conn.Poll()
-		switch {
-		case stopped:
-		case t.kind == KindRecv && (e.in.fetched != fetched || t.withRegistrar):
-			// Breaking the connection would lose a message that is on its way in.
-			fetched = e.in.fetched
-			timer.Reset(e.cfg.CancelTimeout)
-		default:
-			e.conn.Fail(fmt.Errorf("%w: the connection was broken, for a canceled %v had not got its memory back after %v",
-				syscall.ECONNABORTED, t.kind, e.cfg.CancelTimeout))
-		}
-	})
-	t.overdue = func() {
-		stopped = true
-		timer.Stop()
-	}
-}
-
-func (t *task) stopOverdue() {
-	if t.overdue != nil {
-		t.overdue()
-		t.overdue = nil
-	}
 }

@@ -1,6 +1,7 @@
 package endpoint
 
-// This file is the wire format, which docs/endpoint-protocol.md describes. Numbers are big-endian.
+// This file is the wire format, which docs/reference/endpoint-protocol.md describes.
+// Numbers are big-endian.
 
 import (
 	"bytes"
@@ -18,27 +19,27 @@ const ProtocolVersion = 2
 const (
 	MaxConnectData = cm.MaxConnectData - helloLen
 	MaxAcceptData  = cm.MaxAcceptData - helloLen
-	MaxRejectData  = cm.MaxRejectData - greetingLen
+	MaxRejectData  = cm.MaxRejectData - preambleLen
 )
 
 const (
 	magic       = "SEP"
-	greetingLen = len(magic) + 2 // then the version, and the length of the caller's data
-	helloLen    = greetingLen + 11
+	preambleLen = len(magic) + 2 // the magic, the version, and the length of the caller's data
+	helloLen    = preambleLen + 11
 
 	frameHeaderLen  = 8
 	recordHeaderLen = 4
 
-	minFrames, maxFrames         = 4, 255
-	minEagerLimit, maxEagerLimit = 64, 1 << 20
-	maxMessageSize               = 1<<40 - 1
-	windowUnit, maxWindow        = 1 << 10, 32 << 20
-	// minWindowMessages is how many eager messages fit the smallest window, so that credits can
-	// wait for a quarter of it without stopping a sender for good.
-	minWindowMessages = 4
+	minFrames, maxFrames          = 4, 255
+	minEagerLimit, maxEagerLimit  = 64, 1 << 20
+	maxMessageSize                = 1<<40 - 1
+	recvBufferUnit, maxRecvBuffer = 1 << 10, 32 << 20
+	// minBufferedMessages is how many eager messages fit the smallest receive buffer. The receiver
+	// may keep up to a quarter of the credits back, and the sender must still be able to send.
+	minBufferedMessages = 4
 
-	maxOffers  = 64
-	maxNotices = 256
+	maxRendezvous = 64
+	maxNotices    = 256
 )
 
 // baseFrameSize returns the size of each receive that a side with so many frames starts with.
@@ -60,28 +61,29 @@ func readUint(p []byte) (value uint64) {
 	return value
 }
 
-// hello is what each side can take, as it says when it connects or accepts.
+// hello is the limits of one side, which it sends as private data when it connects or accepts.
 type hello struct {
 	frames     int
 	eagerLimit int
-	window     int // a multiple of windowUnit
+	recvBuffer int // the byte credits that the peer starts with; a multiple of recvBufferUnit
 	maxMessage uint64
 }
 
-func greeting(data []byte) []byte { return append([]byte(magic), ProtocolVersion, byte(len(data))) }
+// preamble returns the start that all private data has: that of a request, an acceptance and a rejection.
+func preamble(data []byte) []byte { return append([]byte(magic), ProtocolVersion, byte(len(data))) }
 
 func (h hello) encode(data []byte) []byte {
-	p := appendUint(greeting(data), uint64(h.frames), 1)
+	p := appendUint(preamble(data), uint64(h.frames), 1)
 	p = appendUint(p, uint64(h.eagerLimit), 3)
-	p = appendUint(p, uint64(h.window/windowUnit), 2)
+	p = appendUint(p, uint64(h.recvBuffer/recvBufferUnit), 2)
 	p = appendUint(p, h.maxMessage, 5)
 	return append(p, data...)
 }
 
-func encodeRejection(data []byte) []byte { return append(greeting(data), data...) }
+func encodeRejection(data []byte) []byte { return append(preamble(data), data...) }
 
-// parseGreeting checks the start of private data, and returns the caller's, which follows the header.
-func parseGreeting(p []byte, headerLen int) ([]byte, error) {
+// parsePreamble checks the start of private data, and returns the caller's, which follows the header.
+func parsePreamble(p []byte, headerLen int) ([]byte, error) {
 	if len(p) < headerLen || string(p[:len(magic)]) != magic {
 		return nil, protocolErrorf("the peer does not speak the endpoint protocol; check its address and port")
 	}
@@ -96,19 +98,19 @@ func parseGreeting(p []byte, headerLen int) ([]byte, error) {
 }
 
 func parseHello(p []byte) (hello, []byte, error) {
-	data, err := parseGreeting(p, helloLen)
+	data, err := parsePreamble(p, helloLen)
 	if err != nil {
 		return hello{}, nil, err
 	}
-	p = p[greetingLen:]
+	p = p[preambleLen:]
 	h := hello{
 		frames:     int(p[0]),
 		eagerLimit: int(readUint(p[1:4])),
-		window:     int(readUint(p[4:6])) * windowUnit,
+		recvBuffer: int(readUint(p[4:6])) * recvBufferUnit,
 		maxMessage: readUint(p[6:11]),
 	}
 	if h.frames < minFrames || h.eagerLimit < minEagerLimit || h.eagerLimit > maxEagerLimit ||
-		h.window < minWindowMessages*h.eagerLimit || h.maxMessage == 0 {
+		h.recvBuffer < minBufferedMessages*h.eagerLimit || h.maxMessage == 0 {
 		return hello{}, nil, protocolErrorf("the peer's limits are out of range: %+v", h)
 	}
 	return h, data, nil
@@ -118,7 +120,7 @@ func parseHello(p []byte) (hello, []byte, error) {
 type credits struct {
 	frames  int
 	notices int
-	bytes   int // of the window, which eager messages and offers take
+	bytes   int // of the receive buffer, which eager messages and rendezvous requests take
 }
 
 func (c *credits) add(more credits) {
@@ -128,7 +130,8 @@ func (c *credits) add(more credits) {
 }
 
 func putFrameHeader(frame []byte, c credits) {
-	frame[0], frame[1] = ProtocolVersion, byte(c.frames)
+	frame[0] = ProtocolVersion
+	frame[1] = byte(c.frames)
 	binary.BigEndian.PutUint16(frame[2:], uint16(c.notices))
 	binary.BigEndian.PutUint32(frame[4:], uint32(c.bytes))
 }
@@ -138,37 +141,37 @@ func parseFrame(frame []byte) (credits, []byte, error) {
 	if len(frame) < frameHeaderLen || frame[0] != ProtocolVersion {
 		return credits{}, nil, protocolErrorf("a frame of %d bytes has no header of version %d", len(frame), ProtocolVersion)
 	}
-	window := binary.BigEndian.Uint32(frame[4:])
-	if window >= 1<<16*windowUnit {
-		return credits{}, nil, protocolErrorf("a frame returns %d bytes, which is more than any window", window)
+	byteCredits := binary.BigEndian.Uint32(frame[4:])
+	if byteCredits >= 1<<16*recvBufferUnit {
+		return credits{}, nil, protocolErrorf("a frame returns %d bytes, which is more than any receive buffer", byteCredits)
 	}
-	returned := credits{frames: int(frame[1]), notices: int(binary.BigEndian.Uint16(frame[2:])), bytes: int(window)}
+	returned := credits{frames: int(frame[1]), notices: int(binary.BigEndian.Uint16(frame[2:])), bytes: int(byteCredits)}
 	return returned, frame[frameHeaderLen:], nil
 }
 
 type recordType uint8
 
 const (
-	recordVoid     recordType = iota // never sent: it marks a withdrawn offer in the backlog
-	recordMessage                    // an eager message, or the last part of one
-	recordPart                       // a part of an eager message, with more to follow
-	recordOffer                      // announces a large message
-	recordData                       // the next bytes of a large message
-	recordPull                       // the receiver asks for so many bytes of an offer
-	recordTaken                      // the receiver has the large message
-	recordWithdraw                   // the sender asks to have an offer back
-	recordDropped                    // the receiver has not taken the offer, and will not
-	recordNotice                     // the value of Op.Notify
-	recordEOF                        // no message follows, but the connection goes on
-	recordClosed                     // the sender of this will begin no more receives
-	recordAbandon                    // drop the first offer that has no receive, and all behind it
-	recordEnd                        // nothing follows but answers
-	recordResize                     // the sender asks for receives of another size
-	recordResized                    // the size of the receives, and the first frame that it holds for
+	recordVoid       recordType = iota // never sent: it marks a withdrawn rendezvous request in the unexpected queue
+	recordMessage                      // an eager message, or the last part of one
+	recordPart                         // a part of an eager message, with more to follow
+	recordRendezvous                   // a rendezvous request, which announces a large message
+	recordData                         // the next bytes of a large message
+	recordPull                         // the receiver asks for so many bytes of a large message
+	recordTaken                        // the receiver has the large message
+	recordWithdraw                     // the sender cancels a rendezvous request
+	recordDropped                      // the receiver has not taken the large message, and will not
+	recordNotice                       // the value of Op.Notify
+	recordEOF                          // no message follows, but the connection goes on
+	recordClosed                       // the sender of this will begin no more receives
+	recordAbandon                      // drop the first rendezvous that has no receive, and all behind it
+	recordEnd                          // nothing follows but answers
+	recordResize                       // the sender asks for receives of another size
+	recordResized                      // the size of the receives, and the first frame that finds that size
 	recordTypes
 )
 
-const offerLen = 2 + sideway.RemoteBufferSize
+const rendezvousLen = 2 + sideway.RemoteBufferSize
 
 // layouts gives the body of each type of record. A body starts with a slot if hasSlot is set. It
 // has exactly length bytes or, if hasPayload is set, at least as many.
@@ -177,17 +180,17 @@ var layouts = [recordTypes]struct {
 	hasSlot    bool
 	hasPayload bool
 }{
-	recordMessage:  {hasPayload: true},
-	recordPart:     {length: 1, hasPayload: true},
-	recordOffer:    {length: offerLen, hasSlot: true},
-	recordData:     {length: 2, hasSlot: true, hasPayload: true},
-	recordPull:     {length: 9, hasSlot: true},
-	recordTaken:    {length: 1, hasSlot: true},
-	recordWithdraw: {length: 1, hasSlot: true},
-	recordDropped:  {length: 1, hasSlot: true},
-	recordNotice:   {length: 8},
-	recordResize:   {length: 4},
-	recordResized:  {length: 12},
+	recordMessage:    {hasPayload: true},
+	recordPart:       {length: 1, hasPayload: true},
+	recordRendezvous: {length: rendezvousLen, hasSlot: true},
+	recordData:       {length: 2, hasSlot: true, hasPayload: true},
+	recordPull:       {length: 9, hasSlot: true},
+	recordTaken:      {length: 1, hasSlot: true},
+	recordWithdraw:   {length: 1, hasSlot: true},
+	recordDropped:    {length: 1, hasSlot: true},
+	recordNotice:     {length: 8},
+	recordResize:     {length: 4},
+	recordResized:    {length: 12},
 }
 
 // isAnswer reports whether the record answers one of the peer's, and so may follow the end.
@@ -195,14 +198,14 @@ func (t recordType) isAnswer() bool {
 	return t == recordPull || t == recordTaken || t == recordDropped || t == recordResized
 }
 
-// offerMode says how the bytes of a large message get to the receiver.
-type offerMode uint8
+// rendezvousMode says how the bytes of a large message get to the receiver.
+type rendezvousMode uint8
 
 const (
-	offerPushed   offerMode = iota // they follow in data records, unasked
-	offerHeld                      // they follow once the receiver has pulled them
-	offerReadable                  // the receiver may pull them, or fetch them by RDMA read
-	offerModes
+	modePushed   rendezvousMode = iota // they follow in data records, unasked
+	modeHeld                           // they follow once the receiver has pulled them
+	modeReadable                       // the receiver may pull them, or fetch them by RDMA read
+	rendezvousModes
 )
 
 // record is a type, a length of 3 bytes, and a body.
@@ -235,22 +238,24 @@ func parseRecord(p []byte) (record, error) {
 	if n < layout.length || n > layout.length && !layout.hasPayload {
 		return nil, protocolErrorf("a record of type %d has %d bytes, not %d", t, n, layout.length)
 	}
-	if layout.hasSlot && r.slot() >= maxOffers {
-		return nil, protocolErrorf("a record names slot %d of %d", r.slot(), maxOffers)
+	if layout.hasSlot && r.slot() >= maxRendezvous {
+		return nil, protocolErrorf("a record names slot %d of %d", r.slot(), maxRendezvous)
 	}
 	return r, nil
 }
 
-// encodeOffer fills the body of an offer. Unless the offer is readable, only the length of from counts.
-func encodeOffer(body []byte, slot int, mode offerMode, from sideway.RemoteBuffer) {
-	body[0], body[1] = byte(slot), byte(mode)
+// encodeRendezvous fills the body of a rendezvous request. Unless the mode is readable, only the length of
+// from counts.
+func encodeRendezvous(body []byte, slot int, mode rendezvousMode, from sideway.RemoteBuffer) {
+	body[0] = byte(slot)
+	body[1] = byte(mode)
 	_, _ = from.AppendBinary(body[:2]) // fails only for a wrong range
 }
 
-func parseOffer(r record) (mode offerMode, from sideway.RemoteBuffer, err error) {
-	mode = offerMode(r.afterSlot()[0])
-	if mode >= offerModes {
-		return 0, from, protocolErrorf("an offer has the unknown mode %d", mode)
+func parseRendezvous(r record) (mode rendezvousMode, from sideway.RemoteBuffer, err error) {
+	mode = rendezvousMode(r.afterSlot()[0])
+	if mode >= rendezvousModes {
+		return 0, from, protocolErrorf("a rendezvous request has the unknown mode %d", mode)
 	}
 	if err := from.UnmarshalBinary(r.afterSlot()[1:]); err != nil {
 		return 0, from, fmt.Errorf("%w: %w", ErrProtocol, err)

@@ -11,7 +11,7 @@ import (
 // The bytes are spelled out here, so that a change of the format cannot pass unnoticed.
 var (
 	GoodHello = []byte{'S', 'E', 'P', 2, 2, 16, 0, 4, 0, 0, 4, 0, 0, 0x10, 0, 0, 'h', 'i'}
-	helloOf   = hello{frames: 16, eagerLimit: 1024, window: 4096, maxMessage: 1 << 20}
+	helloOf   = hello{frames: 16, eagerLimit: 1024, recvBuffer: 4096, maxMessage: 1 << 20}
 	noCredits = []byte{2, 0, 0, 0, 0, 0, 0, 0}
 	short     = []byte{1, 0, 0, 1, 'x'}
 	firstPart = []byte{2, 0, 0, 1, 'x'}
@@ -25,7 +25,7 @@ const pushed, held, readable = 0, 1, 2
 
 func frameOf(records ...[]byte) []byte { return slices.Concat(noCredits, slices.Concat(records...)) }
 
-func offerOf(slot, mode byte, addr uint64, length uint64) []byte {
+func rendezvousOf(slot, mode byte, addr uint64, length uint64) []byte {
 	return appendUint(appendUint(appendUint([]byte{3, 0, 0, 22, slot, mode}, addr, 8), length, 8), 7, 4)
 }
 
@@ -39,7 +39,7 @@ var fullMessage = append([]byte{1, 0, 4, 0}, make([]byte, 1024)...)
 var WrongFrames = map[string][][]byte{
 	"no header of version 2":  {{1, 0, 0, 0, 0, 0, 0, 0}},
 	"frame of 3 bytes":        {{2, 0, 0}},
-	"more than any window":    {{2, 0, 0, 0, 0xff, 0, 0, 0}},
+	"any receive buffer":      {{2, 0, 0, 0, 0xff, 0, 0, 0}},
 	"never spent":             {{2, 1, 0, 0, 0, 0, 0, 0}},
 	"past the end":            {frameOf([]byte{1, 0, 0, 2, 0})},
 	"unknown type 0":          {frameOf([]byte{0, 0, 0, 0})},
@@ -48,17 +48,17 @@ var WrongFrames = map[string][][]byte{
 	"slot 64":                 {frameOf([]byte{7, 0, 0, 1, 64})},
 	"answers for slot 0":      {frameOf([]byte{6, 0, 0, 1, 0})},
 	"pulls 1 bytes":           {frameOf([]byte{5, 0, 0, 9, 0, 0, 0, 0, 0, 0, 0, 0, 1})},
-	"two offers":              {frameOf(offerOf(1, held, 0, 5000), offerOf(1, held, 0, 5000))},
-	"unknown mode 3":          {frameOf(offerOf(1, 3, 0, 5000))},
-	"a message of 1048577":    {frameOf(offerOf(1, held, 0, 1<<20+1))},
+	"two rendezvous requests": {frameOf(rendezvousOf(1, held, 0, 5000), rendezvousOf(1, held, 0, 5000))},
+	"unknown mode 3":          {frameOf(rendezvousOf(1, 3, 0, 5000))},
+	"a message of 1048577":    {frameOf(rendezvousOf(1, held, 0, 1<<20+1))},
 	"eager message of 1025":   {frameOf(firstPart, fullMessage)},
-	"not fit the address":     {frameOf(offerOf(1, readable, 1<<64-1, 5000))},
-	"pushes more":             {frameOf(offerOf(1, pushed, 0, 4000), offerOf(2, pushed, 0, 97))},
-	"more data for slot 1":    {frameOf(offerOf(1, held, 0, 5000), dataOf(1, 1))},
-	"more data for slot 2":    {frameOf(offerOf(2, pushed, 0, 1025), dataOf(2, 1026))},
-	"offer in the middle":     {frameOf(firstPart, offerOf(1, held, 0, 5000))},
+	"not fit the address":     {frameOf(rendezvousOf(1, readable, 1<<64-1, 5000))},
+	"pushes more":             {frameOf(rendezvousOf(1, pushed, 0, 4000), rendezvousOf(2, pushed, 0, 97))},
+	"more data for slot 1":    {frameOf(rendezvousOf(1, held, 0, 5000), dataOf(1, 1))},
+	"more data for slot 2":    {frameOf(rendezvousOf(2, pushed, 0, 1025), dataOf(2, 1026))},
+	"request in the middle":   {frameOf(firstPart, rendezvousOf(1, held, 0, 5000))},
 	"ended in the middle":     {frameOf(firstPart, end)},
-	"with an offer open":      {frameOf(offerOf(1, held, 0, 5000), end)},
+	"with a rendezvous open":  {frameOf(rendezvousOf(1, held, 0, 5000), end)},
 	"after its end":           {frameOf(end, notice)},
 	"after its last":          {frameOf(eof, short)},
 	"before the last one":     {frameOf(resize, resize)},
@@ -89,25 +89,25 @@ func FuzzFrame(f *testing.F) {
 	for _, frames := range WrongFrames {
 		f.Add(frames[0])
 	}
-	f.Add(frameOf(firstPart, short, offerOf(3, pushed, 0, 1100), dataOf(3, 9), notice, []byte{7, 0, 0, 1, 3}, []byte{11, 0, 0, 0}, end))
-	f.Add(frameOf(short, offerOf(3, readable, 0, 5000), short, []byte{12, 0, 0, 0}, resize, eof))
+	f.Add(frameOf(firstPart, short, rendezvousOf(3, pushed, 0, 1100), dataOf(3, 9), notice, []byte{7, 0, 0, 1, 3}, []byte{11, 0, 0, 0}, end))
+	f.Add(frameOf(short, rendezvousOf(3, readable, 0, 5000), short, []byte{12, 0, 0, 0}, resize, eof))
 	f.Fuzz(func(t *testing.T, frame []byte) {
 		e := newEndpoint(nil, Config{})
 		e.self, e.peer, e.eagerLimit, e.maxMessage = helloOf, helloOf, helloOf.eagerLimit, 1<<20
 		buffers := &slab{size: baseFrameSize(16), count: 16}
-		e.rx = receiver{base: buffers, buffers: buffers, granted: credits{16, maxNotices, helloOf.window}}
+		e.rx = receiver{base: buffers, buffers: buffers, granted: credits{16, maxNotices, helloOf.recvBuffer}}
 		for range 3 {
-			if err := e.takeFrame(frame); err != nil {
+			if err := e.handleFrame(frame); err != nil {
 				require.ErrorIs(t, err, ErrProtocol)
 				break
 			}
 		}
-		require.LessOrEqual(t, e.in.backlog.Len(), helloOf.window)
-		require.LessOrEqual(t, e.in.pushedBytes, helloOf.window)
+		require.LessOrEqual(t, e.in.unexpected.Len(), helloOf.recvBuffer)
+		require.LessOrEqual(t, e.in.pushedBytes, helloOf.recvBuffer)
 		require.LessOrEqual(t, e.in.notices.count, maxNotices)
-		require.LessOrEqual(t, e.out.control.count, maxOffers+1)
-		for p := e.in.backlog.Bytes(); len(p) > 0; p = p[recordLen(p):] {
-			require.Contains(t, []recordType{recordVoid, recordMessage, recordOffer}, record(p).typ())
+		require.LessOrEqual(t, e.out.control.count, maxRendezvous+1)
+		for p := e.in.unexpected.Bytes(); len(p) > 0; p = p[recordLen(p):] {
+			require.Contains(t, []recordType{recordVoid, recordMessage, recordRendezvous}, record(p).typ())
 		}
 	})
 }

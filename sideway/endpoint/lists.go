@@ -60,10 +60,10 @@ func (l *taskList) pop() *task {
 	return t
 }
 
-// filter returns the tasks that suit, for a caller that changes the list as it goes.
-func (l *taskList) filter(suits func(*task) bool) (tasks []*task) {
+// filter returns the tasks that match, for a caller that changes the list as it goes.
+func (l *taskList) filter(matches func(*task) bool) (tasks []*task) {
 	for t := l.head; t != nil; t = l.next(t) {
-		if suits(t) {
+		if matches(t) {
 			tasks = append(tasks, t)
 		}
 	}
@@ -86,11 +86,13 @@ func (p *taskPool) get(op *Op, parts [][]byte, size int) *task {
 	var t *task
 	last := len(p.free) - 1
 	if last >= 0 {
-		t, p.free = p.free[last], p.free[:last]
+		t = p.free[last]
+		p.free = p.free[:last]
 	} else {
 		t = new(task)
 	}
-	t.Op, t.size = *op, size
+	t.Op = *op
+	t.size = size
 	if len(parts) > 0 {
 		t.ownParts = append(t.ownParts, parts...)
 	}
@@ -103,4 +105,46 @@ func (p *taskPool) put(t *task) {
 	*t = task{}
 	t.ownParts, t.wake = ownParts, wake
 	p.free = append(p.free, t)
+}
+
+// fifo is a queue that reuses its memory.
+type fifo[T any] struct {
+	ring        []T // its length is a power of two
+	head, count int
+}
+
+func (q *fifo[T]) at(i int) *T { return &q.ring[(q.head+i)&(len(q.ring)-1)] }
+
+func (q *fifo[T]) push(v T) {
+	if q.count == len(q.ring) {
+		grown := make([]T, max(2*q.count, 8))
+		n := copy(grown, q.ring[q.head:])
+		copy(grown[n:], q.ring[:q.head])
+		q.ring = grown
+		q.head = 0
+	}
+	*q.at(q.count) = v
+	q.count++
+}
+
+func (q *fifo[T]) pop() T {
+	var zero T
+	oldest := q.at(0)
+	v := *oldest
+	*oldest = zero
+	q.head = (q.head + 1) & (len(q.ring) - 1)
+	q.count--
+	return v
+}
+
+// drop removes the elements that match, and reports whether there were any.
+func (q *fifo[T]) drop(matches func(T) bool) bool {
+	before := q.count
+	for range before {
+		v := q.pop()
+		if !matches(v) {
+			q.push(v)
+		}
+	}
+	return q.count < before
 }
