@@ -1,6 +1,12 @@
 // Package driver is the contract between package sideway and a device: the
 // interfaces that a device implements and the descriptors that cross them.
 //
+//   - driver.go has the objects and their control calls, and attributes.go what they report.
+//   - datapath.go has posting and polling. request.go has the work requests, and completion.go
+//     their completions, both in the layout of libibverbs.
+//   - cm.go has the connection manager.
+//   - quirks.go says how real devices differ from what the verbs promise.
+//
 // Checks live above this package, once. A driver may assume that no object is
 // used during or after its Close, that children are closed before their parent,
 // and that calls to post on one queue, or to poll one CQ, come one at a time.
@@ -9,7 +15,7 @@
 // Control and data are separate interfaces. Each driver has a data path of its own, and
 // sideway may put mlx5's rings in its place when it makes a queue.
 //
-// A refusal is a bare, positive [syscall.Errno]; sideway adds the words. A missing
+// A driver fails with a bare, positive [syscall.Errno], and sideway explains it. A missing
 // feature is EOPNOTSUPP. A Close that fails leaves its object usable.
 //
 // Callbacks run on any goroutine, possibly inside a driver call. They neither block
@@ -60,12 +66,12 @@ type Channel interface {
 // CQConfig describes a completion queue.
 type CQConfig struct {
 	Entries    int
-	Channel    Channel // nil only after a device with MayLackChannels has refused one
+	Channel    Channel // nil only if a device with Quirks.MayLackChannels has refused a CQ that had one
 	Vector     int
 	Extended   bool
-	Timestamps bool // only with Extended
-	Notify     func()
-	OnEvent    func(EventType)
+	Timestamps bool            // only with Extended
+	Notify     func()          // called for each completion event
+	OnEvent    func(EventType) // called for each asynchronous event
 }
 
 // CQ is a completion queue, with the driver's own data path.
@@ -134,7 +140,8 @@ type MR interface {
 	RKey() uint32
 }
 
-// KeyHolder is an MR whose driver can make up for Quirks.ReusesKeys.
+// KeyHolder is an MR on a device that would give its key to the next region (Quirks.ReusesKeys),
+// and whose driver can prevent that.
 type KeyHolder interface {
 	// HoldKey asks that Close keep the region's key from being given out again soon.
 	HoldKey()
@@ -193,7 +200,7 @@ type QPConfig struct {
 	SRQ       SRQ // or nil
 	Capacity  qpstate.Capacity
 	Extended  bool // post through the ibv_wr_* calls
-	// OwnRegister asks, on mlx5, for a doorbell register that no other QP has, if one is left.
+	// OwnRegister asks, on mlx5, for a doorbell register that no other QP has. If none is left, the QP shares one.
 	OwnRegister bool
 	OnEvent     func(EventType)
 }

@@ -2,7 +2,7 @@ package driver
 
 import "math/bits"
 
-// The descriptors in this file have the layout of their libibverbs twins on 64-bit
+// The descriptors in this file have the layout of the structs of libibverbs on 64-bit
 // little-endian Linux, so the cgo core hands them over without a copy. They hold no
 // Go pointer.
 
@@ -47,8 +47,8 @@ const (
 	Inline
 )
 
-// SendWR is an ibv_send_wr. Descriptors are reused: what the operation does not
-// need holds old values.
+// SendWR is an ibv_send_wr. Descriptors are reused, so the fields that an operation does not
+// need may hold old values.
 type SendWR struct {
 	ID     uint64
 	_      [2]uint64 // next and sg_list, which the cgo core fills in
@@ -118,7 +118,8 @@ func (w *SendWR) SetFlush(addr uint64, rkey uint32, length uint64, mode FlushMod
 
 // SetDestination sets where a UD send goes.
 func (w *SendWR) SetDestination(ah Handle, qpNum, qkey uint32) {
-	w.union[0], w.union[1] = uint64(ah), uint64(qpNum)|uint64(qkey)<<32
+	w.union[0] = uint64(ah)
+	w.union[1] = uint64(qpNum) | uint64(qkey)<<32
 }
 
 // Destination returns where a UD send goes.
@@ -132,9 +133,11 @@ func (w *SendWR) SetAddressVector(av uintptr) { w.union[2] = uint64(av) }
 // AddressVector returns what SetAddressVector stored.
 func (w *SendWR) AddressVector() uintptr { return uintptr(w.union[2]) }
 
-// SetBindKeys adds to a bind the key that its window has before it, and the local key of its region.
+// SetBindKeys stores two keys that an ibv_send_wr lacks and a bind needs: the key that the window
+// has until this bind, and the local key of the region.
 func (w *SendWR) SetBindKeys(former, lkey uint32) {
-	w.union[0], w.union[1] = uint64(former), uint64(lkey)
+	w.union[0] = uint64(former)
+	w.union[1] = uint64(lkey)
 }
 
 // BindKeys returns what SetBindKeys stored.
@@ -153,8 +156,9 @@ type RecvWR struct {
 type SendList struct {
 	WRs  []SendWR
 	SGEs []SGE
-	// Linked is the cgo core's note that so many descriptors have one SGE each, and the right
-	// links. Whoever moves a slice, or gives a request any other count of SGEs, sets it to 0.
+	// Linked is the number of leading descriptors that have one SGE each, and whose next and
+	// sg_list pointers are still right from an earlier post. The cgo core sets it, to skip that
+	// work. Whoever moves a slice, or gives a request any other number of SGEs, must set it to 0.
 	Linked int32
 	// Fits says that the caller has counted the queue's free slots, and that there is one for
 	// each request. No other list goes to the ibv_wr_* calls: on a full queue, those of mlx5

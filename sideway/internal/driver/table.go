@@ -2,8 +2,8 @@ package driver
 
 import "math/bits"
 
-// Table finds an object by a number that a device gave it, such as a QP number. It is what
-// the data path has in place of a map: a look-up is a multiplication and nearly always one
+// Table finds an object by a number that a device gave it, such as a QP number. The data path
+// uses it in place of a map, since a look-up is a multiplication and nearly always one
 // comparison. The zero value is empty. The caller does the locking.
 type Table[T any] struct {
 	slots []tableSlot[T] // open addressing with linear probing, at most half full
@@ -16,7 +16,7 @@ type tableSlot[T any] struct {
 	value *T // nil in an empty slot
 }
 
-const leastTableSlots = 8
+const minTableSlots = 8
 
 // Len returns the number of objects in the table.
 func (t *Table[T]) Len() int { return t.count }
@@ -55,7 +55,7 @@ func (t *Table[T]) Put(key uint32, value *T) {
 
 func (t *Table[T]) grow() {
 	old := t.slots
-	size := max(leastTableSlots, 2*len(old))
+	size := max(minTableSlots, 2*len(old))
 	t.slots = make([]tableSlot[T], size)
 	t.shift = uint8(32 - bits.TrailingZeros(uint(size)))
 	for _, slot := range old {
@@ -71,7 +71,8 @@ func (t *Table[T]) Delete(key uint32, value *T) {
 		return
 	}
 	t.count--
-	// Each later entry whose search would cross the hole moves back into it.
+	// A search stops at an empty slot. So each later entry whose search would cross the
+	// emptied slot moves back into it.
 	hole := t.find(key)
 	mask := len(t.slots) - 1
 	for i := (hole + 1) & mask; t.slots[i].value != nil; i = (i + 1) & mask {

@@ -14,22 +14,22 @@ import (
 // Mutex is a lock for short critical sections that are seldom contended. The zero value is unlocked.
 //
 // Unlock is a plain release store, and so wakes nobody. Instead, goroutines that find the
-// lock taken line up on an ordinary mutex, and the first of them watches for the release.
-// While one does, newcomers join the line, so a busy poller cannot starve a Close.
+// lock taken queue on an ordinary mutex, and the first of them spins until the lock is free.
+// While one spins, newcomers join the queue, so a busy poller cannot starve a Close.
 type Mutex struct {
-	held    uint32
-	watched atomic.Int32
-	line    sync.Mutex
+	held     uint32
+	spinning atomic.Int32 // 1 while a waiter spins
+	waiters  sync.Mutex   // held by the waiter that spins
 }
 
-// spinningTries is how often the first waiter looks before it starts to let other goroutines run
-// between its looks. It never sleeps: under testing/synctest, a sleep does not end while another
+// spinningTries is how often the first waiter tries the lock before it starts to yield
+// between its tries. It never sleeps: under testing/synctest, a sleep does not end while another
 // goroutine waits for a mutex that the sleeper holds.
 const spinningTries = 64
 
 // TryLock takes the lock if it is free and nobody waits for it. Unlike Lock it is always inlined.
 func (m *Mutex) TryLock() bool {
-	return m.watched.Load() == 0 && atomic.CompareAndSwapUint32(&m.held, 0, 1)
+	return m.spinning.Load() == 0 && atomic.CompareAndSwapUint32(&m.held, 0, 1)
 }
 
 // Lock takes the lock.
@@ -37,15 +37,15 @@ func (m *Mutex) Lock() {
 	if m.TryLock() {
 		return
 	}
-	m.line.Lock()
-	m.watched.Add(1)
+	m.waiters.Lock()
+	m.spinning.Add(1)
 	for tries := 0; !m.takeIfFree(); tries++ {
 		if tries > spinningTries {
 			runtime.Gosched()
 		}
 	}
-	m.watched.Add(-1)
-	m.line.Unlock()
+	m.spinning.Add(-1)
+	m.waiters.Unlock()
 }
 
 func (m *Mutex) takeIfFree() bool {

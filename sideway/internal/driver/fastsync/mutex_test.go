@@ -46,7 +46,7 @@ func TestWaiterGoesBeforeTheFormerHolder(t *testing.T) {
 		served.Store(true)
 		mu.Unlock()
 	}()
-	for mu.watched.Load() == 0 {
+	for mu.spinning.Load() == 0 {
 		runtime.Gosched()
 	}
 	mu.Unlock()
@@ -60,7 +60,7 @@ func TestWaiterOutlastsASlowHolderWithoutSleepingOnASimulatedClock(t *testing.T)
 		var mu Mutex
 		mu.Lock()
 		go func() {
-			for mu.watched.Load() == 0 {
+			for mu.spinning.Load() == 0 {
 				runtime.Gosched()
 			}
 			for range 100 * spinningTries {

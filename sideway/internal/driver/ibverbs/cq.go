@@ -22,7 +22,7 @@ type cq struct {
 	raw        *C.struct_sw_ibv_cq
 	channel    *channel
 	owner      owner
-	ownRing    []byte // where the direct path has resized it
+	ownRing    []byte // the ring that we mapped, if the direct path has resized the CQ
 }
 
 func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
@@ -45,10 +45,10 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	}
 	if config.Extended {
 		err = c.createExtended(&attr, attrs)
-	} else if c.raw, err = C.sw_create_cq(d.context, &attr); c.raw == nil {
-		err = refusal(err)
+	} else {
+		err = c.createClassic(&attr)
 	}
-	if c.raw == nil {
+	if err != nil {
 		return nil, err
 	}
 	c.poller.cq = addressOf(c.raw)
@@ -59,7 +59,17 @@ func (d *device) CreateCQ(config driver.CQConfig) (driver.CQ, error) {
 	return c, nil
 }
 
-// createExtended sets c.raw, or says why not.
+// createClassic makes the CQ with ibv_create_cq.
+func (c *cq) createClassic(attr *C.struct_sw_ibv_cq_init_attr_ex) error {
+	raw, err := C.sw_create_cq(c.device.context, attr)
+	if raw == nil {
+		return refusal(err)
+	}
+	c.raw = raw
+	return nil
+}
+
+// createExtended makes the CQ with ibv_create_cq_ex.
 func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, device driver.DeviceAttributes) error {
 	attr.wc_flags = C.SW_IBV_WC_STANDARD_FLAGS
 	if c.timestamps {
@@ -85,32 +95,33 @@ func (c *cq) createExtended(attr *C.struct_sw_ibv_cq_init_attr_ex, device driver
 		C.sw_destroy_cq(raw)
 		return syscall.EOPNOTSUPP
 	}
-	if readable { // otherwise ibv_poll_cq, which works on any CQ, gives the missing fields
+	// If the provider lacks a reader, we poll with ibv_poll_cq, which works on any CQ.
+	if readable {
 		c.poller.method |= C.SW_POLL_EXTENDED
 	}
 	c.raw = raw
 	return nil
 }
 
-// expectDatagrams makes an extended poll read who sent each message.
+// expectDatagrams makes an extended poll also read the sender of each message, which only UD needs.
 func (c *cq) expectDatagrams() { atomic.StoreUint32((*uint32)(&c.poller.datagrams), 1) }
 
 func (c *cq) Raw() unsafe.Pointer {
-	c.expectDatagrams() // the caller may give it to a QP that we never see
+	c.expectDatagrams() // the caller may use it for a UD QP that we never see
 	return unsafe.Pointer(c.raw)
 }
 
 func (c *cq) Entries() int { return int(c.raw.cqe) }
 
 func (c *cq) Poll(done []driver.Completion) (int, error) {
-	return outcome(C.sw_poll(&c.poller, completions(done), room(done)))
+	return unpack(C.sw_poll(&c.poller, completions(done), entriesIn(done)))
 }
 
 func (c *cq) PollTimestamps(done []driver.Completion, ticks []uint64) (int, error) {
 	if !c.timestamps {
 		return 0, syscall.EOPNOTSUPP
 	}
-	return outcome(C.sw_poll_timestamps(&c.poller, completions(done), room(done), (*C.uint64_t)(&ticks[:len(done)][0])))
+	return unpack(C.sw_poll_timestamps(&c.poller, completions(done), entriesIn(done), (*C.uint64_t)(&ticks[:len(done)][0])))
 }
 
 func (c *cq) Arm(solicitedOnly bool) error {

@@ -1,5 +1,18 @@
 //go:build cgo && linux && (amd64 || arm64 || loong64 || mips64le || ppc64le || riscv64)
 
+/*
+ * Posting and polling through the provider. Go has checked the requests, and holds the queue's lock.
+ *
+ * A list of sends takes one of three ways:
+ *
+ *   - post_classic links the descriptors in place, and calls the provider's post_send.
+ *   - post_extended, for an extended QP, passes each descriptor to the ibv_wr_* calls. If those
+ *     cannot take one of the requests, it aborts, and the whole list goes to post_classic.
+ *   - post_in_parts gets the rare list with a bind, an atomic write or a flush from post_classic.
+ *
+ * A poll is poll_classic, or poll_extended for an extended CQ. Both fill the caller's array.
+ */
+
 #include "datapath.h"
 #include "verbs.h"
 
@@ -23,7 +36,7 @@ INLINE int status_of(sw_result r)
 	return r >> 32;
 }
 
-/* The providers that fail a post with -1 set no errno, and mean a full queue, as does ENOSPC. */
+/* Gives the errno of a refused request. Providers report a full queue as ENOMEM, ENOSPC, or -1 with no errno. */
 COLD int post_status(int rc)
 {
 	int status = rc == -1 ? ENOMEM : sw_status(rc);
@@ -39,16 +52,20 @@ INLINE const struct sw_ibv_sge *list_of(const struct sw_ibv_sge *sge, int count)
 	return count ? sge : &empty_element;
 }
 
-/* The doorbell of siw is a write call, whose -1 it passes on. */
+/* The doorbell of siw is a write system call. If that fails, its provider returns -1 and leaves errno set. */
 COLD int doorbell_status(int rc)
 {
 	return rc == -1 && errno ? errno : post_status(rc);
 }
 
-/* A provider that names no bad request took them all, and then failed to ring its doorbell. */
+/*
+ * POSTED gives the result of a provider's post. If the provider failed but names no bad request, it
+ * took them all, and then could not ring its doorbell.
+ */
 #define POSTED(rc, wr, bad, count) \
 	(likely(!(rc)) ? result(count, 0) : (bad) ? result((bad) - (wr), post_status(rc)) : result(count, doorbell_status(rc)))
 
+/* Posts count descriptors that are linked already. The last link is cut only for the call. */
 INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
 {
 	struct sw_ibv_send_wr *bad = wr;
@@ -143,16 +160,16 @@ INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, i
 	uint32_t opcodes = 0;
 
 	if (count > *linked) {
-		int irregular = 0;
+		int not_one_sge = 0;
 
 		for (struct sw_ibv_send_wr *w = wr; w < wr + count; w++) {
 			w->next = (uintptr_t)(w + 1);
 			w->sg_list = (uintptr_t)list_of(sge, w->num_sge);
 			sge += w->num_sge;
-			irregular |= w->num_sge ^ 1;
+			not_one_sge |= w->num_sge ^ 1;
 			opcodes |= 1u << w->opcode;
 		}
-		*linked = irregular ? 0 : count;
+		*linked = not_one_sge ? 0 : count;
 	}
 	if (unlikely(opcodes & POSTED_ALONE))
 		return post_in_parts(qp, wr, count);
@@ -168,6 +185,7 @@ static __attribute__((noinline)) void set_inline_list(struct sw_ibv_qp_ex *qp, c
 	qp->wr_set_inline_data_list(qp, count, list);
 }
 
+/* Gives the request that was just begun its buffers. Even an empty list must be set, since that ends the request. */
 INLINE void set_data(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, const struct sw_ibv_sge *sge)
 {
 	int inlined = w->send_flags & SW_IBV_SEND_INLINE;
@@ -179,9 +197,10 @@ INLINE void set_data(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w, co
 	else if (w->num_sge && inlined)
 		set_inline_list(qp, sge, w->num_sge);
 	else
-		qp->wr_set_sge_list(qp, w->num_sge, list_of(sge, w->num_sge)); /* even an empty list: it finishes the request */
+		qp->wr_set_sge_list(qp, w->num_sge, list_of(sge, w->num_sge));
 }
 
+/* Begins a request that is not a plain write or send. */
 INLINE void begin_other(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w)
 {
 	switch (w->opcode) {
@@ -210,7 +229,10 @@ INLINE void begin_other(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w)
 	}
 }
 
-/* A provider may accept an operation, and then supply no call for it. Bit n stands for opcode n. */
+/*
+ * Returns the operations for which the QP has no ibv_wr_* call, though its provider may have accepted
+ * them when the QP was made. Bit n stands for opcode n.
+ */
 uint32_t sw_missing_builders(const struct sw_ibv_qp_ex *qp)
 {
 	return !qp->wr_rdma_write_imm << SW_IBV_WR_RDMA_WRITE_WITH_IMM | !qp->wr_send_imm << SW_IBV_WR_SEND_WITH_IMM |
@@ -219,13 +241,13 @@ uint32_t sw_missing_builders(const struct sw_ibv_qp_ex *qp)
 	       !qp->wr_send_inv << SW_IBV_WR_SEND_WITH_INV;
 }
 
-/* build reports whether the ibv_wr_* calls could take the request. */
+/* Passes one request to the ibv_wr_* calls, and reports whether they could take it. */
 INLINE int build(const struct sw_sender *sender, struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_wr *w,
 		 const struct sw_ibv_sge *sge, int datagram)
 {
 	qp->wr_id = w->wr_id;
 	qp->wr_flags = w->send_flags;
-	/* Plain writes and sends are spared the jump table. Every QP that can do them declares them. */
+	/* Plain writes and sends come first, to avoid the jump table. Every QP that can do them has their calls. */
 	if (!datagram && likely(w->opcode == SW_IBV_WR_RDMA_WRITE)) {
 		qp->wr_rdma_write(qp, w->wr.rdma.rkey, w->wr.rdma.remote_addr);
 	} else if (likely(w->opcode == SW_IBV_WR_SEND)) {
@@ -250,15 +272,18 @@ INLINE int build_all(const struct sw_sender *sender, const struct sw_ibv_send_wr
 {
 	struct sw_ibv_qp_ex *qp = (void *)sender->qp;
 
-	for (const struct sw_ibv_send_wr *end = w + count; w < end; sge += w++->num_sge)
+	for (const struct sw_ibv_send_wr *end = w + count; w < end; w++) {
 		if (unlikely(!build(sender, qp, w, sge, datagram)))
 			return 0;
+		sge += w->num_sge;
+	}
 	return 1;
 }
 
 /*
  * The ibv_wr_* calls take a whole list or none of it, and the caller has made sure that it fits.
- * ibv_post_send may be mixed with them, and gets the lists with a request that they lack.
+ * ibv_post_send may be mixed with them, so it gets any list with a request that they cannot take.
+ * build_all is called with a constant, so that the compiler makes one loop for UD and one for the rest.
  */
 static sw_result post_extended(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,
 			       const struct sw_ibv_sge *sge, int *linked)
@@ -289,28 +314,29 @@ sw_result sw_post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr
 	return post_send(sender, wr, count, sge, linked);
 }
 
-/* post_receives posts to the QP, or else to the SRQ. */
+/* Posts to the QP if there is one, and otherwise to the SRQ. It keeps links as post_classic does. */
 INLINE sw_result post_receives(struct sw_ibv_qp *qp, struct sw_ibv_srq *srq, struct sw_ibv_recv_wr *wr, int count,
 			       const struct sw_ibv_sge *sge, int *linked)
 {
 	struct sw_ibv_recv_wr *bad = wr;
 
 	if (count > *linked) {
-		int irregular = 0;
+		int not_one_sge = 0;
 
-		for (struct sw_ibv_recv_wr *w = wr; w < wr + count; sge += w++->num_sge) {
+		for (struct sw_ibv_recv_wr *w = wr; w < wr + count; w++) {
 			w->next = (uintptr_t)(w + 1);
 			w->sg_list = (uintptr_t)list_of(sge, w->num_sge);
-			irregular |= w->num_sge ^ 1;
+			sge += w->num_sge;
+			not_one_sge |= w->num_sge ^ 1;
 		}
-		*linked = irregular ? 0 : count;
+		*linked = not_one_sge ? 0 : count;
 	}
 	wr[count - 1].next = 0;
 
 	int rc = qp ? qp->context->ops.post_recv(qp, wr, &bad) : srq->context->ops.post_srq_recv(srq, wr, &bad);
 
 	wr[count - 1].next = (uintptr_t)(wr + count);
-	/* rxe refuses a receive in RESET without naming it, and receives have no doorbell to fail. */
+	/* Receives have no doorbell, so a failure that names no request took none. rxe does that in RESET. */
 	return POSTED(rc, wr, bad ? bad : wr, count);
 }
 
@@ -324,7 +350,7 @@ sw_result sw_post_srq_recv(uintptr_t srq, struct sw_ibv_recv_wr *wr, int count, 
 	return post_receives(NULL, (void *)srq, wr, count, sge, linked);
 }
 
-/* Some providers accept a request for a field, and then supply no reader for it. */
+/* Reports whether the CQ has a reader for each field. Some providers accept a field, and supply none. */
 int sw_can_poll_extended(struct sw_ibv_cq *classic, uint64_t fields)
 {
 	struct sw_ibv_cq_ex *cq = (void *)classic;
@@ -338,15 +364,15 @@ int sw_can_poll_extended(struct sw_ibv_cq *classic, uint64_t fields)
 /* rxe passes on the kernel's flag for an invalidated key, which to libibverbs means a good checksum. */
 enum { RXE_WITH_INV = 1 << 2 };
 
-static sw_result mend_rxe_flags(struct sw_ibv_wc *wc, sw_result polled)
+static sw_result correct_rxe_flags(struct sw_ibv_wc *wc, sw_result polled)
 {
-	for (int i = 0; i < (int)polled; i++)
+	for (int i = 0; i < count_of(polled); i++)
 		if (wc[i].wc_flags & RXE_WITH_INV)
 			wc[i].wc_flags = (wc[i].wc_flags & ~RXE_WITH_INV) | SW_IBV_WC_WITH_INV;
 	return polled;
 }
 
-/* Each field costs a call, so we read only those that mean something. */
+/* Each field costs a call, so we read only those that are defined for this kind of completion. */
 INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const struct sw_poller *poller)
 {
 	*wc = (struct sw_ibv_wc){ .wr_id = cq->wr_id, .status = cq->status };
@@ -372,27 +398,31 @@ INLINE void read_completion(struct sw_ibv_cq_ex *cq, struct sw_ibv_wc *wc, const
 	}
 }
 
-/* Completions already read are delivered; a lasting failure shows at the next poll. */
+/* If a poll fails after some completions, it delivers those. A lasting failure shows again at the next poll. */
 INLINE sw_result poll_extended(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room, uint64_t *ticks)
 {
 	struct sw_ibv_cq_ex *cq = (void *)poller->cq;
 	struct sw_ibv_poll_cq_attr attr = { 0 };
-	/* Before rdma-core 59, ending a poll that ran dry damages an rxe CQ. */
-	int singly = poller->method & SW_POLL_RXE;
+	/* Before rdma-core 59, ibv_end_poll damages an rxe CQ if ibv_next_poll has found nothing. */
+	int one_at_a_time = poller->method & SW_POLL_RXE;
 	int count = 0;
 
 	do {
 		int rc = cq->start_poll(cq, &attr);
 
-		if (rc)
-			return result(count, count || rc == ENOENT || rc == -ENOENT ? 0 : EIO);
+		if (rc) {
+			int empty = rc == ENOENT || rc == -ENOENT;
+
+			return result(count, count || empty ? 0 : EIO);
+		}
 		do {
 			read_completion(cq, wc + count, poller);
 			if (ticks)
 				ticks[count] = cq->read_completion_ts(cq);
-		} while (++count < room && !singly && !cq->next_poll(cq));
+			count++;
+		} while (count < room && !one_at_a_time && !cq->next_poll(cq));
 		cq->end_poll(cq);
-	} while (singly && count < room);
+	} while (one_at_a_time && count < room);
 	return result(count, 0);
 }
 
@@ -405,16 +435,17 @@ INLINE sw_result poll_classic(const struct sw_poller *poller, struct sw_ibv_wc *
 	return likely(count >= 0) ? result(count, 0) : result(0, EIO);
 }
 
-static __attribute__((noinline)) sw_result poll_otherwise(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
+/* This is kept out of line, so that the usual poll needs no stack frame. */
+static __attribute__((noinline)) sw_result poll_by_method(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
 {
 	sw_result r = poller->method & SW_POLL_EXTENDED ? poll_extended(poller, wc, room, NULL) : poll_classic(poller, wc, room);
 
-	return poller->method & SW_POLL_RXE ? mend_rxe_flags(wc, r) : r;
+	return poller->method & SW_POLL_RXE ? correct_rxe_flags(wc, r) : r;
 }
 
 INLINE sw_result poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)
 {
-	return poller->method ? poll_otherwise(poller, wc, room) : poll_classic(poller, wc, room);
+	return poller->method ? poll_by_method(poller, wc, room) : poll_classic(poller, wc, room);
 }
 
 sw_result sw_poll(const struct sw_poller *poller, struct sw_ibv_wc *wc, int room)

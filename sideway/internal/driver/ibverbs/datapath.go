@@ -15,8 +15,8 @@ import (
 
 // The descriptors of package driver are cast, not copied. The ABI test checks every field.
 //
-// These calls are not marked noescape and nocallback: what they get has come through an
-// interface and is on the heap already, and the marks add two runtime calls to each crossing.
+// These calls are not marked noescape and nocallback. Their arguments have come through an
+// interface and so are on the heap already, and the marks would add two runtime calls to each.
 
 func completions(done []driver.Completion) *C.struct_sw_ibv_wc {
 	return (*C.struct_sw_ibv_wc)(unsafe.Pointer(unsafe.SliceData(done)))
@@ -34,10 +34,11 @@ func elements(sges []driver.SGE) *C.struct_sw_ibv_sge {
 	return (*C.struct_sw_ibv_sge)(unsafe.Pointer(unsafe.SliceData(sges)))
 }
 
-func room(done []driver.Completion) C.int { return C.int(min(len(done), math.MaxInt32)) }
+// entriesIn returns the length of done as a C int.
+func entriesIn(done []driver.Completion) C.int { return C.int(min(len(done), math.MaxInt32)) }
 
-// outcome unpacks a result. An errno below 256 becomes an error without an allocation.
-func outcome(r C.sw_result) (int, error) {
+// unpack splits a result into its count and its error. An errno below 256 becomes an error without an allocation.
+func unpack(r C.sw_result) (int, error) {
 	if r>>32 != 0 {
 		return int(uint32(r)), syscall.Errno(r >> 32)
 	}
@@ -49,26 +50,27 @@ func (q *qp) senderFor(list *driver.SendList) *C.struct_sw_sender {
 	if list.Fits {
 		return &q.sender
 	}
-	return &q.classic
+	return &q.classicSender
 }
 
 func (q *qp) PostSend(list *driver.SendList) (int, error) {
-	return outcome(C.sw_post_send(q.senderFor(list), sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
+	return unpack(C.sw_post_send(q.senderFor(list), sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }
 
 func (q *qp) PostSendAndPoll(list *driver.SendList, done []driver.Completion) (posted, polled int, err error) {
 	r := C.sw_post_and_poll(q.senderFor(list), sends(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked),
-		&q.sendCQ.poller, completions(done), room(done))
-	if posted, err = outcome(r.posted); err == nil {
-		polled, err = outcome(r.polled)
+		&q.sendCQ.poller, completions(done), entriesIn(done))
+	posted, err = unpack(r.posted)
+	if err == nil {
+		polled, err = unpack(r.polled)
 	}
 	return posted, polled, err
 }
 
 func (q *qp) PostRecv(list *driver.RecvList) (int, error) {
-	return outcome(C.sw_post_recv(q.sender.qp, receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
+	return unpack(C.sw_post_recv(q.sender.qp, receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }
 
 func (s *srq) PostRecv(list *driver.RecvList) (int, error) {
-	return outcome(C.sw_post_srq_recv(addressOf(s.raw), receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
+	return unpack(C.sw_post_srq_recv(addressOf(s.raw), receives(list), C.int(len(list.WRs)), elements(list.SGEs), (*C.int)(&list.Linked)))
 }

@@ -7,7 +7,7 @@
 
 #include "abi.h"
 
-/* A count in the low half, and 0 or a positive errno in the high half. */
+/* A result has a count in its low half, and 0 or a positive errno in its high half. */
 typedef uint64_t sw_result;
 
 struct sw_post_and_poll_result {
@@ -19,23 +19,23 @@ struct sw_post_and_poll_result {
 struct sw_sender {
 	uintptr_t qp;
 	uint32_t extended_ops; /* bit n: opcode n goes through the ibv_wr_* calls */
-	uint8_t datagram;
+	uint8_t datagram;      /* the QP is UD */
 	uint8_t max_list;      /* the longest SGE list that those calls get */
 };
 
 enum { SW_MAX_LIST = 32 };
 
-/* How a CQ is polled, where that is more than ibv_poll_cq. */
+/* The flags of sw_poller.method. With none, a poll is just ibv_poll_cq. */
 enum {
-	SW_POLL_EXTENDED = 1 << 0,
-	SW_POLL_RXE = 1 << 1,
+	SW_POLL_EXTENDED = 1 << 0, /* use ibv_start_poll and its readers */
+	SW_POLL_RXE = 1 << 1,      /* work around Quirks.BrokenPolling */
 };
 
 /* What polling needs to know of a CQ. */
 struct sw_poller {
 	uintptr_t cq;
 	uint32_t method;
-	uint32_t datagrams; /* atomic: whether completions may name their sender */
+	uint32_t datagrams; /* set atomically, once a UD QP may complete here */
 };
 
 sw_result sw_post_send(const struct sw_sender *sender, struct sw_ibv_send_wr *wr, int count,

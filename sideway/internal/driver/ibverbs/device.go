@@ -36,7 +36,7 @@ func List() ([]driver.DeviceInfo, error) {
 
 // HasIWARP reports whether any of those devices is an iWARP device.
 func HasIWARP() (found bool) {
-	_ = withDevices(func(devices []*C.struct_sw_ibv_device) error { // with no list there is none
+	_ = withDevices(func(devices []*C.struct_sw_ibv_device) error { // without a list there is no such device
 		found = slices.ContainsFunc(devices, isIWARP)
 		return nil
 	})
@@ -45,8 +45,8 @@ func HasIWARP() (found bool) {
 
 func isIWARP(raw *C.struct_sw_ibv_device) bool { return raw.transport_type == C.SW_IBV_TRANSPORT_IWARP }
 
-// Opener returns what opens the named device. An unknown name is ENODEV. Where a piece
-// is missing, the errno comes wrapped in its name and the remedy.
+// Opener returns the function that opens the named device. An unknown name is ENODEV. If something
+// that the device needs is missing, the error names it and the remedy, and wraps the errno.
 func Opener(name string) driver.Opener {
 	return func(onEvent func(driver.EventType, uint8)) (driver.Device, error) {
 		d := &device{}
@@ -55,7 +55,8 @@ func Opener(name string) driver.Opener {
 				if textOf(raw.name[:]) != name {
 					continue
 				}
-				if d.context, err = C.sw_open_device(raw); d.context == nil {
+				d.context, err = C.sw_open_device(raw)
+				if d.context == nil {
 					return thisHost().whyNotOpened(name, refusal(err))
 				}
 				return nil
@@ -75,7 +76,7 @@ func Opener(name string) driver.Opener {
 
 func describe(raw *C.struct_sw_ibv_device) driver.DeviceInfo {
 	info := driver.DeviceInfo{Name: textOf(raw.name[:]), GUID: uint64(C.sw_get_device_guid(raw))}
-	info.PCIAddress, info.NUMANode = sysfs(textOf(raw.ibdev_path[:])).place()
+	info.PCIAddress, info.NUMANode = sysfs(textOf(raw.ibdev_path[:])).pciAddressAndNode()
 	return info
 }
 
@@ -92,8 +93,8 @@ type device struct {
 	context       *C.struct_sw_ibv_context
 	watcher       *watcher
 	listeners     callbacks[func(driver.EventType)]
-	revoked       heldKeys
-	threadDomains atomic.Int32
+	heldKeys      heldKeys
+	threadDomains atomic.Int32                            // how many are in use
 	fatal         atomic.Bool                             // the fatal event has been delivered
 	known         atomic.Pointer[driver.DeviceAttributes] // the last answer of Query
 }
@@ -104,7 +105,7 @@ func (d *device) sysfs() sysfs            { return sysfs(textOf(d.context.device
 
 func (d *device) Close() error {
 	d.watcher.stop()
-	d.revoked.release()
+	d.heldKeys.release()
 	C.sw_close_device(d.context) // it frees the context whatever it answers
 	return nil
 }
@@ -115,8 +116,8 @@ func (d *device) removed() bool {
 	return syscall.Errno(C.sw_query_port(d.context, 1, &attr)) == syscall.EIO
 }
 
-// released is errnoOf for a call that gives something up. After a removal such calls may
-// fail for ever, though the kernel has already let go.
+// released is errnoOf for a call that destroys an object. After the device's removal such a call
+// may fail for ever, though the kernel has freed the object, so it then counts as a success.
 func (d *device) released(status C.int) error {
 	if status != 0 && d.removed() {
 		return nil
@@ -124,7 +125,7 @@ func (d *device) released(status C.int) error {
 	return errnoOf(status)
 }
 
-// attributes is Query without the system call, after the first.
+// attributes returns the last answer of Query, and calls Query only if there is none.
 func (d *device) attributes() (driver.DeviceAttributes, error) {
 	if known := d.known.Load(); known != nil {
 		return *known, nil
@@ -226,7 +227,7 @@ func (d *device) QueryPort(port uint8) (driver.PortAttributes, error) {
 	}, nil
 }
 
-// The meanings of a port's width and speed codes.
+// These give the number of lanes and the speed of one lane, for the codes that a port reports.
 var (
 	lanes    = map[uint8]int{1: 1, 2: 4, 4: 8, 8: 12, 16: 2}
 	laneMbps = map[uint32]int{1: 2500, 2: 5000, 4: 10000, 8: 10000, 16: 14000, 32: 25000, 64: 50000, 128: 100000, 256: 200000}

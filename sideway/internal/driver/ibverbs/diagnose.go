@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// host is where a machine shows its devices. libibverbs leaves out every device that it
-// cannot use and gives no reason, so we look for the reason there.
+// host holds the folders in which a machine shows its devices. libibverbs leaves out every device that it
+// cannot use and gives no reason, so we look for the reason in those folders.
 type host struct {
 	sys       string
 	dev       string
@@ -33,7 +33,7 @@ func (h host) class(name ...string) string {
 	return filepath.Join(append([]string{h.sys, "class"}, name...)...)
 }
 
-// countOffered returns how many devices the kernel offers to programs. Its error is a shortage.
+// countOffered returns how many devices the kernel offers to programs. It fails only with a shortage.
 func (h host) countOffered() (int, error) {
 	entries, err := os.ReadDir(h.class("infiniband_verbs"))
 	if Exhausted(err) {
@@ -93,7 +93,7 @@ func (h host) whyUnlisted(name string, listed int) error {
 	return syscall.ENODEV
 }
 
-// has reports whether sysfs shows the device. The name is the user's, so it goes into no path.
+// has reports whether sysfs shows the device. The name comes from the user, so it is never made part of a path.
 func (h host) has(name string) bool {
 	devices, _ := os.ReadDir(h.class("infiniband"))
 	return slices.ContainsFunc(devices, func(device os.DirEntry) bool { return device.Name() == name })

@@ -119,7 +119,7 @@ func TestPlaceIsThatOfTheNearestPCIFunction(t *testing.T) {
 	for name, want := range map[string][]any{
 		"nic": {"0000:3b:00.1", 1}, "part": {"0000:3b:00.1", 1}, "flat": {"0000:00:02.0", -1}, "platform": {"", -1}, "virtual": {"", -1},
 	} {
-		address, node := sysfs(filepath.Join(root, name)).place()
+		address, node := sysfs(filepath.Join(root, name)).pciAddressAndNode()
 		require.Equal(t, want, []any{address, node}, name)
 	}
 }

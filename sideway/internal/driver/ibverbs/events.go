@@ -2,6 +2,10 @@
 
 package ibverbs
 
+// This file delivers asynchronous events and completion events. The device and each completion
+// channel have a goroutine that reads their events, acknowledges them at once, and calls the
+// callback of the object that they concern. So destroying an object never waits for its user.
+
 // #include "verbs.h"
 import "C"
 
@@ -20,7 +24,8 @@ type owner = C.uintptr_t
 
 var lastOwner atomic.Uint64
 
-// newOwner sets the top bit, which is in no pointer that a vendor library gives its own objects.
+// newOwner returns a value with its top bit set. A vendor library that shares the context uses
+// pointers as context values, and no pointer has that bit.
 func newOwner() owner { return owner(lastOwner.Add(1) | 1<<63) }
 
 // callbacks finds the function that an object's events go to.
@@ -50,8 +55,8 @@ func (c *callbacks[F]) find(o owner) F {
 	return c.byOwner[o]
 }
 
-// drained turns the status that ended a run of reads into the answer that watch expects.
-func drained(status C.int) error {
+// errnoUnlessEmpty is errnoOf for the read that ended a loop, where EAGAIN only means that no event is left.
+func errnoUnlessEmpty(status C.int) error {
 	if syscall.Errno(status) == syscall.EAGAIN {
 		return nil
 	}
@@ -72,7 +77,7 @@ func (d *device) watchEvents(onEvent func(driver.EventType, uint8)) (err error) 
 	drain := func() error {
 		for {
 			if status := C.sw_next_event(d.context, &event); status != 0 {
-				return drained(status)
+				return errnoUnlessEmpty(status)
 			}
 			kind := driver.EventType(event.kind)
 			if concernsDevice(kind) {
@@ -110,8 +115,9 @@ func (d *device) CreateChannel() (driver.Channel, error) {
 		return nil, refusal(err)
 	}
 	c := &channel{device: d, raw: raw}
-	// If reading fails the device is gone, which its own event reports.
-	if c.watcher, err = watch(&raw.fd, c.drain, nil); err != nil {
+	// A failed read needs no callback here: the device is gone then, and its own watcher reports that.
+	c.watcher, err = watch(&raw.fd, c.drain, nil)
+	if err != nil {
 		C.sw_destroy_channel(raw)
 		return nil, err
 	}
@@ -127,7 +133,7 @@ func (c *channel) drain() error {
 			}
 		}
 		if status != 0 {
-			return drained(status)
+			return errnoUnlessEmpty(status)
 		}
 	}
 }
@@ -135,7 +141,8 @@ func (c *channel) drain() error {
 func (c *channel) Raw() unsafe.Pointer { return unsafe.Pointer(c.raw) }
 
 func (c *channel) Close() error {
-	// What still counts is a CQ that a vendor library made, or one that went with its device.
+	// Our own CQs are closed by now. A count that remains is a CQ that a vendor library made, or
+	// one that the kernel freed when the device was removed.
 	if c.raw.refcnt != 0 && !c.device.removed() {
 		return syscall.EBUSY
 	}

@@ -29,9 +29,9 @@ import (
 )
 
 const (
-	// maxHeldKeys is as many as a memory window has.
+	// maxHeldKeys is as many keys as a memory window goes through before one comes back.
 	maxHeldKeys = 256
-	// lockedMemoryShare is the part of the locked-memory limit that held keys may use.
+	// Held keys may use one part in lockedMemoryShare of the locked-memory limit.
 	// Each of them counts as a page.
 	lockedMemoryShare = 8
 )
@@ -55,7 +55,7 @@ func (h *heldKeys) hold(mr *C.struct_sw_ibv_mr) bool {
 		return false
 	}
 	for _, oldest := range h.push(mr, heldKeyLimit()) {
-		C.sw_dereg_mr(oldest) // after a failure it is harmless, and goes with the device
+		C.sw_dereg_mr(oldest) // if this fails, the MR stays unreachable until the device closes
 	}
 	return true
 }

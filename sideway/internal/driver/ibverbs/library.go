@@ -27,7 +27,8 @@ static const char *sw_file_of(void *symbol)
 	return dladdr(symbol, &info) ? info.dli_fname : NULL;
 }
 
-// libibverbs exports most names twice, with different ABIs. musl knows only the newer.
+// libibverbs exports most names twice, with different ABIs, so we ask for a version. musl has no
+// dlvsym, and its dlsym finds the newer one.
 static void *sw_find_symbol(void *handle, const char *name, const char *version)
 {
 #ifdef __GLIBC__
@@ -60,7 +61,7 @@ type symbol struct {
 	optional      bool // leave the slot nil if the library lacks it
 }
 
-// dlopen loads a library. Its error is a shortage, or else the loader's own words.
+// dlopen loads a library. It fails with a shortage (see Exhausted), or else with the loader's message.
 func dlopen(file string) (unsafe.Pointer, error) {
 	name := C.CString(file)
 	defer C.free(unsafe.Pointer(name))
@@ -190,7 +191,7 @@ func errnoOf(status C.int) error {
 // kernelNotSupported is ENOTSUPP, which is private to the kernel and leaks from some drivers.
 const kernelNotSupported syscall.Errno = 524
 
-// refusal is errnoOf for a wrapper that returned NULL; errno is cgo's second result.
+// refusal returns the error of a wrapper that returned NULL. Its argument is the second result of the cgo call.
 func refusal(errno error) error {
 	if number, ok := errors.AsType[syscall.Errno](errno); ok {
 		return errnoOf(C.int(max(int32(number), -int32(number)))) // some providers store it negated

@@ -38,7 +38,7 @@ func (p *pd) Close() error { return p.device.released(C.sw_dealloc_pd(p.raw)) }
 type mr struct {
 	object[C.struct_sw_ibv_mr]
 	isMovable bool // the kernel can re-register it in place
-	holdsKey  bool
+	holdsKey  bool // Close must keep its key from being reused; see keys.go
 }
 
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
@@ -46,12 +46,13 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	if err != nil {
 		return nil, err
 	}
-	// Without the feature some kernels say EINVAL, and some providers pin after all.
+	// Without on-demand paging, some kernels would say EINVAL, and some providers would pin the memory.
 	if config.Access&qpstate.OnDemand != 0 && !attrs.Features.OnDemandPaging {
 		return nil, syscall.EOPNOTSUPP
 	}
 	var raw *C.struct_sw_ibv_mr
-	length, access := C.size_t(config.Len), C.uint(config.Access)
+	length := C.size_t(config.Len)
+	access := C.uint(config.Access)
 	if buf := config.DMABuf; buf != nil {
 		raw, err = C.sw_reg_dmabuf_mr(p.raw, C.uint64_t(buf.Offset), length, C.uint64_t(buf.IOVA), C.int(buf.FD), access)
 	} else {
@@ -70,7 +71,7 @@ func (m *mr) RKey() uint32 { return uint32(m.raw.rkey) }
 func (m *mr) HoldKey() { m.holdsKey = m.isMovable }
 
 func (m *mr) Close() error {
-	if m.holdsKey && m.device.revoked.hold(m.raw) {
+	if m.holdsKey && m.device.heldKeys.hold(m.raw) {
 		return nil
 	}
 	return m.device.released(C.sw_dereg_mr(m.raw))

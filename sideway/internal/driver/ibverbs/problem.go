@@ -16,12 +16,13 @@ type problem struct {
 func (p *problem) Error() string { return p.text }
 func (p *problem) Unwrap() error { return p.errno }
 
-// missing reports a piece without which there is no device.
+// missing returns the ENODEV for something that is not installed or loaded, and that a device needs.
 func missing(format string, args ...any) error {
 	return &problem{fmt.Sprintf(format, args...), syscall.ENODEV}
 }
 
-// shortages mean that the process ran out of something, which says nothing of the machine.
+// A shortage is one of these errnos. It means that the process ran out of descriptors or memory, so
+// it must not be reported as a device or library that is missing.
 var shortages = []syscall.Errno{syscall.EMFILE, syscall.ENFILE, syscall.ENOMEM}
 
 // Exhausted reports whether err is a shortage.

@@ -46,11 +46,13 @@ func (l *deviceList) free() {
 	*l = deviceList{}
 }
 
-// withDevices lends the library's device list to use.
+// withDevices calls use with the library's device list, which is valid only during that call.
 func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
-	if err := loadVerbs(); Exhausted(err) {
+	err := loadVerbs()
+	if Exhausted(err) {
 		return err
-	} else if err != nil {
+	}
+	if err != nil {
 		return thisHost().whyNone(err)
 	}
 	list := getDeviceList()
@@ -99,7 +101,7 @@ func checkSpareDescriptors() error {
 	return nil
 }
 
-// providers is what came of loading those that are installed.
+// providers is the result of loading the installed providers.
 type providers struct {
 	loaded []string // such as "mlx5"
 	broken []error  // why each of the others did not load
@@ -111,7 +113,7 @@ var (
 	loadedProviders sync.Map // by path
 )
 
-// loadProviders loads those beside libibverbs. Its error is a shortage.
+// loadProviders loads the providers that are installed beside libibverbs. It fails only with a shortage.
 func loadProviders() (providers, error) {
 	return loadProvidersIn(filepath.Join(filepath.Dir(verbsPath()), "libibverbs"))
 }

@@ -22,16 +22,20 @@ import (
 )
 
 type qp struct {
-	sender  C.struct_sw_sender
-	classic C.struct_sw_sender // the same, without the ibv_wr_* calls
-	sendCQ  *cq
+	sender        C.struct_sw_sender
+	classicSender C.struct_sw_sender // posts to the same QP, but always through ibv_post_send
+	sendCQ        *cq
 	object[C.struct_sw_ibv_qp]
 	owner    owner
 	capacity qpstate.Capacity
-	domain   C.struct_sw_thread_domain // gives it a register of its own, for the direct path
+	domain   C.struct_sw_thread_domain // gives the QP a doorbell register of its own, for the direct path
 }
 
 func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
+	device, err := p.device.attributes()
+	if err != nil {
+		return nil, err
+	}
 	q := &qp{sendCQ: config.SendCQ.(*cq), owner: newOwner()}
 	q.device = p.device
 	recvCQ := config.RecvCQ.(*cq)
@@ -46,20 +50,16 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	if config.SRQ != nil {
 		attr.srq = config.SRQ.(*srq).raw
 	}
-	device, err := p.device.attributes()
-	if err != nil {
-		return nil, err
-	}
 	if config.OwnRegister {
 		q.domain = p.allocThreadDomain()
 		attr.pd = cmp.Or(q.domain.pd, p.raw)
 	}
 	if config.Extended || placementOps(config.Transport, device.Features) != 0 {
 		err = q.createExtended(&attr, device)
-	} else if q.raw, err = C.sw_create_qp(&attr, C._Bool(device.Quirks.HasMLX5DV)); q.raw == nil {
-		err = refusal(err)
+	} else {
+		err = q.createClassic(&attr, device)
 	}
-	if q.raw == nil {
+	if err != nil {
 		p.device.freeThreadDomain(q.domain)
 		return nil, err
 	}
@@ -67,7 +67,7 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 		q.sender.extended_ops = 0
 	}
 	q.sender.qp = addressOf(q.raw)
-	q.classic.qp = q.sender.qp
+	q.classicSender.qp = q.sender.qp
 	q.capacity = capacityFromC(attr.cap)
 	if config.Transport == qpstate.UD {
 		q.sender.datagram = 1
@@ -75,6 +75,16 @@ func (p *pd) CreateQP(config driver.QPConfig) (driver.QP, error) {
 	}
 	p.device.listeners.add(q.owner, config.OnEvent)
 	return q, nil
+}
+
+// createClassic makes a QP that has only ibv_post_send.
+func (q *qp) createClassic(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.DeviceAttributes) error {
+	raw, err := C.sw_create_qp(attr, C._Bool(attrs.Quirks.HasMLX5DV))
+	if raw == nil {
+		return refusal(err)
+	}
+	q.raw = raw
+	return nil
 }
 
 // The operations that an extended QP declares. Bit n stands for opcode n.
@@ -85,13 +95,14 @@ const (
 	windowOps = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_SEND_WITH_INV | C.SW_IBV_QP_EX_WITH_LOCAL_INV
 )
 
+// extendedOps returns all the operations that a QP of a transport may need on a device.
 func extendedOps(transport qpstate.Transport, features driver.Features) C.uint64_t {
 	var ops C.uint64_t
 	switch transport {
 	case qpstate.RC:
 		ops = sendOps | writeOps | C.SW_IBV_QP_EX_WITH_RDMA_READ | atomicOps | windowOps
 	case qpstate.UC:
-		ops = sendOps | writeOps | windowOps&^C.SW_IBV_QP_EX_WITH_LOCAL_INV // which rxe refuses on UC
+		ops = sendOps | writeOps | windowOps&^C.SW_IBV_QP_EX_WITH_LOCAL_INV // rxe refuses that one on UC
 	default:
 		ops = sendOps
 	}
@@ -104,7 +115,7 @@ func extendedOps(transport qpstate.Transport, features driver.Features) C.uint64
 	return ops | placementOps(transport, features)
 }
 
-// createExtended sets q.raw, or says why not.
+// createExtended makes a QP that has the ibv_wr_* calls too, and notes which opcodes may go through them.
 func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.DeviceAttributes) error {
 	mlx5dv := C._Bool(attrs.Quirks.HasMLX5DV)
 	attr.comp_mask = C.SW_IBV_QP_INIT_ATTR_PD | C.SW_IBV_QP_INIT_ATTR_SEND_OPS_FLAGS
@@ -120,7 +131,7 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.
 	}
 	q.raw = &raw.qp_base
 	if attrs.Quirks.BrokenBuilders {
-		return nil // every request takes the classic path
+		return nil // every request goes through ibv_post_send
 	}
 	// These are declared, but a list that has one of them is posted in parts.
 	const postedAlone = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_FLUSH | C.SW_IBV_QP_EX_WITH_ATOMIC_WRITE
@@ -146,8 +157,8 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 	case err != nil:
 		return err
 	case attrs.State == qpstate.Reset && device.Quirks.NeedsRepeatedReset:
-		// Soft-RoCE notes where its send queue starts before it drops the unfinished sends.
-		// A second RESET notes it again.
+		// Soft-RoCE records the start of its send queue before it drops the unfinished sends, so
+		// the record is stale. A second RESET corrects it.
 		return errnoOf(C.sw_modify_qp(q.raw, &attr, C.int(mask)))
 	case (attrs.State == qpstate.SQD || attrs.State == qpstate.RTS) && device.Quirks.PauseNeedsDoorbell:
 		C.sw_ring_rxe_doorbell(q.raw)
@@ -180,8 +191,8 @@ func (q *qp) QueryState() (qpstate.State, error) {
 	return qpstate.State(attr.qp_state), err
 }
 
-// DataOrder asks about the whole message first, since a provider from before the second
-// question answers that one with 0.
+// DataOrder first asks only whether the whole message is in order. An older libmlx5 answers 0 to
+// any query that has a flag.
 func (q *qp) DataOrder(op driver.SendOp) driver.DataOrder {
 	if C.sw_query_data_in_order(q.raw, C.uint32_t(op), 0) != 0 {
 		return driver.OrderWhole

@@ -10,7 +10,7 @@ import "github.com/rdma/rdma/sideway/internal/driver"
 type srq struct {
 	object[C.struct_sw_ibv_srq]
 	owner owner
-	// granted is what creation reported. On mlx5 a query counts places that cannot be used.
+	// granted is what creation reported. A query on mlx5 gives more, since it counts slots that cannot be used.
 	granted C.struct_sw_ibv_srq_attr
 }
 
@@ -30,8 +30,10 @@ func (p *pd) CreateSRQ(config driver.SRQConfig) (driver.SRQ, error) {
 func (s *srq) Query() (driver.SRQAttributes, error) {
 	var attr C.struct_sw_ibv_srq_attr
 	err := errnoOf(C.sw_query_srq(s.raw, &attr))
-	if attrs, err := s.device.attributes(); err == nil && !attrs.Quirks.UnderstatesSRQ {
-		attr.max_wr, attr.max_sge = s.granted.max_wr, s.granted.max_sge
+	device, deviceErr := s.device.attributes()
+	if deviceErr == nil && !device.Quirks.UnderstatesSRQ {
+		attr.max_wr = s.granted.max_wr
+		attr.max_sge = s.granted.max_sge
 	}
 	return driver.SRQAttributes{MaxWR: int(attr.max_wr), MaxSGE: int(attr.max_sge), Limit: int(attr.srq_limit)}, err
 }

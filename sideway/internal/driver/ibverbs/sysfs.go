@@ -25,8 +25,8 @@ func readAttribute(path ...string) string {
 
 var pciAddress = regexp.MustCompile(`^[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]$`)
 
-// place returns the PCI function that the device is, or is part of, and its NUMA node.
-func (s sysfs) place() (address string, node int) {
+// pciAddressAndNode returns the PCI function that the device is, or is part of, and its NUMA node.
+func (s sysfs) pciAddressAndNode() (address string, node int) {
 	parent := filepath.Join(string(s), "device")
 	if _, err := os.Readlink(parent); err != nil {
 		return "", -1 // a virtual device, found out in one system call
@@ -62,7 +62,7 @@ func (s sysfs) counters(port uint8) (map[string]uint64, error) {
 		files, _ := os.ReadDir(filepath.Join(s.port(port), group)) // a device may have either
 		for _, file := range files {
 			value, err := strconv.ParseUint(readAttribute(s.port(port), group, file.Name()), 10, 64)
-			if err == nil && file.Name() != "lifespan" { // a setting among the counters
+			if err == nil && file.Name() != "lifespan" { // that file is a setting, not a counter
 				counters[file.Name()] = value
 			}
 		}
@@ -75,7 +75,7 @@ func (s sysfs) netdev(port uint8, index int) string {
 	return readAttribute(s.port(port), "gid_attrs/ndevs", strconv.Itoa(index))
 }
 
-// gids reads every slot of a port: slow, but it needs nothing of the library.
+// gids reads every slot of a port's GID table. That is slow, but works with any version of the library.
 func (s sysfs) gids(port uint8, ethernet bool) (gid.Table, error) {
 	slots, err := os.ReadDir(filepath.Join(s.port(port), "gids"))
 	if err != nil {

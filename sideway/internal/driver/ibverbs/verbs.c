@@ -15,8 +15,8 @@ static void *unsupported(void)
 }
 
 /*
- * Newer verbs are fields of a struct that ends in the context. extension returns that
- * struct if it reaches back to the field at this offset.
+ * Newer verbs are fields of struct verbs_context, whose last field is the ibv_context, and which grows
+ * at its front. extension returns that struct, or NULL if it is too old to have the field at this offset.
  */
 static struct sw_verbs_context *extension(struct sw_ibv_context *context, size_t offset)
 {
@@ -61,7 +61,7 @@ int sw_close_device(struct sw_ibv_context *context)
 int sw_query_device(struct sw_ibv_context *context, struct sw_ibv_device_attr_ex *attr)
 {
 	__auto_type query = EXTENDED(context, query_device_ex);
-	/* We declare only the front of the struct. A provider gets room for all that it knows. */
+	/* We declare only the front of the struct. The rest is room for a provider that ignores the size. */
 	union {
 		struct sw_ibv_device_attr_ex front;
 		char room[1024];
@@ -251,7 +251,7 @@ int sw_move_mr(struct sw_ibv_mr *mr, struct sw_ibv_pd *pd, uintptr_t addr, size_
 
 	if (!sw_verbs.ibv_rereg_mr)
 		return EOPNOTSUPP;
-	/* The result only tells which step failed. */
+	/* A failure returns a code for the step that failed, and sets errno. */
 	return STATUS(sw_verbs.ibv_rereg_mr(mr, changes, pd, (void *)addr, length, 0) ? -1 : 0);
 }
 
@@ -356,7 +356,10 @@ int sw_modify_qp(struct sw_ibv_qp *qp, struct sw_ibv_qp_attr *attr, int mask)
 	return STATUS(sw_verbs.ibv_modify_qp(qp, attr, mask));
 }
 
-/* Soft-RoCE's provider refuses an atomic with no buffer, queues nothing, and rings all the same. */
+/*
+ * Rings Soft-RoCE's doorbell without posting anything. Its provider refuses an atomic that has no
+ * buffer, and rings the doorbell all the same.
+ */
 void sw_ring_rxe_doorbell(struct sw_ibv_qp *qp)
 {
 	struct sw_ibv_send_wr invalid = { .opcode = SW_IBV_WR_ATOMIC_FETCH_AND_ADD };

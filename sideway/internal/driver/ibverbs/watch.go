@@ -37,7 +37,7 @@ func watch(fd *C.int, drain func() error, ended func()) (*watcher, error) {
 		return nil, syscall.ENOMEM
 	}
 	w.running.Go(func() {
-		_ = conn.Read(func(uintptr) bool { return drain() != nil }) // it returns only at a failure, or at stop
+		_ = conn.Read(func(uintptr) bool { return drain() != nil }) // Read returns only when drain fails, or at stop
 		if ended != nil && !w.stopping.Load() {
 			ended()
 		}
@@ -49,7 +49,7 @@ func watch(fd *C.int, drain func() error, ended func()) (*watcher, error) {
 // the library's own close cannot hit a descriptor that has since got the same number.
 func (w *watcher) stop() {
 	w.stopping.Store(true)
-	_ = w.file.Close() // only ever read
+	_ = w.file.Close() // nothing was written, so no data can be lost
 	w.running.Wait()
 	*w.fd = -1
 }

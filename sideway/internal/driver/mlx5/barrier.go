@@ -1,6 +1,7 @@
 package mlx5
 
-// Each barrier mirrors one of rdma-core's util/udma_barrier.h.
+// The NIC reads and writes memory beside the processor, so the steps of a post and of a poll need
+// barriers between them. Each of ours mirrors one of rdma-core's util/udma_barrier.h.
 //
 //	Between                                  Ours               rdma-core's               amd64    arm64
 //	WQEs and the doorbell record             toDeviceBarrier    udma_to_device_barrier    none     DMB OSHST

@@ -16,17 +16,18 @@ import (
 // pass through the ring, as 1 on the second, and so on.
 type CQ struct {
 	ring     cqRing
-	consumed uint32 // the CQEs taken so far
+	consumed uint32 // the consumer index: how many CQEs have been taken
 	record   *[2]uint32
-	latest   *QP // that of the last CQE, which is most often that of the next
+	lastQP   *QP // the QP of the last CQE, which is usually that of the next one too
 	qps      driver.Table[QP]
 
-	events   atomic.Uint32 // the completion events so far, which each arming must name
+	events   atomic.Uint32 // counts the completion events, since the request that arms the CQ must carry that count
 	num      uint32
 	register unsafe.Pointer
 	source   CQSource
 }
 
+// cqRing is the memory of a CQ. CQEs are numbered from the creation of the CQ, and CQE n lies at n&mask.
 type cqRing struct {
 	start unsafe.Pointer
 	mask  uint32 // the number of entries, less 1
@@ -34,7 +35,7 @@ type cqRing struct {
 
 func (r cqRing) entry(n uint32) *cqe { return (*cqe)(unsafe.Add(r.start, uintptr(n&r.mask)*CQESize)) }
 
-// owner returns the owner bit that the NIC gives to a CQE.
+// owner returns the owner bit that the NIC gives to CQE n.
 func (r cqRing) owner(n uint32) trailer {
 	if n&(r.mask+1) != 0 {
 		return ownerBit
@@ -42,15 +43,16 @@ func (r cqRing) owner(n uint32) trailer {
 	return 0
 }
 
-// isNew reports whether the trailer is that of the CQE with this number, and not of an older one.
-// Its other bytes may be read only after fromDeviceBarrier.
+// isNew reports whether t is the trailer of CQE n, and not left from an earlier pass through the ring.
+// The CQE's other bytes may be read only after fromDeviceBarrier.
 func (r cqRing) isNew(n uint32, t trailer) bool {
 	return t&ownerBit == r.owner(n) && t&opcodeBits != cqeInvalid<<4
 }
 
+// load reads the trailer atomically, since the NIC may be writing it.
 func (e *cqe) load() trailer { return trailer(swap64(atomic.LoadUint64(&e.trailer))) }
 
-// put copies a CQE to the place of another number.
+// put copies a CQE to the place of CQE n, with the owner bit that it needs there.
 func (r cqRing) put(n uint32, from *cqe) {
 	to := r.entry(n)
 	*to = *from
@@ -75,7 +77,9 @@ func (cq *CQ) TakeOver(source CQSource) error {
 		return fmt.Errorf("its ring has an unknown layout: %d entries of %d bytes", layout.Entries, layout.EntrySize)
 	}
 	cq.ring = cqRing{layout.Ring, layout.Entries - 1}
-	cq.record, cq.num, cq.source = layout.Record, layout.Num, source
+	cq.record = layout.Record
+	cq.num = layout.Num
+	cq.source = source
 	cq.register = unsafe.Add(layout.UAR, cqRegisterOffset)
 	return nil
 }
@@ -83,10 +87,10 @@ func (cq *CQ) TakeOver(source CQSource) error {
 // Entries returns how many completions the CQ holds. One entry is kept for a resize.
 func (cq *CQ) Entries() int { return int(cq.ring.mask) }
 
-// release gives the CQEs before that number back to the NIC.
-func (cq *CQ) release(consumed uint32) {
+// setConsumerIndex tells the NIC that it may overwrite the CQEs before that index.
+func (cq *CQ) setConsumerIndex(consumed uint32) {
 	cq.consumed = consumed
-	fastsync.StoreRelease(&cq.record[0], swap32(consumed&0xffffff))
+	fastsync.StoreRelease(&cq.record[0], swap32(consumed&consumerIndexMask))
 }
 
 // Notified must be called for each completion event, before anybody is woken. It needs no lock.
@@ -94,7 +98,8 @@ func (cq *CQ) Notified() { cq.events.Add(1) }
 
 // Arm implements driver.Poller.
 func (cq *CQ) Arm(solicitedOnly bool) error {
-	request := cq.events.Load()&3<<28 | cq.consumed&0xffffff
+	sequence := cq.events.Load() & armSequenceMask
+	request := sequence<<armSequenceShift | cq.consumed&consumerIndexMask
 	if solicitedOnly {
 		request |= armSolicitedOnly
 	}
@@ -105,18 +110,18 @@ func (cq *CQ) Arm(solicitedOnly bool) error {
 
 // Add makes the CQ take the completions of a QP.
 func (cq *CQ) Add(qp *QP) {
-	// The NIC may give a destroyed QP's number to this one before that one has been removed.
-	if former := cq.qps.Get(qp.Send.num); former != nil && former != qp {
-		cq.Remove(former)
+	// The NIC may have given this QP the number of a destroyed QP that has not been removed yet.
+	if old := cq.qps.Get(qp.Send.num); old != nil && old != qp {
+		cq.Remove(old)
 	}
 	cq.qps.Put(qp.Send.num, qp)
 }
 
-// Remove follows the destruction of a QP.
+// Remove forgets a QP that has been destroyed, and drops its CQEs.
 func (cq *CQ) Remove(qp *QP) {
 	cq.Purge(qp)
 	cq.qps.Delete(qp.Send.num, qp)
-	cq.latest = nil
+	cq.lastQP = nil
 }
 
 // end returns the number of the first CQE that the NIC has not written.
@@ -130,7 +135,8 @@ func (cq *CQ) end() uint32 {
 }
 
 // Purge drops the CQEs of a QP that has been reset or destroyed, and frees their WQEs in its SRQ.
-// The CQEs that stay move up into the gaps, since the NIC may be adding more behind them.
+// The remaining CQEs move towards the newer end to close the gaps, since the NIC may be adding
+// more at that end. The consumer index then skips the freed places.
 func (cq *CQ) Purge(qp *QP) {
 	if cq.qps.Get(qp.Send.num) != qp {
 		return
@@ -155,15 +161,15 @@ func (cq *CQ) Purge(qp *QP) {
 	}
 	if dropped > 0 {
 		toDeviceBarrier()
-		cq.release(cq.consumed + dropped)
+		cq.setConsumerIndex(cq.consumed + dropped)
 	}
 }
 
-// resizeTime bounds the wait for the CQE that ends a former ring. The NIC writes it before it
+// resizeTime bounds the wait for the CQE that ends the old ring. The NIC writes it before it
 // answers the command.
 const resizeTime = time.Second
 
-// Resize makes the CQ hold at least so many completions, and keeps those that wait in it.
+// Resize makes the CQ hold at least that many completions, and keeps those that wait in it.
 // libmlx5's own resize would look for them at its own consumer index, which is out of date.
 func (cq *CQ) Resize(entries int) error {
 	size := uint32(1) << bits.Len(uint(entries))
@@ -183,17 +189,18 @@ func (cq *CQ) Resize(entries int) error {
 	return moveErr
 }
 
-// moveTo follows the NIC into a new ring. The NIC has ended the former ring with a CQE of its
-// own kind, and numbers on from there. So each waiting CQE moves up by one, over that CQE's place.
-// The deadline ends only the wait for a CQE, never the copying of those that are there.
+// moveTo copies the unpolled CQEs into the new ring of a resize. The NIC has ended the old ring with
+// a RESIZE CQE, and goes on in the new ring at the next number. So each copied CQE gets a number
+// that is one higher, which closes the gap that the RESIZE CQE would leave. The deadline ends
+// only the wait for a CQE, never the copying of those that are there.
 func (cq *CQ) moveTo(next cqRing, deadline time.Time) error {
-	former := cq.ring
+	old := cq.ring
 	cq.ring = next
 	for n := cq.consumed; ; {
 		late := time.Now().After(deadline)
-		e := former.entry(n)
+		e := old.entry(n)
 		t := e.load()
-		if !former.isNew(n, t) {
+		if !old.isNew(n, t) {
 			if late {
 				return syscall.EIO
 			}
@@ -202,7 +209,7 @@ func (cq *CQ) moveTo(next cqRing, deadline time.Time) error {
 		fromDeviceBarrier()
 		if t.opcode() == cqeResized {
 			toDeviceBarrier()
-			cq.release(cq.consumed + 1)
+			cq.setConsumerIndex(cq.consumed + 1)
 			return nil
 		}
 		n++

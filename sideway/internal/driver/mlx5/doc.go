@@ -10,7 +10,15 @@
 //     a lone small request, the whole WQE. The latter is called BlueFlame, and saves the NIC a fetch.
 //
 // A poll reads completion queue entries (CQEs) while their owner bit says that they are new,
-// and then writes the CQ's own doorbell record. barrier.go has the order that these need.
+// and then writes the CQ's own doorbell record. barrier.go explains the memory barriers
+// between these steps.
+//
+// The files are:
+//
+//   - source.go: what the cgo core tells us about libmlx5's objects.
+//   - format.go and segment.go: the layouts of WQEs and CQEs.
+//   - send.go, window.go and recv.go: posting.
+//   - poll.go: polling. cq.go: arming, purging and resizing a CQ.
 //
 // The rules of package driver hold: every request has been checked, posts to one queue come
 // one at a time, and so do all calls on one CQ. A post may run beside a poll.

@@ -14,8 +14,8 @@ func (cq *CQ) IsEmpty() bool { return !cq.ring.isNew(cq.consumed, cq.ring.entry(
 // Poll implements driver.Poller.
 func (cq *CQ) Poll(done []driver.Completion) (int, error) { return cq.PollTimestamps(done, nil) }
 
-// PollTimestamps implements driver.Poller. It takes nil for ticks. Each pass of its loop takes a
-// run of CQEs that are of one kind and one QP, or a single failed one.
+// PollTimestamps implements driver.Poller, and also accepts nil for ticks. Each pass of its loop takes
+// either one failed CQE, or all the consecutive CQEs of one QP that are sends, or that are receives.
 func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, error) {
 	n := 0
 	for n < len(done) {
@@ -24,16 +24,16 @@ func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, err
 		if !cq.ring.isNew(first, t) {
 			break
 		}
-		qp := cq.latest
+		qp := cq.lastQP
 		if qp == nil || qp.Send.num != t.qpNum() {
 			qp = cq.qps.Get(t.qpNum())
-			cq.latest = qp
+			cq.lastQP = qp
 		}
 
 		var taken int
 		switch opcode := t.opcode(); {
 		case qp == nil || t&formatBits != 0:
-			return cq.refuse(n)
+			return cq.skipUnreadable(n)
 		case opcode == cqeSent:
 			taken = cq.takeSends(&qp.Send, done[n:])
 		case opcode <= cqeReceivedInvalidate:
@@ -41,7 +41,7 @@ func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, err
 		case opcode == cqeSendFailed || opcode == cqeRecvFailed:
 			taken = cq.takeFailure(qp, &done[n])
 		default:
-			return cq.refuse(n)
+			return cq.skipUnreadable(n)
 		}
 
 		if ticks != nil {
@@ -50,30 +50,32 @@ func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, err
 			}
 		}
 		n += taken
-		cq.release(cq.consumed)
+		cq.setConsumerIndex(cq.consumed)
 	}
 	return n, nil
 }
 
-// refuse ends a poll at a CQE that we cannot read: it has another format, or its QP was not
-// made by us. The completions before it are delivered first.
-func (cq *CQ) refuse(polled int) (int, error) {
+// skipUnreadable ends a poll at a CQE that has another format, or whose QP was not made by us.
+// If the poll has completions already it delivers them, and the next poll skips the CQE and fails.
+func (cq *CQ) skipUnreadable(polled int) (int, error) {
 	if polled > 0 {
 		return polled, nil
 	}
-	cq.release(cq.consumed + 1)
+	cq.setConsumerIndex(cq.consumed + 1)
 	return 0, syscall.EIO
 }
 
-// run returns the next CQE, and how many can be read from there with one owner bit, up to a limit.
-func (cq *CQ) run(limit int) (first *cqe, count int) {
-	return cq.ring.entry(cq.consumed), min(limit, int(cq.ring.mask-cq.consumed&cq.ring.mask)+1)
+// untilRingEnd returns the next CQE, and the number of entries from there to the end of the ring,
+// but at most limit. New CQEs in that range all have the same owner bit.
+func (cq *CQ) untilRingEnd(limit int) (first *cqe, count int) {
+	index := cq.consumed & cq.ring.mask
+	return cq.ring.entry(index), min(limit, int(cq.ring.mask-index)+1)
 }
 
 // takeSends takes the CQEs of a queue's successful sends, for as long as they follow each other.
 // There is at least one.
 func (cq *CQ) takeSends(q *SendQueue, done []driver.Completion) int {
-	entries, count := cq.run(len(done))
+	entries, count := cq.untilRingEnd(len(done))
 	wanted := trailer(q.num)<<32 | cq.ring.owner(cq.consumed)
 	var r *request
 	n := 0
@@ -88,15 +90,18 @@ func (cq *CQ) takeSends(q *SendQueue, done []driver.Completion) int {
 		r = q.request(t.index() & q.mask)
 		c := at(unsafe.SliceData(done), n)
 		c.Outcome = driver.Outcome{}
-		c.ID, c.Op, c.Len, c.QPNum = r.id, r.op, swap32(e.length), q.num
+		c.ID = r.id
+		c.Op = r.op
+		c.Len = swap32(e.length)
+		c.QPNum = q.num
 	}
 	cq.consumed += uint32(n)
 	fastsync.StoreRelease(&q.finished, r.count)
 	return n
 }
 
-// receipts say what the opcode of a successful receive's CQE means.
-var receipts = [8]struct {
+// receiveKinds says what the opcode of a successful receive's CQE means.
+var receiveKinds = [8]struct {
 	op    driver.CompletionOp
 	flags driver.CompletionFlags
 }{
@@ -109,16 +114,17 @@ var receipts = [8]struct {
 // takeReceives takes the CQEs of a QP's successful receives, for as long as they follow each other.
 func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 	srq := qp.srq
-	if srq != nil && !srq.mu.TryLock() {
+	if srq != nil && !srq.mu.TryLock() { // TryLock is inlined, and Lock is not
 		srq.mu.Lock()
 	}
-	entries, count := cq.run(len(done))
+	entries, count := cq.untilRingEnd(len(done))
 	wanted := trailer(qp.Send.num)<<32 | cq.ring.owner(cq.consumed)
 	n := 0
 	for ; n < count; n++ {
 		e := at(entries, n)
 		t := e.load()
 		opcode := t.opcode()
+		// The subtraction wraps for cqeSent, so one comparison tells whether this is a successful receive.
 		if t&(qpNumBits|formatBits|ownerBit) != wanted || opcode-1 >= cqeReceivedInvalidate {
 			break
 		}
@@ -131,8 +137,12 @@ func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 		} else {
 			c.ID = qp.Recv.finish()
 		}
-		receipt := &receipts[opcode&7]
-		c.Op, c.Flags, c.Len, c.Imm, c.QPNum = receipt.op, receipt.flags, swap32(e.length), e.imm, qp.Send.num
+		kind := &receiveKinds[opcode&7]
+		c.Op = kind.op
+		c.Flags = kind.flags
+		c.Len = swap32(e.length)
+		c.Imm = e.imm
+		c.QPNum = qp.Send.num
 		if opcode == cqeReceivedInvalidate {
 			c.Imm = swap32(e.imm)
 		}
@@ -150,20 +160,24 @@ func (cq *CQ) takeReceives(qp *QP, done []driver.Completion) int {
 // readSource reads who sent a datagram.
 func (e *cqe) readSource(c *driver.Completion) {
 	source := swap32(e.source)
-	c.SourceQPNum, c.ServiceLevel = source&0xffffff, uint8(source>>24)&0xf
-	c.SourceLID, c.PathBits = swap16(e.slid), e.pathBits&0x7f
+	c.SourceQPNum = source & 0xffffff
+	c.ServiceLevel = uint8(source>>24) & 0xf
+	c.SourceLID = swap16(e.slid)
+	c.PathBits = e.pathBits & 0x7f
 	if source>>28&3 != 0 {
 		c.Flags |= driver.HasGRH
 	}
 }
 
-// takeFailure takes one failed CQE, and returns 1 if it is for the caller, or else 0.
+// takeFailure takes one failed CQE, and returns how many completions that gave. It is 0 for a
+// receive that met a page fault, which is posted again.
 func (cq *CQ) takeFailure(qp *QP, c *driver.Completion) int {
 	fromDeviceBarrier()
 	raceOrder()
 	e := cq.ring.entry(cq.consumed)
 	cq.consumed++
-	t, syndromes := e.load(), swap64(e.ticks)
+	t := e.load()
+	syndromes := swap64(e.ticks)
 	c.Outcome = driver.Outcome{Status: statusOf(uint8(syndromes)), VendorError: uint32(uint8(syndromes >> 8)), QPNum: qp.Send.num}
 	switch {
 	case t.opcode() == cqeSendFailed:

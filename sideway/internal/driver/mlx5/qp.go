@@ -6,7 +6,8 @@ import (
 	"github.com/rdma/rdma/qpstate"
 )
 
-// QP is the rings of a queue pair. Each is used only if its CQ is direct; libmlx5 keeps the other.
+// QP holds the two rings of a queue pair. A ring is used only if its CQ is on the direct path.
+// Otherwise libmlx5 goes on posting to it.
 type QP struct {
 	Send SendQueue
 	Recv RecvQueue
@@ -15,11 +16,12 @@ type QP struct {
 
 // NewQP takes over the rings of a QP to which nothing has been posted. srq is its SRQ, if that is direct.
 func NewQP(layout QPLayout, num qpstate.QPNum, transport qpstate.Transport, granted qpstate.Capacity, srq *SRQ) (*QP, error) {
-	send, recv := layout.Send, layout.Recv
+	send := layout.Send
+	recv := layout.Recv
 	if send.Stride != blockSize || !isPowerOfTwo(send.Entries) || granted.MaxSendWR > int(send.Entries) {
 		return nil, fmt.Errorf("its send ring has an unknown layout: %d entries of %d bytes", send.Entries, send.Stride)
 	}
-	// A signature would take one segment of each receive.
+	// With signatures turned on, each receive would have one more segment.
 	if recv.Entries > 0 && (!isPowerOfTwo(recv.Entries) || int(recv.Stride) != granted.MaxRecvSGE*segmentSize) {
 		return nil, fmt.Errorf("its receive ring has an unknown layout: %d entries of %d bytes", recv.Entries, recv.Stride)
 	}

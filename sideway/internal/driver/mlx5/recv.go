@@ -12,11 +12,11 @@ import (
 // RecvQueue is the receive ring of a QP. Its WQEs are scatter lists of one size, and complete in order.
 type RecvQueue struct {
 	ring     *segment
-	ids      []uint64 // for each WQE
-	segments uint32   // in each WQE
-	posted   uint32
-	finished uint32 // written by the poll
-	record   *uint32
+	ids      []uint64 // the id of the receive in each WQE
+	segments uint32   // the size of each WQE
+	posted   uint32   // counts the receives since the last RESET
+	finished uint32   // counts those that have been polled; the poll writes it
+	record   *uint32  // the doorbell record
 }
 
 func (q *RecvQueue) init(layout *QPLayout) {
@@ -28,20 +28,22 @@ func (q *RecvQueue) init(layout *QPLayout) {
 	}
 }
 
-// reset follows a move to RESET, at which libmlx5 clears the doorbell record.
+// reset empties the ring after a move to RESET. libmlx5 has cleared the doorbell record.
 func (q *RecvQueue) reset() { q.posted, q.finished = 0, 0 }
 
 // PostRecv implements driver.Receiver.
 func (q *RecvQueue) PostRecv(list *driver.RecvList) (int, error) {
-	ids, posted := q.ids, q.posted
+	ids := q.ids
+	posted := q.posted
 	room := len(ids) - int(posted-atomic.LoadUint32(&q.finished))
-	wrs, sges := list.WRs[:min(len(list.WRs), room)], list.SGEs
+	wrs := list.WRs[:min(len(list.WRs), room)]
+	sges := list.SGEs
 	for i := range wrs {
 		index := posted & uint32(len(ids)-1)
 		ids[index] = wrs[i].ID
-		own := sges[:wrs[i].NumSGE]
-		sges = sges[len(own):]
-		q.ring.after(index*q.segments).setScatterList(own, q.segments)
+		buffers := sges[:wrs[i].NumSGE]
+		sges = sges[len(buffers):]
+		q.ring.after(index*q.segments).setScatterList(buffers, q.segments)
 		posted++
 	}
 	q.posted = posted
@@ -68,8 +70,8 @@ type SRQ struct {
 	// mu is needed because the CQs of many QPs free WQEs. It is taken after a CQ's lock.
 	mu         fastsync.Mutex
 	ring       *segment
-	ids        []uint64 // for each WQE
-	segments   uint32   // in each WQE, with the link
+	ids        []uint64 // the id of the receive in each WQE
+	segments   uint32   // the size of each WQE, with the segment that links it
 	head, tail uint32
 	posted     uint16
 	record     *uint32
@@ -103,7 +105,8 @@ func (s *SRQ) take(id uint64) *segment {
 	return s.wqe(index).after(1)
 }
 
-func (s *SRQ) announce() {
+// updateRecord writes the number of posted receives to the doorbell record.
+func (s *SRQ) updateRecord() {
 	raceOrder()
 	toDeviceBarrier()
 	*s.record = swap32(uint32(s.posted))
@@ -111,17 +114,18 @@ func (s *SRQ) announce() {
 
 // PostRecv implements driver.Receiver.
 func (s *SRQ) PostRecv(list *driver.RecvList) (int, error) {
-	if !s.mu.TryLock() {
+	if !s.mu.TryLock() { // TryLock is inlined, and Lock is not
 		s.mu.Lock()
 	}
-	wrs, sges := list.WRs, list.SGEs
+	wrs := list.WRs
+	sges := list.SGEs
 	n := 0
 	for ; n < len(wrs) && s.head != s.tail; n++ {
-		own := sges[:wrs[n].NumSGE]
-		sges = sges[len(own):]
-		s.take(wrs[n].ID).setScatterList(own, s.segments-1)
+		buffers := sges[:wrs[n].NumSGE]
+		sges = sges[len(buffers):]
+		s.take(wrs[n].ID).setScatterList(buffers, s.segments-1)
 	}
-	s.announce()
+	s.updateRecord()
 	s.mu.Unlock()
 	if n < len(wrs) {
 		return n, syscall.ENOMEM
@@ -140,5 +144,5 @@ func (s *SRQ) finish(index uint32) uint64 {
 func (s *SRQ) postAgain(index uint32) {
 	id := s.finish(index)
 	copy(unsafe.Slice(s.take(id), s.segments-1), unsafe.Slice(s.wqe(index).after(1), s.segments-1))
-	s.announce()
+	s.updateRecord()
 }

@@ -13,18 +13,20 @@ type segment struct{ low, high uint64 }
 // set stores two big-endian numbers.
 func (s *segment) set(first, second uint64) { s.low, s.high = swap64(first), swap64(second) }
 
-// setData makes it a struct mlx5_wqe_data_seg.
+// setData makes the segment a struct mlx5_wqe_data_seg.
 func (s *segment) setData(sge *driver.SGE) {
+	// One load takes both Len and LKey, which the NIC wants in the other order.
 	lengthAndKey := *(*uint64)(unsafe.Pointer(&sge.Len))
 	s.set(bits.RotateLeft64(lengthAndKey, 32), sge.Addr)
 }
 
-// setRemote makes it a struct mlx5_wqe_raddr_seg.
+// setRemote makes the segment a struct mlx5_wqe_raddr_seg.
 func (s *segment) setRemote(addr uint64, rkey uint32) {
-	s.low, s.high = swap64(addr), uint64(swap32(rkey))
+	s.low = swap64(addr)
+	s.high = uint64(swap32(rkey))
 }
 
-// after returns the segment that lies so many further on.
+// after returns the segment that lies n segments further on.
 func (s *segment) after(n uint32) *segment {
 	return (*segment)(unsafe.Add(unsafe.Pointer(s), uintptr(n)*segmentSize))
 }
@@ -34,7 +36,8 @@ func at[T any](first *T, n int) *T {
 	return (*T)(unsafe.Add(unsafe.Pointer(first), uintptr(n)*unsafe.Sizeof(*first)))
 }
 
-// setScatterList writes the buffers of a receive into a list with room for so many.
+// setScatterList writes the buffers of a receive into a list of room segments. A list that is
+// not full ends with a segment that has an invalid key.
 func (s *segment) setScatterList(sges []driver.SGE, room uint32) {
 	for i := range sges {
 		s.after(uint32(i)).setData(&sges[i])

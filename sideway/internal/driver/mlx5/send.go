@@ -1,6 +1,17 @@
 package mlx5
 
+// This file posts sends. A WQE is a control segment, then the headers of its operation, such as the
+// remote address, and then its data segments or inline data. It takes a whole number of blocks.
+//
+// The table of operations says how each opcode is encoded. From it comes a template of the control
+// segment for each opcode and set of flags. Two loops use those templates:
+//
+//   - writeAny can write every request.
+//   - writeSimple takes only a send, write or read of one buffer, which always fills one block. It
+//     is there for speed alone: it needs no wrap-around inside a WQE, and no branch on the opcode.
+
 import (
+	"math"
 	"sync/atomic"
 	"syscall"
 	"unsafe"
@@ -20,16 +31,16 @@ type SendQueue struct {
 	// room for that many of the largest WQEs.
 	depth    uint32
 	posted   uint32
-	finished uint32 // written by the poll
+	finished uint32 // the poll writes it
 
 	num      uint32
 	last     uint32 // the block of the last WQE
-	fence    uint8  // what the next WQE needs, unless it has a fence of its own
+	fence    uint8  // the fence that the next WQE must have, unless it has its own
 	datagram bool
 
 	blueFlame    BlueFlame
-	record       *uint32
-	register     unsafe.Pointer
+	record       *uint32        // the doorbell record
+	register     unsafe.Pointer // the doorbell register
 	registerSize uint32
 	registerHalf uint32 // the offset of the half that is next
 }
@@ -37,7 +48,7 @@ type SendQueue struct {
 // request is what the poll must know of a posted request.
 type request struct {
 	id    uint64
-	count uint32 // the value of posted with it
+	count uint32 // the value of SendQueue.posted, once this request was counted
 	op    driver.CompletionOp
 }
 
@@ -56,26 +67,24 @@ func (q *SendQueue) init(layout *QPLayout, num uint32, transport qpstate.Transpo
 	}
 }
 
-// reset follows a move to RESET, at which libmlx5 clears the doorbell record.
+// reset empties the ring after a move to RESET. libmlx5 has cleared the doorbell record.
 func (q *SendQueue) reset() { q.next, q.posted, q.finished = 0, 0, 0 }
 
-// operation is how a kind of request is encoded.
+// operation says how the requests of one opcode are encoded.
 type operation struct {
 	opcode uint8
-	// headers is the number of segments before the data, for the kinds that writeSimple takes.
+	// headers is the number of segments before the data, with the control segment. It is 0 for
+	// the operations that writeOtherHeaders encodes.
 	headers uint8
-	immMask uint32 // all ones if the descriptor's immediate data counts
+	hasImm  bool
 	done    driver.CompletionOp
-	_       uint32 // makes the size a power of two
 }
 
-const allBits = ^uint32(0)
-
-var operations = [16]operation{
+var operations = [...]operation{
 	driver.OpWrite:           {opcode: opcodeWrite, headers: 2, done: driver.DoneWrite},
-	driver.OpWriteImm:        {opcode: opcodeWriteImm, headers: 2, immMask: allBits, done: driver.DoneWrite},
+	driver.OpWriteImm:        {opcode: opcodeWriteImm, headers: 2, hasImm: true, done: driver.DoneWrite},
 	driver.OpSend:            {opcode: opcodeSend, headers: 1, done: driver.DoneSend},
-	driver.OpSendImm:         {opcode: opcodeSendImm, headers: 1, immMask: allBits, done: driver.DoneSend},
+	driver.OpSendImm:         {opcode: opcodeSendImm, headers: 1, hasImm: true, done: driver.DoneSend},
 	driver.OpRead:            {opcode: opcodeRead, headers: 2, done: driver.DoneRead},
 	driver.OpSendInvalidate:  {opcode: opcodeSendInvalidate, done: driver.DoneSend},
 	driver.OpCompareSwap:     {opcode: opcodeCompareSwap, done: driver.DoneCompareSwap},
@@ -84,42 +93,98 @@ var operations = [16]operation{
 	driver.OpLocalInvalidate: {opcode: opcodeUMR, done: driver.DoneLocalInvalidate},
 }
 
-// controlFlags maps the flags of a request, but for Inline, to those of its control segment.
-var controlFlags = [8]uint8{
-	driver.Fence:                                      controlFence,
-	driver.Signaled:                                   controlSignaled,
-	driver.Signaled | driver.Fence:                    controlSignaled | controlFence,
-	driver.Solicited:                                  controlSolicited,
-	driver.Solicited | driver.Fence:                   controlSolicited | controlFence,
-	driver.Solicited | driver.Signaled:                controlSolicited | controlSignaled,
-	driver.Solicited | driver.Signaled | driver.Fence: controlSolicited | controlSignaled | controlFence,
+// The places of the fields of a struct mlx5_wqe_ctrl_seg. Its first 8 bytes are a big-endian number
+// whose lowest byte is the WQE's size in segments. The other 8 bytes are kept as they lie in memory.
+const (
+	qpNumShift  = 8
+	opcodeShift = 32
+	blockShift  = 40
+
+	flagsShift = 24
+	immShift   = 32
+)
+
+// template is the part of a WQE that depends only on the request's operation and flags.
+type template struct {
+	opcodeAndSize uint64 // the size is that of a WQE with one data segment at dataAt
+	flags         uint64
+	immMask       uint32 // all ones if the descriptor's immediate data counts
+	done          driver.CompletionOp
+	dataAt        uintptr // the offset of the data; 0 for a request that writeSimple cannot take
 }
 
-// setControl makes it a struct mlx5_wqe_ctrl_seg, for a WQE at that block and of so many segments.
-// The immediate data is in network order already.
-func (s *segment) setControl(block uint32, opcode uint8, qpNum, segments uint32, flags uint8, imm uint32) {
-	s.low = swap64(uint64(uint16(block))<<40 | uint64(opcode)<<32 | uint64(qpNum<<8|segments))
-	s.high = uint64(flags)<<24 | uint64(imm)<<32
+// templates has no entries for inline requests. writeAny looks those up without the Inline flag.
+var templates [256]template
+
+// templateIndex fits a byte for every request, so a look-up needs no bounds check.
+func templateIndex(op driver.SendOp, flags driver.SendFlags) uint8 {
+	return uint8(op)<<4 + uint8(flags)
+}
+
+func init() {
+	for code, op := range operations {
+		for flags := range driver.Inline {
+			t := &templates[templateIndex(driver.SendOp(code), flags)]
+			t.opcodeAndSize = uint64(op.opcode)<<opcodeShift | uint64(op.headers+1)
+			t.flags = controlFlags(flags) << flagsShift
+			t.done = op.done
+			t.dataAt = uintptr(op.headers) * segmentSize
+			if op.hasImm {
+				t.immMask = math.MaxUint32
+			}
+		}
+	}
+}
+
+// controlFlags turns the flags of a request into those of its control segment.
+func controlFlags(flags driver.SendFlags) (control uint64) {
+	if flags&driver.Fence != 0 {
+		control |= controlFence
+	}
+	if flags&driver.Signaled != 0 {
+		control |= controlSignaled
+	}
+	if flags&driver.Solicited != 0 {
+		control |= controlSolicited
+	}
+	return control
+}
+
+// position returns the next WQE's block number and the QP number, in their places in a control segment.
+func (q *SendQueue) position() uint64 {
+	return uint64(uint16(q.next))<<blockShift | uint64(q.num<<qpNumShift)
+}
+
+// writeControl writes the control segment of a WQE. The immediate data is in network order already.
+// For a WQE of another size than the template's, the caller adds the difference to position.
+func (t *template) writeControl(control *segment, position uint64, imm uint32) {
+	control.low = swap64(t.opcodeAndSize + position)
+	control.high = t.flags | uint64(imm)<<immShift
 }
 
 // PostSend implements driver.Sender.
 func (q *SendQueue) PostSend(list *driver.SendList) (int, error) {
 	wrs := list.WRs
-	if room := q.depth - (q.posted - atomic.LoadUint32(&q.finished)); len(wrs) > int(room) {
+	room := q.depth - (q.posted - atomic.LoadUint32(&q.finished))
+	if len(wrs) > int(room) {
 		return q.postFirst(list, int(room))
 	}
+
+	// Step 1: the WQEs.
 	simple := 0
 	if wrs[0].NumSGE == 1 && wrs[0].Flags < driver.Inline && !q.datagram && q.fence == 0 {
 		simple = q.writeSimple(wrs, list.SGEs)
 	}
 	if simple < len(wrs) {
-		q.writeAll(wrs[simple:], list.SGEs[simple:])
+		q.writeAny(wrs[simple:], list.SGEs[simple:])
 	}
 
+	// Step 2: the doorbell record.
 	raceOrder()
 	toDeviceBarrier()
 	*q.record = swap32(q.next & 0xffff)
 
+	// Step 3: the doorbell register, whose two halves are used in turn.
 	register := unsafe.Add(q.register, q.registerHalf)
 	q.registerHalf ^= q.registerSize
 	offset := uintptr(q.last&q.mask) * blockSize
@@ -148,40 +213,16 @@ func (q *SendQueue) postFirst(list *driver.SendList, room int) (int, error) {
 	return room, syscall.ENOMEM
 }
 
-// template is the part of a simple WQE that depends only on the request's operation and flags.
-// A request is simple if it is a send, write or read of one buffer that is not inline.
-type template struct {
-	control segment // without the index, the QP number and the immediate data
-	immMask uint32
-	done    driver.CompletionOp
-	dataAt  uintptr // the offset of the data segment; 0 if the request is not simple
-}
-
-// templateIndex is below 256 for every request.
-func templateIndex(op driver.SendOp, flags driver.SendFlags) uint8 {
-	return uint8(op)<<4 + uint8(flags)
-}
-
-var templates [256]template
-
-func init() {
-	for code, op := range operations {
-		for flags, control := range controlFlags {
-			t := &templates[templateIndex(driver.SendOp(code), driver.SendFlags(flags))]
-			t.control.setControl(0, op.opcode, 0, uint32(op.headers)+1, control, 0)
-			t.immMask, t.done, t.dataAt = op.immMask, op.done, uintptr(op.headers)*segmentSize
-		}
-	}
-}
-
-// writeSimple is the fast path of writeAll, for a connected QP. It takes simple requests, each
-// of which fills one block, up to the end of the ring. It returns how many it took.
+// writeSimple is the fast path of writeAny, for a connected QP. It stops at the end of the ring, or
+// at the first request that is not a send, write or read of one buffer, or that is inline.
+// It returns how many requests it has written.
 func (q *SendQueue) writeSimple(wrs []driver.SendWR, sges []driver.SGE) int {
 	index := q.next & q.mask
 	count := min(len(wrs), len(sges), len(q.requests)-int(index))
-	requests, wqes := q.request(index), unsafe.Add(q.ring, uintptr(index)*blockSize)
-	// The size of the ring divides 65536, so the 16 bits of the index do not overflow here.
-	indexAndQP := uint64(uint16(q.next))<<40 | uint64(q.num<<8)
+	requests := q.request(index)
+	wqes := unsafe.Add(q.ring, uintptr(index)*blockSize)
+	// The size of the ring divides 65536, so the 16 bits of the block number do not overflow in the loop.
+	position := q.position()
 	posted := q.posted
 	n := 0
 	for ; n < count; n++ {
@@ -191,14 +232,12 @@ func (q *SendQueue) writeSimple(wrs []driver.SendWR, sges []driver.SGE) int {
 			break
 		}
 		posted++
-		r := at(requests, n)
-		r.id, r.count, r.op = wr.ID, posted, t.done
+		at(requests, n).set(wr.ID, posted, t.done)
 		wqe := (*segment)(unsafe.Add(wqes, n*blockSize))
-		wqe.low = t.control.low | swap64(indexAndQP)
-		wqe.high = t.control.high | uint64(wr.Imm&t.immMask)<<32
-		wqe.after(1).setRemote(wr.Remote()) // a send's data takes its place
+		t.writeControl(wqe, position, wr.Imm&t.immMask)
+		wqe.after(1).setRemote(wr.Remote()) // for a send, the data segment overwrites this
 		(*segment)(unsafe.Add(unsafe.Pointer(wqe), t.dataAt)).setData(at(unsafe.SliceData(sges), n))
-		indexAndQP += 1 << 40
+		position += 1 << blockShift
 	}
 	q.posted = posted
 	q.next += uint32(n)
@@ -206,7 +245,13 @@ func (q *SendQueue) writeSimple(wrs []driver.SendWR, sges []driver.SGE) int {
 	return n
 }
 
-// request returns the entry for an index that has been masked.
+func (r *request) set(id uint64, count uint32, op driver.CompletionOp) {
+	r.id = id
+	r.count = count
+	r.op = op
+}
+
+// request returns what is known of the WQE that starts at a block. The index must lie in the ring.
 func (q *SendQueue) request(index uint32) *request {
 	return at(unsafe.SliceData(q.requests), int(index))
 }
@@ -216,17 +261,16 @@ func (q *SendQueue) segment(n uint32) *segment {
 	return (*segment)(q.ring).after(n & (q.mask*segmentsPerBlock + segmentsPerBlock - 1))
 }
 
-// writeAll writes the WQEs of any requests. A WQE may wrap around the ring, but never inside a block.
-func (q *SendQueue) writeAll(wrs []driver.SendWR, sges []driver.SGE) {
+// writeAny writes the WQEs of any requests. A WQE may wrap around the ring, but never inside a block.
+func (q *SendQueue) writeAny(wrs []driver.SendWR, sges []driver.SGE) {
 	for i := range wrs {
 		wr := &wrs[i]
-		op := &operations[wr.Op&15]
-		flags, imm := controlFlags[wr.Flags&7], wr.Imm&op.immMask
-		if flags&controlFence == 0 {
-			flags |= q.fence
-		}
+		t := &templates[templateIndex(wr.Op, wr.Flags&^driver.Inline)]
+		imm := wr.Imm & t.immMask
+		fence := q.fence
 		q.fence = 0
 
+		// Start and end count segments from the last RESET.
 		start := q.next * segmentsPerBlock
 		control := q.segment(start)
 		end := start + 1
@@ -234,42 +278,45 @@ func (q *SendQueue) writeAll(wrs []driver.SendWR, sges []driver.SGE) {
 		case q.datagram:
 			control.setAddressVector(wr)
 			end += 3
-		case op.headers == 2:
+		case t.dataAt == 2*segmentSize:
 			control.after(1).setRemote(wr.Remote())
 			end++
-		case op.headers == 1:
-		default:
-			end, imm = q.writeRareHeaders(wr, start)
+		case t.dataAt == 0:
+			end, imm = q.writeOtherHeaders(wr, start)
 		}
 
-		own := sges[:wr.NumSGE]
-		sges = sges[len(own):]
-		dataAt, inlineLen := end, uint32(0)
-		if wr.Flags&driver.Inline == 0 || len(own) == 0 {
-			for j := range own {
-				q.segment(end).setData(&own[j])
+		buffers := sges[:wr.NumSGE]
+		sges = sges[len(buffers):]
+		dataStart := end
+		inlineLen := uint32(0)
+		if wr.Flags&driver.Inline == 0 || len(buffers) == 0 {
+			for j := range buffers {
+				q.segment(end).setData(&buffers[j])
 				end++
 			}
 		} else {
-			for j := range own {
-				inlineLen += own[j].Len
+			for j := range buffers {
+				inlineLen += buffers[j].Len
 			}
 			*(*uint32)(unsafe.Pointer(q.segment(end))) = swap32(inlineLen | inlineSegmentFlag)
 			end += (inlineHeaderSize + inlineLen + segmentSize - 1) / segmentSize
 		}
 
-		control.setControl(q.next, op.opcode, q.num, end-start, flags, imm)
+		size := end - start
+		t.writeControl(control, q.position()+uint64(size)-uint64(uint8(t.opcodeAndSize)), imm)
+		if fence != 0 && wr.Flags&driver.Fence == 0 {
+			control.high |= uint64(fence) << flagsShift
+		}
 		q.posted++
-		r := q.request(q.next & q.mask)
-		r.id, r.count, r.op = wr.ID, q.posted, op.done
+		q.request(q.next&q.mask).set(wr.ID, q.posted, t.done)
 		q.last = q.next
-		q.next += (end - start + segmentsPerBlock - 1) / segmentsPerBlock
+		q.next += (size + segmentsPerBlock - 1) / segmentsPerBlock
 
-		// The copy comes last, so that few values must be kept across its call.
-		offset := dataAt*segmentSize + inlineHeaderSize
-		for j := 0; inlineLen > 0 && j < len(own); j++ {
-			q.copyInline(offset, &own[j])
-			offset += own[j].Len
+		// The copy comes last, so that few values must be kept in registers across its call.
+		offset := dataStart*segmentSize + inlineHeaderSize
+		for j := 0; inlineLen > 0 && j < len(buffers); j++ {
+			q.copyInline(offset, &buffers[j])
+			offset += buffers[j].Len
 		}
 	}
 }
@@ -289,17 +336,20 @@ func (s *segment) setAddressVector(wr *driver.SendWR) {
 func (q *SendQueue) copyInline(offset uint32, sge *driver.SGE) {
 	size := (q.mask + 1) * blockSize
 	offset &= size - 1
-	from, length := pointerTo(uintptr(sge.Addr)), sge.Len
-	if beforeEnd := size - offset; length > beforeEnd {
+	from := pointerTo(uintptr(sge.Addr))
+	length := sge.Len
+	beforeEnd := size - offset
+	if length > beforeEnd {
 		copyBytes(q.ring, unsafe.Add(from, beforeEnd), length-beforeEnd)
 		length = beforeEnd
 	}
 	copyBytes(unsafe.Add(q.ring, offset), from, length)
 }
 
-// writeRareHeaders writes what follows the control segment of an atomic, a send with invalidate
-// or a window's request. It returns the segment after that, and the control segment's last field.
-func (q *SendQueue) writeRareHeaders(wr *driver.SendWR, start uint32) (end, imm uint32) {
+// writeOtherHeaders writes what follows the control segment of an atomic, a send with invalidate
+// or a bind or local invalidate. It returns the segment after those headers, and the value for the
+// control segment's field of immediate data, which these requests use for a key.
+func (q *SendQueue) writeOtherHeaders(wr *driver.SendWR, start uint32) (end, imm uint32) {
 	switch wr.Op {
 	case driver.OpSendInvalidate:
 		return start + 1, swap32(wr.Imm)

@@ -10,7 +10,8 @@ import (
 // mlx5_wqe_mkey_context_seg with the new values. A bind has a third, with one struct
 // mlx5_wqe_umr_klm_seg that names the memory.
 
-// writeUMR writes the UMR control segment, and clears the rest of so many blocks.
+// writeUMR writes the UMR control segment, and clears the rest of a WQE of that many blocks.
+// Like the functions below, it takes and returns segment numbers.
 func (q *SendQueue) writeUMR(start, blocks uint32, flags uint8, listSegments uint16, changes uint64) (end uint32) {
 	end = start + blocks*segmentsPerBlock
 	for n := start + 2; n != end; n++ {
@@ -35,7 +36,7 @@ func (q *SendQueue) writeBind(wr *driver.SendWR, start uint32) (end uint32) {
 
 	bind := &wr.Bind
 	access := qpstate.Access(bind.Access)
-	seenAt := bind.Addr
+	seenAt := bind.Addr // the address by which the peer names the window
 	if access&qpstate.ZeroBased != 0 {
 		seenAt = 0
 	}

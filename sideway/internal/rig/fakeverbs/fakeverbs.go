@@ -46,7 +46,7 @@ const Name = "fake0"
 //go:embed lib
 var sources embed.FS
 
-// Vintage is how much of libibverbs the library has.
+// Vintage says which age of libibverbs the library stands for.
 type Vintage int
 
 const (
@@ -87,7 +87,7 @@ func Load(ctx context.Context, dir string, vintage Vintage) error {
 	return nil
 }
 
-// Set tells the device how to pose ("lacks.odp") or what a call returns ("fail.destroy").
+// Set tells the device what it lacks ("lacks.odp") or what a call returns ("fail.destroy").
 // The sources in lib show the names. Everything starts at 0.
 func Set(name string, value int64) {
 	text := C.CString(name)
@@ -111,7 +111,7 @@ func Raise(device unsafe.Pointer, kind driver.EventType, element uintptr) bool {
 	return C.raise_event(device, C.uint32_t(kind), C.uintptr_t(element)) != 0
 }
 
-// Remove acts as the kernel at its least helpful when a device goes: with no event, the
+// Remove simulates the removal of the device in its hardest form. No event comes, and the
 // context's descriptor and every control call fail with EIO.
 func Remove(device unsafe.Pointer) {
 	Set("removed", 1)

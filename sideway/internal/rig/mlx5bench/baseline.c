@@ -134,8 +134,8 @@ INLINE int poll(int extended, uintptr_t handle, struct sw_ibv_wc *wc, int room)
 	return count;
 }
 
-/* tally polls a batch, and returns the sum of the ids of those that succeeded. */
-INLINE uint64_t tally(int extended, uintptr_t cq, int batch)
+/* Polls a batch, and returns the sum of the ids of those that succeeded. */
+INLINE uint64_t poll_and_sum(int extended, uintptr_t cq, int batch)
 {
 	struct sw_ibv_wc wc[MAX_BATCH];
 	int count = poll(extended, cq, wc, batch);
@@ -156,9 +156,9 @@ INLINE uint64_t loop(struct kind k, const struct work *shared, const uintptr_t *
 			return 0;
 		if (post_sends(k, &work, qps[q], 1, work.batch))
 			return 0;
-		sum += tally(k.extended, work.send_cq, work.batch);
+		sum += poll_and_sum(k.extended, work.send_cq, work.batch);
 		if (k.operation == SEND_RECEIVE)
-			sum += tally(k.extended, work.receive_cq, work.batch);
+			sum += poll_and_sum(k.extended, work.receive_cq, work.batch);
 	}
 	return sum;
 }

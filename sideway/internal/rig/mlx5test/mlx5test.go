@@ -10,6 +10,7 @@ package mlx5test
 #include <stdint.h>
 #include <stdlib.h>
 
+// CALL calls a function of the preloaded model, or gives -ENOSYS if the model is not loaded.
 #define CALL(name, type, ...) ({ \
 	static long (*function) type; \
 	if (!function) \

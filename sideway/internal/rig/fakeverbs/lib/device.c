@@ -17,14 +17,17 @@ static struct {
 	int64_t value;
 } table[256];
 
+/* Locks the table, and returns the value that has a name. The caller unlocks. */
 static int64_t *lock_entry(const char *name)
 {
 	size_t i = 0;
 
 	pthread_mutex_lock(&table_lock);
-	while (table[i].name[0] && strcmp(table[i].name, name))
-		if (++i == sizeof(table) / sizeof(*table))
+	while (table[i].name[0] && strcmp(table[i].name, name)) {
+		i++;
+		if (i == sizeof(table) / sizeof(*table))
 			abort();
+	}
 	if (!table[i].name[0])
 		snprintf(table[i].name, sizeof(table[i].name), "%s", name);
 	return &table[i].value;

@@ -60,7 +60,7 @@ extern pthread_mutex_t big_lock;
 void fake_set(const char *name, int64_t value);
 int64_t fake_get(const char *name);
 
-/* failure gives what a test has told a call to return; with it goes an errno, for -1. */
+/* Returns what a test has told a call to return. It also sets errno, for a call that returns -1. */
 static inline int failure(const char *name)
 {
 	int rc = fake_get("removed") ? EIO : fake_get(name);

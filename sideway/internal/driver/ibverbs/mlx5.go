@@ -13,7 +13,7 @@ static int sw_mlx5_query_device(struct sw_ibv_context *context, struct sw_mlx5dv
 	return STATUS(sw_mlx5.mlx5dv_query_device(context, out));
 }
 
-// libmlx5 reads only the pair of the kind that it is asked for.
+// Calls mlx5dv_init_obj for one object. libmlx5 reads only the pair that kind selects, so all are set.
 static int sw_mlx5_describe(uint64_t kind, void *in, void *out)
 {
 	struct sw_mlx5dv_obj object = { .qp = { in, out }, .cq = { in, out }, .srq = { in, out }, .ah = { in, out } };
@@ -21,7 +21,8 @@ static int sw_mlx5_describe(uint64_t kind, void *in, void *out)
 	return STATUS(sw_mlx5.mlx5dv_init_obj(&object, kind));
 }
 
-// This is the command that ibv_resize_cq sends, without what libmlx5 does to the rings afterwards.
+// Sends the kernel the command that ibv_resize_cq would. libmlx5 would then copy the waiting
+// completions from its own consumer index, which is out of date on the direct path.
 static int sw_mlx5_switch_ring(struct sw_ibv_cq *cq, void *ring, uint32_t entries, uint16_t entry_size)
 {
 	struct sw_ib_uverbs_resize_cq_resp answer;
@@ -55,7 +56,30 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
 )
 
-// This file tells package mlx5 where the rings of libmlx5's objects are.
+// This file uses libmlx5's own calls (mlx5dv_*). Most of it tells package mlx5 where the rings of
+// libmlx5's objects are, for the direct path.
+
+// loadMLX5 finds libmlx5's own calls. libibverbs has loaded that library already, as the
+// provider. The newest of these calls came with rdma-core 22, which also knows every flag
+// that we pass.
+var loadMLX5 = untilLoaded(func() error {
+	lib, err := openLibrary("libmlx5.so.1")
+	if err != nil {
+		return err
+	}
+	t := &C.sw_mlx5
+	return lib.resolve([]symbol{
+		{&t.mlx5dv_is_supported, "mlx5dv_is_supported", "MLX5_1.8", false},
+		{&t.mlx5dv_create_qp, "mlx5dv_create_qp", "MLX5_1.3", false},
+		{&t.mlx5dv_query_device, "mlx5dv_query_device", "MLX5_1.0", true},
+		{&t.mlx5dv_init_obj, "mlx5dv_init_obj", "MLX5_1.2", true},
+	})
+})
+
+// hasMLX5DV reports whether libmlx5's own calls can be used on a device of its family.
+func (d *device) hasMLX5DV() bool {
+	return loadMLX5() == nil && bool(C.sw_mlx5_is_supported(d.context.device))
+}
 
 // providerEnv returns one of libmlx5's settings, as libmlx5 sees it.
 func providerEnv(name string) (value string, set bool) {
@@ -127,13 +151,14 @@ func (c *cq) SwitchRing(entries uint32, move func(ring unsafe.Pointer)) error {
 	}
 	start := unsafe.Pointer(&ring[0])
 	mlx5.InitRing(start, entries)
-	// After a fork, an older kernel would give us a copy of the pages that the NIC writes to.
+	// Without this, an older kernel would copy these pages on a write after a fork, and the NIC
+	// would go on writing to the old ones.
 	err = unix.Madvise(ring, unix.MADV_DONTFORK)
 	if err == nil {
 		err = errnoOf(C.sw_mlx5_switch_ring(c.raw, start, C.uint32_t(entries), mlx5.CQESize))
 	}
 	if err != nil {
-		_ = unix.Munmap(ring) // it was mapped just now
+		_ = unix.Munmap(ring) // this cannot fail on a whole mapping
 		return err
 	}
 	move(start)
@@ -141,9 +166,10 @@ func (c *cq) SwitchRing(entries uint32, move func(ring unsafe.Pointer)) error {
 	return nil
 }
 
+// replaceRing unmaps the ring that we gave the CQ at its last resize, if any, and keeps another.
 func (c *cq) replaceRing(ring []byte) {
 	if c.ownRing != nil {
-		_ = unix.Munmap(c.ownRing) // it is a whole mapping of ours
+		_ = unix.Munmap(c.ownRing) // this cannot fail on a whole mapping
 	}
 	c.ownRing = ring
 }
@@ -163,7 +189,8 @@ func (q *qp) Rings() (mlx5.QPLayout, error) {
 	}, err
 }
 
-// blueFlame follows libmlx5's two settings for it.
+// blueFlame says when the QP may copy a request to its register. It obeys the two environment
+// variables that libmlx5 has for that.
 func (q *qp) blueFlame() mlx5.BlueFlame {
 	shutUp, isShutUp := providerEnv("MLX5_SHUT_UP_BF")
 	if q.domain.td == nil || (isShutUp && shutUp != "0") {
@@ -179,7 +206,8 @@ func (q *qp) blueFlame() mlx5.BlueFlame {
 // take a page of the NIC's address space, which all processes share.
 const maxThreadDomains = 64
 
-// allocThreadDomain returns the zero value if there is none to be had.
+// allocThreadDomain makes a thread domain, in which a QP gets a doorbell register of its own.
+// It returns the zero value if the limit is reached, or if the provider refuses.
 func (p *pd) allocThreadDomain() (domain C.struct_sw_thread_domain) {
 	if p.device.threadDomains.Add(1) <= maxThreadDomains {
 		domain = C.sw_alloc_thread_domain(p.raw)

@@ -1,91 +1,8 @@
 package mlx5
 
-import (
-	"unsafe"
+import "github.com/rdma/rdma/sideway/internal/driver"
 
-	"github.com/rdma/rdma/sideway/internal/driver"
-)
-
-// The interfaces in this file are what the cgo core adds to its objects on mlx5.
-
-// Device is a device that may have the direct path.
-type Device interface {
-	// CheckDirect says why the device's queues cannot have the direct path, or returns nil.
-	CheckDirect() error
-}
-
-// CQSource is a CQ whose ring can be taken over.
-type CQSource interface {
-	// TakeRing makes the ring ours for good: libmlx5 can then neither poll, arm, clean nor resize the CQ.
-	TakeRing() (CQLayout, error)
-	// SwitchRing tells the NIC to go on in a new ring of so many entries, which InitRing has
-	// prepared. It then calls move with that ring, while the former one is still there.
-	SwitchRing(entries uint32, move func(ring unsafe.Pointer)) error
-}
-
-// QPSource is a QP whose rings can be taken over.
-type QPSource interface {
-	Rings() (QPLayout, error)
-}
-
-// SRQSource is an SRQ whose ring can be taken over, before anything is posted to it.
-type SRQSource interface {
-	Ring() (SRQLayout, error)
-}
-
-// AHSource is an address handle.
-type AHSource interface {
-	// AddressVector returns the address of its mlx5_wqe_av, or 0 on another device.
-	AddressVector() uintptr
-}
-
-// CQLayout mirrors struct mlx5dv_cq.
-type CQLayout struct {
-	Ring      unsafe.Pointer
-	Entries   uint32 // a power of two
-	EntrySize uint32
-	Record    *[2]uint32 // the consumer index, and the arming request
-	UAR       unsafe.Pointer
-	Num       uint32
-}
-
-// Ring is a work queue's entries.
-type Ring struct {
-	Start   unsafe.Pointer
-	Entries uint32 // a power of two
-	Stride  uint32
-}
-
-// QPLayout mirrors struct mlx5dv_qp.
-type QPLayout struct {
-	Send, Recv Ring
-	Record     *[2]uint32 // the ends of the receive ring and of the send ring
-	Register   unsafe.Pointer
-	// RegisterSize is that of each of the register's two halves, which are used in turn.
-	RegisterSize uint32
-	BlueFlame    BlueFlame
-}
-
-// BlueFlame says which lone requests are copied whole to the register.
-type BlueFlame uint8
-
-// The uses of BlueFlame.
-const (
-	// BlueFlameNever is for a register that other QPs share, under a lock inside libmlx5.
-	BlueFlameNever BlueFlame = iota
-	BlueFlameInline
-	BlueFlameAlways
-)
-
-// SRQLayout mirrors struct mlx5dv_srq.
-type SRQLayout struct {
-	Start      unsafe.Pointer
-	Stride     uint32
-	Head, Tail uint32
-	Record     *uint32
-}
-
-// The rest of this file is what we declare of infiniband/mlx5dv.h. All fields are big-endian.
+// This file declares the part of infiniband/mlx5dv.h that we use. All fields are big-endian.
 
 // A WQE is made of segments, and takes a whole number of blocks.
 const (
@@ -111,7 +28,7 @@ const (
 const (
 	controlSolicited  = 1 << 1
 	controlSignaled   = 2 << 2
-	controlSmallFence = 1 << 5 // waits for the UMR before it
+	controlSmallFence = 1 << 5 // makes a WQE wait for the UMR request before it
 	controlFence      = 4 << 5
 )
 
@@ -122,7 +39,8 @@ const (
 	invalidLKey        = 0x100 // ends a scatter list
 )
 
-// The flags of a UMR control segment, the fields that it changes, and their values.
+// A UMR (user-mode memory registration) request changes a memory key. These are the flags of its
+// control segment, the fields of the key that it can change, and the values of those fields.
 const (
 	umrCheckQPNum        = 1 << 3
 	umrTranslationOffset = 1 << 4
@@ -160,7 +78,7 @@ type cqe struct {
 	trailer  uint64
 }
 
-// CQESize is the only size of a CQE that we know.
+// CQESize is the only size of a CQE that this package can read.
 const CQESize = 64
 
 // trailer is the last 8 bytes of a CQE in host order. From the top they hold the WQE's opcode,
@@ -192,7 +110,7 @@ const (
 	cqeInvalid            = 15
 )
 
-// statuses maps the syndromes of failed CQEs.
+// statuses gives the status for the syndrome, or error code, of a failed CQE.
 var statuses = [...]driver.Status{
 	0x01: driver.LocalLengthError,
 	0x02: driver.LocalQPOperationError,
@@ -213,7 +131,13 @@ var statuses = [...]driver.Status{
 // was not present. The receive must be posted again.
 const vendorPageFault = 0x93
 
+// The constants of the request that arms a CQ.
 const (
-	cqRegisterOffset = 0x20
+	cqRegisterOffset = 0x20 // of the CQ's doorbell register in its UAR page
 	armSolicitedOnly = 1 << 24
+	armSequenceShift = 28
+	armSequenceMask  = 3
 )
+
+// consumerIndexMask keeps the bits of a CQ's consumer index that the NIC is told.
+const consumerIndexMask = 0xffffff
