@@ -79,20 +79,21 @@ INLINE sw_result post_linked(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 }
 
 /*
- * A provider reads the window's present key when it takes a bind, and leaves it to us to store
- * the new one. The descriptor carries the present key (see SetBindKeys), since the window's last
- * bind may have gone through mlx5's rings.
+ * Posts count descriptors, of which the last is a bind. A provider reads the window's present key when
+ * it takes a bind, and leaves it to us to store the new one. The descriptor carries the present key
+ * (see SetBindKeys), since the window's last bind may have gone through mlx5's rings.
  */
-COLD sw_result post_bind(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr)
+COLD sw_result post_through_bind(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *first, int count)
 {
+	struct sw_ibv_send_wr *wr = first + count - 1;
 	struct sw_ibv_mw *mw = (void *)wr->bind_mw.mw;
 
 	wr->imm_data = 0; /* rxe refuses a bind that has a value left over here. */
 	mw->rkey = wr->wr.rdma.remote_addr;
 
-	sw_result r = post_linked(qp, wr, 1);
+	sw_result r = post_linked(qp, first, count);
 
-	if (count_of(r))
+	if (count_of(r) == count)
 		mw->rkey = wr->bind_mw.rkey;
 	return r;
 }
@@ -121,10 +122,10 @@ COLD sw_result post_placement(struct sw_ibv_qp_ex *qp, const struct sw_ibv_send_
 	return rc ? result(0, post_status(rc)) : result(1, 0);
 }
 
-/* The requests that need a post of their own. Bit n stands for opcode n. */
-enum { POSTED_ALONE = 1 << SW_IBV_WR_BIND_MW | 1 << SW_IBV_WR_FLUSH | 1 << SW_IBV_WR_ATOMIC_WRITE };
+/* The requests that cannot be posted together with those after them. Bit n stands for opcode n. */
+enum { ENDS_A_PART = 1 << SW_IBV_WR_BIND_MW | 1 << SW_IBV_WR_FLUSH | 1 << SW_IBV_WR_ATOMIC_WRITE };
 
-/* Posts a linked list that has such requests. Those between them go to the provider together. */
+/* Posts a linked list that has such requests. Each part is as long as it can be. */
 COLD sw_result post_in_parts(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count)
 {
 	int posted = 0;
@@ -134,12 +135,12 @@ COLD sw_result post_in_parts(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 		int ordinary = 0;
 		sw_result r;
 
-		while (posted + ordinary < count && !(POSTED_ALONE >> first[ordinary].opcode & 1))
+		while (posted + ordinary < count && !(ENDS_A_PART >> first[ordinary].opcode & 1))
 			ordinary++;
-		if (ordinary)
+		if (posted + ordinary < count && first[ordinary].opcode == SW_IBV_WR_BIND_MW)
+			r = post_through_bind(qp, first, ordinary + 1);
+		else if (ordinary)
 			r = post_linked(qp, first, ordinary);
-		else if (first->opcode == SW_IBV_WR_BIND_MW)
-			r = post_bind(qp, first);
 		else
 			r = post_placement((void *)qp, first);
 		posted += count_of(r);
@@ -151,7 +152,7 @@ COLD sw_result post_in_parts(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, in
 
 /*
  * Links the descriptors and calls ibv_post_send. Descriptors that have one SGE each keep their links
- * from post to post, and *linked counts those. A request that is posted alone has no SGE, so a list
+ * from post to post, and *linked counts those. A request that ends a part has no SGE, so a list
  * with one always takes the loop.
  */
 INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, int count, const struct sw_ibv_sge *sge,
@@ -171,7 +172,7 @@ INLINE sw_result post_classic(struct sw_ibv_qp *qp, struct sw_ibv_send_wr *wr, i
 		}
 		*linked = not_one_sge ? 0 : count;
 	}
-	if (unlikely(opcodes & POSTED_ALONE))
+	if (unlikely(opcodes & ENDS_A_PART))
 		return post_in_parts(qp, wr, count);
 	return post_linked(qp, wr, count);
 }

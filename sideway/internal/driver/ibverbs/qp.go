@@ -134,8 +134,8 @@ func (q *qp) createExtended(attr *C.struct_sw_ibv_qp_init_attr_ex, attrs driver.
 		return nil // every request goes through ibv_post_send
 	}
 	// These are declared, but a list that has one of them is posted in parts.
-	const postedAlone = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_FLUSH | C.SW_IBV_QP_EX_WITH_ATOMIC_WRITE
-	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^postedAlone) &^ C.sw_missing_builders(raw)
+	const postedInParts = C.SW_IBV_QP_EX_WITH_BIND_MW | C.SW_IBV_QP_EX_WITH_FLUSH | C.SW_IBV_QP_EX_WITH_ATOMIC_WRITE
+	q.sender.extended_ops = C.uint32_t(attr.send_ops_flags&^postedInParts) &^ C.sw_missing_builders(raw)
 	q.sender.max_list = C.SW_MAX_LIST
 	if attrs.Quirks.BrokenListSetters {
 		q.sender.max_list = 1
