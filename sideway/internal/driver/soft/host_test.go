@@ -66,7 +66,11 @@ func openHost(d *Device) *Host {
 	h.ctx = keep(h, must(d.Open(func(e driver.EventType, _ uint8) { h.event(e) })))
 	h.pd = keep(h, must(h.ctx.AllocPD()))
 	h.cq = h.newCQ(min(1<<16, d.limits.MaxCQEntries))
-	h.mr = keep(h, must(h.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&h.memory[0]), Len: hostBytes, Access: allRights &^ d.nic.refusedRights})))
+	access := allRights &^ d.nic.refusedRights
+	if d.features.FlushAccess {
+		access |= qpstate.FlushGlobal
+	}
+	h.mr = keep(h, must(h.pd.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&h.memory[0]), Len: hostBytes, Access: access})))
 	h.source = must(must(h.ctx.QueryGIDs(1)).Select())
 	h.lid = must(h.ctx.QueryPort(1)).LID
 	return h
@@ -150,7 +154,7 @@ func (h *Host) Create(spec Spec, c *Contact) error {
 	}
 	h.qps[q.Num()] = q
 	*c = Contact{q.Num(), h.source.GID, h.lid, h.addr(0), h.mr.RKey()}
-	return step(q, qpstate.Reset, qpstate.Attributes{State: qpstate.Init, Port: 1, Access: remoteRights, QKey: testQKey})
+	return step(q, qpstate.Reset, qpstate.Attributes{State: qpstate.Init, Port: 1, Access: remoteRights | qpstate.FlushGlobal, QKey: testQKey})
 }
 
 // step makes a transition with the attributes that it requires.
@@ -236,7 +240,7 @@ func (h *Host) list(r Request) *driver.SendList {
 	case h.qps[r.Num].(*qp).transport == qpstate.UD:
 		handle := keep(h, must(h.pd.CreateAH(h.addressOf(r.Peer)))).Handle()
 		wr.SetDestination(handle, uint32(r.Peer.Num), cmp.Or(r.Key, testQKey))
-	case isAtomic(r.Op):
+	case isAtomic(r.Op), isPlacement(r.Op):
 		wr.SetAtomic(addr, key, r.Operand, r.Swap)
 	default:
 		wr.SetRemote(addr, key)

@@ -29,7 +29,6 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"runtime"
 	"strconv"
 	"unsafe"
 
@@ -57,16 +56,19 @@ const (
 )
 
 // Load builds the library in dir, an empty folder, and loads it. The device's sysfs
-// folder is dir/sysfs, which the caller may fill.
+// folder is dir/sysfs, which the caller may fill. The working folder must be this package's.
 func Load(ctx context.Context, dir string, vintage Vintage) error {
 	if err := os.CopyFS(dir, sources); err != nil {
 		return errors.Wrap(err, "unpack the fake library")
 	}
-	_, thisFile, _, _ := runtime.Caller(0)
+	headers, err := filepath.Abs("../../driver/ibverbs")
+	if err != nil {
+		return errors.Wrap(err, "find abi.h")
+	}
 	path := filepath.Join(dir, "libibverbs.so.1")
 	args := []string{
 		"-g", "-Wall", "-shared", "-fPIC", "-pthread", "-fno-strict-aliasing",
-		"-I", filepath.Join(filepath.Dir(thisFile), "../../driver/ibverbs"),
+		"-I", headers,
 		"-DSYSFS=" + strconv.Quote(filepath.Join(dir, "sysfs")),
 		"-Wl,-soname,libibverbs.so.1,--version-script,versions.map",
 		"-o", path, "device.c", "objects.c", "queues.c",
