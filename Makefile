@@ -9,6 +9,7 @@
 
 # The set-ups that .ci/each-setup knows.
 KERNELS ?= 6.1 6.12
+VM_SETUPS ?= $(KERNELS) siw
 MODEL_SETUPS ?= roce infiniband direct
 # The NICs whose shape soft0 takes for the upper layers' tests.
 PROFILES ?= connectx connectx-ib e810 broadcom mana
@@ -51,7 +52,7 @@ export GORACE := atexit_sleep_ms=0 $(GORACE)
 
 .NOTPARALLEL:
 .PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-arm64 test-races test-abi test-rxevm \
-	test-rxe proptest-long mutants bench nic-report rxevm mlx5model deps \
+	test-rxe test-cgocheck test-asan fuzz proptest-long mutants bench nic-report rxevm mlx5model deps \
 	check-format check-tidy check-generated check-api record-api vet sidewayvet lint cross help
 
 test: deps test-soft test-profiles test-model test-arm64 test-abi test-rxevm test-rxe ## install what is missing, then run every test
@@ -83,9 +84,21 @@ test-abi: deps ## the cgo core against the installed RDMA headers
 test-rxevm: deps ## rxevm itself
 	go test -count=1 -tags qemu $(TESTFLAGS) ./cmd/rxevm
 
-test-rxe: deps rxevm ## the tests on rxe0, under each of KERNELS
-	SETUPS='$(KERNELS)' .ci/each-setup true </dev/null
-	$(call on_setups,$(KERNELS),rxe,-p $(VMS))
+test-rxe: deps rxevm ## the tests in the virtual machine: on rxe0 under each of KERNELS, and on siw0
+	SETUPS='$(VM_SETUPS)' .ci/each-setup true </dev/null
+	$(call on_setups,$(VM_SETUPS),rxe,-p $(VMS))
+
+test-cgocheck: deps mlx5model ## the tests on the model, on both data paths, with Go's full checks of cgo pointers; not part of make test
+	export GOEXPERIMENT=cgocheck2; $(call on_setups,roce direct,model,-p 4)
+
+# The model is loaded before the sanitizer's library, which that must be told to accept.
+test-asan: deps mlx5model ## the tests on soft0 and the model under AddressSanitizer; not part of make test
+	$(call each,SIDEWAY_DEVICE=soft0 go test -count=1 -vet=off -asan $(TESTFLAGS) $$("$(CURDIR)/.ci/device-packages" ''))
+	export ASAN_OPTIONS=verify_asan_link_order=0; $(call on_setups,roce direct,model,-asan -p 4)
+
+FUZZ ?= 10m
+fuzz: ## FUZZ of every fuzz test, all at once
+	.ci/fuzz $(FUZZ)
 
 proptest-long: deps rxevm mlx5model ## over 100,000 transitions and 10,000 programs against the model and each of KERNELS, from a random seed
 	SETUPS='$(MODEL_SETUPS)' go test -count=1 -timeout 0 -v -tags model -exec "'$(CURDIR)/.ci/each-setup'" ./proptest \

@@ -11,7 +11,7 @@ import (
 )
 
 func TestConnectionManagerBehavesAsLinuxDoes(t *testing.T) {
-	testbed.Require(t)
+	testbed.RequireRoCEOrInfiniBand(t) // the model has no iWARP, whose events differ
 	for name, check := range checks() {
 		t.Run(name, func(t *testing.T) { require.NoError(t, check(testbed.Addr)) })
 	}
