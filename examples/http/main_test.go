@@ -50,6 +50,7 @@ func TestWrongArgumentsGetTheUsage(t *testing.T) {
 
 func TestALinkLocalAddressKeepsItsZone(t *testing.T) {
 	t.Setenv(sideway.DeviceEnv, sideway.SoftDevice)
+	sidewaytest.Needs(t, sidewaytest.RoCE) // whose first GID is a link-local address
 	table, err := sidewaytest.Open(t).QueryGIDs(1)
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(t.Context())

@@ -20,8 +20,11 @@ func TestBringUpPrintsEachStepAndBothMistakes(t *testing.T) {
 	require.NoError(t, run(sidewaytest.Open(t).Name()))
 	printed, err := os.ReadFile(out.Name())
 	require.NoError(t, err)
-	require.Regexp(t, `(?s)RESET -> INIT: .*INIT -> RTR: .*PathMTU=(1024|4096).*RTR -> RTS: .*verified +"hello, fabric".*`+
-		`go RESET -> INIT -> RTR -> RTS.*missing PKeyIndex`, string(printed))
+	steps := `RESET -> INIT: .*INIT -> RTR: .*PathMTU=(1024|4096).*RTR -> RTS: `
+	if !sidewaytest.Has(t, sidewaytest.ManualConnect) {
+		steps = `only through the connection manager.*to INIT .*to RTS `
+	}
+	require.Regexp(t, `(?s)`+steps+`.*verified +"hello, fabric".*go RESET -> INIT -> RTR -> RTS.*missing PKeyIndex`, string(printed))
 }
 
 func TestUnknownDeviceIsAnError(t *testing.T) {

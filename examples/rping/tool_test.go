@@ -14,6 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func cRping(t *testing.T, args ...string) *exec.Cmd {
@@ -21,7 +23,11 @@ func cRping(t *testing.T, args ...string) *exec.Cmd {
 }
 
 func TestServerAnswersTheCClient(t *testing.T) {
-	for _, args := range [][]string{nil, {"-S", "65535"}, {"-q"}} {
+	variants := [][]string{nil, {"-S", "65535"}}
+	if sidewaytest.Has(t, sidewaytest.ManualConnect) {
+		variants = append(variants, []string{"-q"}) // with which it moves its QP to RTR and RTS itself
+	}
+	for _, args := range variants {
 		port, wait := startServer(t, t.Context())
 		out, err := cRping(t, append(args, "-c", "-p", port)...).CombinedOutput()
 		require.NoError(t, err, "%s", out)
