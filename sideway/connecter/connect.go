@@ -3,6 +3,7 @@ package connecter
 import (
 	"cmp"
 	"context"
+	"errors"
 
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/sideway"
@@ -35,6 +36,8 @@ const opConnect = "connect a QP with"
 
 // Connect brings a queue pair up to RTS, together with the peer's, and returns when both
 // can send. It takes a QP in RESET, or an RC or UC one in INIT, whose receives stay posted.
+//
+// An iWARP device connects only through package cm, and gives errors.ErrUnsupported at once.
 //
 // If the exchange fails, the QP is in RESET: out of the peer's reach, rid of its receives,
 // and fit for another try. One in a state that Connect does not take is left alone. An Intel
@@ -141,8 +144,12 @@ func (c *Conn) propose(ctx context.Context, h *handshake) error {
 
 // answer is the dialer's part. It connects before it answers, since a plain peer may send at once.
 func (c *Conn) answer(ctx context.Context, h *handshake) error {
-	// Even a failure of our own waits for its turn, when the listener reads.
+	// A failure of our own is told only after the proposal, when the listener reads. But a device
+	// that can never connect this way says so at once.
 	ours := h.begin()
+	if errors.Is(ours, errors.ErrUnsupported) {
+		return ours
+	}
 	proposal, err := receive[qpFrame](ctx, c, kindQP)
 	if err := cmp.Or(ours, err); err != nil {
 		return err

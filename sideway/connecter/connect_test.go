@@ -386,3 +386,19 @@ func TestAnE810ConnectsWithoutAReset(t *testing.T) {
 	require.NoError(t, errors.Join(a.err, b.err))
 	requireTalk(t, a, b)
 }
+
+func TestIWARPIsRefusedWithoutWaitingForThePeer(t *testing.T) {
+	dev := sidewaytest.Open(t)
+	if dev.Transport() != sideway.TransportIWARP {
+		dev = sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP}).Device
+	}
+	bothRoles(t, func(t *testing.T, c *connecter.Conn, silent net.Conn, _ bool) {
+		ctx := patient(t)
+		e := newEnd(dev, qpstate.RC)
+		require.ErrorIs(t, e.connect(ctx, c), errors.ErrUnsupported)
+		require.NoError(t, ctx.Err())
+		requireWords(t, e.err, "connects only through the connection manager", "use package cm")
+		require.Contains(t, readRaw(silent), "iWARP")
+		requireState(t, qpstate.Reset, e)
+	})
+}

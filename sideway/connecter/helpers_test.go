@@ -3,6 +3,7 @@ package connecter_test
 import (
 	"context"
 	"encoding/binary"
+	"flag"
 	"io"
 	"net"
 	"os"
@@ -22,6 +23,11 @@ func TestMain(m *testing.M) {
 	if os.Getenv(childVariable) != "" {
 		os.Exit(m.Run())
 	}
+	soft := must(sideway.Open(sideway.SoftDevice))
+	if soft.Transport() == sideway.TransportIWARP { // by its profile; an example cannot skip itself
+		must(0, flag.Set("test.skip", "^Example$"))
+	}
+	must(0, soft.Close())
 	goleak.VerifyTestMain(m)
 }
 
@@ -152,6 +158,7 @@ func newEnd(dev *sideway.Device, transport qpstate.Transport) *end {
 }
 
 func newEnds(t testing.TB, transport qpstate.Transport) (a, b *end) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev := sidewaytest.Open(t)
 	return newEnd(dev, transport), newEnd(dev, transport)
 }

@@ -20,6 +20,7 @@ import (
 )
 
 func TestBadClientsNeitherDelayGoodOnesNorStopTheListener(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	dev, ctx := sidewaytest.Open(t), patient(t)
 	l := listen(t, connecter.Config{Timeout: -1}) // so a silent client would block for ever
 	const good, silent = 8, 3
