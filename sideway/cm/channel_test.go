@@ -12,7 +12,6 @@ import (
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func newChannel(t testing.TB) *cm.Channel { return keep(cm.NewChannel(), nil)(t) }
@@ -82,9 +81,12 @@ func TestEventStyleWithTheCallersQPNeedsEstablish(t *testing.T) {
 }
 
 func TestFailuresAreEvents(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
 	ch := newChannel(t)
-	for space, want := range map[cm.PortSpace]cm.EventType{cm.TCP: cm.Rejected, cm.UDP: cm.Unreachable} {
+	for _, space := range portSpaces(t) {
+		want := cm.Rejected
+		if space == cm.UDP {
+			want = cm.Unreachable
+		}
 		id := resolveOn(t, ch, cm.Config{PortSpace: space}, at(7))
 		require.NoError(t, id.StartConnect(cm.Params{}))
 		require.ErrorIs(t, expect(t, ch, want).Err, syscall.ECONNREFUSED)

@@ -3,6 +3,7 @@ package cm_test
 import (
 	"bytes"
 	"context"
+	"errors"
 	"net"
 	"syscall"
 	"testing"
@@ -80,8 +81,10 @@ func TestParamsAndOptionsReachThePeerAndBothQPs(t *testing.T) {
 }
 
 func TestNoResponderResourcesForbidsReads(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	client, server := pairWith(t, cm.Config{}, cm.Config{}, cm.Params{}, cm.Params{}.ResponderResources(0))
+	if onIWARP(client) {
+		t.Skip("iWARP lets the device that accepts raise its read depth to what the dialer asks for")
+	}
 	assert.Equal(t, sideway.RemoteWrite, must(server.QP().Query()).Access)
 	source := must(server.RegisterRead(make([]byte, 8)))
 	assert.Error(t, client.PostRead(1, must(client.RegisterMessages(make([]byte, 8))).All(), source.Remote()))
@@ -91,9 +94,10 @@ func TestNoResponderResourcesForbidsReads(t *testing.T) {
 func TestPrivateDataFillsEachMessageAndNoMore(t *testing.T) {
 	ctx := patient(t)
 	data := func(n int) []byte { return bytes.Repeat([]byte{0xa5}, n) }
-	for space, limits := range map[cm.PortSpace][3]int{cm.TCP: {56, 196, 148}, cm.UDP: {180, 136, 136}} {
-		if space == cm.UDP && !sidewaytest.Has(t, sidewaytest.UD) {
-			continue
+	for _, space := range portSpaces(t) {
+		limits := [3]int{56, 196, 148}
+		if space == cm.UDP {
+			limits = [3]int{180, 136, 136}
 		}
 		cfg := cm.Config{PortSpace: space}
 		l := listen(t, cfg)
@@ -135,15 +139,19 @@ func TestWrongParamsAreRefusedAndLeaveTheIDGood(t *testing.T) {
 }
 
 func TestNoListenerIsConnectionRefused(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
-	for _, space := range []cm.PortSpace{cm.TCP, cm.UDP} {
+	for _, space := range portSpaces(t) {
 		cfg := cm.Config{PortSpace: space}
 		bound := keep(cfg.NewID())(t)
 		require.NoError(t, bound.Bind(at(0)))
 		closed := listen(t, cfg)
 		require.NoError(t, closed.Close())
-		otherSpace := listen(t, cm.Config{PortSpace: cm.UDP - space})
-		for _, addr := range []string{bound.LocalAddr().String(), closed.Addr().String(), otherSpace.Addr().String()} {
+		addresses := []string{bound.LocalAddr().String(), closed.Addr().String()}
+		for _, other := range portSpaces(t) {
+			if other != space {
+				addresses = append(addresses, listen(t, cm.Config{PortSpace: other}).Addr().String())
+			}
+		}
+		for _, addr := range addresses {
 			_, err := cfg.Dial(patient(t), addr, cm.Params{})
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
 			requireRejected(t, err, cm.RejectNoListener)
@@ -217,9 +225,12 @@ func TestCancelledConnectEndsTheIDAndTellsThePeer(t *testing.T) {
 }
 
 func TestECEIsSwapped(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	l := listen(t, cm.Config{})
 	client := resolve(t, cm.Config{}, l.Addr())
+	if onIWARP(client) {
+		require.ErrorIs(t, client.SetECE(cm.ECE{VendorID: 0x15b3}), errors.ErrUnsupported)
+		return
+	}
 	require.ErrorContains(t, client.SetECE(cm.ECE{VendorID: 1 << 24}), "OUI")
 	require.NoError(t, client.SetECE(cm.ECE{VendorID: 0x15b3, Options: 7}))
 	server, connected := request(t, l, client, cm.Params{})

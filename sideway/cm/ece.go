@@ -28,10 +28,13 @@ type ECE struct {
 
 // SetECE offers ece to the peer, before the id connects or accepts, in place of the id's own
 // negotiation; Peer.ECE is the peer's offer. An answer carries the request's VendorID. Applying the
-// options to a QP is then up to the caller, through QP.Raw. With rdma-core before 31 the error
+// options to a QP is then up to the caller, through QP.Raw. On iWARP, and with rdma-core before 31, the error
 // matches errors.ErrUnsupported.
 func (id *ID) SetECE(ece ECE) error {
 	return id.call("set ECE", func() error {
+		if id.onIWARP() {
+			return fmt.Errorf("%w: iWARP's connection messages do not carry ECE", errors.ErrUnsupported)
+		}
 		if ece.VendorID == 0 || ece.VendorID >= 1<<24 {
 			return fmt.Errorf("the VendorID %#x is not an OUI, from 1 to 0xffffff", ece.VendorID)
 		}

@@ -62,6 +62,7 @@ func giveECE(t *testing.T, supported map[*sideway.Device]driver.ECE) (of func(*s
 }
 
 func TestECESettlesOnTheOptionsThatBothDevicesHave(t *testing.T) {
+	needsInfiniBandCM(t)
 	sidewaytest.Needs(t, sidewaytest.QPQuery)
 	const vendor = 0x15b3
 	for name, c := range map[string]struct {
@@ -89,6 +90,7 @@ func TestECESettlesOnTheOptionsThatBothDevicesHave(t *testing.T) {
 
 // On a NIC each modify is a command to the firmware.
 func TestConnectionTakesThreeModifiesAndItsEndOne(t *testing.T) {
+	needsInfiniBandCM(t)
 	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
 	modifies := func() []int { return []int{f.near.Calls(sidewaytest.ModifyQP), f.far.Calls(sidewaytest.ModifyQP)} }
 	client, server := f.connect(t)

@@ -29,6 +29,14 @@ func newFabric(t *testing.T, near, far sidewaytest.Shape) fabric {
 	return f
 }
 
+// needsInfiniBandCM skips a test of InfiniBand's connection protocol, which RoCE has too, if the
+// environment gives software devices the iWARP profile.
+func needsInfiniBandCM(t *testing.T) {
+	if sidewaytest.NewDevice(t, sidewaytest.Shape{}).Transport() == sideway.TransportIWARP {
+		t.Skip("this test is of InfiniBand's connection messages, which iWARP does not have")
+	}
+}
+
 func (f fabric) resolve(t *testing.T) *cm.ID {
 	return resolve(t, cm.Config{Device: f.near.Device}, f.listener.Addr())
 }
@@ -68,6 +76,7 @@ func TestReadDepthsSettleOnTheSmallerDevice(t *testing.T) {
 }
 
 func TestPathMTUIsTheCallersAndOneTooLargeIsRefused(t *testing.T) {
+	needsInfiniBandCM(t)
 	large, small := onePort(sidewaytest.Port{MTU: mtu.MTU4096}), onePort(sidewaytest.Port{MTU: mtu.MTU512})
 	_, server := newFabric(t, small, large).connect(t)
 	assert.Equal(t, mtu.MTU512, must(server.QP().Query()).PathMTU)
@@ -161,6 +170,7 @@ func TestDeadHostBlocksNeitherDialNorDisconnectNorClose(t *testing.T) {
 }
 
 func TestDisconnectThatOvertakesEstablishedStillAccepts(t *testing.T) {
+	needsInfiniBandCM(t)
 	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
 	client := f.resolve(t)
 	server, connected := request(t, f.listener, client, cm.Params{}.QPNum(77))
@@ -175,6 +185,7 @@ func TestDisconnectThatOvertakesEstablishedStillAccepts(t *testing.T) {
 }
 
 func TestQPThatCannotBeBroughtUpFailsBothSides(t *testing.T) {
+	needsInfiniBandCM(t)
 	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
 	server, connected := request(t, f.listener, f.resolve(t), cm.Params{})
 	f.near.FailNext(sidewaytest.ModifyQP, syscall.ETIMEDOUT)

@@ -4,8 +4,8 @@ package cm_test
 
 import (
 	"context"
-	"errors"
 	"fmt"
+	"net"
 	"net/netip"
 	"os"
 	"strconv"
@@ -58,13 +58,27 @@ func TestAddressWithoutARouteSaysSo(t *testing.T) {
 	require.ErrorContains(t, err, "cm: resolve 198.51.100.9:7471")
 }
 
+func linkLocalAddr(t *testing.T, link string) netip.Addr {
+	for _, prefix := range must(must(net.InterfaceByName(link)).Addrs()) {
+		addr := netip.MustParsePrefix(prefix.String()).Addr()
+		if addr.Is6() && addr.IsLinkLocalUnicast() {
+			return addr
+		}
+	}
+	t.Fatalf("%s has no link-local address", link)
+	return netip.Addr{}
+}
+
 func TestIPv6LinkLocalConnects(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	if testbed.InfiniBand() {
 		t.Skip("the model's IPoIB interfaces have no IPv6 address")
 	}
-	entry := must(sidewaytest.Open(t).QueryGIDs(1))[0]
+	dev := sidewaytest.Open(t)
+	entry := must(dev.QueryGIDs(1))[0]
 	local := entry.GID.Addr()
+	if dev.Transport() == sideway.TransportIWARP { // whose GID holds no IP address
+		local = linkLocalAddr(t, entry.Netdev)
+	}
 	_, err := cm.Listen(netip.AddrPortFrom(local, 0).String())
 	require.ErrorContains(t, err, "needs its interface")
 
@@ -184,8 +198,9 @@ func TestNewIDsDoNotJoinAnEventChannelThatHasFailed(t *testing.T) {
 	fd := eventChannel(t)
 	kept, readOnly := must(unix.Dup(fd)), keep(os.Open(os.DevNull))(t)
 	require.NoError(t, unix.Dup2(int(readOnly.Fd()), fd))
-	t.Cleanup(func() { require.NoError(t, errors.Join(unix.Dup2(kept, fd), unix.Close(kept))) })
 	testbed.Start(t, "rping", "-c", "-a", host.String(), "-p", strconv.Itoa(int(old.Addr().Port())))
+	// This comes before rping is killed, which on iWARP cannot exit while its request is unanswered.
+	t.Cleanup(func() { require.NoError(t, unix.Close(kept)) })
 
 	_, err := old.Next(patient(t))
 	assert.ErrorIs(t, err, syscall.EBADF)
@@ -209,10 +224,9 @@ func TestCallAfterSetuidSaysSo(t *testing.T) {
 }
 
 func TestECEIsNegotiatedThroughTheProvider(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	client, server := pair(t)
 	offered := server.Peer().ECE
-	require.Equal(t, testbed.OnModel(), offered.Options != 0, "libmlx5 has options, and Soft-RoCE none")
+	require.Equal(t, testbed.OnModel(), offered.Options != 0, "libmlx5 has options, and the other providers none")
 	require.Equal(t, offered, client.Peer().ECE)
 	for _, id := range []*cm.ID{client, server} {
 		require.NoError(t, bridge.UseQP(id.QP(), func(qp driver.QP) error {

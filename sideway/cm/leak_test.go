@@ -21,7 +21,7 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 )
 
-var cycles = flag.Int("cycles", 1000, "connections in the leak test")
+var cycles = flag.Int("cycles", 1000, "connections in each leak test")
 
 func descriptors() int {
 	open, _ := os.ReadDir("/dev/fd") // Windows has none to count
@@ -31,8 +31,9 @@ func descriptors() int {
 // checkKernel is set where the kernel's objects can be counted. It returns the check against the present count.
 var checkKernel = func(*testing.T) func() { return func() {} }
 
-func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
-	count := *cycles
+// requireNoLeak runs connect, and checks that it leaves no goroutine, descriptor or object of the
+// kernel's. It tells connect how long one connection takes.
+func requireNoLeak(t *testing.T, connect func(t *testing.T, server netip.AddrPort, span time.Duration)) {
 	var span time.Duration
 	t.Run("warm up", func(t *testing.T) { // librdmacm keeps a context from its first use on
 		server := serveHere(t, cm.Config{})
@@ -43,14 +44,31 @@ func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
 	})
 	goleak.VerifyNone(t)
 	before, sameInKernel := descriptors(), checkKernel(t)
+	t.Run("cycles", func(t *testing.T) { connect(t, serveHere(t, cm.Config{}), span) })
+	goleak.VerifyNone(t)
+	assert.Equal(t, before, descriptors())
+	sameInKernel()
+}
 
-	t.Run("cycles", func(t *testing.T) {
-		server := serveHere(t, cm.Config{})
-		const workers = 4
+const workers = 4
+
+func TestConnectionsMadeAndClosedLeakNothing(t *testing.T) {
+	requireNoLeak(t, func(t *testing.T, server netip.AddrPort, _ time.Duration) {
 		var g errgroup.Group
 		g.SetLimit(workers)
-		outcomes := make([]error, count)
-		for i := range count {
+		for range *cycles {
+			g.Go(func() error { return cycle(server, patience, false) })
+		}
+		require.NoError(t, g.Wait())
+	})
+}
+
+func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
+	requireNoLeak(t, func(t *testing.T, server netip.AddrPort, span time.Duration) {
+		var g errgroup.Group
+		g.SetLimit(workers)
+		outcomes := make([]error, *cycles)
+		for i := range outcomes {
 			g.Go(func() error {
 				// From the first step to beyond the last, and now and then not at all.
 				after := rand.N(span<<rand.N(workers) + 1)
@@ -70,12 +88,9 @@ func TestCancelledAndClosedConnectionsLeakNothing(t *testing.T) {
 			}
 		}
 		assert.Positive(t, interrupted)
-		assert.Less(t, interrupted, count)
-		t.Logf("%d of %d cycles were interrupted", interrupted, count)
+		assert.Less(t, interrupted, len(outcomes))
+		t.Logf("%d of %d cycles were interrupted", interrupted, len(outcomes))
 	})
-	goleak.VerifyNone(t)
-	assert.Equal(t, before, descriptors())
-	sameInKernel()
 }
 
 // cycle connects, pings and closes, unless a cancellation or a Close comes first.

@@ -20,6 +20,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/driver/soft"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 const (
@@ -84,6 +85,15 @@ func keep[T io.Closer](v T, err error) func(testing.TB) T {
 		t.Cleanup(func() { require.NoError(t, v.Close()) })
 		return v
 	}
+}
+
+// portSpaces returns those that the device under test has.
+func portSpaces(t testing.TB) []cm.PortSpace {
+	spaces := []cm.PortSpace{cm.TCP}
+	if sidewaytest.Has(t, sidewaytest.UD) {
+		spaces = append(spaces, cm.UDP)
+	}
+	return spaces
 }
 
 func at(port uint16) netip.AddrPort { return netip.AddrPortFrom(host, port) }

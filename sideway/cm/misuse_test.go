@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"sync"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
@@ -19,7 +20,7 @@ import (
 
 // Each event is answered with the next step, or with any calls at all, and these run side by side.
 func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
+	spaces := portSpaces(t)
 	dev := sidewaytest.Open(t)
 	calls := []func(*cm.ID) error{
 		(*cm.ID).StartResolveRoute, (*cm.ID).Establish, (*cm.ID).Disconnect, (*cm.ID).Close,
@@ -43,7 +44,7 @@ func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
 		cm.Established:     (*cm.ID).Close,
 	}
 	rapid.Check(t, func(rt *rapid.T) {
-		cfg := cm.Config{Device: dev, PortSpace: rapid.SampledFrom([]cm.PortSpace{cm.TCP, cm.UDP}).Draw(rt, "space")}
+		cfg := cm.Config{Device: dev, PortSpace: rapid.SampledFrom(spaces).Draw(rt, "space")}
 		script := rapid.SliceOfN(rapid.SliceOfN(rapid.IntRange(0, len(calls)-1), 0, 3), 8, 8).Draw(rt, "calls")
 		ch := cm.NewChannel()
 		client := must(ch.NewID(cfg))
@@ -67,6 +68,9 @@ func TestAnyCallsInAnyOrderEndCleanly(t *testing.T) {
 		require.NoError(rt, ch.Close())
 		running.Wait()
 		require.Error(rt, client.Err())
+		if dev.Transport() == sideway.TransportIWARP { // where an unanswered dial is freed in the background
+			require.Eventually(rt, func() bool { return len(bridge.OpenObjects(dev)) == 0 }, patience, time.Millisecond)
+		}
 		require.Empty(rt, bridge.OpenObjects(dev))
 	})
 }

@@ -13,6 +13,7 @@ import (
 )
 
 func TestEveryMessageArrivesAfterAnOutage(t *testing.T) {
+	needsInfiniBandCM(t)
 	for name, cut := range map[string]func(f fabric, on bool){
 		"client silent":      func(f fabric, on bool) { f.near.SetSilent(on) },
 		"server silent":      func(f fabric, on bool) { f.far.SetSilent(on) },
@@ -54,6 +55,7 @@ func TestEveryMessageArrivesAfterAnOutage(t *testing.T) {
 }
 
 func TestRequestTakenBackDuringAnOutageNeverArrives(t *testing.T) {
+	needsInfiniBandCM(t)
 	f := newFabric(t, sidewaytest.Shape{}, sidewaytest.Shape{})
 	id := resolveOn(t, newChannel(t), cm.Config{Device: f.near.Device}, f.listener.Addr())
 	f.near.SetSilent(true)

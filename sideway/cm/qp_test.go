@@ -79,11 +79,12 @@ func TestClosingTheDefaultDeviceSparesLaterIDs(t *testing.T) {
 }
 
 func TestAttachedQPIsMovedButNotClosed(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.UD)
 	l := listen(t, cm.Config{})
 	client := resolve(t, cm.Config{}, l.Addr())
 	require.ErrorContains(t, client.AttachQP(nil), "nil")
-	require.ErrorContains(t, client.AttachQP(ownQP(t, client.Device(), qpstate.UD)), "takes RC")
+	if sidewaytest.Has(t, sidewaytest.UD) {
+		require.ErrorContains(t, client.AttachQP(ownQP(t, client.Device(), qpstate.UD)), "takes RC")
+	}
 	require.ErrorContains(t, client.AttachQP(ownQP(t, sidewaytest.Open(t), qpstate.RC)), "another Device")
 	qp := ownQP(t, client.Device(), qpstate.RC)
 	require.NoError(t, client.AttachQP(qp))
@@ -175,17 +176,20 @@ func TestRequestCanBeAcceptedWithAQPMovedByHand(t *testing.T) {
 	require.NoError(t, server.Accept(patient(t), cm.Params{}.QPNum(qp.Num())))
 	require.NoError(t, connected())
 
-	target := must(qp.PD().AllocMR(2, sideway.RemoteWrite))
+	target := must(qp.PD().AllocMR(2, sideway.RemoteWrite|sideway.RemoteRead))
 	require.NoError(t, client.PostWrite(1, must(client.RegisterMessages([]byte("hi"))).All(), target.Remote()))
 	must(client.WaitSend(patient(t)))
-	assert.Equal(t, "hi", string(target.Bytes()))
+	readBack := must(client.RegisterMessages(make([]byte, 2))) // on iWARP a write completes before it has arrived
+	require.NoError(t, client.PostRead(2, readBack.All(), target.Remote()))
+	must(client.WaitSend(patient(t)))
+	assert.Equal(t, "hi", string(readBack.Bytes()))
 }
 
 func TestQPCanTakeItsReceivesFromAnSRQ(t *testing.T) {
 	sidewaytest.Needs(t, sidewaytest.SRQs)
 	srq := must(must(sidewaytest.Open(t).AllocPD()).SRQBuilder().Build())
 	client, server := pairWith(t, cm.Config{}, cm.Config{QP: cm.QPConfig{SRQ: srq}}, cm.Params{}, cm.Params{})
-	assert.True(t, client.Peer().SRQ)
+	assert.Equal(t, !onIWARP(client), client.Peer().SRQ, "iWARP's messages do not tell")
 	assert.False(t, server.Peer().SRQ)
 	carry(t, client, server, "into the shared queue")
 }

@@ -42,10 +42,7 @@ func TestListenerOutOfMemoryTellsTheDialer(t *testing.T) {
 }
 
 func TestRefuseSendsTheKindOfCauseAndNotItsText(t *testing.T) {
-	for _, space := range []cm.PortSpace{cm.TCP, cm.UDP} {
-		if space == cm.UDP && !sidewaytest.Has(t, sidewaytest.UD) {
-			continue
-		}
+	for _, space := range portSpaces(t) {
 		cfg := cm.Config{PortSpace: space}
 		l := listen(t, cfg)
 		for want, why := range map[cm.Refusal]error{
