@@ -86,8 +86,9 @@ func (m manager) leadsTo(addr netip.Addr, port uint8) bool {
 
 // localAddr is an address of one of this machine's interfaces.
 type localAddr struct {
-	addr netip.Addr
-	link string
+	addr  netip.Addr
+	link  string
+	index int // of the link
 }
 
 // localAddrs lists them with IPv4 first and link-local ones last. What cannot be read is left out.
@@ -98,7 +99,7 @@ func localAddrs() (all []localAddr) {
 		for _, addr := range addrs {
 			prefix, err := netip.ParsePrefix(addr.String())
 			if err == nil {
-				all = append(all, localAddr{prefix.Addr(), link.Name})
+				all = append(all, localAddr{prefix.Addr(), link.Name, link.Index})
 			}
 		}
 	}

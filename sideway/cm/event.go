@@ -167,6 +167,9 @@ func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
 		}
 		return op, hinted(e.Errno, "the peer does not answer; check that its host is up and has an RDMA device on that address")
 	case ConnectError:
+		if e.Errno == syscall.EINVAL && id.onIWARP() && !id.passive {
+			return op, hinted(e.Errno, "the device got no valid iWARP reply; check that it is not a plain TCP server that holds the port")
+		}
 		return op, cmp.Or(e.Errno, syscall.ECONNABORTED)
 	case Disconnected:
 		return opConnection, ErrDisconnected

@@ -8,6 +8,7 @@ package cm
 import (
 	"errors"
 	"net/netip"
+	"strconv"
 	"syscall"
 
 	"github.com/rdma/rdma/sideway"
@@ -88,21 +89,29 @@ func (id *ID) connectIWARP(asked driver.CMParams) error {
 	go func() {
 		err := connect()
 		close(returned)
-		if err == nil {
-			return
+		if err != nil {
+			id.onConnectFailed(err)
 		}
-		e := driver.CMEvent{Type: driver.CMConnectError}
-		e.Errno, _ = errors.AsType[syscall.Errno](err)
-		switch e.Errno {
-		case syscall.ECONNREFUSED, syscall.ECONNRESET:
-			e.Type = driver.CMRejected
-		case syscall.ETIMEDOUT, syscall.EHOSTUNREACH:
-			e.Type = driver.CMUnreachable
-		default:
-		}
-		id.onEvent(e)
 	}()
 	return nil
+}
+
+// onConnectFailed turns the error of the driver's Connect into the event that ends the id.
+func (id *ID) onConnectFailed(err error) {
+	errno, _ := errors.AsType[syscall.Errno](err)
+	switch errno {
+	case syscall.ECONNREFUSED, syscall.ECONNRESET:
+		id.onEvent(driver.CMEvent{Type: driver.CMRejected, Errno: errno})
+	case syscall.ETIMEDOUT, syscall.EHOSTUNREACH:
+		id.onEvent(driver.CMEvent{Type: driver.CMUnreachable, Errno: errno})
+	default:
+		id.mu.Lock()
+		defer id.mu.Unlock()
+		id.iwarp.unanswered = false
+		if id.err == nil {
+			id.endWithEvent(ConnectError, opConnect, err)
+		}
+	}
 }
 
 // letGo runs f, which frees objects of the id. iWARP cannot take a request back, and the kernel
@@ -149,6 +158,17 @@ func (id *ID) bindIPv4Too(port uint16) (err error) {
 	}
 	_, err = id.ipv4Twin.Bind(netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	return err
+}
+
+// linkLocalSource returns the link-local address of an interface, or the zero value. The source that
+// the kernel would choose has no zone, and iWARP cannot bind its TCP socket to that.
+func linkLocalSource(zone string) netip.AddrPort {
+	for _, local := range localAddrs() {
+		if needsZone(local.addr) && (zone == local.link || zone == strconv.Itoa(local.index)) {
+			return netip.AddrPortFrom(local.addr.WithZone(zone), 0)
+		}
+	}
+	return netip.AddrPort{}
 }
 
 // finishConnectIWARP follows the peer's answer.

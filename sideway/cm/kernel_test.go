@@ -5,6 +5,7 @@ package cm_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -235,4 +236,15 @@ func TestECEIsNegotiatedThroughTheProvider(t *testing.T) {
 			return nil
 		}))
 	}
+}
+
+func TestDialOfAPlainTCPServerOnIWARPSaysSo(t *testing.T) {
+	if sidewaytest.Open(t).Transport() != sideway.TransportIWARP {
+		t.Skip("only iWARP shares its ports with TCP")
+	}
+	l := keep(net.Listen("tcp", at(0).String()))(t)
+	id := resolve(t, cm.Config{}, netip.MustParseAddrPort(l.Addr().String()))
+	connected := inBackground(func() error { return id.Connect(patient(t), cm.Params{}) })
+	must(io.WriteString(keep(l.Accept())(t), "HTTP/1.1 400 Bad Request\r\n\r\n"))
+	require.ErrorContains(t, connected(), "plain TCP server")
 }

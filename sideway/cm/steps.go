@@ -161,6 +161,9 @@ func (id *ID) resolveAddr(source, dest netip.AddrPort) error {
 	source, dest = unmap(source), unmap(dest)
 	return id.call(opResolve, func() error {
 		local := id.LocalAddr()
+		if !local.IsValid() && !source.IsValid() && needsZone(dest.Addr()) && id.manager.hasIWARP() {
+			source = linkLocalSource(dest.Addr().Zone())
+		}
 		switch {
 		case !dest.IsValid():
 			return errors.New("the destination is the zero value")
