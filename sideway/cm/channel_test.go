@@ -191,7 +191,7 @@ func TestCallsOutOfTurnSayWhatIsWrong(t *testing.T) {
 		{noDevice, "the id is new"},
 		{noPD, "no device yet"},
 		{noAttributes, "no device yet"},
-		{badSpace, "neither TCP nor UDP"},
+		{badSpace, "not TCP, UDP or IB"},
 		{badBacklog, "negative"},
 		{badTimeout, "0 to 31"},
 		{new(cm.ID).Bind(at(0)), "zero value"},

@@ -27,6 +27,9 @@ const (
 	TCP PortSpace = iota
 	// UDP is for finding a peer's UD queue pair, and for multicast.
 	UDP
+	// IB is RDMA_PS_IB: connections as in TCP, under InfiniBand's own range of service ids. It is for
+	// peers that listen there. Addresses are IP addresses all the same, and iWARP does not have it.
+	IB
 )
 
 func (s PortSpace) String() string {
@@ -35,22 +38,36 @@ func (s PortSpace) String() string {
 		return "tcp"
 	case UDP:
 		return "udp"
+	case IB:
+		return "ib"
 	}
 	return fmt.Sprintf("PortSpace(%d)", uint8(s))
 }
 
 func (s PortSpace) check() error {
-	if s > UDP {
-		return fmt.Errorf("%v is neither TCP nor UDP", s)
+	if s > IB {
+		return fmt.Errorf("%v is not TCP, UDP or IB", s)
 	}
 	return nil
 }
 
 func (s PortSpace) driver() driver.PortSpace {
-	if s == UDP {
+	switch s {
+	case UDP:
 		return driver.PortSpaceUDP
+	case IB:
+		return driver.PortSpaceIB
+	default:
+		return driver.PortSpaceTCP
 	}
-	return driver.PortSpaceTCP
+}
+
+// network names the list of services in which a port's name is looked up.
+func (s PortSpace) network() string {
+	if s == UDP {
+		return "udp"
+	}
+	return "tcp"
 }
 
 func (s PortSpace) transport() qpstate.Transport {

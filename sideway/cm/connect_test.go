@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"net"
+	"slices"
 	"syscall"
 	"testing"
 
@@ -155,6 +156,24 @@ func TestNoListenerIsConnectionRefused(t *testing.T) {
 			_, err := cfg.Dial(patient(t), addr, cm.Params{})
 			require.ErrorIs(t, err, syscall.ECONNREFUSED)
 			requireRejected(t, err, cm.RejectNoListener)
+		}
+	}
+}
+
+func TestIBPortSpaceConnectsAndHasPortsOfItsOwn(t *testing.T) {
+	if !slices.Contains(portSpaces(t), cm.IB) {
+		t.Skip("iWARP has no IB port space")
+	}
+	tcp := listen(t, cm.Config{})
+	ib := keep(cm.Config{PortSpace: cm.IB}.Listen(t.Context(), tcp.Addr().String()))(t)
+	for range 5 {
+		for space, l := range map[cm.PortSpace]*cm.Listener{cm.TCP: tcp, cm.IB: ib} {
+			client := resolve(t, cm.Config{PortSpace: space}, l.Addr())
+			server, connected := request(t, l, client, cm.Params{})
+			require.NoError(t, server.Accept(patient(t), cm.Params{}))
+			require.NoError(t, connected())
+			assert.Equal(t, space, server.PortSpace())
+			carry(t, client, server, "in the port space "+space.String())
 		}
 	}
 }

@@ -161,8 +161,8 @@ func (id *ID) takeDevice() error {
 			return fmt.Errorf("%s was replaced by another device of that name: %w", route.Device, sideway.ErrDeviceFailed)
 		}
 	}
-	if id.datagram() && isIWARP(dev) {
-		return fmt.Errorf("%w: %s is an iWARP device, which has no datagrams; use the TCP port space", stderrors.ErrUnsupported, dev.Name())
+	if id.cfg.PortSpace != TCP && isIWARP(dev) {
+		return fmt.Errorf("%w: %s is an iWARP device, which has no %v port space; use the TCP one", stderrors.ErrUnsupported, dev.Name(), id.cfg.PortSpace)
 	}
 	id.dev.Store(dev)
 	return nil

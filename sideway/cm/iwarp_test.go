@@ -132,7 +132,11 @@ func TestWhatIWARPLacksIsRefusedBeforeTheDriver(t *testing.T) {
 	_, err = fresh.Prepare(sideway.ConnectOptions{})
 	refused(err, "use package cm")
 	refused(fresh.Connect(sideway.QPAddress{}), "use package cm")
-	_, err = cm.Config{PortSpace: cm.UDP}.Listen(t.Context(), at(0).String())
-	assert.ErrorIs(t, err, errors.ErrUnsupported)
+	for _, space := range []cm.PortSpace{cm.UDP, cm.IB} {
+		_, err = cm.Config{PortSpace: space}.Listen(t.Context(), at(0).String())
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+		_, err = cm.Config{PortSpace: space}.Dial(t.Context(), at(7).String(), cm.Params{})
+		assert.ErrorIs(t, err, errors.ErrUnsupported)
+	}
 	carry(t, client, server, "the connection is none the worse")
 }

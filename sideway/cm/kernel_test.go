@@ -9,6 +9,7 @@ import (
 	"net"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -59,15 +60,20 @@ func TestAddressWithoutARouteSaysSo(t *testing.T) {
 	require.ErrorContains(t, err, "cm: resolve 198.51.100.9:7471")
 }
 
-func linkLocalAddr(t *testing.T, link string) netip.Addr {
-	for _, prefix := range must(must(net.InterfaceByName(link)).Addrs()) {
-		addr := netip.MustParsePrefix(prefix.String()).Addr()
-		if addr.Is6() && addr.IsLinkLocalUnicast() {
-			return addr
+// linkLocalOfHost returns the link-local address of the interface that has host, and its name.
+func linkLocalOfHost(t *testing.T) (netip.Addr, string) {
+	for _, link := range must(net.Interfaces()) {
+		var addrs []netip.Addr
+		for _, prefix := range must(link.Addrs()) {
+			addrs = append(addrs, netip.MustParsePrefix(prefix.String()).Addr())
+		}
+		i := slices.IndexFunc(addrs, netip.Addr.IsLinkLocalUnicast)
+		if i >= 0 && slices.Contains(addrs, host) {
+			return addrs[i], link.Name
 		}
 	}
-	t.Fatalf("%s has no link-local address", link)
-	return netip.Addr{}
+	t.Fatalf("the interface of %v has no link-local address", host)
+	return netip.Addr{}, ""
 }
 
 func TestIPv6LinkLocalConnects(t *testing.T) {
@@ -78,7 +84,7 @@ func TestIPv6LinkLocalConnects(t *testing.T) {
 	entry := must(dev.QueryGIDs(1))[0]
 	local := entry.GID.Addr()
 	if dev.Transport() == sideway.TransportIWARP { // whose GID holds no IP address
-		local = linkLocalAddr(t, entry.Netdev)
+		local, entry.Netdev = linkLocalOfHost(t)
 	}
 	_, err := cm.Listen(netip.AddrPortFrom(local, 0).String())
 	require.ErrorContains(t, err, "needs its interface")
@@ -148,7 +154,8 @@ func TestRemovalOfARealDeviceEndsItsListenerAndConnections(t *testing.T) {
 
 	testbed.Run(t, "rdma", "link", "delete", link.B.Device)
 	assert.Contains(t, server.readLine(t), sideway.ErrDeviceFailed.Error()) // printed once its connections have ended too
-	testbed.Run(t, "rdma", "link", "add", link.B.Device, "type", "rxe", "netdev", link.B.Interface)
+	kind := strings.TrimRight(link.B.Device, "0123456789")
+	testbed.Run(t, "rdma", "link", "add", link.B.Device, "type", kind, "netdev", link.B.Interface)
 }
 
 // Soft-RoCE makes no connection after it has sent a message for one on a link that was down.
@@ -173,6 +180,7 @@ func TestDialEndsAfterAMessageOnALinkThatWasDown(t *testing.T) {
 
 func TestDialBetweenPortsOfDifferentMTUsNamesBoth(t *testing.T) {
 	testbed.RequireVM(t)
+	sidewaytest.Needs(t, sidewaytest.RoCE) // which has a path MTU
 	link := testbed.NewLink(t)
 	testbed.Run(t, "ip", "link", "set", link.A.Interface, "mtu", "9000")
 	server := startChild(t, serveEnv, netip.AddrPortFrom(link.B.Addr, 0))
@@ -225,13 +233,24 @@ func TestCallAfterSetuidSaysSo(t *testing.T) {
 }
 
 func TestECEIsNegotiatedThroughTheProvider(t *testing.T) {
-	client, server := pair(t)
+	for _, space := range portSpaces(t) {
+		if space != cm.UDP {
+			testECEIsNegotiated(t, cm.Config{PortSpace: space})
+		}
+	}
+}
+
+func testECEIsNegotiated(t *testing.T, cfg cm.Config) {
+	client, server := pairWith(t, cfg, cfg, cm.Params{}, cm.Params{})
 	offered := server.Peer().ECE
 	require.Equal(t, testbed.OnModel(), offered.Options != 0, "libmlx5 has options, and the other providers none")
 	require.Equal(t, offered, client.Peer().ECE)
 	for _, id := range []*cm.ID{client, server} {
 		require.NoError(t, bridge.UseQP(id.QP(), func(qp driver.QP) error {
-			granted, _ := qp.(driver.ECEQP).QueryECE() // zero where there is none
+			var granted driver.ECE
+			if withECE, ok := qp.(driver.ECEQP); ok {
+				granted, _ = withECE.QueryECE() // zero where there is none
+			}
 			assert.Equal(t, offered, cm.ECE(granted))
 			return nil
 		}))

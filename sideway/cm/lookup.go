@@ -89,7 +89,7 @@ func mixedFamilies(source, dest netip.AddrPort) error {
 }
 
 func (q Query) port(ctx context.Context, service string) (uint16, error) {
-	port, err := q.Resolver.LookupPort(ctx, q.PortSpace.String(), strings.TrimSpace(service))
+	port, err := q.Resolver.LookupPort(ctx, q.PortSpace.network(), strings.TrimSpace(service))
 	return uint16(port), err
 }
 

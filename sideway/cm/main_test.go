@@ -93,6 +93,9 @@ func portSpaces(t testing.TB) []cm.PortSpace {
 	if sidewaytest.Has(t, sidewaytest.UD) {
 		spaces = append(spaces, cm.UDP)
 	}
+	if sidewaytest.Open(t).Transport() != sideway.TransportIWARP {
+		spaces = append(spaces, cm.IB)
+	}
 	return spaces
 }
 

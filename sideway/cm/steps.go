@@ -116,7 +116,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	case !addr.IsValid():
 		return errors.New("the address is the zero value; for any address use 0.0.0.0 or ::")
 	case ip.Is6() && ip.IsUnspecified():
-		needsTwin = !id.cfg.IPv6Only && !id.datagram() && id.manager.hasIWARP()
+		needsTwin = !id.cfg.IPv6Only && id.cfg.PortSpace == TCP && id.manager.hasIWARP()
 		if err := id.drv.SetOption(driver.OptionIPv6Only, flag(id.cfg.IPv6Only || needsTwin)); err != nil {
 			return err
 		}

@@ -27,6 +27,7 @@ type PortSpace uint16
 const (
 	PortSpaceTCP PortSpace = 0x106
 	PortSpaceUDP PortSpace = 0x111
+	PortSpaceIB  PortSpace = 0x13f // with RC queue pairs
 )
 
 // UDPQKey is the Q_Key of every id in the UDP port space.

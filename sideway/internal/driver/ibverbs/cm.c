@@ -63,7 +63,7 @@ int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_copy *c
 		copy_place(event->id, &copy->place);
 		/* fall through */
 	case SW_RDMA_CM_EVENT_CONNECT_RESPONSE:
-		if (sw_cm.rdma_get_remote_ece && event->id->ps == SW_RDMA_PS_TCP)
+		if (sw_cm.rdma_get_remote_ece && event->id->ps != SW_RDMA_PS_UDP)
 			sw_cm.rdma_get_remote_ece(event->id, &copy->ece);
 		break;
 	case SW_RDMA_CM_EVENT_ADDR_RESOLVED:

@@ -27,7 +27,7 @@ func TestABIOfGoCMConstantsIsThatOfTheRealHeaders(t *testing.T) {
 	} {
 		c.add("RDMA_OPTION_ID_%s == %d", name, option)
 	}
-	c.add("RDMA_PS_TCP == %d && RDMA_PS_UDP == %d", driver.PortSpaceTCP, driver.PortSpaceUDP)
+	c.add("RDMA_PS_TCP == %d && RDMA_PS_UDP == %d && RDMA_PS_IB == %d", driver.PortSpaceTCP, driver.PortSpaceUDP, driver.PortSpaceIB)
 	c.add("RDMA_UDP_QKEY == %d", driver.UDPQKey)
 	c.verify(t)
 }

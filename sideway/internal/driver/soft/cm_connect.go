@@ -113,6 +113,7 @@ func (id *cmID) Connect(p driver.CMParams) error {
 		m.Source = cmAddressOf(id.local)
 		m.Dest = cmAddressOf(id.remote)
 		m.Path = id.path
+		m.IBSpace = id.space == driver.PortSpaceIB
 		m.Process = cmProcessToken
 		m.Shared = id.dev.shared
 		id.setState(cmRequestSent)
@@ -175,7 +176,8 @@ func (id *cmID) hasPortOf(m *cmMessage) bool {
 	if m.IWARP && id.local.Addr().Is4() != m.Dest.addrPort().Addr().Is4() {
 		return false // a listener on [::] takes no IPv4 there
 	}
-	return inReach && !id.removed && id.datagram() == m.Datagram && id.local.Port() == m.Dest.Port
+	sameSpace := id.datagram() == m.Datagram && (id.space == driver.PortSpaceIB) == m.IBSpace
+	return inReach && !id.removed && sameSpace && id.local.Port() == m.Dest.Port
 }
 
 // newRequest makes the id of a request and gives it to the listener, or returns the request's rejection.

@@ -16,7 +16,7 @@ import (
 
 // cmVersion starts every message. Programs that were built from different versions thus disconnect at the
 // first one.
-const cmVersion = 0x434d0002
+const cmVersion = 0x434d0003
 
 var errCMMalformed = errors.New("malformed connection message")
 
@@ -39,6 +39,7 @@ type cmMessage struct {
 	Conn     uint64 // chosen by the side that connects
 	Kind     cmKind
 	Datagram bool
+	IBSpace  bool // of a request: it is for the IB port space, not the TCP one
 	IWARP    bool
 	Reason   uint8
 	Process  uint64 // the sender's cmProcessToken
