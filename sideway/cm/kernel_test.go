@@ -5,7 +5,6 @@ package cm_test
 import (
 	"context"
 	"fmt"
-	"io"
 	"net"
 	"net/netip"
 	"os"
@@ -264,6 +263,8 @@ func TestDialOfAPlainTCPServerOnIWARPSaysSo(t *testing.T) {
 	l := keep(net.Listen("tcp", at(0).String()))(t)
 	id := resolve(t, cm.Config{}, netip.MustParseAddrPort(l.Addr().String()))
 	connected := inBackground(func() error { return id.Connect(patient(t), cm.Params{}) })
-	must(io.WriteString(keep(l.Accept())(t), "HTTP/1.1 400 Bad Request\r\n\r\n"))
+	// These zeros are as long as a reply's header. Do not answer with text: Soft-iWARP in Linux 6.12
+	// takes two of its bytes for a length, and the kernel crashes.
+	must(keep(l.Accept())(t).Write(make([]byte, 20)))
 	require.ErrorContains(t, connected(), "plain TCP server")
 }
