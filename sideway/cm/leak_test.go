@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"os"
 	"runtime"
+	"syscall"
 	"testing"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 var cycles = flag.Int("cycles", 1000, "connections in each leak test")
@@ -151,18 +153,27 @@ func TestIdleConnectionsCostNoGoroutineOrDescriptor(t *testing.T) {
 }
 
 func TestListenerCanCloseAmidRequests(t *testing.T) {
-	for range 10 {
+	// iWARP's connection manager drops a request that meets the close, without a word to the dialer.
+	// That ends by the device's timeout, so the test takes fewer chances there.
+	rounds, mayDrop := 10, sidewaytest.Open(t).Transport() == sideway.TransportIWARP
+	if mayDrop {
+		rounds = 2
+	}
+	for range rounds {
 		l := listen(t, cm.Config{})
 		var g errgroup.Group
 		for range 4 {
 			g.Go(func() error {
 				id, err := cm.Dial(patient(t), l.Addr().String())
-				if rejected := new(cm.RejectError); errors.As(err, &rejected) {
+				switch {
+				case err == nil:
+					return errors.Join(errors.New("connected, though nobody accepts"), id.Close())
+				case errors.As(err, new(*cm.RejectError)):
 					return nil
-				} else if err != nil {
-					return err
+				case mayDrop && (errors.Is(err, syscall.ETIMEDOUT) || errors.Is(err, syscall.EINVAL)):
+					return nil
 				}
-				return errors.Join(errors.New("connected, though nobody accepts"), id.Close())
+				return err
 			})
 		}
 		first := keep(l.Next(patient(t)))(t)
