@@ -109,7 +109,7 @@ func TestOnlyAWellFormedRequestWithItsDoorbellRuns(t *testing.T) {
 		"record":   "the doorbell names block 0, but the doorbell record ends at block 0",
 		"overfull": "the doorbell record is at block",
 		"register": "does not use that register",
-		"forecast": "is not as foretold",
+		"forecast": "is not as predicted",
 	} {
 		t.Run(flaw, func(t *testing.T) {
 			output, status := mlx5model(t, program, flaw)

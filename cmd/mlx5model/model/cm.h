@@ -1,7 +1,8 @@
 /*
  * The RDMA connection manager, as Linux 6.12 shows it through /dev/infiniband/rdma_cm.
  *
- *   cm.c            takes the commands, and keeps the ids and their queues of events
+ *   cm_command.c    decodes the program's commands
+ *   cm.c            keeps the ids and their queues of events
  *   cm_address.c    binds ports, and resolves addresses and routes
  *   cm_query.c      describes an id, and gives the attributes for its queue pair
  *   cm_connect.c    exchanges InfiniBand's connection messages between ids
@@ -167,10 +168,25 @@ struct cm_group {
 	uint32_t events_reported;
 };
 
+/* A channel is one opening of the device node. */
+struct cm_channel {
+	struct file *file;
+	LIST_HEAD(, cm_id) ids;
+	TAILQ_HEAD(, cm_event) events;
+};
+
 /* cm.c */
 
 struct cm_id *cm_create(struct cm_channel *, uint16_t port_space, enum cm_transport);
 struct cm_id *cm_find(struct cm_name);
+int cm_find_in_channel(const struct cm_channel *, uint32_t handle, struct cm_id **);
+void cm_destroy(struct cm_id *);
+void cm_leave(struct cm_group *);
+void cm_migrate(struct cm_id *, struct cm_channel *to);
+int cm_channel_open(struct file *, unsigned minor);
+void cm_channel_release(struct file *);
+const struct rdma_ucm_event_resp *cm_peek_event(const struct cm_channel *);
+void cm_consume_event(struct cm_channel *);
 void cm_notify(struct cm_id *, enum cm_event_type, int status);
 void cm_report(struct cm_id *, struct rdma_ucm_event_resp);
 void cm_report_request(struct cm_id *listener, struct cm_id *request, struct rdma_ucm_event_resp);

@@ -9,7 +9,7 @@
  * mlx5model_step()       It answers the doorbells that have been rung, and returns how many requests
  *                        it finished. It stays paused.
  * mlx5model_resume()     It goes on.
- * mlx5model_foretell(qp, sends, receives)  See timing.c.
+ * mlx5model_predict(qp, sends, receives)  See timing.c.
  */
 #include "verbs.h"
 
@@ -31,7 +31,7 @@ static int64_t step(struct process *process)
 	return requests_executed - before;
 }
 
-static int foretell(struct call *call)
+static int predict(struct call *call)
 {
 	const uint64_t *arguments = call->request->arguments;
 
@@ -39,7 +39,7 @@ static int foretell(struct call *call)
 		struct qp *qp = qp_find(device, arguments[0]);
 
 		if (qp && process_of(&qp->object) == call->process)
-			return timing_foretell(qp, arguments[1], arguments[2], call->reply->regions);
+			return timing_predict(qp, arguments[1], arguments[2], call->reply->regions);
 	}
 	return -ENOENT;
 }
@@ -58,8 +58,8 @@ int64_t control(struct call *call)
 		return 0;
 	case REQUEST_STEP:
 		return step(process);
-	case REQUEST_FORETELL:
-		return foretell(call);
+	case REQUEST_PREDICT:
+		return predict(call);
 	default:
 		return -ENOSYS;
 	}

@@ -203,7 +203,7 @@ int create_cq(struct command *command)
 	cq->entry_size = driver_in->cqe_size;
 	cq->ignores_overrun = in->flags & IB_UVERBS_CQ_FLAGS_IGNORE_OVERRUN;
 
-	/* The first arming writes a record of 0, so the record starts as if from the arming before it. */
+	/* The first arming writes a record of 0. The record is preset to another value, so that the change can be seen. */
 	cq->last_sequence = SEQUENCE_MASK;
 	cq->last_doorbells = uar->cq_doorbells;
 	cq->arm_record = SEQUENCE_MASK << ARM_SEQUENCE_SHIFT;

@@ -137,7 +137,7 @@ static void deliver(struct qp *qp, const struct datagram *datagram)
 	receive_complete(qp, &receive, datagram->wqe, HEADER_SIZE + datagram->payload->length, &entry);
 }
 
-/* A datagram that nobody takes is sent all the same. */
+/* A send succeeds even if no QP receives the datagram. */
 enum syndrome send_datagram(struct qp *sender, const struct wqe *wqe, const struct spans *payload)
 {
 	struct datagram datagram = { sender, wqe, payload, decode_path(wqe->datagram), be32toh(wqe->datagram->qkey) };

@@ -106,7 +106,7 @@ static uint8_t *take_unread(struct file *file, size_t *length)
 	if (read_end < 0)
 		die("cannot open a pipe again: %m");
 
-	ssize_t taken = read(read_end, unread, waiting); /* the program may have been quicker */
+	ssize_t taken = read(read_end, unread, waiting); /* the program may have read it first */
 
 	*length = MAX(taken, 0);
 	close(read_end);

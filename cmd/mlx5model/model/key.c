@@ -1,5 +1,5 @@
 /*
- * Memory keys: regions, windows, and the bytes that they lead to. A key is an index into the
+ * Memory keys: regions, windows, and access to their memory. A key is an index into the
  * device's table, and a variant in its low byte. On mlx5 the local and remote keys are the same.
  *
  * Two traps of the real device are kept. The kernel caches the keys of regions, so the one that

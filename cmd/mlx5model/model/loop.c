@@ -29,17 +29,20 @@ static void place(struct timer *timer, size_t position)
 	timer->position = position;
 }
 
-/* settle puts timer into the hole at position, which it first moves to where the timer belongs. */
+/* settle stores timer in the heap, sifting up or down from the free slot at position. */
 static void settle(struct timer *timer, size_t position)
 {
 	for (; position > 1 && heap[position / 2]->deadline > timer->deadline; position /= 2)
 		place(heap[position / 2], position);
-	for (size_t child; (child = 2 * position) <= running; position = child) {
+	while (2 * position <= running) {
+		size_t child = 2 * position;
+
 		if (child < running && heap[child + 1]->deadline < heap[child]->deadline)
 			child++;
 		if (heap[child]->deadline >= timer->deadline)
 			break;
 		place(heap[child], position);
+		position = child;
 	}
 	place(timer, position);
 }

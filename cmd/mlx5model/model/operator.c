@@ -5,7 +5,7 @@
  *   resources DEVICE        How many objects of each kind it holds, as `rdma resource show` has them.
  *   listening PORT          Whether that port of the connection manager has a listener.
  *   loss DEVICE FRACTION    From now on it loses that part of the packets that it sends.
- *   dropped DEVICE          How many it has lost so.
+ *   dropped DEVICE          How many packets it has lost in that way.
  *   down DEVICE, up DEVICE  Its port goes down, or comes up.
  *
  * Anything else gets no answer.

@@ -442,9 +442,9 @@ static void warm(struct region region)
 		__atomic_fetch_or((volatile uint8_t *)(region.address + offset), 0, __ATOMIC_RELAXED);
 }
 
-long mlx5model_foretell(uint32_t qp_number, uint32_t sends, uint32_t receives)
+long mlx5model_predict(uint32_t qp_number, uint32_t sends, uint32_t receives)
 {
-	struct request request = { .kind = REQUEST_FORETELL, .arguments = { qp_number, sends, receives } };
+	struct request request = { .kind = REQUEST_PREDICT, .arguments = { qp_number, sends, receives } };
 	struct reply reply;
 	int received;
 	long result = call(&request, &reply, &received);

@@ -21,7 +21,7 @@ enum request_kind {
 	REQUEST_PAUSE,
 	REQUEST_STEP,
 	REQUEST_RESUME,
-	REQUEST_FORETELL, /* arguments: QP number, sends, receives */
+	REQUEST_PREDICT, /* arguments: QP number, sends, receives */
 };
 
 struct request {

@@ -1,4 +1,4 @@
-/* Queue pairs: their making, their numbers, and their fall into the error state. */
+/* Queue pairs: their creation, their numbers, and their move to the error state. */
 #include "verbs.h"
 
 enum { FIRST_NUMBER = 0x100 };

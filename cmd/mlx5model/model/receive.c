@@ -55,7 +55,7 @@ static bool open_buffers(struct qp *qp, const struct receive *receive, uint64_t 
 	return true;
 }
 
-/* receive_fill puts the message at offset. One that goes into the completion meets no check of keys. */
+/* receive_fill puts the message at offset. A message that is scattered to the CQE has no key checked. */
 enum syndrome receive_fill(struct qp *qp, const struct receive *receive, uint64_t offset, const struct spans *message,
 			   struct long_cqe *entry)
 {
@@ -111,7 +111,7 @@ void receive_complete(struct qp *qp, const struct receive *receive, const struct
 	qp_complete(qp, qp->receive_cq, &qp->receive.forecast, entry);
 }
 
-/* A receive that fails takes its QP with it. */
+/* A receive that fails moves its QP to the error state. */
 void receive_fail(struct qp *qp, const struct receive *receive, enum syndrome syndrome)
 {
 	struct long_cqe entry = { .cqe = {

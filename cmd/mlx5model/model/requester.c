@@ -157,7 +157,7 @@ static void stop_after_failure(struct qp *qp)
 		qp->state = SQE;
 }
 
-/* run_request reports whether the request is done with. */
+/* run_request reports whether the request has finished, with success or not. */
 static bool run_request(struct qp *qp, uint8_t *bytes)
 {
 	const struct control_segment *control = (const void *)bytes;

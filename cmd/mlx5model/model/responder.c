@@ -21,7 +21,7 @@ static bool is_connected_to(const struct qp *responder, const struct qp *request
 	       responder->attributes.rq_psn == requester->attributes.sq_psn;
 }
 
-/* find_responder returns NULL if nobody would take the request, or if its answer would go astray. */
+/* find_responder returns NULL if no QP would accept the request, or if its answer would not reach the requester. */
 static struct qp *find_responder(const struct qp *requester, uint64_t length)
 {
 	struct device *device = path_follow(device_of(requester), &requester->attributes.dest);
@@ -199,7 +199,7 @@ enum syndrome respond(struct qp *requester, const struct wqe *wqe, const struct 
 		account(requester, responder, wqe, spans->length);
 	if (syndrome == RNR_RETRIES_EXCEEDED)
 		sysfs_count(device_of(responder), OUT_OF_BUFFER, 1);
-	if (requester->type == IB_UVERBS_QPT_UC) /* it drops what it cannot take, and nobody hears of it */
+	if (requester->type == IB_UVERBS_QPT_UC) /* UC drops a request that it cannot accept, and reports nothing */
 		return syndrome == LOCAL_PROTECTION_ERROR ? syndrome : SUCCESS;
 	if (responder)
 		fail_after(responder, syndrome);

@@ -2,11 +2,11 @@
  * Timing a program's posts and polls with none of the model's time among them.
  *
  * 1. The program pauses the NIC, posts once, and steps it. The NIC notes each queue's last completion.
- * 2. The program has it foretell a window: the NIC writes that many more completions like the
+ * 2. The program has it predict a window: the NIC writes that many more completions like the
  *    last, before their requests exist. The rings must have room for the whole window.
  * 3. It times the window. Each poll finds its completions, and the NIC does nothing.
  * 4. It steps the NIC, which carries out the requests and aborts the program unless their
- *    completions are the ones that it foretold.
+ *    completions are the ones that it predicted.
  */
 #include "verbs.h"
 
@@ -40,7 +40,7 @@ bool timing_observe(struct qp *qp, struct forecast *forecast, const struct long_
 	}
 	forecast->last.cqe.index = uses_srq(qp, forecast) ? entry->cqe.index : htobe16(last_index + forecast->stride);
 	if (memcmp(&forecast->last, entry, sizeof(*entry)))
-		malformed(process_of(&qp->object), "QP %#x: the completion of entry %u, with syndrome %#x, is not as foretold",
+		malformed(process_of(&qp->object), "QP %#x: the completion of entry %u, with syndrome %#x, is not as predicted",
 			  qp->number, index, entry->cqe.syndrome);
 	if (--forecast->pending == 0)
 		LIST_REMOVE(forecast, link);
@@ -53,11 +53,11 @@ void timing_check_fulfilled(struct process *process)
 
 	LIST_FOREACH(forecast, &unfulfilled, link)
 		if (process_of(&forecast->qp->object) == process)
-			malformed(process, "QP %#x: %u completions were foretold, and no request led to them",
+			malformed(process, "QP %#x: %u completions were predicted, and no request led to them",
 				  forecast->qp->number, forecast->pending);
 }
 
-static int foretell(struct qp *qp, struct cq *cq, struct forecast *forecast, unsigned count)
+static int predict(struct qp *qp, struct cq *cq, struct forecast *forecast, unsigned count)
 {
 	struct long_cqe entry = forecast->last;
 	uint16_t srq_head = qp->srq ? qp->srq->head : 0;
@@ -87,7 +87,7 @@ static struct region ring_of(const struct cq *cq)
 }
 
 /* It returns in warm the memory that the window will touch. */
-int timing_foretell(struct qp *qp, unsigned sends, unsigned receives, struct region warm[8])
+int timing_predict(struct qp *qp, unsigned sends, unsigned receives, struct region warm[8])
 {
 	if (!process_of(&qp->object)->paused)
 		return -EINVAL;
@@ -102,6 +102,6 @@ int timing_foretell(struct qp *qp, unsigned sends, unsigned receives, struct reg
 		*warm++ = (struct region){ qp->receive.ring, qp->receive.entries * qp->receive.entry_size };
 		*warm++ = ring_of(qp->receive_cq);
 	}
-	return foretell(qp, qp->send_cq, &qp->send.forecast, sends) ?:
-	       foretell(qp, qp->receive_cq, &qp->receive.forecast, receives);
+	return predict(qp, qp->send_cq, &qp->send.forecast, sends) ?:
+	       predict(qp, qp->receive_cq, &qp->receive.forecast, receives);
 }

@@ -371,7 +371,7 @@ bool srq_read(struct srq *, uint16_t index, struct receive *, uint16_t *next);
 extern bool metering;
 
 int64_t control(struct call *);
-int timing_foretell(struct qp *, unsigned sends, unsigned receives, struct region warm[8]);
+int timing_predict(struct qp *, unsigned sends, unsigned receives, struct region warm[8]);
 bool timing_observe(struct qp *, struct forecast *, const struct long_cqe *);
 void timing_check_fulfilled(struct process *);
 void timing_forget(struct forecast *);

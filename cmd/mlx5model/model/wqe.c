@@ -1,6 +1,6 @@
 /*
- * Decoding a send request. What libmlx5 can be made to write gets the error that a NIC would give.
- * What no correct writer of the ring can produce aborts the program.
+ * Decoding a send request. A wrong request that libmlx5 could have written gets the error that a
+ * NIC would give. One that no correct writer of the ring can produce aborts the program.
  */
 #include "verbs.h"
 

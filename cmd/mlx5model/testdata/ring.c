@@ -14,15 +14,15 @@ struct write_request {
 	struct mlx5_wqe_data_seg data;
 };
 
-/* false_forecast has the NIC foretell a write's completion, and then posts a read. */
+/* false_forecast has the NIC predict a write's completion, and then posts a read. */
 static void false_forecast(struct ibv_qp *qp)
 {
 	long (*pause_nic)(void) = CHECK(dlsym(RTLD_DEFAULT, "mlx5model_pause"));
 	long (*step)(void) = CHECK(dlsym(RTLD_DEFAULT, "mlx5model_step"));
-	long (*foretell)(uint32_t, uint32_t, uint32_t) = CHECK(dlsym(RTLD_DEFAULT, "mlx5model_foretell"));
+	long (*predict)(uint32_t, uint32_t, uint32_t) = CHECK(dlsym(RTLD_DEFAULT, "mlx5model_predict"));
 	struct ibv_send_wr wr = { .opcode = IBV_WR_RDMA_WRITE, .send_flags = IBV_SEND_SIGNALED }, *bad;
 
-	CHECK(!pause_nic() && !ibv_post_send(qp, &wr, &bad) && step() == 1 && !foretell(qp->qp_num, 1, 0));
+	CHECK(!pause_nic() && !ibv_post_send(qp, &wr, &bad) && step() == 1 && !predict(qp->qp_num, 1, 0));
 	wr.opcode = IBV_WR_RDMA_READ;
 	CHECK(!ibv_post_send(qp, &wr, &bad));
 	exit(step() != 1);

@@ -162,7 +162,7 @@ func (f *fixture) receivesInRound() int {
 	return 0
 }
 
-// showTheNIC does one real round on each QP, from which the NIC learns what to foretell.
+// showTheNIC does one real round on each QP, from which the NIC learns what to predict.
 func (f *fixture) showTheNIC() {
 	for first := 0; first < len(f.qps); first += f.rounds {
 		rounds := min(f.rounds, len(f.qps)-first)
@@ -186,13 +186,13 @@ func (f *fixture) window() {
 	}
 }
 
-// twoWindows has the NIC foretell two windows, calls run to do them, and then has the NIC check them.
+// twoWindows has the NIC predict two windows, calls run to do them, and then has the NIC check them.
 func (f *fixture) twoWindows(run func()) {
 	qps := min(len(f.qps), 2*f.rounds)
 	roundsEach := 2 * f.rounds / qps
 	for i := range qps {
 		qp := f.qps[(f.nextQP+i)%len(f.qps)]
-		mlx5test.Foretell(f.tb, qp.Num(), roundsEach*f.Batch, roundsEach*f.receivesInRound())
+		mlx5test.Predict(f.tb, qp.Num(), roundsEach*f.Batch, roundsEach*f.receivesInRound())
 	}
 	run()
 	require.Equal(f.tb, 2*f.rounds*f.Batch, mlx5test.Step(f.tb))

@@ -23,9 +23,9 @@ static long model_pause(void) { return CALL(pause, (void)); }
 static long model_step(void) { return CALL(step, (void)); }
 static long model_resume(void) { return CALL(resume, (void)); }
 
-static long model_foretell(uint32_t qp, uint32_t sends, uint32_t receives)
+static long model_predict(uint32_t qp, uint32_t sends, uint32_t receives)
 {
-	return CALL(foretell, (uint32_t, uint32_t, uint32_t), qp, sends, receives);
+	return CALL(predict, (uint32_t, uint32_t, uint32_t), qp, sends, receives);
 }
 */
 import "C"
@@ -81,9 +81,9 @@ func Step(tb testing.TB) int {
 	return check(tb, "step", C.model_step())
 }
 
-// Foretell makes a paused NIC write a QP's next completions before their requests are posted.
+// Predict makes a paused NIC write a QP's next completions before their requests are posted.
 // Each is like the last one of its queue. The next Step aborts the process unless the requests
 // lead to exactly those completions.
-func Foretell(tb testing.TB, qp qpstate.QPNum, sends, receives int) {
-	check(tb, "foretell", C.model_foretell(C.uint32_t(qp), C.uint32_t(sends), C.uint32_t(receives)))
+func Predict(tb testing.TB, qp qpstate.QPNum, sends, receives int) {
+	check(tb, "predict", C.model_predict(C.uint32_t(qp), C.uint32_t(sends), C.uint32_t(receives)))
 }
