@@ -9,6 +9,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/internal/engine"
 )
@@ -19,7 +20,7 @@ func Dial(ctx context.Context, address string) (*Conn, error) { return Config{}.
 // Dial connects to a "host:port", trying each address of the host. The context bounds only the
 // dialing. If nobody listens, or the listener refuses, the error matches syscall.ECONNREFUSED.
 func (c Config) Dial(ctx context.Context, address string) (*Conn, error) {
-	return c.dial(ctx, network, address)
+	return c.dial(ctx, network, address, anyDevice)
 }
 
 // DialContext is Config.DialContext with the zero Config.
@@ -30,14 +31,17 @@ func DialContext(ctx context.Context, network, address string) (net.Conn, error)
 // DialContext is Dial in the form that http.Transport takes. It dials over RDMA, whether the
 // network is "rdma" or "tcp"; with a 4 or 6 after either, only addresses of that family.
 func (c Config) DialContext(ctx context.Context, network, address string) (net.Conn, error) {
-	conn, err := c.dial(ctx, network, address)
+	conn, err := c.dial(ctx, network, address, anyDevice)
 	if err != nil {
 		return nil, err
 	}
 	return conn, nil
 }
 
-func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, err error) {
+func anyDevice(*sideway.Device) error { return nil }
+
+// dial sends no request through a device for which checkDevice fails.
+func (c Config) dial(ctx context.Context, network, address string, checkDevice func(*sideway.Device) error) (conn *Conn, err error) {
 	inFamily := families[strings.ToLower(strings.TrimSpace(network))]
 	if inFamily == nil {
 		return nil, setupError(ctx, "dial", net.UnknownNetworkError(network))
@@ -51,6 +55,9 @@ func (c Config) dial(ctx context.Context, network, address string) (conn *Conn, 
 		addr := transport.RemoteAddr().Addr()
 		if !inFamily(addr) {
 			return &net.AddrError{Err: "not of the network " + network, Addr: addr.String()}
+		}
+		if err := checkDevice(transport.Device()); err != nil {
+			return err
 		}
 		conn, err = newConn(ctx, transport, c)
 		if err != nil {

@@ -11,6 +11,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
 )
 
@@ -22,8 +23,8 @@ const (
 )
 
 // DualDialer prefers RDMA and falls back to TCP on the same port number, for servers that may or
-// may not have a DualListener. The zero value works. Its methods may be called concurrently, and it
-// must not be copied or changed after the first.
+// may not have a DualListener. On iWARP it always takes TCP. The zero value works. Its methods may
+// be called concurrently, and it must not be copied or changed after the first call.
 type DualDialer struct {
 	// Config describes the RDMA connections. Its Resolver applies to TCP too, and each fallback is logged to its Logger.
 	Config Config
@@ -108,11 +109,23 @@ func (d *DualDialer) dialRDMA(ctx context.Context, network, hostPort string) (ne
 	}
 	attempt, cancel := context.WithTimeout(ctx, delay)
 	defer cancel()
-	conn, err := d.Config.DialContext(attempt, network, hostPort)
+	conn, err := d.Config.dial(attempt, network, hostPort, refuseIWARP)
 	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
 		return nil, fmt.Errorf("no connection over RDMA within %v: %w", delay.Round(time.Millisecond), os.ErrDeadlineExceeded)
 	}
-	return conn, err
+	if err != nil {
+		return nil, err
+	}
+	return conn, nil
+}
+
+// refuseIWARP keeps a DualDialer from trying iWARP, whose request is a TCP connection to the same
+// port. A TCP server would take it for a client's data, and its answer can crash Soft-iWARP.
+func refuseIWARP(dev *sideway.Device) error {
+	if dev.Transport() == sideway.TransportIWARP {
+		return ErrPortNotShared
+	}
+	return nil
 }
 
 // recall returns why an address is dialed over TCP at once, or nil if it is not.

@@ -10,8 +10,9 @@ import (
 	"syscall"
 )
 
-// ErrPortNotShared is why a DualListener serves only TCP where RDMA uses TCP's ports, as iWARP does.
-var ErrPortNotShared = errors.New("RDMA and TCP cannot share a port here, as on iWARP; call Listen with another port to serve RDMA too")
+// ErrPortNotShared is why a DualListener serves only TCP, and a DualDialer takes it, where RDMA
+// uses TCP's ports, as iWARP does.
+var ErrPortNotShared = errors.New("RDMA and TCP cannot share a port here, as on iWARP; use Listen and Dial with another port for RDMA")
 
 // portTries is how many free RDMA ports are tried for one that is free in TCP too.
 const portTries = 16

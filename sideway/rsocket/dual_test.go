@@ -32,8 +32,8 @@ func dualAddress(t *testing.T) string {
 
 // needsSeparatePorts skips a test that has listeners of RDMA and of TCP on one port number.
 func needsSeparatePorts(t *testing.T) {
-	if sharesPortsWithTCP(t) {
-		t.Skip("this device takes its ports from TCP's")
+	if onIWARP(t) {
+		t.Skip("iWARP takes its ports from TCP's")
 	}
 }
 
@@ -141,7 +141,18 @@ func TestDualListenerSaysWhenThePortCannotBeShared(t *testing.T) {
 	}
 	l := must(rsocket.ListenDual(dualAddress(t)))
 	require.ErrorIs(t, l.RDMAErr(), rsocket.ErrPortNotShared)
-	require.Error(t, dialEcho(t, patientDialer(), serveEcho(t, l)))
+	var want error = syscall.ECONNREFUSED
+	if onIWARP(t) {
+		want = rsocket.ErrPortNotShared
+	}
+	require.ErrorIs(t, dialEcho(t, patientDialer(), serveEcho(t, l)), want)
+}
+
+func TestDualDialerSendsNoIWARPRequestToATCPServer(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+	d := &rsocket.DualDialer{Config: rsocket.Config{Device: dev.Device}, FallbackDelay: patience}
+	require.ErrorIs(t, dialEcho(t, d, serveEcho(t, must(net.Listen("tcp", "127.0.0.1:0")))), rsocket.ErrPortNotShared)
+	require.Zero(t, dev.Calls(sidewaytest.CreateQP))
 }
 
 func TestDialerRemembersAFallbackForAWhile(t *testing.T) {
