@@ -12,14 +12,15 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
+func openDevice(t *testing.T, name string) *sideway.Device {
+	dev, err := sideway.Open(name)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, dev.Close()) })
+	return dev
+}
+
 func newNetwork(t *testing.T) *network {
 	link := testbed.NewLink(t)
-	open := func(name string) *sideway.Device {
-		dev, err := sideway.Open(name)
-		require.NoError(t, err)
-		t.Cleanup(func() { require.NoError(t, dev.Close()) })
-		return dev
-	}
 	lose := func(on bool, percent float64) {
 		if !on {
 			percent = 0
@@ -27,7 +28,7 @@ func newNetwork(t *testing.T) *network {
 		link.SetLoss(percent)
 	}
 	return &network{
-		near: open(link.A.Device), far: open(link.B.Device),
+		near: openDevice(t, link.A.Device), far: openDevice(t, link.B.Device),
 		setLoss: func(on bool) { lose(on, 2) },
 		setLink: func(up bool) {
 			if up {

@@ -18,7 +18,6 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
-	"github.com/rdma/rdma/sideway/connecter"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/rsocket"
 	"github.com/rdma/rdma/sideway/transfer"
@@ -56,7 +55,8 @@ func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
 	running.Go(func() {
 		defer streams.Close()
 		for ctx.Err() == nil {
-			if conn, err := streams.AcceptContext(ctx); err == nil {
+			conn, err := streams.AcceptContext(ctx)
+			if err == nil {
 				running.Go(func() { echoStream(conn) })
 			}
 		}
@@ -69,27 +69,19 @@ func serve(dev *sideway.Device) (_ ports, stop func(), err error) {
 	running.Go(func() {
 		defer endpoints.Close()
 		for ctx.Err() == nil {
-			if ep, err := endpoints.Next(ctx); err == nil {
+			ep, err := endpoints.Next(ctx)
+			if err == nil {
 				running.Go(func() { _ = echoMessages(ctx, ep) })
 			}
 		}
 	})
 
-	verbs, err := connecter.Config{}.Listen(ctx, "127.0.0.1:0")
+	verbs, err := serveVerbs(ctx, dev, address, &running)
 	if err != nil {
 		return ports{}, stop, err
 	}
-	running.Go(func() {
-		defer verbs.Close()
-		_ = verbs.Serve(ctx, func(ctx context.Context, conn *connecter.Conn) {
-			if side, err := connectVerbs(ctx, dev, conn); err == nil {
-				defer side.close()
-				_, _ = io.Copy(io.Discard, conn.NetConn()) // until the client hangs up
-			}
-		})
-	})
 	transfers, region, err := serveTransfers(ctx, dev, &running)
-	return ports{streams.Addr().String(), endpoints.Addr().String(), verbs.Addr().String(), transfers, region}, stop, err
+	return ports{streams.Addr().String(), endpoints.Addr().String(), verbs, transfers, region}, stop, err
 }
 
 func echoStream(conn *rsocket.Conn) {
@@ -110,7 +102,8 @@ func echoMessages(ctx context.Context, ep *endpoint.Endpoint) error {
 	}
 	message, err := scratch.Remote().MarshalBinary()
 	for err == nil {
-		if err = ep.Send(ctx, message); err == nil {
+		err = ep.Send(ctx, message)
+		if err == nil {
 			message, err = ep.RecvMessage(ctx)
 		}
 	}
@@ -135,7 +128,8 @@ func runVictim() {
 
 func startVictim(t *testing.T, victim *target) (kill func()) {
 	cmd := exec.Command(os.Args[0])
-	cmd.Env, cmd.Stderr = append(os.Environ(), victimVariable+"=1"), os.Stderr
+	cmd.Env = append(os.Environ(), victimVariable+"=1")
+	cmd.Stderr = os.Stderr
 	_, err := cmd.StdinPipe()
 	require.NoError(t, err)
 	out, err := cmd.StdoutPipe()

@@ -18,7 +18,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -50,7 +49,8 @@ type network struct {
 	near, far *sideway.Device
 	setLoss   func(on bool)
 	setLink   func(up bool)
-	// cut stands in for setLink before the end, where the connection manager may not outlive a flap.
+	// cut, if not nil, takes the place of setLink until the last round, because the connection
+	// manager may not work again after a flap.
 	cut       func(up bool)
 	lastRound bool
 	// dropped counts lost packets, where that can be done.
@@ -59,36 +59,30 @@ type network struct {
 	kernel func() string
 }
 
-// weather counts up when a fault begins and when it is over. A session may fail only if it met one.
-type weather struct{ changes atomic.Uint64 }
+// faultLog counts up when a fault begins and when it is over, so the count is odd during one.
+// A session may fail only if it has overlapped a fault.
+type faultLog struct{ changes atomic.Uint64 }
 
-func (w *weather) during(fault func()) {
-	w.changes.Add(1)
+func (f *faultLog) during(fault func()) {
+	f.changes.Add(1)
 	fault()
-	w.changes.Add(1)
+	f.changes.Add(1)
 }
 
-func (w *weather) calmSince(changes uint64) bool {
-	return changes%2 == 0 && w.changes.Load() == changes
+// noneSince reports whether there has been no fault since the count was changes.
+func (f *faultLog) noneSince(changes uint64) bool {
+	return changes%2 == 0 && f.changes.Load() == changes
 }
 
 // target is a server, and the way to it.
 type target struct {
-	name    string
-	dev     *sideway.Device
-	ports   atomic.Pointer[ports]
-	weather weather
-	loss    weather
-	// resends says that the way leads over a link between two Soft-RoCE devices.
-	resends bool
+	name   string
+	dev    *sideway.Device
+	ports  atomic.Pointer[ports]
+	faults faultLog // kills and link flaps; packet loss is no reason to fail
 }
 
-// kernelFault reports whether a session of plain verbs was given up by Soft-RoCE in a spell of loss.
-func (to *target) kernelFault(err error, losses uint64) bool {
-	return to.resends && errors.Is(err, errGivenUp) && !to.loss.calmSince(losses)
-}
-
-type tally struct{ sessions, broken, excused, bytes, kills, flaps, losses atomic.Int64 }
+type tally struct{ sessions, broken, bytes, kills, flaps, losses atomic.Int64 }
 
 func TestSoak(t *testing.T) {
 	net, home := newNetwork(t), sidewaytest.Open(t)
@@ -97,13 +91,13 @@ func TestSoak(t *testing.T) {
 	}
 	var (
 		total    tally
-		baseline holdings
+		baseline usage
 	)
 	length := min(*duration/2, longestRound)
 	for round, start := uint64(1), time.Now(); !net.lastRound && !t.Failed(); round++ {
 		net.lastRound = round >= 2 && time.Since(start)+length >= *duration
 		runRound(t, net, home, rand.New(rand.NewPCG(*seed, round)), length, &total)
-		now := settle(t, net, baseline, round > 1)
+		now := awaitUsage(t, net, baseline, round > 1)
 		t.Logf("round %d: %v", round, now)
 		if round == 1 || round == 2 && !net.lastRound {
 			baseline = now
@@ -114,12 +108,11 @@ func TestSoak(t *testing.T) {
 	t.Logf("%d sessions were whole and %d met a fault; %d MiB verified; %d kills, %d flaps, %d spells of loss, %d drops counted",
 		total.sessions.Load(), total.broken.Load(), total.bytes.Load()>>20, total.kills.Load(), total.flaps.Load(), total.losses.Load(), net.dropped())
 	require.Positive(t, total.sessions.Load())
-	require.LessOrEqual(t, total.excused.Load(), 2+total.sessions.Load()/100, "too many sessions are put down to the kernel")
 }
 
 // runRound has one server across the bad link, and one in a process that keeps being killed.
 func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Rand, length time.Duration, total *tally) {
-	far := &target{name: "across the link", dev: net.near, resends: testbed.InVM()}
+	far := &target{name: "across the link", dev: net.near}
 	victim := &target{name: "in the victim", dev: home}
 	served, stop, err := serve(net.far)
 	require.NoError(t, err)
@@ -142,7 +135,7 @@ func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Ran
 	pause := func(most time.Duration) { time.Sleep(time.Duration(random.Int64N(int64(min(most, length/4))))) }
 	flap := func(setLink func(up bool)) {
 		total.flaps.Add(1)
-		far.weather.during(func() {
+		far.faults.during(func() {
 			setLink(false)
 			pause(3 * time.Second)
 			setLink(true)
@@ -156,7 +149,7 @@ func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Ran
 		switch fault := random.IntN(3); {
 		case fault == 0:
 			total.kills.Add(1)
-			victim.weather.during(func() {
+			victim.faults.during(func() {
 				kill()
 				kill = startVictim(t, victim)
 			})
@@ -164,20 +157,19 @@ func runRound(t *testing.T, net *network, home *sideway.Device, random *rand.Ran
 			flap(net.cut)
 		case fault == 1:
 			flap(net.setLink)
-		default: // which streams and endpoints must survive
+		default: // Every session must survive this.
 			total.losses.Add(1)
-			far.loss.during(func() {
-				net.setLoss(true)
-				pause(3 * time.Second)
-				net.setLoss(false)
-			})
+			net.setLoss(true)
+			pause(3 * time.Second)
+			net.setLoss(false)
 		}
 	}
 }
 
+// repeat runs one kind of session against one server until the round is over.
 func repeat(over context.Context, t *testing.T, to *target, name string, run session, random *rand.Rand, total *tally) {
 	for over.Err() == nil {
-		changes, losses := to.weather.changes.Load(), to.loss.changes.Load()
+		changes := to.faults.changes.Load()
 		watchdog := time.AfterFunc(hang, func() {
 			debug.SetTraceback("all")
 			panic(fmt.Sprintf("%s %s hangs", name, to.name))
@@ -185,7 +177,8 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		start := time.Now()
 		n, err := run(over, to.dev, *to.ports.Load(), random)
 		watchdog.Stop()
-		if took := time.Since(start); took > longestRound/2 {
+		took := time.Since(start)
+		if took > longestRound/2 {
 			t.Logf("%s %s took %v: %v", name, to.name, took.Round(time.Second), err)
 		}
 		total.bytes.Add(int64(n))
@@ -193,11 +186,7 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		case err == nil:
 			total.sessions.Add(1)
 		case errors.Is(err, context.Canceled) && over.Err() != nil && !isCorruption(err):
-		case to.weather.calmSince(changes) && to.kernelFault(err, losses):
-			t.Logf("%s %s: %v", name, to.name, err)
-			total.broken.Add(1)
-			total.excused.Add(1)
-		case isCorruption(err) || to.weather.calmSince(changes):
+		case isCorruption(err) || to.faults.noneSince(changes):
 			t.Errorf("%s %s, after %d good bytes: %v", name, to.name, n, err)
 			return
 		default:
@@ -207,25 +196,25 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 	}
 }
 
-// counts must come back exactly.
+// counts must return to their baseline after each round.
 type counts struct {
 	goroutines, descriptors int
 	kernel                  string
 }
 
-type holdings struct {
+type usage struct {
 	counts
 	heap, resident uint64
 }
 
-func (h holdings) String() string {
+func (h usage) String() string {
 	return fmt.Sprintf("%d goroutines, %d descriptors, heap %d KiB, resident %d KiB, kernel %s",
 		h.goroutines, h.descriptors, h.heap>>10, h.resident>>10, h.kernel)
 }
 
-// settle waits for what a round has left to end, and measures the rest. Without a baseline,
-// that is when the counts stop falling.
-func settle(t *testing.T, net *network, baseline holdings, haveBaseline bool) (h holdings) {
+// awaitUsage waits until the counts are steady, and back at the baseline if there is one. It then
+// measures the memory.
+func awaitUsage(t *testing.T, net *network, baseline usage, haveBaseline bool) (h usage) {
 	for start := time.Now(); ; time.Sleep(200 * time.Millisecond) {
 		before := h.counts
 		descriptors, err := os.ReadDir("/proc/self/fd")
@@ -244,6 +233,7 @@ func settle(t *testing.T, net *network, baseline holdings, haveBaseline bool) (h
 	var size, pages uint64
 	_, err = fmt.Sscan(string(statm), &size, &pages)
 	require.NoError(t, err)
-	h.heap, h.resident = stats.HeapAlloc, pages*uint64(os.Getpagesize())
+	h.heap = stats.HeapAlloc
+	h.resident = pages * uint64(os.Getpagesize())
 	return h
 }
