@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/rsocket"
 )
 
@@ -51,9 +52,13 @@ func threads() int {
 // The runtime keeps the threads that it has made, so the count shows the peak. It runs in a
 // process of its own, which earlier tests have left none, and with two processors on any machine.
 func TestManyConnectionsTakeFewThreads(t *testing.T) {
+	count := scaled(1000, 200)
+	if testbed.IWARP() { // which gives each request 10 s for its reply, and emulation is slow
+		count = 50
+	}
 	// On the mlx5 model a doorbell can sleep in a page fault, and libmlx5's other posts then spin on
 	// its lock, each on a thread. That says nothing of control calls, and the direct path has no such lock.
-	report := startChild(t, job{Role: "crowd", Buffer: 8 << 10, Count: scaled(1000, 200)}, "GOMAXPROCS=2", "SIDEWAY_DIRECT=1")
+	report := startChild(t, job{Role: "crowd", Buffer: 8 << 10, Count: count}, "GOMAXPROCS=2", "SIDEWAY_DIRECT=1")
 	t.Logf("%s extra threads", report.line)
 	require.Less(t, must(strconv.Atoi(report.line)), 10)
 }
