@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"encoding/binary"
 	"fmt"
+	"net"
 	"os"
 	"os/exec"
 	"strings"
@@ -52,7 +53,10 @@ func TestDeviceIsDescribedAsByTheCTool(t *testing.T) {
 	} {
 		require.Contains(t, tool, fmt.Sprintf(" %s: %v ", name, value))
 	}
-	require.True(t, attrs.Features.Atomics && attrs.Features.MemoryWindows)
+	require.Equal(t, strings.Contains(tool, " transport: iWARP "), attrs.IWARP)
+	require.Equal(t, !strings.Contains(tool, " ATOMIC_NONE "), attrs.Features.Atomics)
+	require.Equal(t, strings.Contains(tool, " MEM_WINDOW_TYPE_2"), attrs.Features.MemoryWindows)
+	require.Equal(t, strings.Contains(tool, " SRQ_RESIZE "), attrs.Features.SRQResize)
 	require.Equal(t, strings.Contains(tool, " ODP_SUPPORT "), attrs.Features.OnDemandPaging)
 	require.Equal(t, strings.Contains(tool, " timestamp_mask: 0x"), attrs.Features.Timestamps)
 	require.Equal(t, driver.PortActive, port.State)
@@ -62,9 +66,11 @@ func TestDeviceIsDescribedAsByTheCTool(t *testing.T) {
 	rate := readAttribute(cmp.Or(os.Getenv("SYSFS_PATH"), "/sys") + "/class/infiniband/" + testbed.Device + "/ports/1/rate")
 	require.True(t, strings.HasPrefix(rate, fmt.Sprint(float64(port.RateMbps)/1000, " Gb/sec")))
 
-	pkey, err := r.device.QueryPKey(1, 0)
-	require.NoError(t, err)
-	require.EqualValues(t, 0xffff, pkey)
+	if port.PKeyTableLen > 0 { // iWARP has no partitions
+		pkey, err := r.device.QueryPKey(1, 0)
+		require.NoError(t, err)
+		require.EqualValues(t, 0xffff, pkey)
+	}
 	_, err = r.device.QueryPKey(1, 999)
 	require.Equal(t, syscall.EINVAL, err)
 	_, err = r.device.QueryPort(9)
@@ -80,10 +86,16 @@ func TestGIDTableIsTheSameFromLibraryAndSysfs(t *testing.T) {
 		want = gid.Entry{Port: 1, GID: gid.MustParse("fe80::"), Type: gid.IB}
 		binary.BigEndian.PutUint64(want.GID[8:], r.device.Info().GUID)
 	}
+	if testbed.IWARP() { // the GID is the MAC address, and names no interface
+		iface, err := net.InterfaceByName(testbed.Interface)
+		require.NoError(t, err)
+		want = gid.Entry{Port: 1, Type: gid.IB}
+		copy(want.GID[:], iface.HardwareAddr)
+	}
 	require.Contains(t, table, want)
 	_, fromLibrary := r.device.(*device).gidEntries()
 	require.True(t, fromLibrary)
-	slow, err := r.device.(*device).sysfs().gids(1, !testbed.InfiniBand())
+	slow, err := r.device.(*device).sysfs().gids(1, !testbed.InfiniBand() && !testbed.IWARP())
 	require.NoError(t, err)
 	require.Equal(t, table, slow)
 }
@@ -131,10 +143,11 @@ func TestQueryGivesBackWhatModifySet(t *testing.T) {
 	require.Equal(t, qpstate.RTS, state)
 }
 
-func TestWhatRXELacksIsUnsupported(t *testing.T) {
+func TestWhatTheKernelsSoftwareDevicesLackIsUnsupported(t *testing.T) {
 	testbed.RequireVM(t)
-	r := newRig(t, testbed.Device, true)
+	r := newRig(t, testbed.Device, false)
 	config := r.cqConfig(8)
+	config.Extended = true
 	config.Timestamps = true
 	_, err := r.device.CreateCQ(config)
 	require.Equal(t, syscall.EOPNOTSUPP, err)
@@ -165,6 +178,7 @@ func TestArmedCQNotifiesWithoutAllocating(t *testing.T) {
 }
 
 func TestCQClosesWithANotificationUnderWay(t *testing.T) {
+	testbed.RequireRoCEOrInfiniBand(t)
 	r := newRig(t, testbed.Device, false)
 	for range 50 {
 		cq, err := r.device.CreateCQ(r.cqConfig(8))
@@ -224,6 +238,11 @@ func TestPausedQPAnnouncesThatItHasDrained(t *testing.T) {
 
 func TestClosingLeavesNoDescriptorOrKernelObject(t *testing.T) {
 	use := func(t *testing.T) {
+		if testbed.IWARP() { // it has no extended queues, and no QP can be its own peer
+			r := newRig(t, testbed.Device, false)
+			own(t, func() (driver.QP, error) { return r.pd.CreateQP(r.qpConfig(qpstate.RC)) })
+			return
+		}
 		r := newRig(t, testbed.Device, true)
 		r.looped(r.qpConfig(qpstate.RC))
 	}
@@ -244,7 +263,7 @@ func TestPortThatGoesDownIsReportedAndADeletedDeviceIsUnknown(t *testing.T) {
 	testbed.RequireVM(t)
 	testbed.Run(t, "ip", "link", "add", "doomed", "up", "type", "dummy")
 	defer testbed.Run(t, "ip", "link", "del", "doomed")
-	testbed.Run(t, "rdma", "link", "add", "doomed0", "type", "rxe", "netdev", "doomed")
+	testbed.Run(t, "rdma", "link", "add", "doomed0", "type", strings.TrimSuffix(testbed.Device, "0"), "netdev", "doomed")
 	t.Run("open", func(t *testing.T) {
 		r := newRig(t, "doomed0", false)
 		own(t, func() (driver.QP, error) { return r.pd.CreateQP(r.qpConfig(qpstate.RC)) })
@@ -270,7 +289,7 @@ func TestMissingNodeIsNamedAndHidesNoOtherDevice(t *testing.T) {
 	require.Len(t, listed, 2)
 	_, err = Opener(testbed.Device)(nil)
 	require.ErrorIs(t, err, syscall.ENODEV)
-	require.ErrorContains(t, err, "rxe0 has no device node /dev/infiniband/uverbs0")
+	require.ErrorContains(t, err, testbed.Device+" has no device node /dev/infiniband/uverbs0")
 
 	hide(link.A.Device)
 	hide(link.B.Device)

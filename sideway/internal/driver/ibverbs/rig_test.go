@@ -54,7 +54,10 @@ func own[T driver.Object](t *testing.T, create func() (T, error)) T {
 
 func eachInterface(t *testing.T, test func(*testing.T, *rig)) {
 	t.Run("classic", func(t *testing.T) { test(t, newRig(t, testbed.Device, false)) })
-	t.Run("extended", func(t *testing.T) { test(t, newRig(t, testbed.Device, true)) })
+	t.Run("extended", func(t *testing.T) {
+		testbed.RequireRoCEOrInfiniBand(t) // all these tests connect by hand
+		test(t, newRig(t, testbed.Device, true))
+	})
 }
 
 func newRig(t *testing.T, name string, extended bool) *rig {
@@ -123,15 +126,20 @@ func (r *rig) newCQ(entries int) driver.CQ {
 }
 
 func (r *rig) qpConfig(transport qpstate.Transport) driver.QPConfig {
+	inline := 128
+	if testbed.IWARP() {
+		inline = 64 // siw takes at most 80
+	}
 	return driver.QPConfig{
 		Transport: transport, SendCQ: r.cq, RecvCQ: r.cq, Extended: r.extended, OnEvent: r.onEvent,
-		Capacity: qpstate.Capacity{MaxSendWR: 15, MaxRecvWR: 15, MaxSendSGE: 4, MaxRecvSGE: 4, MaxInlineData: 128},
+		Capacity: qpstate.Capacity{MaxSendWR: 15, MaxRecvWR: 15, MaxSendSGE: 4, MaxRecvSGE: 4, MaxInlineData: inline},
 	}
 }
 
 // looped makes a QP in RTS whose peer is itself.
 func (r *rig) looped(config driver.QPConfig) driver.QP {
 	r.t.Helper()
+	testbed.RequireRoCEOrInfiniBand(r.t)
 	qp := own(r.t, func() (driver.QP, error) { return r.pd.CreateQP(config) })
 	r.bringUp(qp, config.Transport)
 	return qp
