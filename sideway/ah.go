@@ -56,7 +56,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 	handle := &AH{pd: pd, handle: drv.Handle(), vector: addressVectorOf(drv), addr: addr}
 	pd.obj.adopt(&handle.obj, kindAH, drv, func() error {
 		handle.closed.Store(true)
-		pd.datagrams.waitOut()
+		pd.udQueues.waitForPosts()
 		err := pd.dev.closeDriver(kindAH, drv, nil)
 		handle.closed.Store(err == nil)
 		return err
@@ -65,7 +65,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 }
 
 // usableOn reports whether a locked queue may post to the AH.
-func (a *AH) usableOn(q *sendQueue) bool { return a.addr.Port == q.path.port && !a.closed.Load() }
+func (a *AH) usableOn(q *sendQueue) bool { return a.addr.Port == q.limits.port && !a.closed.Load() }
 
 func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error) {
 	if err := addr.Validate(); err != nil {

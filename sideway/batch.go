@@ -1,132 +1,267 @@
 package sideway
 
 import (
-	"math"
+	"errors"
+	"fmt"
+	"slices"
 
-	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// RCBatch collects requests for an RC queue pair, and posts them in one call to the
-// device. Each is signaled unless told otherwise, and its mistakes are reported by Post.
+// This file has what a batch of sends (send.go) and a batch of receives (recv.go) have in common:
+// turning local buffers into SGEs, and keeping mistakes until Post.
 //
-// A batch is reusable, allocates nothing once it has grown, and belongs to one goroutine
-// at a time; several batches may post to one QP at once. A copy of a batch is refused.
-type RCBatch struct{ reliableBatch }
+// Most programs use one MR for request after request. So a batch caches the MR of its last buffer,
+// even from one post to the next, and checks what depends only on the MR when that changes.
 
-// UCBatch is the batch of a UC queue pair. It has the methods of [RCBatch], but for Read,
-// FetchAdd and CompareSwap.
-type UCBatch struct{ ucMethods }
+// maxRequestLen is the longest message that verbs can describe.
+const maxRequestLen = 1 << 31
 
-// UDBatch is like RCBatch, for a UD queue pair, which only sends.
-type UDBatch struct{ sendBatch }
+// cacheLine pads the end of a batch, and initialCapacity is the least capacity of its lists. Both
+// keep what a batch writes out of the cache lines of its neighbours on the heap, which may be the
+// batches of other goroutines.
+type cacheLine [64]byte
 
-// Batch is the batch of a dynamic QP. It has all the methods of [RCBatch], such as Send, Write,
-// Read and Post, and SendTo as well. Post refuses what the QP's transport cannot do.
-type Batch struct{ rcMethods }
+const initialCapacity = 8
 
-// Methods that are embedded under an alias are not repeated in the documentation.
-type (
-	ucMethods = connectedBatch
-	rcMethods = reliableBatch
+// batchFlags record what the requests of a batch need at Post, beyond the checks of the fast path.
+type batchFlags uint8
+
+const (
+	flagError      batchFlags = 1 << iota // a request has a mistake, which is in err
+	flagLateChange                        // a Request was modified after the next was added, or after Post
+	flagCheckMRs                          // the batch uses several MRs, or one whose memory is the caller's
+	flagUnsignaled                        // a request is unsignaled
+	flagGuards                            // the batch has guards or window requests
+	flagManyAHs                           // the batch uses several AHs
+	flagShortRecv                         // a UD receive may have no room for the header
+	flagRest                              // the requests are those that a full queue did not take
 )
 
-// Send adds a datagram of at most the port's MTU.
-func (b *UDBatch) Send(id uint64, buf Buffer, to Destination) Request { return b.sendTo(id, buf, to) }
+// noCopy makes go vet report a copy of a batch, which Post would refuse.
+type noCopy struct{}
 
-// SendTo adds a datagram of at most the port's MTU, on a UD queue pair.
-func (b *Batch) SendTo(id uint64, buf Buffer, to Destination) Request { return b.sendTo(id, buf, to) }
+func (*noCopy) Lock() {}
 
-// connectedBatch has the operations of RC and UC.
-type connectedBatch struct{ sendBatch }
+func (*noCopy) Unlock() {}
 
-// Send adds a message, which takes the peer's next receive.
-func (b *connectedBatch) Send(id uint64, buf Buffer) Request {
-	return b.add(id, driver.OpSend, buf, anyLength())
+// batchBase is embedded in sendBatch and RecvBatch.
+//
+// A batch is in one of four states, which two pointers to itself tell apart. With pointers, the fast
+// paths rule out the last three states in one comparison.
+//
+//	State                  origin         ready
+//	ready for requests     itself         itself
+//	holds the rest         itself         nil      a full queue took only some of the requests
+//	a copy                 the original   not itself
+//	a zero value           nil            nil
+//
+// A copy is refused because it shares the lists of its original, but not their lengths, so
+// either could post or overwrite the other's requests.
+type batchBase struct {
+	_ noCopy
+
+	ready *batchBase
+
+	// The cached MR, and copies of its address, length and key. With no MR, size is 0.
+	mr       *MR
+	addr     uint64
+	size     int
+	lkey     uint32
+	flags    batchFlags
+	firstSGE int // the index from which the batch's SGEs lie in the cached MR
+
+	// firstSerial is the serial number of the batch's first request. No number is used twice, so a
+	// Request can tell whether it is still the last one.
+	firstSerial uint64
+	earlierMRs  []*MR // the MRs of the SGEs before firstSGE, in the order of their use
+	pd          *PD
+	err         error // the first mistake, which Post reports
+
+	origin *batchBase
 }
 
-// Write adds a write of buf to the start of a remote buffer, which must be at least as
-// long. The peer gets no completion, unless the request has Imm.
-func (b *connectedBatch) Write(id uint64, buf Buffer, to RemoteBuffer) Request {
-	return b.add(id, driver.OpWrite, buf, to)
+func (b *batchBase) init(pd *PD) {
+	b.pd = pd
+	b.origin = b
+	b.markReady()
 }
 
-// reliableBatch has the operations of RC.
-type reliableBatch struct{ connectedBatch }
+func (b *batchBase) isReady() bool { return b.ready == b }
+func (b *batchBase) markReady()    { b.ready = b }
 
-// Read adds a read that fills buf from the start of a remote buffer, which must be at
-// least as long. The MR of buf needs LocalWrite. On iWARP, the peer can write buf until the
-// read completes; see docs/iwarp.md.
-func (b *reliableBatch) Read(id uint64, buf Buffer, from RemoteBuffer) Request {
-	return b.add(id, driver.OpRead, buf, from)
-}
+// holdsRest reports whether the batch holds the requests that a full queue did not take.
+func (b *batchBase) holdsRest() bool { return b.origin == b && b.ready == nil }
 
-// FetchAdd adds delta to the first 8 bytes of target, atomically, and stores their former
-// value in the 8 bytes of old. The target's address must be a multiple of 8.
-func (b *reliableBatch) FetchAdd(id uint64, old Buffer, target RemoteBuffer, delta uint64) Request {
-	return b.atomic(id, driver.OpFetchAdd, old, target, delta, 0)
-}
-
-// CompareSwap sets the first 8 bytes of target to swap if they equal compare, atomically.
-// It stores their former value in old, as FetchAdd does.
-func (b *reliableBatch) CompareSwap(id uint64, old Buffer, target RemoteBuffer, compare, swap uint64) Request {
-	return b.atomic(id, driver.OpCompareSwap, old, target, compare, swap)
-}
-
-const atomicLen = 8
-
-func (b *sendBatch) atomic(id uint64, op driver.SendOp, old Buffer, target RemoteBuffer, compareOrAdd, swap uint64) Request {
-	r := b.add(id, op, old, target)
-	switch {
-	case old.length != atomicLen:
-		b.failf("an atomic needs a local buffer of exactly %d bytes, not %d", atomicLen, old.length)
-	case target.addr%atomicLen != 0:
-		b.failf("an atomic's target must be aligned to %d bytes, but lies at %#x", atomicLen, target.addr)
+// checkUsable refuses a copy and a zero value, from which nothing can ever be posted.
+func (b *batchBase) checkUsable() error {
+	switch b.origin {
+	case b:
+		return nil
+	case nil:
+		return errNoQueue
 	}
-	b.latest().SetAtomic(target.addr, uint32(target.key), compareOrAdd, swap)
-	return r
+	return errCopied
 }
 
-// sendTo is to a UD queue pair what add is to a connected one.
-func (b *sendBatch) sendTo(id uint64, buf Buffer, to Destination) Request {
-	l := &b.list
-	if b.ready != &b.gather || to.AH != b.ah || to.AH == nil || to.QPNum-1 >= MulticastQPNum || !b.usual(buf) || buf.length > b.longest ||
-		len(l.WRs) >= cap(l.WRs) || len(l.SGEs) >= cap(l.SGEs) {
-		return b.sendToAny(id, buf, to)
-	}
-	n, s := len(l.WRs), len(l.SGEs)
-	wr, sge := &l.WRs[:cap(l.WRs)][n], &l.SGEs[:cap(l.SGEs)][s]
-	l.WRs, l.SGEs = l.WRs[:n+1], l.SGEs[:s+1]
-	b.length, b.room = buf.length, math.MaxInt
-	*sge = b.sge(buf)
-	wr.ID, wr.NumSGE, wr.Op, wr.Flags = id, 1, driver.OpSend, driver.Signaled
-	wr.SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
-	wr.SetAddressVector(to.AH.vector)
-	return Request{b, b.first + uint64(n)}
+// inCachedMR reports whether a buffer lies within the cached MR, and is not empty. The unsigned
+// comparisons also rule out a negative offset or length.
+func (b *batchBase) inCachedMR(buf Buffer) bool {
+	return buf.mr == b.mr && uint(buf.offset) < uint(b.size) && uint(buf.length-1) < uint(b.size-buf.offset)
 }
 
-// sendToAny is the slow path of sendTo, which checks everything.
-func (b *sendBatch) sendToAny(id uint64, buf Buffer, to Destination) Request {
-	r := b.begin(id, driver.OpSend, math.MaxInt)
-	switch {
-	case b.queue == nil: // which Post reports
-	case b.queue.qp.transport != qpstate.UD:
-		b.failf("QP %d is %v, which cannot do a send with a destination", b.queue.qp.num, b.queue.qp.transport)
-	case to.AH == nil:
-		b.failf("the destination has no AH; make one with PD.CreateAH or QP.DestinationOf")
-	case to.AH.pd != b.pd:
-		b.failf("the destination's AH is of another PD than the queue")
-	case to.QPNum == 0 || to.QPNum > MulticastQPNum:
-		b.failf("the destination's QP number is %d, but must be from 1 to 2^24-1", to.QPNum)
-	default:
-		if to.AH != b.ah && b.ah != nil && len(b.list.WRs) > 1 {
-			b.earlierAHs = append(b.earlierAHs, b.ah)
-			b.notes |= noteDestinations
+// cachedSGE returns the SGE of a buffer that lies in the cached MR.
+func (b *batchBase) cachedSGE(buf Buffer) driver.SGE {
+	return driver.SGE{Addr: b.addr + uint64(buf.offset), Len: uint32(buf.length), LKey: b.lkey}
+}
+
+// appendSGE checks a buffer in full, and appends its SGE. An empty buffer gets none, since devices
+// take a length of 0 to mean 2 GiB.
+func (b *batchBase) appendSGE(sges *[]driver.SGE, buf Buffer, deviceWrites bool) (added bool, err error) {
+	if !b.inCachedMR(buf) {
+		if err := b.checkBuffer(buf); err != nil || buf.length == 0 {
+			return false, err
 		}
-		b.ah = to.AH
-		b.latest().SetDestination(to.AH.handle, uint32(to.QPNum), uint32(to.QKey))
-		b.latest().SetAddressVector(to.AH.vector)
-		b.addBuffer(buf)
+		b.cacheMR(buf.mr, len(*sges))
 	}
-	return r
+	if deviceWrites && buf.mr.access&LocalWrite == 0 {
+		return false, errNotWritable
+	}
+	*sges = append(*sges, b.cachedSGE(buf))
+	return true, nil
 }
+
+func (b *batchBase) checkBuffer(buf Buffer) error {
+	switch {
+	case buf.mr == nil || !buf.fits():
+		return buf.Err()
+	case buf.mr.pd != b.pd:
+		return errors.New("the buffer's MR is of another PD than the queue; register the memory in the queue's PD")
+	}
+	return nil
+}
+
+// cacheMR replaces the cached MR, in a batch that has numSGEs so far.
+func (b *batchBase) cacheMR(mr *MR, numSGEs int) {
+	if numSGEs > b.firstSGE {
+		b.earlierMRs = append(b.earlierMRs, b.mr)
+		b.flags |= flagCheckMRs
+	}
+	if mr.origin != allocated {
+		b.flags |= flagCheckMRs
+	}
+	b.mr = mr
+	b.addr = mr.addr
+	b.size = mr.length
+	b.lkey = mr.lkey
+	b.firstSGE = numSGEs
+}
+
+// listCachedMR appends the cached MR to earlierMRs, if one of the batch's SGEs lies in it.
+// Afterwards earlierMRs lists every MR of the batch.
+func (b *batchBase) listCachedMR(numSGEs int) {
+	if numSGEs > b.firstSGE {
+		b.earlierMRs = append(b.earlierMRs, b.mr)
+		b.firstSGE = numSGEs
+	}
+}
+
+func totalLen(sges []driver.SGE) (total int64) {
+	for i := range sges {
+		total += int64(sges[i].Len)
+	}
+	return total
+}
+
+// failAt records a mistake, unless there is an earlier one. Positions count from 1.
+func (b *batchBase) failAt(position int, err error) {
+	if b.err == nil && err != nil {
+		b.err = fmt.Errorf("request %d of the batch: %w", position, err)
+		b.flags |= flagError
+	}
+}
+
+// needsNoCheck reports whether Post can skip checkRequests: the batch has no flags but those
+// allowed, and its one MR is open.
+func (b *batchBase) needsNoCheck(allowed batchFlags) bool {
+	return b.flags&^allowed == 0 && b.mr != nil && !b.mr.guard.isClosed()
+}
+
+// checkRequests returns the mistake that was recorded, if any, and refuses a batch with a closed MR.
+func (b *batchBase) checkRequests(numSGEs int) error {
+	b.listCachedMR(numSGEs)
+	switch {
+	case b.err != nil:
+		return b.err
+	case b.flags&flagLateChange != 0:
+		return errors.New("a request was changed after the next one was added, or after Post; finish each request before going on")
+	}
+	for _, mr := range b.earlierMRs {
+		if mr.guard.isClosed() {
+			return fmt.Errorf("a buffer of the batch cannot be used: %w", kindMR.closed())
+		}
+	}
+	return nil
+}
+
+// clearFlags clears the flags of a batch that has been emptied, and the state that goes with them.
+func (b *batchBase) clearFlags() {
+	clear(b.earlierMRs)
+	b.earlierMRs = b.earlierMRs[:0]
+	b.firstSGE = 0
+	b.flags = 0
+	b.err = nil
+	// An idle batch must not keep the caller's memory from the garbage collector.
+	if b.mr != nil && b.mr.origin != allocated {
+		b.mr = nil
+		b.size = 0
+	}
+}
+
+// keepRest moves a batch of numRequests, of which a full queue took only some, to the state
+// "holds the rest". It returns the SGEs without those that were posted, and forgets the MRs that only
+// those used, since the caller may now close them.
+func (b *batchBase) keepRest(numRequests int, sges []driver.SGE, postedSGEs int) []driver.SGE {
+	b.ready = nil
+	b.flags |= flagRest
+	b.firstSerial += uint64(numRequests) + 1
+	b.listCachedMR(len(sges))
+	sges = slices.Delete(sges, 0, postedSGEs)
+	b.firstSGE = len(sges)
+	b.earlierMRs = stillUsed(b.earlierMRs, sges, func(mr *MR, sge *driver.SGE) bool { return mr.lkey == sge.LKey })
+	return sges
+}
+
+// stillUsed removes the objects at the front of a list that only posted requests used. The objects
+// are in the order of their use, and uses are the SGEs or work requests that were not posted.
+func stillUsed[Object, Use any](objects []Object, uses []Use, matches func(Object, *Use) bool) []Object {
+	first := len(objects)
+	for i := range slices.Backward(uses) {
+		for first > 0 && (first == len(objects) || !matches(objects[first], &uses[i])) {
+			first--
+		}
+	}
+	return slices.Delete(objects, 0, first)
+}
+
+// refusedPost returns the error of a Post that was refused before it reached the driver.
+func refusedPost(op string, requests int, reason error) error {
+	return &PostError{Total: requests, Err: &RefusedError{Op: op, Err: reason}}
+}
+
+func refusedForRest(op string, rest int) error {
+	reason := fmt.Errorf("the batch is empty, but its last Post left %d requests that the full queue did not take; "+
+		"call PostRest to post them, or Discard to drop them", rest)
+	return refusedPost(op, rest, reason)
+}
+
+func tooManySGEs(setter string, limit int) error {
+	return fmt.Errorf("%w: the queue was granted %d; raise %s, or split the request", ErrTooManySGEs, limit, setter)
+}
+
+const (
+	errNotWritable = cause("the device would write to a buffer whose MR lacks LocalWrite; register it with that access")
+	errNoQueue     = cause("the batch has no queue; get it from the Batch or RecvBatch method of a live handle")
+	errCopied      = cause("the batch is a copy of another; keep the pointer that Batch or RecvBatch returned, and pass that around")
+	errNoRest      = cause("requests were added since the queue was full, which dropped the rest of that batch; call Post for the new ones")
+)

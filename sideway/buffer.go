@@ -64,7 +64,7 @@ func (b Buffer) Err() error {
 		return fmt.Errorf("the slice of %d bytes is not part of its MR; cut it from MR.Bytes, or register it", b.length)
 	case !b.fits():
 		return fmt.Errorf("the buffer of %d bytes at offset %d lies outside its MR of %d bytes", b.length, b.offset, b.mr.length)
-	case b.mr.guard.isShut():
+	case b.mr.guard.isClosed():
 		return kindMR.closed()
 	}
 	return nil

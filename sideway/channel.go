@@ -15,10 +15,10 @@ import (
 // are given no channel share one that the device makes. All its methods may be called
 // concurrently.
 type CompletionChannel struct {
-	obj  object
-	dev  *Device
-	drv  driver.Channel
-	bell bell
+	obj     object
+	dev     *Device
+	drv     driver.Channel
+	waiters waitQueue
 
 	mu sync.Mutex
 	// cqs holds every CQ of the channel, around divider. Those before it may have
@@ -54,7 +54,7 @@ func (d *Device) createChannel(k kind) (*CompletionChannel, error) {
 		return nil, d.failed(op, err, "", nil)
 	}
 	ch := &CompletionChannel{dev: d, drv: drv}
-	ch.bell.init()
+	ch.waiters.init()
 	ch.divider = ch.cqs.PushBack(nil)
 	d.obj.adopt(&ch.obj, k, drv, ch.destroy)
 	return ch, nil
@@ -67,15 +67,15 @@ func (ch *CompletionChannel) Wait(ctx context.Context, done []Completion) (*CQ, 
 	if len(done) == 0 {
 		return nil, 0, errNoRoom
 	}
-	ch.bell.join()
-	defer ch.bell.leave()
+	ch.waiters.join()
+	defer ch.waiters.leave()
 	for {
 		cq, err := ch.nextReady()
 		if err != nil {
 			return nil, 0, err
 		}
 		if cq == nil {
-			if err := ch.bell.sleep(ctx); err != nil {
+			if err := ch.waiters.sleep(ctx); err != nil {
 				return nil, 0, err
 			}
 			continue
@@ -107,24 +107,24 @@ func (ch *CompletionChannel) nextReady() (*CQ, error) {
 func (ch *CompletionChannel) markReady(cq *CQ) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	if cq.place != nil {
-		ch.cqs.MoveBefore(cq.place, ch.divider)
-		ch.bell.ring()
+	if cq.channelEntry != nil {
+		ch.cqs.MoveBefore(cq.channelEntry, ch.divider)
+		ch.waiters.wake()
 	}
 }
 
 func (ch *CompletionChannel) add(cq *CQ) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	cq.place = ch.cqs.InsertBefore(cq, ch.divider)
-	ch.bell.ring()
+	cq.channelEntry = ch.cqs.InsertBefore(cq, ch.divider)
+	ch.waiters.wake()
 }
 
 func (ch *CompletionChannel) remove(cq *CQ) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	ch.cqs.Remove(cq.place)
-	cq.place = nil
+	ch.cqs.Remove(cq.channelEntry)
+	cq.channelEntry = nil
 }
 
 // Raw returns the struct ibv_comp_channel*, on the terms of Device.Raw. This package
@@ -141,6 +141,6 @@ func (ch *CompletionChannel) destroy() error {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
 	ch.closed = true
-	ch.bell.ring()
+	ch.waiters.wake()
 	return nil
 }

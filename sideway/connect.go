@@ -48,11 +48,11 @@ func (qp *QP) Address() (QPAddress, error) {
 		return QPAddress{}, err
 	}
 	defer qp.unlock()
-	if qp.life.prepped == nil {
+	if qp.epoch.prepared == nil {
 		return QPAddress{}, refuse(op, errUnprepared)
 	}
-	addr := qp.life.prepped.QPAddress
-	addr.QKey = qp.life.qkey
+	addr := qp.epoch.prepared.QPAddress
+	addr.QKey = qp.epoch.qkey
 	return addr, nil
 }
 
@@ -60,7 +60,7 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 	if err := qp.pd.dev.checkConnectsByHand(); err != nil {
 		return QPAddress{}, refuse(opPrepare, err)
 	}
-	if qp.transport == qpstate.UD && qp.state == qpstate.RTS && qp.life.prepped != nil {
+	if qp.transport == qpstate.UD && qp.state == qpstate.RTS && qp.epoch.prepared != nil {
 		return qp.readdress(opts)
 	}
 	if qp.state != qpstate.Reset && qp.state != qpstate.Init {
@@ -81,14 +81,14 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 	if err := qp.walk(opPrepare, steps); err != nil {
 		return QPAddress{}, err
 	}
-	qp.life.prepped = prep
+	qp.epoch.prepared = prep
 	return prep.QPAddress, nil
 }
 
 // readdress prepares a UD queue pair again without a RESET, from which some NICs have no way back.
 // Its source GID is in its address handles, and not in the QP.
 func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
-	former := qp.life.prepped
+	former := qp.epoch.prepared
 	opts.Port = cmp.Or(opts.Port, former.source.Port)
 	prep, err := qp.plan(opts)
 	if err != nil {
@@ -97,24 +97,24 @@ func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
 	if prep.source.Port != former.source.Port || prep.pkeyIndex != former.pkeyIndex || prep.PSN != former.PSN {
 		return QPAddress{}, refusef(opPrepare, "QP %d is in RTS, where its port, partition and PSN stay; %s", qp.num, qp.reuseRemedy())
 	}
-	if prep.QKey != qp.life.qkey {
+	if prep.QKey != qp.epoch.qkey {
 		step := qpstate.NewQueuePairAttribute().State(qpstate.RTS).QKey(prep.QKey)
 		if err := qp.walk(opPrepare, []qpstate.QueuePairAttribute{step}); err != nil {
 			return QPAddress{}, err
 		}
 	}
-	qp.life.prepped = prep
+	qp.epoch.prepared = prep
 	return prep.QPAddress, nil
 }
 
 func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 	dev := qp.pd.dev
 	// A QP stays on its port, unless an earlier Prepare was free to choose that.
-	former := qp.life.prepped
+	former := qp.epoch.prepared
 	if former != nil {
 		opts.Port = cmp.Or(opts.Port, former.opts.Port)
 	} else {
-		opts.Port = cmp.Or(opts.Port, qp.life.port)
+		opts.Port = cmp.Or(opts.Port, qp.epoch.port)
 	}
 	err = dev.withActivePort(opts.Port, func(p *portFacts) (err error) {
 		prep, err = p.localAddress(opts.GIDFilters)
@@ -190,7 +190,7 @@ func (qp *QP) connect(peer QPAddress) error {
 	case !peer.MTU.Valid():
 		return refusef(opConnect, "the peer's address has no valid MTU; pass what its Prepare returned")
 	}
-	prep := qp.life.prepped
+	prep := qp.epoch.prepared
 	next, opts := qpstate.NewQueuePairAttribute(), &prep.opts
 	rtr := next.State(qpstate.RTR).AddressVector(addr).PathMTU(mtu.Min(prep.MTU, peer.MTU)).DestQPNum(peer.QPNum).RQPSN(peer.PSN)
 	rts := next.State(qpstate.RTS).SQPSN(prep.PSN)
@@ -226,7 +226,7 @@ func (qp *QP) walk(op string, steps []qpstate.QueuePairAttribute) error {
 
 // pathTo gives the address vector from a prepared QP to its peer.
 func (qp *QP) pathTo(peer QPAddress) (addr ah.Address, err error) {
-	prep := qp.life.prepped
+	prep := qp.epoch.prepared
 	switch {
 	case prep == nil:
 		return addr, errUnprepared

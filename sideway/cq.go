@@ -1,11 +1,13 @@
 package sideway
 
 import (
+	"cmp"
 	"container/list"
-	"context"
 	"errors"
 	"fmt"
+	"math"
 	"sync/atomic"
+	"syscall"
 	"time"
 	"unsafe"
 
@@ -17,27 +19,30 @@ import (
 // CQ is a completion queue. All its methods may be called concurrently; each completion
 // goes to one caller.
 type CQ struct {
-	mu     fastsync.Mutex // held across each poll, so Close cannot pull the queue away
-	poller driver.Poller
-	// slow is set while a poll may have more to do than to call the poller; see cq_backlog.go.
-	slow    bool
-	direct  bool // the poller is rings
-	rings   mlx5.CQ
-	closed  bool
-	exposed bool // Raw has been called, so others may poll it
-	failure atomic.Pointer[error]
-	backlog backlog
-	watched driver.Table[QP] // the QPs that must see their completions, by QP number
-	entries int
-	hidden  int // entries that the device has beyond those, for split reads
-	claims  claims
-	drv     driver.CQ
+	// What a poll uses comes first; see poll.go.
+	mu       fastsync.Mutex // held across each poll, so that Close cannot destroy the queue meanwhile
+	poller   driver.Poller
+	slow     bool // polls take the slow path
+	direct   bool // the CQ is on the direct path, and poller is &rings
+	rings    mlx5.CQ
+	closed   bool
+	rawTaken bool // Raw has been called, so other code may poll the CQ
+	failure  atomic.Pointer[error]
+	backlog  backlog
+	watched  driver.Table[QP] // the QPs that must see their completions, by QP number
 
-	bell          bell
+	// The size; see cq_size.go.
+	entries      int
+	extraEntries int // the device's queue has this many more, for split reads
+	reserved     reservedEntries
+
+	drv driver.CQ
+
+	waiters       waitQueue
 	onNotify      func()
-	pollTimer     *time.Timer        // stands in for the notification on a device that has none
-	channel       *CompletionChannel // nil on the device's own
-	place         *list.Element      // guarded by channel.mu
+	pollTimer     *time.Timer        // stands in for the completion event on a device that has none
+	channel       *CompletionChannel // nil if the CQ is on the device's default channel
+	channelEntry  *list.Element      // the CQ's place in channel.cqs; guarded by channel.mu
 	timestamps    bool
 	solicitedOnly bool
 	dev           *Device
@@ -47,234 +52,186 @@ type CQ struct {
 // Ticks is a reading of a device's clock, which runs at DeviceAttributes.ClockKHz.
 type Ticks uint64
 
-var errNoRoom error = &RefusedError{Op: "poll", Err: errors.New("the slice for completions has length 0; make it with a length, not only a capacity")}
+const (
+	defaultCQEntries = 256
+	// pollInterval is how often a waiter polls a CQ that cannot announce its completions.
+	pollInterval = time.Millisecond
+)
 
-// Poll moves waiting completions to done, and returns their number. It never blocks.
-// A request that failed is no error here: see Completion.Err. The error is for a CQ
-// that is closed, or that has failed and given what it had.
-func (cq *CQ) Poll(done []Completion) (int, error) {
-	if !cq.mu.TryLock() {
-		cq.mu.Lock()
-	}
-	if cq.slow || len(done) == 0 {
-		n, err := cq.pollLocked(done, nil)
-		cq.mu.Unlock()
-		return n, err
-	}
-	var n int
-	var err error
+// CQBuilder describes a completion queue. It is a value: each setter returns a changed
+// copy, and a wrong value is reported by Build.
+type CQBuilder struct {
+	dev           *Device
+	entries       int
+	channel       *CompletionChannel
+	vector        int
+	extended      bool
+	timestamps    bool
+	solicitedOnly bool
+	onNotify      func()
+	direct        directChoice
+	bad           problems
+}
+
+// CQBuilder starts a completion queue of 256 entries.
+func (d *Device) CQBuilder() CQBuilder { return CQBuilder{dev: d} }
+
+// Entries sets how many completions the CQ holds at least. It needs one for each request
+// that its QPs can have outstanding.
+func (b CQBuilder) Entries(n int) CQBuilder {
+	b.entries, b.bad = n, b.bad.atLeast("Entries", n, 1)
+	return b
+}
+
+// Channel puts the CQ on a channel, whose Wait serves many CQs at once.
+func (b CQBuilder) Channel(ch *CompletionChannel) CQBuilder {
 	switch {
-	case !cq.direct:
-		n, err = cq.poller.Poll(rawCompletions(done))
-	case !cq.rings.IsEmpty():
-		n, err = cq.rings.Poll(rawCompletions(done))
+	case ch == nil:
+		b.bad = b.bad.withf("Channel is nil; leave it out if none is wanted")
+	case ch.dev != b.dev:
+		b.bad = b.bad.with(foreign("Channel"))
 	}
-	cq.mu.Unlock()
-	if n > 0 || (err == nil && cq.failure.Load() == nil) {
-		return n, nil
-	}
-	return 0, cq.pollError(err)
+	b.channel = ch
+	return b
 }
 
-// PollTimestamps is Poll on a CQ built with Timestamps: at[i] is when done[i] completed.
-func (cq *CQ) PollTimestamps(done []Completion, at []Ticks) (int, error) {
-	if err := cq.checkTimestamps(done, at); err != nil {
-		return 0, err
+func foreign(setter string) error {
+	return fmt.Errorf("%s was made on another Device; objects work together only within one Open", setter)
+}
+
+// CompletionVector chooses the interrupt that announces completions, and so the CPU that
+// takes it: from 0, the default, to below Limits.CompletionVectors.
+func (b CQBuilder) CompletionVector(vector int) CQBuilder {
+	b.vector, b.bad = vector, b.bad.atLeast("CompletionVector", vector, 0)
+	return b
+}
+
+// Extended polls through ibv_start_poll rather than ibv_poll_cq. The API stays the same.
+func (b CQBuilder) Extended(on bool) CQBuilder {
+	b.extended = on
+	return b
+}
+
+// Timestamps records the device's clock with each completion, for CQ.PollTimestamps. It
+// implies Extended. Where the device cannot, Build's error matches errors.ErrUnsupported.
+func (b CQBuilder) Timestamps(on bool) CQBuilder {
+	b.timestamps = on
+	return b
+}
+
+// SolicitedOnly lets a Wait that has gone to sleep wake only for a failure, or for a
+// receive whose sender marked it with Request.Solicited.
+func (b CQBuilder) SolicitedOnly(on bool) CQBuilder {
+	b.solicitedOnly = on
+	return b
+}
+
+// OnNotify serves an event loop that polls for itself. The function is called for the first
+// completion after CQ.Arm, when the CQ fails or is closed, and at times for no reason. It may
+// run on any goroutine, even inside a post or poll, so it must neither block nor use the device.
+func (b CQBuilder) OnNotify(f func()) CQBuilder {
+	b.onNotify = f
+	return b
+}
+
+// Direct chooses the data path of the CQ, and of the queues that complete on it, whatever
+// $SIDEWAY_DIRECT says. With true they use mlx5's rings straight from Go; where that cannot be
+// had, Build gives the reason, and its error matches errors.ErrUnsupported. See DirectPath.
+func (b CQBuilder) Direct(on bool) CQBuilder {
+	b.direct = chooseDirect(on)
+	return b
+}
+
+// Build makes the CQ, or reports every problem with the builder.
+func (b CQBuilder) Build() (*CQ, error) {
+	const op = "create CQ"
+	dev := b.dev
+	if dev == nil {
+		return nil, refusef(op, "the builder has no device; start from Device.CQBuilder")
 	}
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	return cq.pollLocked(done, at)
-}
-
-// Wait is Poll that blocks until there is a completion, the context ends, or the CQ is
-// closed or fails. It parks the goroutine, and holds no thread.
-//
-// When the context ends, requests stay posted and their buffers are still the device's:
-// wait again, or Drain or Close the QP, before reusing them.
-func (cq *CQ) Wait(ctx context.Context, done []Completion) (int, error) {
-	return cq.wait(ctx, done, nil)
-}
-
-// WaitTimestamps is Wait with the timestamps of PollTimestamps.
-func (cq *CQ) WaitTimestamps(ctx context.Context, done []Completion, at []Ticks) (int, error) {
-	if err := cq.checkTimestamps(done, at); err != nil {
-		return 0, err
+	if err := dev.obj.enter(op); err != nil {
+		return nil, err
 	}
-	return cq.wait(ctx, done, at)
-}
-
-func (cq *CQ) checkTimestamps(done []Completion, at []Ticks) error {
-	switch {
-	case !cq.timestamps:
-		return refusef("poll", "the CQ records no timestamps; build it with Timestamps(true)")
-	case len(at) < len(done):
-		return refusef("poll", "there is room for %d completions but only %d timestamps", len(done), len(at))
+	defer dev.obj.leave()
+	b.entries = cmp.Or(b.entries, min(defaultCQEntries, dev.attrs.Limits.MaxCQEntries))
+	if bad := b.check(); len(bad) > 0 {
+		return nil, refuse(op, bad)
 	}
-	return nil
-}
-
-func (cq *CQ) wait(ctx context.Context, done []Completion, at []Ticks) (int, error) {
-	cq.bell.join()
-	defer cq.bell.leave()
-	for {
-		if n, err := cq.pollOrArm(done, at); n > 0 || err != nil {
-			return n, err
+	direct, err := b.direct.resolve(dev)
+	if err != nil {
+		return nil, refuse(op, err)
+	}
+	ch := b.channel
+	if ch == nil {
+		if ch, err = dev.defaultChannel(); err != nil {
+			return nil, err
 		}
-		if err := cq.bell.sleep(ctx); err != nil {
-			return 0, err
-		}
 	}
-}
+	if err := ch.obj.enter(op); err != nil {
+		return nil, err
+	}
+	defer ch.obj.leave()
 
-// pollOrArm returns completions, or else leaves the CQ empty and armed. The second poll
-// finds what arrived between the first one and the arming, of which no event will tell.
-func (cq *CQ) pollOrArm(done []Completion, at []Ticks) (int, error) {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if n, err := cq.pollLocked(done, at); n > 0 || err != nil {
-		return n, err
+	cq := &CQ{dev: dev, channel: b.channel, timestamps: b.timestamps, solicitedOnly: b.solicitedOnly, onNotify: b.onNotify}
+	cq.waiters.init()
+	cfg := driver.CQConfig{
+		Entries:    dev.withRoomForRounding(b.entries),
+		Channel:    ch.drv,
+		Vector:     b.vector,
+		Extended:   b.extended || b.timestamps,
+		Timestamps: b.timestamps,
+		Notify:     cq.onCompletionEvent,
+		OnEvent:    cq.onEvent,
 	}
-	if err := cq.armLocked(); err != nil {
-		return 0, err
-	}
-	return cq.pollLocked(done, at)
-}
-
-// Arm asks for one call of the function given to CQBuilder.OnNotify, at the next completion.
-// Those that are in the CQ already bring none, so poll after arming. Wait needs no Arm.
-func (cq *CQ) Arm() error {
-	if cq == nil || cq.dev == nil {
-		return refuse("arm CQ", errUnmade)
-	}
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	if cq.closed {
-		return &RefusedError{Op: "arm CQ", Err: kindCQ.closed()}
-	}
-	return cq.armLocked()
-}
-
-func (cq *CQ) armLocked() error {
-	if cq.pollTimer != nil {
-		cq.pollTimer.Reset(pollInterval)
-		return nil
-	}
-	if err := cq.poller.Arm(cq.solicitedOnly); err != nil {
-		return cq.dev.failed("arm CQ", err, "", nil)
-	}
-	return nil
-}
-
-func (cq *CQ) pollLocked(done []Completion, at []Ticks) (n int, err error) {
-	switch {
-	case cq.closed:
-		return 0, &RefusedError{Op: "poll", Err: kindCQ.closed()}
-	case len(done) == 0:
-		return 0, errNoRoom
-	case cq.slow:
-		n, err = cq.pollSlowly(done, at)
-	default:
-		n, err = cq.pollDriver(done, at)
-	}
-	if n > 0 {
-		return n, nil
-	}
-	return 0, cq.pollError(err)
-}
-
-func (cq *CQ) pollDriver(done []Completion, at []Ticks) (int, error) {
-	if at == nil {
-		return cq.poller.Poll(rawCompletions(done))
-	}
-	return cq.poller.PollTimestamps(rawCompletions(done), unsafe.Slice((*uint64)(&at[0]), len(done)))
-}
-
-// pollError is the error, if any, of a poll that found nothing.
-func (cq *CQ) pollError(err error) error {
-	if failure := cq.failure.Load(); failure != nil {
-		return *failure
+	drv, err := dev.drv.CreateCQ(cfg)
+	if dev.quirks.MayLackChannels && errors.Is(err, syscall.EOPNOTSUPP) {
+		cfg.Channel = nil
+		drv, err = dev.drv.CreateCQ(cfg)
+		cq.pollTimer = time.AfterFunc(math.MaxInt64, cq.notify)
+		cq.pollTimer.Stop()
 	}
 	if err != nil {
-		return cq.dev.failed("poll", err, "", nil)
+		sent := fmt.Sprintf("%d entries, vector %d, extended %t, timestamps %t", b.entries, b.vector, b.extended, b.timestamps)
+		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
 	}
-	return nil
-}
-
-// onCompletionEvent is called for each event that an arming brings.
-func (cq *CQ) onCompletionEvent() {
-	cq.rings.Notified()
-	cq.notify()
-}
-
-// notify wakes whoever waits for this CQ.
-func (cq *CQ) notify() {
-	cq.bell.ring()
+	cq.drv, cq.poller, cq.entries = drv, drv, drv.Entries()
+	if direct {
+		if err := cq.takeOverRing(); err != nil {
+			_ = drv.Close() // a CQ that was never used has nothing to keep it
+			if b.direct == directByEnv {
+				return b.Direct(false).Build()
+			}
+			return nil, refuse(op, noDirectPath(dev, err))
+		}
+	}
+	dev.obj.adopt(&cq.obj, kindCQ, drv, cq.destroy, &ch.obj)
+	dev.cqs.Store(cq, struct{}{})
 	if cq.channel != nil {
-		cq.channel.markReady(cq)
+		cq.channel.add(cq)
 	}
-	if cq.onNotify != nil {
-		cq.onNotify()
-	}
+	return cq, nil
 }
 
+func (b CQBuilder) check() problems {
+	attrs := &b.dev.attrs
+	bad := b.bad.atMost("Entries", b.entries, attrs.Limits.MaxCQEntries, b.dev)
+	bad = bad.atMost("CompletionVector", b.vector, max(attrs.Limits.CompletionVectors-1, 0), b.dev)
+	if b.timestamps && !attrs.Features.Timestamps {
+		bad = bad.with(b.dev.lacks("completion timestamps"))
+	}
+	return bad
+}
+
+// onEvent is called by the driver for the CQ's one asynchronous event, which is an overrun.
 func (cq *CQ) onEvent(event driver.EventType) {
 	cq.fail(fmt.Errorf("sideway: %w: make a larger one, with new QPs, or poll sooner", ErrOverrun))
 	cq.dev.events.push(Event{Type: EventType(event), CQ: cq})
 }
 
+// fail makes each poll return an error once the CQ is empty, and wakes the waiters.
 func (cq *CQ) fail(err error) {
 	cq.failure.CompareAndSwap(nil, &err)
 	cq.notify()
-}
-
-// Entries returns how many completions the CQ holds, which may be more than was asked for.
-func (cq *CQ) Entries() int {
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	return cq.entries
-}
-
-// Resize makes the CQ hold at least so many completions, and keeps those that wait in it.
-// It is refused below what the CQ's QPs can produce.
-func (cq *CQ) Resize(entries int) error {
-	const op = "resize CQ"
-	if err := cq.object().enter(op); err != nil {
-		return err
-	}
-	defer cq.obj.leave()
-	cq.mu.Lock()
-	defer cq.mu.Unlock()
-	bad := problems{}.atLeast("the size", entries, 1).atMost("the size", entries, cq.dev.attrs.Limits.MaxCQEntries, cq.dev)
-	if entries > 0 && entries < cq.claims.total.asked {
-		bad = bad.withf("its QPs can produce %d completions, more than %d", cq.claims.total.asked, entries)
-	}
-	if len(bad) > 0 {
-		return refuse(op, bad)
-	}
-	entries = max(entries, cq.claims.total.granted)
-	if err := cq.resizeLocked(entries); err != nil {
-		return cq.dev.failed(op, err, fmt.Sprintf("%d entries", entries), resizeHints)
-	}
-	return nil
-}
-
-func (cq *CQ) resizeLocked(entries int) error {
-	if cq.direct {
-		err := cq.rings.Resize(entries)
-		cq.entries = cq.rings.Entries()
-		return err
-	}
-	size := cq.deviceSizeFor(entries)
-	if err := cq.drv.Resize(size); err != nil {
-		return err
-	}
-	granted := cq.drv.Entries()
-	cq.entries = granted
-	if size > entries {
-		cq.entries = entries
-	}
-	cq.hidden = granted - cq.entries
-	return nil
 }
 
 // Device returns the device that the CQ was made on.
@@ -289,7 +246,7 @@ func (cq *CQ) Raw() (unsafe.Pointer, error) {
 	}
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	cq.exposed = true
+	cq.rawTaken = true
 	for _, qp := range cq.watched.All() {
 		qp.stopCounting()
 	}

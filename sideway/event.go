@@ -116,7 +116,7 @@ func (d *Device) onEvent(event driver.EventType, port uint8) {
 }
 
 type eventQueue struct {
-	bell   bell
+	bell   waitQueue
 	mu     sync.Mutex
 	events []Event
 	closed bool
@@ -129,7 +129,7 @@ func (q *eventQueue) push(event Event) {
 		q.shift()
 	}
 	q.events = append(q.events, event)
-	q.bell.ring()
+	q.bell.wake()
 }
 
 func (q *eventQueue) pop() (event Event, ok bool, err error) {
@@ -155,5 +155,5 @@ func (q *eventQueue) close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	q.closed, q.events = true, nil
-	q.bell.ring()
+	q.bell.wake()
 }

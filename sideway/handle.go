@@ -40,15 +40,15 @@ func (h handle) lock(op string) error {
 	if err := h.qp.lock(op); err != nil {
 		return err
 	}
-	if h.epoch != h.qp.life.epoch {
+	if h.epoch != h.qp.epoch.number {
 		h.qp.unlock()
 		return refusef(op, "the handle is %w: QP %d has been through RESET since; go on from the handle that ToReset returned, or get a new one with As", ErrStale, h.qp.num)
 	}
 	return nil
 }
 
-// in runs f if the QP is still in the handle's state. It returns a zero handle with any error.
-func (h handle) in(op string, state qpstate.State, f func() error) (handle, error) {
+// runInState runs f if the QP is still in the handle's state. It returns a zero handle with any error.
+func (h handle) runInState(op string, state qpstate.State, f func() error) (handle, error) {
 	if err := h.lock(op); err != nil {
 		return handle{}, err
 	}
@@ -67,11 +67,11 @@ func (h handle) advance(t qpstate.Transition, err error) (handle, error) {
 	if err != nil {
 		return handle{}, refuse(opModify, err)
 	}
-	return h.in(opModify, t.From(), func() error { return h.qp.apply(t) })
+	return h.runInState(opModify, t.From(), func() error { return h.qp.apply(t) })
 }
 
-// fall moves the QP to ERR or RESET, which a handle may do whatever its state.
-func (h handle) fall(to qpstate.State) (handle, error) {
+// moveTo moves the QP to ERR or RESET, which a handle may do whatever its state.
+func (h handle) moveTo(to qpstate.State) (handle, error) {
 	qp := h.qp
 	if err := h.lock(opModify); err != nil {
 		return handle{}, err
@@ -80,7 +80,7 @@ func (h handle) fall(to qpstate.State) (handle, error) {
 	if err := qp.modify(qpstate.NewQueuePairAttribute().State(to)); err != nil {
 		return handle{}, err
 	}
-	return handle{qp: qp, epoch: qp.life.epoch}, nil
+	return handle{qp: qp, epoch: qp.epoch.number}, nil
 }
 
 // Drain takes the QP to ERR, and returns once the device can touch none of its buffers; see QP.Drain.
@@ -88,7 +88,7 @@ func (h handle) fall(to qpstate.State) (handle, error) {
 func (h handle) Drain(ctx context.Context) error { return h.drain(ctx) }
 
 func (h handle) prepare(opts ConnectOptions) (next handle, addr QPAddress, err error) {
-	next, err = h.in(opPrepare, qpstate.Reset, func() (err error) {
+	next, err = h.runInState(opPrepare, qpstate.Reset, func() (err error) {
 		addr, err = h.qp.prepare(opts)
 		return err
 	})
@@ -96,14 +96,14 @@ func (h handle) prepare(opts ConnectOptions) (next handle, addr QPAddress, err e
 }
 
 func (h handle) connect(peer QPAddress) (handle, error) {
-	return h.in(opConnect, qpstate.Init, func() error { return h.qp.connect(peer) })
+	return h.runInState(opConnect, qpstate.Init, func() error { return h.qp.connect(peer) })
 }
 
 func (h handle) recvBatch() *RecvBatch {
 	if h.qp == nil || h.qp.pd == nil {
 		return &RecvBatch{}
 	}
-	return h.qp.recv.batch(h.epoch)
+	return h.qp.recv.newBatch(h.epoch)
 }
 
 func (h *handle) set(to handle) { *h = to }
@@ -134,6 +134,6 @@ func As[H any, P typedHandle[H]](qp *QP) (H, error) {
 	if transport, state := P(&typed).stands(); transport != qp.transport || state != qp.state {
 		return typed, refusef(op, "QP %d is %v in %v, not %v in %v", qp.num, qp.transport, qp.state, transport, state)
 	}
-	P(&typed).set(handle{qp: qp, epoch: qp.life.epoch})
+	P(&typed).set(handle{qp: qp, epoch: qp.epoch.number})
 	return typed, nil
 }

@@ -41,14 +41,14 @@ func (b QPBuilder) BuildRC() (RCReset, error) {
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
 func (h RCHandle) ToErr() (RCErr, error) {
-	next, err := h.fall(qpstate.Err)
+	next, err := h.moveTo(qpstate.Err)
 	return RCErr{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
 func (h RCHandle) ToReset() (RCReset, error) {
-	next, err := h.fall(qpstate.Reset)
+	next, err := h.moveTo(qpstate.Reset)
 	return RCReset{rcHandle: rcHandle{commonHandle{next}}}, err
 }
 
@@ -213,14 +213,14 @@ func (b QPBuilder) BuildUC() (UCReset, error) {
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
 func (h UCHandle) ToErr() (UCErr, error) {
-	next, err := h.fall(qpstate.Err)
+	next, err := h.moveTo(qpstate.Err)
 	return UCErr{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
 func (h UCHandle) ToReset() (UCReset, error) {
-	next, err := h.fall(qpstate.Reset)
+	next, err := h.moveTo(qpstate.Reset)
 	return UCReset{ucHandle: ucHandle{commonHandle{next}}}, err
 }
 
@@ -385,14 +385,14 @@ func (b QPBuilder) BuildUD() (UDReset, error) {
 
 // ToErr moves the QP to ERR, from any state but RESET. Its requests are flushed.
 func (h UDHandle) ToErr() (UDErr, error) {
-	next, err := h.fall(qpstate.Err)
+	next, err := h.moveTo(qpstate.Err)
 	return UDErr{udHandle: udHandle{commonHandle{next}}}, err
 }
 
 // ToReset moves the QP to RESET, from any state. Its requests vanish without completions,
 // and its earlier handles and batches go stale.
 func (h UDHandle) ToReset() (UDReset, error) {
-	next, err := h.fall(qpstate.Reset)
+	next, err := h.moveTo(qpstate.Reset)
 	return UDReset{udHandle: udHandle{commonHandle{next}}}, err
 }
 

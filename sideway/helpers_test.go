@@ -294,6 +294,6 @@ func awaitSleepers(t testing.TB, count int) {
 	t.Helper()
 	stacks := make([]byte, 1<<20+count<<11)
 	require.Eventually(t, func() bool {
-		return bytes.Count(stacks[:runtime.Stack(stacks, true)], []byte("sideway.(*bell).sleep(")) >= count
+		return bytes.Count(stacks[:runtime.Stack(stacks, true)], []byte("sideway.(*waitQueue).sleep(")) >= count
 	}, patience, 5*tick)
 }

@@ -228,13 +228,13 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 		mr.bytes = unsafe.Slice((*byte)(cfg.Addr), cfg.Len)
 	}
 	pd.obj.adopt(&mr.obj, kindMR, drv, func() error {
-		return mr.guard.shut(func() error {
+		return mr.guard.close(func() error {
 			mr.holdKeyIfNeeded()
 			if err := mr.deregister(); err != nil {
 				return err
 			}
 			if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {
-				pd.receivers.collect()
+				pd.recvCQs.pollIntoBacklogs()
 			}
 			pinner.Unpin()
 			afterClose()

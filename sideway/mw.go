@@ -87,7 +87,7 @@ func (pd *PD) AllocMW() (*MW, error) {
 	pd.obj.adopt(&mw.obj, kindMW, mw.drv, func() error {
 		mw.control.Lock()
 		defer mw.control.Unlock()
-		return mw.guard.shut(mw.deallocate)
+		return mw.guard.close(mw.deallocate)
 	})
 	return mw, nil
 }
@@ -190,7 +190,7 @@ func (mw *MW) revokeIfIn(bound *driver.Table[MW]) error {
 	if !isBound() {
 		return nil // it has been closed or bound anew
 	}
-	err := mw.guard.shut(func() error {
+	err := mw.guard.close(func() error {
 		if !isBound() {
 			return nil
 		}

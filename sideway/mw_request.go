@@ -34,7 +34,7 @@ func (r *windowRequest) isBind() bool { return r.mr != nil }
 // any of RemoteRead, RemoteWrite, RemoteAtomic and ZeroBased. MW.Remote then gives what
 // the peer needs. The key works through this QP only.
 func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Request {
-	request := b.add(id, driver.OpBind, Buffer{}, anyLength())
+	request := b.add(id, driver.OpBind, Buffer{}, noRemoteBuffer())
 	if err := b.checkBind(mw, buf, access); err != nil {
 		b.fail(err)
 		return request
@@ -51,12 +51,12 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 		}
 	}
 	b.windowRequests = append(b.windowRequests, r)
-	b.latest().Bind = driver.Bind{
+	b.lastWR().Bind = driver.Bind{
 		MW: r.drv.Handle(), RKey: uint32(r.key),
 		MR: buf.mr.drv.Handle(), Addr: addr, Len: uint64(buf.length), Access: uint32(access),
 	}
-	b.guard(&mw.guard)
-	b.guard(&buf.mr.guard)
+	b.addGuard(&mw.guard)
+	b.addGuard(&buf.mr.guard)
 	return request
 }
 
@@ -115,10 +115,10 @@ func (r *windowRequest) issueKey() bool {
 // Invalidate adds the revoking of the key of one of our own windows, which frees it for another
 // Bind. Post refuses it unless a window is bound with that key through this QP.
 func (b *connectedBatch) Invalidate(id uint64, key RKey) Request {
-	request := b.add(id, driver.OpLocalInvalidate, Buffer{}, anyLength())
-	b.latest().Imm = uint32(key)
+	request := b.add(id, driver.OpLocalInvalidate, Buffer{}, noRemoteBuffer())
+	b.lastWR().Imm = uint32(key)
 	b.windowRequests = append(b.windowRequests, windowRequest{position: len(b.list.WRs) - 1, key: key})
-	b.notes |= noteGuards
+	b.flags |= flagGuards
 	return request
 }
 
@@ -156,13 +156,13 @@ func (b *sendBatch) recordWindowRequests() error {
 		return nil
 	}
 	qp := b.queue.qp
-	if qp.transport == qpstate.RC && !b.queue.hasBound {
-		b.queue.hasBound = true
+	if qp.transport == qpstate.RC && !b.queue.hasBoundWindow {
+		b.queue.hasBoundWindow = true
 		qp.recvCQ.watch(qp) // for the peer's sends with invalidate
 	}
 	if qp.pd.dev.quirks.LooseWindows {
 		// Invalidating a window that the peer has just invalidated would fault that kernel.
-		_ = qp.recvCQ.collect() // a CQ that has failed says so at the next poll
+		_ = qp.recvCQ.pollIntoBacklog() // a CQ that has failed says so at the next poll
 	}
 	b.pd.windowsMu.Lock()
 	defer b.pd.windowsMu.Unlock()

@@ -17,22 +17,22 @@ type PD struct {
 	dev *Device
 	drv driver.PD
 
-	receivers receivers
-	// datagrams are the queues of the UD queue pairs. Those are few, so closing an AH visits
+	recvCQs recvCQSet
+	// udQueues are the queues of the UD queue pairs. Those are few, so closing an AH visits
 	// them all, and spares each post a guard.
-	datagrams queueSet
+	udQueues queueSet
 	// windowsMu guards the bindings of the PD's windows.
 	windowsMu sync.Mutex
 }
 
-// receivers are the CQs that get the receives into a PD's memory, each with its count of QPs.
-type receivers struct {
+// recvCQSet are the CQs that get the receives into a PD's memory, each with its count of QPs.
+type recvCQSet struct {
 	mu  sync.Mutex
 	cqs map[*CQ]int
 }
 
 // count counts a QP in, with sign 1, or out, with -1.
-func (r *receivers) count(cq *CQ, sign int) {
+func (r *recvCQSet) count(cq *CQ, sign int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.cqs == nil {
@@ -43,14 +43,14 @@ func (r *receivers) count(cq *CQ, sign int) {
 	}
 }
 
-// collect has the provider make the copies that it has put off until a poll, while
+// pollIntoBacklogs has the provider make the copies that it has put off until a poll, while
 // their buffers are still there.
-func (r *receivers) collect() {
+func (r *recvCQSet) pollIntoBacklogs() {
 	r.mu.Lock()
 	cqs := slices.Collect(maps.Keys(r.cqs))
 	r.mu.Unlock()
 	for _, cq := range cqs {
-		_ = cq.collect() // a CQ that has failed says so at the next poll
+		_ = cq.pollIntoBacklog() // a CQ that has failed says so at the next poll
 	}
 }
 

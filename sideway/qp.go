@@ -17,34 +17,34 @@ type QP struct {
 	send sendQueue
 	recv recvQueue
 
-	pd        *PD
-	drv       driver.QP
-	num       qpstate.QPNum
-	transport qpstate.Transport
-	capacity  qpstate.Capacity
-	sendCQ    *CQ
-	recvCQ    *CQ
-	srq       *SRQ
-	claims    []claim
-	rings     *mlx5.QP // set if one of its CQs is direct
-	obj       object
-	windows   driver.Table[MW] // those bound through it; guarded by PD.windowsMu
+	pd           *PD
+	drv          driver.QP
+	num          qpstate.QPNum
+	transport    qpstate.Transport
+	capacity     qpstate.Capacity
+	sendCQ       *CQ
+	recvCQ       *CQ
+	srq          *SRQ
+	reservations []reservation
+	rings        *mlx5.QP // set if one of its CQs is direct
+	obj          object
+	windows      driver.Table[MW] // those bound through it; guarded by PD.windowsMu
 
 	// mu orders control calls, and is taken before the queues' locks. It may be held for
 	// the second that address resolution takes, so the data path never asks for it.
 	mu     sync.Mutex
 	state  qpstate.State // as last seen; the device may since have moved to SQE or ERR
-	life   life
+	epoch  qpEpoch
 	groups map[multicastGroup]struct{}
 }
 
-// life is what a QP has been told since it was last in RESET.
-type life struct {
-	epoch   uint64 // counts the returns to RESET
-	port    uint8
-	qkey    qpstate.QKey
-	prepped *preparation
-	sent    qpstate.Attributes // the answer to Query on a device that has none
+// qpEpoch is what a QP has been told since it was last in RESET.
+type qpEpoch struct {
+	number   uint64 // counts the returns to RESET
+	port     uint8
+	qkey     qpstate.QKey
+	prepared *preparation
+	attrs    qpstate.Attributes // the answer to Query on a device that has none
 }
 
 func (qp *QP) init(drv driver.QP) {
@@ -146,7 +146,7 @@ func (qp *QP) Query() (qpstate.Attributes, error) {
 	}
 	defer qp.unlock()
 	if qp.pd.dev.quirks.NoQPQuery {
-		attrs := qp.life.sent
+		attrs := qp.epoch.attrs
 		attrs.State, attrs.Capacity = qp.state, qp.capacity
 		return attrs, nil
 	}
@@ -157,7 +157,7 @@ func (qp *QP) Query() (qpstate.Attributes, error) {
 	if splitsReads(&qp.pd.dev.quirks, qp.transport) {
 		attrs.Capacity.MaxSendWR = qp.capacity.MaxSendWR
 	}
-	qp.sawState(attrs.State)
+	qp.updateState(attrs.State)
 	return attrs, nil
 }
 
@@ -179,11 +179,11 @@ func (qp *QP) refreshState() error {
 	if err != nil {
 		return qp.pd.dev.failed("query QP", err, "", nil)
 	}
-	qp.sawState(state)
+	qp.updateState(state)
 	return nil
 }
 
-func (qp *QP) sawState(state qpstate.State) {
+func (qp *QP) updateState(state qpstate.State) {
 	if state != qp.state {
 		qp.lockQueues()
 		defer qp.unlockQueues()
@@ -194,33 +194,33 @@ func (qp *QP) sawState(state qpstate.State) {
 // setState opens or shuts the queues to suit a state. The caller holds all three locks.
 func (qp *QP) setState(state qpstate.State) {
 	if state == qpstate.Reset && qp.state != qpstate.Reset {
-		qp.life = life{epoch: qp.life.epoch + 1}
-		qp.send.epoch, qp.recv.epoch = qp.life.epoch, qp.life.epoch
-		qp.send.unsignaled, qp.send.path = 0, sendPath{}
+		qp.epoch = qpEpoch{number: qp.epoch.number + 1}
+		qp.send.epoch, qp.recv.epoch = qp.epoch.number, qp.epoch.number
+		qp.send.unsignaled, qp.send.limits = 0, sendLimits{}
 		qp.send.reachedRTS = false
-		qp.endLife()
+		qp.emptyQueues()
 	}
 	qp.state = state
 	if takesSends(state) && state != qpstate.Err {
 		qp.send.reachedRTS = true
 	}
-	qp.send.ready = takesSends(state) && !qp.send.neverTakesSends()
+	qp.send.ready = takesSends(state) && !qp.send.refusesSendsInErr()
 	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
-	strands := qp.wouldStrandPosts(state)
-	qp.send.strands, qp.recv.strands = strands, strands
+	strands := qp.neverFlushesIn(state)
+	qp.send.neverFlushes, qp.recv.neverFlushes = strands, strands
 	if strands {
 		qp.send.ready, qp.recv.ready = false, false
 	}
 }
 
-// wouldStrandPosts reports whether the device takes a post in that state, and may never complete it.
-func (qp *QP) wouldStrandPosts(state qpstate.State) bool {
+// neverFlushesIn reports whether the device takes a post in that state, and may never complete it.
+func (qp *QP) neverFlushesIn(state qpstate.State) bool {
 	return state == qpstate.Err && qp.pd.dev.quirks.MayNotFlushPostInErr
 }
 
-// prepareFor does what must come before the device is told to move the QP to a state.
+// beforeTransition does what must come before the device is told to move the QP to a state.
 // For RESET, the caller has locked the queues.
-func (qp *QP) prepareFor(state qpstate.State) error {
+func (qp *QP) beforeTransition(state qpstate.State) error {
 	switch {
 	case state == qpstate.Reset:
 		return qp.pd.revokeWindows(&qp.windows)
@@ -230,11 +230,11 @@ func (qp *QP) prepareFor(state qpstate.State) error {
 	return nil
 }
 
-// endLife empties the queues after the device has reset or destroyed the QP.
-func (qp *QP) endLife() {
+// emptyQueues empties the queues after the device has reset or destroyed the QP.
+func (qp *QP) emptyQueues() {
 	qp.purgeRings()
-	qp.sendCQ.settle(qp)
-	qp.recvCQ.settle(qp)
+	qp.sendCQ.saveCompletions(qp)
+	qp.recvCQ.saveCompletions(qp)
 	qp.freeSlots()
 }
 
@@ -282,22 +282,22 @@ func (qp *QP) destroy() error {
 	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, nil); err != nil {
 		return err
 	}
-	qp.send.shut(kindQP)
-	qp.recv.shut(kindQP)
-	qp.pd.datagrams.remove(&qp.send)
-	qp.endLife()
+	qp.send.markClosed(kindQP)
+	qp.recv.markClosed(kindQP)
+	qp.pd.udQueues.remove(&qp.send)
+	qp.emptyQueues()
 	qp.leaveDirectCQs()
 	qp.sendCQ.unwatch(qp)
 	qp.recvCQ.unwatch(qp)
-	qp.countAsReceiver(-1)
-	release(qp.claims)
+	qp.countRecvCQ(-1)
+	releaseCQEntries(qp.reservations)
 	return nil
 }
 
-func (qp *QP) countAsReceiver(sign int) {
+func (qp *QP) countRecvCQ(sign int) {
 	buffers := qp.pd
 	if qp.srq != nil {
 		buffers = qp.srq.PD()
 	}
-	buffers.receivers.count(qp.recvCQ, sign)
+	buffers.recvCQs.count(qp.recvCQ, sign)
 }

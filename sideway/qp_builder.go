@@ -165,10 +165,10 @@ func (b QPBuilder) Build() (*QP, error) {
 		return nil, dev.failed(op, err, fmt.Sprintf("%v, %v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
 	}
 	qp.init(drv)
-	qp.claims = b.claims(qp.capacity)
+	qp.reservations = b.reservations(qp.capacity)
 	err = qp.takeOverRings()
 	if err == nil {
-		err = reserve(qp.claims)
+		err = reserveCQEntries(qp.reservations)
 	}
 	if err != nil {
 		_ = drv.Close() // a QP that was never used has nothing to keep it
@@ -176,9 +176,9 @@ func (b QPBuilder) Build() (*QP, error) {
 	}
 	qp.joinDirectCQs()
 	qp.countSlots(cfg.Extended)
-	qp.countAsReceiver(1)
+	qp.countRecvCQ(1)
 	if qp.transport == qpstate.UD {
-		b.pd.datagrams.add(&qp.send)
+		b.pd.udQueues.add(&qp.send)
 	}
 	b.pd.obj.adopt(&qp.obj, kindQP, drv, qp.destroy, needed[1:]...)
 	return qp, nil
@@ -224,20 +224,20 @@ func (b QPBuilder) check() problems {
 		atMost("MaxRecvSGE", c.MaxRecvSGE, limits.MaxSGE, dev)
 }
 
-func (b QPBuilder) claims(granted qpstate.Capacity) []claim {
-	send := claim{cq: b.sendCQ}
+func (b QPBuilder) reservations(granted qpstate.Capacity) []reservation {
+	send := reservation{cq: b.sendCQ}
 	if splitsReads(&b.pd.dev.quirks, b.transport) {
 		send.splitReads = granted.MaxSendWR
 	}
 	if b.allowOverrun {
-		return []claim{send}
+		return []reservation{send}
 	}
 	send.depth = depth{b.capacity.MaxSendWR, granted.MaxSendWR}
-	recv := claim{cq: b.recvCQ, depth: depth{b.capacity.MaxRecvWR, granted.MaxRecvWR}}
+	recv := reservation{cq: b.recvCQ, depth: depth{b.capacity.MaxRecvWR, granted.MaxRecvWR}}
 	if b.srq != nil {
 		recv.srq, recv.depth = b.srq, b.srq.depth
 	}
-	return []claim{send, recv}
+	return []reservation{send, recv}
 }
 
 // createHints finds the field that the driver refused, by trying smaller QPs: the inline

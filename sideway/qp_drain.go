@@ -15,7 +15,7 @@ const opDrain = "drain QP"
 // WaitPaused waits until a QP in SQD has finished the sends that it had begun. Only then
 // may it be changed, or return to RTS.
 func (qp *QP) WaitPaused(ctx context.Context) error {
-	return until(ctx, func() (bool, error) {
+	return pollUntil(ctx, func() (bool, error) {
 		attrs, err := qp.Query()
 		if err == nil && attrs.State != qpstate.SQD {
 			err = refusef("wait for the pause", "QP %d is in %v, not in SQD", qp.num, attrs.State)
@@ -36,7 +36,7 @@ func (qp *QP) Drain(ctx context.Context) error { return qp.handle().drain(ctx) }
 // out, the QP counts its slots, and drain waits until all are free.
 func (h handle) drain(ctx context.Context) error {
 	qp := h.qp
-	life, err := h.flush()
+	life, err := h.moveToErr()
 	if err != nil || life.port == 0 {
 		return err // in RESET, nothing is posted
 	}
@@ -69,24 +69,24 @@ func drainsByCount(quirks *driver.Quirks) bool {
 func (qp *QP) mayHaveSends() bool {
 	qp.send.lock()
 	defer qp.send.mu.Unlock()
-	return !qp.send.neverTakesSends()
+	return !qp.send.refusesSendsInErr()
 }
 
-// flush moves the QP to ERR, unless it is in RESET or ERR. It fails if the QP has been closed
+// moveToErr moves the QP to ERR, unless it is in RESET or ERR. It fails if the QP has been closed
 // or reset since h was made.
-func (h handle) flush() (life, error) {
+func (h handle) moveToErr() (qpEpoch, error) {
 	qp := h.qp
 	if err := h.lock(opDrain); err != nil {
-		return life{}, err
+		return qpEpoch{}, err
 	}
 	defer qp.unlock()
 	switch {
 	case qp.state == qpstate.Reset:
-		return life{}, nil
+		return qpEpoch{}, nil
 	case qp.state == qpstate.Err && !qp.pd.dev.quirks.NeedsRepeatedErr:
-		return qp.life, nil
+		return qp.epoch, nil
 	}
-	return qp.life, qp.modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
+	return qp.epoch, qp.modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
 }
 
 // unsignaledFlushTime is how long drainByCount waits for the flush of unsignaled requests at the
@@ -97,15 +97,15 @@ const unsignaledFlushTime = 50 * time.Millisecond
 func (h handle) drainByCount(ctx context.Context) error {
 	qp := h.qp
 	var signaledDone time.Time
-	return until(ctx, func() (bool, error) {
-		if _, err := h.flush(); err != nil {
+	return pollUntil(ctx, func() (bool, error) {
+		if _, err := h.moveToErr(); err != nil {
 			return false, err
 		}
-		failure := errors.Join(qp.sendCQ.collect(), qp.recvCQ.collect())
+		failure := errors.Join(qp.sendCQ.pollIntoBacklog(), qp.recvCQ.pollIntoBacklog())
 		qp.send.lock()
-		sends, unsignaled := int(qp.send.slots.taken()), qp.send.unsignaled
+		sends, unsignaled := int(qp.send.slots.inUse()), qp.send.unsignaled
 		qp.send.mu.Unlock()
-		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.taken.Load() > 0) {
+		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.inUse.Load() > 0) {
 			return false, failure
 		}
 		if signaledDone.IsZero() {
@@ -140,7 +140,7 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 			cq.forgetMarker(marker)
 		}
 	}()
-	return until(ctx, func() (bool, error) {
+	return pollUntil(ctx, func() (bool, error) {
 		if !posted {
 			err := post(marker)
 			posted = err == nil
@@ -149,10 +149,10 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 			}
 		}
 		// Soft-RoCE flushes only when told to move to ERR. This also notices a Close or RESET.
-		if _, err := h.flush(); err != nil {
+		if _, err := h.moveToErr(); err != nil {
 			return false, err
 		}
-		failure := cq.collect()
+		failure := cq.pollIntoBacklog()
 		if !cq.awaitsMarker(marker) {
 			return true, nil
 		}

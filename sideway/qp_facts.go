@@ -9,10 +9,10 @@ import (
 // needsPort are the attributes whose values depend on the port.
 const needsPort = qpstate.MaskPort | qpstate.MaskPKeyIndex | qpstate.MaskAddressVector | qpstate.MaskPathMTU
 
-// checkFacts holds the values of a transition against the device and the port, and
+// checkAgainstDevice holds the values of a transition against the device and the port, and
 // completes its addresses. It returns what sends must keep to afterwards.
-func (qp *QP) checkFacts(attrs *qpstate.Attributes, mask qpstate.Mask) (sendPath, error) {
-	dev, path := qp.pd.dev, qp.send.path
+func (qp *QP) checkAgainstDevice(attrs *qpstate.Attributes, mask qpstate.Mask) (sendLimits, error) {
+	dev, path := qp.pd.dev, qp.send.limits
 	var bad problems
 	if mask&qpstate.MaskMaxReadAtomic != 0 {
 		bad = bad.atMost("MaxReadAtomic", int(attrs.MaxReadAtomic), dev.attrs.Limits.MaxReadAtomic, dev)
@@ -25,7 +25,7 @@ func (qp *QP) checkFacts(attrs *qpstate.Attributes, mask qpstate.Mask) (sendPath
 		bad = bad.with(dev.checkAltPath(&attrs.AltPath))
 	}
 	if mask&needsPort != 0 {
-		path.port = qp.life.port
+		path.port = qp.epoch.port
 		if mask&qpstate.MaskPort != 0 {
 			path.port = attrs.Port
 		}

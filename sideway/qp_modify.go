@@ -21,7 +21,7 @@ func (qp *QP) Modify(attr qpstate.QueuePairAttribute) error {
 
 func (qp *QP) modify(attr qpstate.QueuePairAttribute) error {
 	var t qpstate.Transition
-	err := qp.inState(func(state qpstate.State) (err error) {
+	err := qp.checkInState(func(state qpstate.State) (err error) {
 		t, err = attr.Build(qp.transport, state)
 		return err
 	})
@@ -50,9 +50,9 @@ func (qp *QP) Apply(t qpstate.Transition) error {
 	return qp.apply(t)
 }
 
-// inState runs check on the QP's state. A QP can fall to SQE or ERR on its own, so
+// checkInState runs check on the QP's state. A QP can fall to SQE or ERR on its own, so
 // nothing is refused before the device has been asked.
-func (qp *QP) inState(check func(qpstate.State) error) error {
+func (qp *QP) checkInState(check func(qpstate.State) error) error {
 	known := qp.state
 	err := check(known)
 	if err == nil || known == qpstate.Reset || known == qpstate.Err {
@@ -65,7 +65,7 @@ func (qp *QP) inState(check func(qpstate.State) error) error {
 }
 
 func (qp *QP) expectState(what string, want qpstate.State) error {
-	return qp.inState(func(state qpstate.State) error {
+	return qp.checkInState(func(state qpstate.State) error {
 		if state != want {
 			return fmt.Errorf("the %s is %w: it is for %v, but QP %d is in %v; %s", what, ErrStale, want, qp.num, state, qp.stateRemedy(state))
 		}
@@ -102,17 +102,17 @@ func (qp *QP) apply(t qpstate.Transition) error {
 		return refuse(opModify, err)
 	}
 	attrs, mask := t.Attributes(), t.Mask()
-	path, err := qp.checkFacts(&attrs, mask)
+	path, err := qp.checkAgainstDevice(&attrs, mask)
 	if err != nil {
 		return refuse(opModify, err)
 	}
 	// No post may slip into the QP's next life, or behind a flush that would miss it. Other moves
 	// can block, and hold nobody up.
-	stopsPosts := t.To() == qpstate.Reset || qp.wouldStrandPosts(t.To())
+	stopsPosts := t.To() == qpstate.Reset || qp.neverFlushesIn(t.To())
 	if stopsPosts {
 		qp.lockQueues()
 	}
-	err = qp.prepareFor(t.To())
+	err = qp.beforeTransition(t.To())
 	if err == nil {
 		err = qp.drv.Modify(&attrs, mask)
 	}
@@ -120,7 +120,7 @@ func (qp *QP) apply(t qpstate.Transition) error {
 		qp.lockQueues()
 	}
 	if err == nil {
-		qp.remember(&attrs, mask, path)
+		qp.recordTransition(&attrs, mask, path)
 		qp.setState(t.To())
 	}
 	qp.unlockQueues()
@@ -130,14 +130,14 @@ func (qp *QP) apply(t qpstate.Transition) error {
 	return nil
 }
 
-func (qp *QP) remember(attrs *qpstate.Attributes, mask qpstate.Mask, path sendPath) {
-	qp.send.path = path
-	qp.life.sent = qp.life.sent.Merge(*attrs, mask)
+func (qp *QP) recordTransition(attrs *qpstate.Attributes, mask qpstate.Mask, path sendLimits) {
+	qp.send.limits = path
+	qp.epoch.attrs = qp.epoch.attrs.Merge(*attrs, mask)
 	if mask&qpstate.MaskPort != 0 {
-		qp.life.port = attrs.Port
+		qp.epoch.port = attrs.Port
 	}
 	if mask&qpstate.MaskQKey != 0 {
-		qp.life.qkey = attrs.QKey
+		qp.epoch.qkey = attrs.QKey
 	}
 }
 
@@ -152,7 +152,7 @@ func (qp *QP) modifyHints(t qpstate.Transition, attrs *qpstate.Attributes) hints
 	switch {
 	case qp.refreshState() == nil && qp.state != t.From():
 		likely[syscall.EINVAL] = fmt.Sprintf("the QP had left %v for %v on its own; %s", t.From(), qp.state, qp.stateRemedy(qp.state))
-	case t.From() == qpstate.Reset && qp.life.epoch > 0 && qp.pd.dev.quirks.NoInitAfterReset:
+	case t.From() == qpstate.Reset && qp.epoch.number > 0 && qp.pd.dev.quirks.NoInitAfterReset:
 		likely[syscall.EINVAL] = noReuse
 	case t.From() == qpstate.SQD:
 		likely[syscall.EINVAL] = "the send queue may still be draining; call WaitPaused first"

@@ -28,7 +28,7 @@ func (qp *QP) ReplyTo(d Datagram) (Destination, error) {
 	if err := qp.lockUD(op); err != nil {
 		return Destination{}, err
 	}
-	life := qp.life
+	life := qp.epoch
 	qp.unlock()
 	if life.port == 0 {
 		return Destination{}, refusef(op, "QP %d is in RESET, and so on no port", qp.num)

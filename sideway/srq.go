@@ -109,7 +109,7 @@ type SRQAttributes struct {
 }
 
 // RecvBatch returns a new batch of receives for this queue.
-func (s *SRQ) RecvBatch() *RecvBatch { return s.queue.batch(0) }
+func (s *SRQ) RecvBatch() *RecvBatch { return s.queue.newBatch(0) }
 
 // SetLimit asks for one EventSRQLimitReached, when fewer than n receives are left. 0 cancels it.
 func (s *SRQ) SetLimit(n int) error {
@@ -157,6 +157,6 @@ func (s *SRQ) destroy() error {
 	if err := s.PD().dev.closeDriver(kindSRQ, s.drv, nil); err != nil {
 		return err
 	}
-	s.queue.shut(kindSRQ)
+	s.queue.markClosed(kindSRQ)
 	return nil
 }

@@ -81,8 +81,8 @@ func (qp *QP) writeUnseen(ctx context.Context, buf Buffer, to RemoteBuffer) erro
 		cq.forgetMarker(marker)
 		return err
 	}
-	return until(ctx, func() (bool, error) {
-		if err := cq.collect(); err != nil || !cq.awaitsMarker(marker) {
+	return pollUntil(ctx, func() (bool, error) {
+		if err := cq.pollIntoBacklog(); err != nil || !cq.awaitsMarker(marker) {
 			return true, err
 		}
 		state, err := qp.QueryState()

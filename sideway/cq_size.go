@@ -1,0 +1,172 @@
+package sideway
+
+import (
+	"fmt"
+	"syscall"
+)
+
+// This file keeps a CQ large enough for its QPs, since an overrun is fatal to a CQ. Each work queue
+// reserves as many entries as it is deep when its QP is made, and releases them at Close. A QP whose
+// depths do not fit is refused. Everything here is guarded by CQ.mu.
+
+// depth is the size of a work queue. Devices may grant more than was asked for.
+type depth struct{ asked, granted int }
+
+// reservation is the number of entries that one work queue needs in a CQ.
+type reservation struct {
+	cq  *CQ
+	srq *SRQ // set for the receives of an SRQ, which count once however many QPs share them
+	depth
+	splitReads int // the depth of a send queue whose reads are posted in two parts; see slots.go
+}
+
+// reservedEntries is the sum of a CQ's reservations.
+type reservedEntries struct {
+	total      depth
+	srqs       map[*SRQ]int // the number of the CQ's QPs that use each SRQ
+	splitReads int
+}
+
+// add adds a reservation if sign is 1, and subtracts it if sign is -1.
+func (e *reservedEntries) add(r reservation, sign int) {
+	if r.srq != nil {
+		if e.srqs == nil {
+			e.srqs = map[*SRQ]int{}
+		}
+		before := e.srqs[r.srq]
+		e.srqs[r.srq] += sign
+		if before+sign == 0 {
+			delete(e.srqs, r.srq)
+		} else if before > 0 {
+			return // only the first QP of an SRQ reserves its entries, and only the last releases them
+		}
+	}
+	e.total.asked += sign * r.asked
+	e.total.granted += sign * r.granted
+	e.splitReads += sign * r.splitReads
+}
+
+func (r reservation) addToCQ(sign int) {
+	r.cq.mu.Lock()
+	defer r.cq.mu.Unlock()
+	r.cq.reserved.add(r, sign)
+}
+
+// reserveCQEntries makes all the reservations, or none.
+func reserveCQEntries(all []reservation) error {
+	for _, r := range all {
+		r.addToCQ(1)
+	}
+	for _, r := range all {
+		if err := r.cq.fitReservations(); err != nil {
+			releaseCQEntries(all)
+			return err
+		}
+	}
+	return nil
+}
+
+func releaseCQEntries(all []reservation) {
+	for _, r := range all {
+		r.addToCQ(-1)
+	}
+}
+
+// fitReservations fails if the CQ is too small for the depths that were asked for. If it is too small
+// only because the device rounded them up, that is no fault of the caller's, and the CQ grows.
+func (cq *CQ) fitReservations() error {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	need := cq.reserved.total
+	if need.granted <= cq.entries {
+		return cq.fitSplitReads()
+	}
+	size := need.asked
+	if need.asked <= cq.entries {
+		limit := cq.dev.attrs.Limits.MaxCQEntries
+		// Growing by half keeps the cost flat as QPs are added.
+		if need.granted <= limit && cq.resizeLocked(min(need.granted+need.granted/2, limit)) == nil {
+			return nil
+		}
+		size = need.granted
+	}
+	return fmt.Errorf("with this QP, its CQ can get %d completions but holds only %d; give the CQ Entries(%d), "+
+		"lower MaxSendWR or MaxRecvWR, or set AllowCQOverrun if you bound the requests yourself", size, cq.entries, size)
+}
+
+// fitSplitReads grows the device's queue, if it could not hold a flush of both parts of each read.
+func (cq *CQ) fitSplitReads() error {
+	if cq.deviceSizeFor(cq.entries) <= cq.entries+cq.extraEntries {
+		return nil
+	}
+	return cq.resizeLocked(cq.entries)
+}
+
+// deviceSizeFor returns the size that the device's queue needs, for the caller to have so many entries.
+func (cq *CQ) deviceSizeFor(entries int) int {
+	if cq.reserved.splitReads == 0 {
+		return entries
+	}
+	return min(entries+min(cq.reserved.splitReads, entries), cq.dev.attrs.Limits.MaxCQEntries)
+}
+
+// Entries returns how many completions the CQ holds, which may be more than was asked for.
+func (cq *CQ) Entries() int {
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	return cq.entries
+}
+
+// Resize makes the CQ hold at least so many completions, and keeps those that wait in it.
+// It is refused below what the CQ's QPs can produce.
+func (cq *CQ) Resize(entries int) error {
+	const op = "resize CQ"
+	if err := cq.object().enter(op); err != nil {
+		return err
+	}
+	defer cq.obj.leave()
+	cq.mu.Lock()
+	defer cq.mu.Unlock()
+	bad := problems{}.atLeast("the size", entries, 1).atMost("the size", entries, cq.dev.attrs.Limits.MaxCQEntries, cq.dev)
+	if entries > 0 && entries < cq.reserved.total.asked {
+		bad = bad.withf("its QPs can produce %d completions, more than %d", cq.reserved.total.asked, entries)
+	}
+	if len(bad) > 0 {
+		return refuse(op, bad)
+	}
+	entries = max(entries, cq.reserved.total.granted)
+	if err := cq.resizeLocked(entries); err != nil {
+		return cq.dev.failed(op, err, fmt.Sprintf("%d entries", entries), resizeHints)
+	}
+	return nil
+}
+
+func (cq *CQ) resizeLocked(entries int) error {
+	if cq.direct {
+		err := cq.rings.Resize(entries)
+		cq.entries = cq.rings.Entries()
+		return err
+	}
+	size := cq.deviceSizeFor(entries)
+	if err := cq.drv.Resize(size); err != nil {
+		return err
+	}
+	granted := cq.drv.Entries()
+	cq.entries = granted
+	if size > entries {
+		cq.entries = entries
+	}
+	cq.extraEntries = granted - cq.entries
+	return nil
+}
+
+var resizeHints = hints{syscall.EINVAL: "more completions than that may be waiting in it; poll them first"}
+
+// withRoomForRounding returns the size to make a CQ. Devices round the depths of a QP up, to
+// a power of two and to a minimum. A CQ that cannot grow later needs that room from the start.
+func (d *Device) withRoomForRounding(entries int) int {
+	if !d.quirks.NoCQResize {
+		return entries
+	}
+	return min(max(2*entries, defaultCQEntries), d.attrs.Limits.MaxCQEntries)
+}
