@@ -29,7 +29,7 @@ func (mr *MR) Slice(p []byte) Buffer {
 	if len(p) == 0 {
 		return Buffer{mr: mr}
 	}
-	offset := uint64(uintptr(unsafe.Pointer(&p[0]))) - mr.addr
+	offset := uint64(uintptr(unsafe.Pointer(&p[0]))) - mr.cpuAddr()
 	if offset >= uint64(len(mr.bytes)) {
 		return Buffer{mr, foreignSlice, len(p)}
 	}

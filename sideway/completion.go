@@ -38,6 +38,8 @@ const (
 	OpFetchAdd        = Opcode(driver.DoneFetchAdd)
 	OpBind            = Opcode(driver.DoneBind)
 	OpLocalInvalidate = Opcode(driver.DoneLocalInvalidate)
+	OpFlush           = Opcode(driver.DoneFlush)
+	OpAtomicWrite     = Opcode(driver.DoneAtomicWrite)
 	OpRecv            = Opcode(driver.DoneRecv)
 	// OpRecvWriteImm is a receive used up by a write with immediate data. Its buffer is untouched.
 	OpRecvWriteImm = Opcode(driver.DoneRecvWriteImm)
@@ -48,7 +50,7 @@ const (
 var opcodeNames = map[Opcode]string{
 	OpSend: "send", OpWrite: "write", OpRead: "read", OpCompareSwap: "compare and swap", OpFetchAdd: "fetch and add",
 	OpBind: "bind", OpLocalInvalidate: "local invalidate", OpRecv: "receive", OpRecvWriteImm: "write with immediate received",
-	OpUnknown: "unknown",
+	OpFlush: "flush", OpAtomicWrite: "atomic write", OpUnknown: "unknown",
 }
 
 func (o Opcode) String() string { return nameOf(o, opcodeNames) }

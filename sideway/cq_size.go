@@ -23,23 +23,15 @@ type reservation struct {
 // reservedEntries is the sum of a CQ's reservations.
 type reservedEntries struct {
 	total      depth
-	srqs       map[*SRQ]int // the number of the CQ's QPs that use each SRQ
+	srqs       map[*SRQ]*srqReservation
 	splitReads int
 }
 
 // add adds a reservation if sign is 1, and subtracts it if sign is -1.
 func (e *reservedEntries) add(r reservation, sign int) {
 	if r.srq != nil {
-		if e.srqs == nil {
-			e.srqs = map[*SRQ]int{}
-		}
-		before := e.srqs[r.srq]
-		e.srqs[r.srq] += sign
-		if before+sign == 0 {
-			delete(e.srqs, r.srq)
-		} else if before > 0 {
-			return // only the first QP of an SRQ reserves its entries, and only the last releases them
-		}
+		e.addSRQ(r.srq, r.depth, sign)
+		return
 	}
 	e.total.asked += sign * r.asked
 	e.total.granted += sign * r.granted

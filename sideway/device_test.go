@@ -133,7 +133,7 @@ func TestBuilderKeepsItsFirstErrorsUntilBuild(t *testing.T) {
 		"the size is 0":                        errOf(pd.RegisterMR(nil, 0)),
 		"the size is -1":                       errOf(pd.AllocMR(-1, 0)),
 		"the address is nil":                   errOf(pd.RegisterUncheckedMR(nil, 8, 0)),
-		"does not apply to an MR":              errOf(pd.AllocMR(8, sideway.ZeroBased)),
+		"does not apply to an MR":              errOf(pd.AllocMR(8, 1<<10)),
 		"not a file descriptor":                errOf(pd.RegisterUncheckedDMABuf(sideway.DMABuf{FD: -1, Len: 8}, 0)),
 		"has length 0":                         errOf(cq.Poll(nil)),
 		"not only a capacity":                  errOf(cq.Wait(t.Context(), make([]sideway.Completion, 0, 8))),

@@ -26,13 +26,15 @@ const (
 	RemoteRead      = qpstate.RemoteRead      // peers may read
 	RemoteAtomic    = qpstate.RemoteAtomic    // on an MR, implies LocalWrite
 	WindowBind      = qpstate.WindowBind      // memory windows may be bound to the MR
-	ZeroBased       = qpstate.ZeroBased       // a window is addressed by offset, hiding where it lies
+	ZeroBased       = qpstate.ZeroBased       // a window or a page-aligned MR is addressed by offset, hiding where it lies
 	OnDemand        = qpstate.OnDemand        // pages are not locked, but faulted in by the device
+	FlushGlobal     = qpstate.FlushGlobal     // peers may flush their writes until all can see them
+	FlushPersistent = qpstate.FlushPersistent // peers may flush their writes to persistent memory
 	RelaxedOrdering = qpstate.RelaxedOrdering // faster on some PCIe systems; ignored where unknown
 )
 
 const mrAccess = LocalWrite | RemoteWrite | RemoteRead | RemoteAtomic | WindowBind | OnDemand | RelaxedOrdering |
-	qpstate.HugeTLB | qpstate.FlushGlobal | qpstate.FlushPersistent
+	ZeroBased | qpstate.HugeTLB | flushAccess
 
 // LKey is the key by which a device knows an MR in local requests.
 type LKey uint32
@@ -45,7 +47,7 @@ type RKey uint32
 type MR struct {
 	// What each request reads comes first, in one cache line.
 	pd     *PD
-	addr   uint64
+	addr   uint64 // by which the device knows its first byte
 	length int
 	lkey   uint32
 	access Access
@@ -76,7 +78,7 @@ const (
 // Its Bytes never fault, even after Close. On Linux, a region of 16 MiB or more lies
 // outside the Go heap and gives its pages back at Close; it then reads as zeros.
 func (pd *PD) AllocMR(size int, access Access) (*MR, error) {
-	return pd.allocMR(size, access, allocMemory)
+	return pd.allocMR(size, nil, access, allocMemory)
 }
 
 // AllocHugeMR is AllocMR on the system's huge pages, which spare the device address
@@ -85,13 +87,13 @@ func (pd *PD) AllocMR(size int, access Access) (*MR, error) {
 // With RDMAV_FORK_SAFE set, only whole pages can be registered, so the key also reaches the
 // unused rest of the last one.
 func (pd *PD) AllocHugeMR(size int, access Access) (*MR, error) {
-	return pd.allocMR(size, access, allocHugeMemory)
+	return pd.allocMR(size, nil, access, allocHugeMemory)
 }
 
 // allocUnmappable makes a buffer for the library's own use; see bridge.Buffer. The memory
 // stays as it is when the MR closes, and is freed by unmap.
 func (pd *PD) allocUnmappable(size int, access Access) (mr *MR, unmap func(), err error) {
-	mr, err = pd.allocMR(size, access|RelaxedOrdering, func(size int) (memory, error) {
+	mr, err = pd.allocMR(size, nil, access|RelaxedOrdering, func(size int) (memory, error) {
 		mem, err := allocOffHeap(size)
 		unmap = sync.OnceFunc(mem.discard)
 		mem.retire = func() {}
@@ -100,7 +102,7 @@ func (pd *PD) allocUnmappable(size int, access Access) (mr *MR, unmap func(), er
 	return mr, unmap, err
 }
 
-func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, error)) (*MR, error) {
+func (pd *PD) allocMR(size int, iova *uint64, access Access, alloc func(size int) (memory, error)) (*MR, error) {
 	const op = "allocate MR"
 	if err := pd.enterMR(op, size, access); err != nil {
 		return nil, err
@@ -110,7 +112,7 @@ func (pd *PD) allocMR(size int, access Access, alloc func(size int) (memory, err
 	if err != nil {
 		return nil, refuse(op, err)
 	}
-	cfg := driver.MRConfig{Addr: unsafe.Pointer(&mem.bytes[0]), Len: size, Access: access}
+	cfg := driver.MRConfig{Addr: unsafe.Pointer(&mem.bytes[0]), Len: size, Access: access, IOVA: iova}
 	// In fork-safe mode libibverbs calls madvise on the range, which fails on part of a huge page.
 	// That failure must not be provoked: libibverbs then miscounts, and leaves later regions unprotected.
 	if forkSafe() {
@@ -193,6 +195,9 @@ func (pd *PD) enterMR(op string, size int, access Access) error {
 	if access&OnDemand != 0 && !dev.attrs.Features.OnDemandPaging {
 		bad = bad.with(dev.lacks("on-demand paging"))
 	}
+	if access&flushAccess != 0 && !dev.attrs.Features.FlushAccess {
+		bad = bad.with(dev.lacks("flush, so an MR cannot have FlushGlobal or FlushPersistent"))
+	}
 	if len(bad) > 0 {
 		pd.obj.leave()
 		return refuse(op, bad)
@@ -208,6 +213,13 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 	if cfg.Access&(RemoteWrite|RemoteAtomic) != 0 {
 		cfg.Access |= LocalWrite
 	}
+	access := cfg.Access
+	if err := pd.dev.chooseAddress(&cfg); err != nil {
+		return nil, refuse(op, err)
+	}
+	if cfg.IOVA != nil && from == allocated {
+		from = borrowed // only then does an inline request translate the region's addresses
+	}
 	var pinner runtime.Pinner
 	if cfg.Addr != nil {
 		pinner.Pin(cfg.Addr)
@@ -218,11 +230,8 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 		return nil, pd.dev.failed(op, err, fmt.Sprintf("%d bytes, access %v", cfg.Len, cfg.Access), registerHints(cfg))
 	}
 	mr := &MR{
-		pd: pd, addr: uint64(uintptr(cfg.Addr)), length: cfg.Len, access: cfg.Access, origin: from,
+		pd: pd, addr: cfg.Start(), length: cfg.Len, access: access, origin: from,
 		lkey: drv.LKey(), rkey: RKey(drv.RKey()), drv: drv, guard: guard{kind: kindMR},
-	}
-	if cfg.DMABuf != nil {
-		mr.addr = cfg.DMABuf.IOVA
 	}
 	if from != unchecked {
 		mr.bytes = unsafe.Slice((*byte)(cfg.Addr), cfg.Len)
@@ -266,6 +275,9 @@ func registerHints(cfg driver.MRConfig) hints {
 	if forkSafe() {
 		likely[syscall.EINVAL] = "RDMAV_FORK_SAFE is set, which refuses part of a huge page; if the memory is on huge pages, " +
 			"register whole ones or set RDMAV_HUGEPAGES_SAFE=1"
+	}
+	if cfg.Access.Has(FlushPersistent) {
+		likely[syscall.EINVAL] = "FlushPersistent needs persistent memory, such as a mapping of a DAX device"
 	}
 	return likely
 }

@@ -60,6 +60,10 @@ func (qp *QP) init(drv driver.QP) {
 	}
 	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
 	qp.send = sendQueue{sender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
+	qp.send.signalEvery = c.MaxSendWR
+	if qp.pd.dev.quirks.NoUnsignaled {
+		qp.send.signalEvery = 1
+	}
 	qp.recv = recvQueue{receiver: drv, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxRecvWR, maxSGE: max(c.MaxRecvSGE, 1)}}
 	if qp.transport == qpstate.UD {
 		qp.recv.minLen = ah.GRHLen

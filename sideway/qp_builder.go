@@ -165,6 +165,10 @@ func (b QPBuilder) Build() (*QP, error) {
 		return nil, dev.failed(op, err, fmt.Sprintf("%v, %v, extended %t", b.transport, b.capacity, b.extended), b.createHints(cfg, err))
 	}
 	qp.init(drv)
+	if b.srq != nil {
+		b.srq.depthMu.RLock() // until the receive CQ has counted that depth
+		defer b.srq.depthMu.RUnlock()
+	}
 	qp.reservations = b.reservations(qp.capacity)
 	err = qp.takeOverRings()
 	if err == nil {

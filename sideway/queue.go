@@ -74,11 +74,12 @@ func (q *workQueue) postError(op string, err error) error {
 // sendQueue is the send queue of a QP.
 type sendQueue struct {
 	workQueue
-	sender     driver.Sender
-	slots      *sendSlots // if the queue's slots are counted, this is the sender
-	cq         *CQ
-	unsignaled int // the number of requests posted since the last signaled one
-	limits     sendLimits
+	sender      driver.Sender
+	slots       *sendSlots // if the queue's slots are counted, this is the sender
+	cq          *CQ
+	unsignaled  int // the number of requests posted since the last signaled one
+	signalEvery int // at least one in this many requests must be signaled
+	limits      sendLimits
 
 	// usesCQLock says that the CQ's lock protects the queue for now, so that PostAndPoll needs only
 	// that one. Whoever takes the queue's own lock clears it first. It changes under both locks.

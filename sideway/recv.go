@@ -147,8 +147,9 @@ func (b *RecvBatch) Post() error {
 	if len(b.list.WRs) > 0 {
 		posted, err := q.receiver.PostRecv(&b.list)
 		if err != nil {
+			err = b.postFailed(posted, err) // under the lock, since it reads the depth, which SRQ.Resize changes
 			q.mu.Unlock()
-			return b.postFailed(posted, err)
+			return err
 		}
 	}
 	q.mu.Unlock()

@@ -36,7 +36,7 @@ func (r RemoteBuffer) Range(offset, length int) RemoteBuffer {
 	return RemoteBuffer{r.addr + uint64(offset), length | outside(offset, length, r.length), r.key}
 }
 
-// Addr returns the buffer's address in its owner's process.
+// Addr returns the address by which its owner's device knows the buffer.
 func (r RemoteBuffer) Addr() uint64 { return r.addr }
 
 // Len returns the buffer's size in bytes; 0 for a wrong range.

@@ -40,7 +40,7 @@ import (
 type RCBatch struct{ reliableBatch }
 
 // UCBatch is the batch of a UC queue pair. It has the methods of [RCBatch], but for Read,
-// FetchAdd and CompareSwap.
+// the atomics and the flushes.
 type UCBatch struct{ ucMethods }
 
 // UDBatch is like RCBatch, for a UD queue pair, which only sends.
@@ -112,6 +112,7 @@ func (h handle) initBatch(b *sendBatch) {
 		if attrs.Features.Atomics {
 			b.ops |= atomics
 		}
+		b.ops |= qp.placementOps()
 	case qpstate.UC:
 		b.ops = (outgoing | windows) &^ (1 << driver.OpSendInvalidate)
 	}
@@ -121,13 +122,14 @@ func (h handle) initBatch(b *sendBatch) {
 type opcodes uint32
 
 const (
-	sends    opcodes = 1<<driver.OpSend | 1<<driver.OpSendImm | 1<<driver.OpSendInvalidate
-	writes   opcodes = 1<<driver.OpWrite | 1<<driver.OpWriteImm
-	reads    opcodes = 1 << driver.OpRead
-	atomics  opcodes = 1<<driver.OpCompareSwap | 1<<driver.OpFetchAdd
-	windows  opcodes = 1<<driver.OpBind | 1<<driver.OpLocalInvalidate
-	outgoing         = sends | writes  // the device reads the local buffers
-	incoming         = reads | atomics // the device writes the local buffers
+	sends      opcodes = 1<<driver.OpSend | 1<<driver.OpSendImm | 1<<driver.OpSendInvalidate
+	writes     opcodes = 1<<driver.OpWrite | 1<<driver.OpWriteImm
+	reads      opcodes = 1 << driver.OpRead
+	atomics    opcodes = 1<<driver.OpCompareSwap | 1<<driver.OpFetchAdd
+	windows    opcodes = 1<<driver.OpBind | 1<<driver.OpLocalInvalidate
+	placements opcodes = 1<<driver.OpAtomicWrite | 1<<driver.OpFlush
+	outgoing           = sends | writes  // the device reads the local buffers
+	incoming           = reads | atomics // the device writes the local buffers
 )
 
 func (set opcodes) has(op driver.SendOp) bool { return set>>(op&31)&1 != 0 }
@@ -138,9 +140,11 @@ var operationNames = [...]string{
 	driver.OpSendInvalidate: "a send with invalidate", driver.OpRead: "a read",
 	driver.OpCompareSwap: "an atomic", driver.OpFetchAdd: "an atomic",
 	driver.OpBind: "a bind", driver.OpLocalInvalidate: "a local invalidate",
+	driver.OpAtomicWrite: "an atomic write", driver.OpFlush: "a flush",
 }
 
-// Stage 1: adding requests. Bind and Invalidate are in mw_request.go.
+// Stage 1: adding requests. Bind and Invalidate are in mw_request.go, and AtomicWrite and the
+// flushes in placement.go.
 
 // Send adds a message, which takes the peer's next receive.
 func (b *connectedBatch) Send(id uint64, buf Buffer) Request {
@@ -346,6 +350,8 @@ func (b *sendBatch) unsupportedOp(op driver.SendOp) error {
 	switch {
 	case atomics.has(op) && b.ops&reads != 0:
 		return b.pd.dev.lacks("atomics")
+	case placements.has(op) && b.ops&reads != 0:
+		return qp.lacksPlacement(op)
 	case op == driver.OpSend:
 		name += " without a destination"
 	}
@@ -429,9 +435,11 @@ func (r Request) addSlow(wr *driver.SendWR, buf Buffer) Request {
 	case buf.length != 0 && wr.Op == driver.OpRead && int(wr.NumSGE) >= b.maxReadSGE:
 		b.failf("%w: the device allows %d in a read; split the request", ErrTooManySGEs, b.maxReadSGE)
 	default:
+		before := wr.NumSGE
 		b.addBuffer(buf)
-		if wr.Flags&driver.Inline != 0 {
-			return r.Inline() // checks the new buffer and the new length
+		if wr.Flags&driver.Inline != 0 && wr.NumSGE > before {
+			b.prepareInline(buf.mr, &b.list.SGEs[len(b.list.SGEs)-1])
+			return r.Inline() // checks the new length
 		}
 	}
 	return r
@@ -491,34 +499,43 @@ func (r Request) Inline() Request {
 	if wr == nil || !outgoing.has(wr.Op) {
 		return r.notApplicable(wr, "Inline")
 	}
-	wr.Flags |= driver.Inline
-	if b.flags&flagCheckMRs != 0 {
-		b.guardInline(wr)
+	if b.flags&flagCheckMRs != 0 && wr.Flags&driver.Inline == 0 {
+		b.prepareAllInline(wr)
 	}
+	wr.Flags |= driver.Inline
 	if b.localLen > b.maxInline {
 		b.failInline()
 	}
 	return r
 }
 
-// guardInline makes sure that the provider cannot fault when it copies the last request's data. The
-// caller may unmap its own memory once the MR is closed, so the post holds such an MR's guard.
-func (b *sendBatch) guardInline(wr *driver.SendWR) {
+// prepareAllInline calls prepareInline for each buffer of the last request.
+func (b *sendBatch) prepareAllInline(wr *driver.SendWR) {
 	mr, earlier := b.mr, b.earlierMRs
 	sges := b.list.SGEs[len(b.list.SGEs)-int(wr.NumSGE):]
-	for _, sge := range slices.Backward(sges) {
+	for i := range slices.Backward(sges) {
 		// The MRs are listed in the order of their use, so both lists are walked from the end.
-		for mr.lkey != sge.LKey && len(earlier) > 0 {
+		for mr.lkey != sges[i].LKey && len(earlier) > 0 {
 			mr = earlier[len(earlier)-1]
 			earlier = earlier[:len(earlier)-1]
 		}
-		guarded := len(b.guards) > 0 && b.guards[len(b.guards)-1] == &mr.guard
-		switch {
-		case mr.origin == unchecked:
-			b.fail(cause("the CPU may not be able to read an unchecked MR, so it cannot be sent inline; drop Inline"))
-		case mr.origin == borrowed && !guarded:
+		b.prepareInline(mr, &sges[i])
+	}
+}
+
+// prepareInline makes sure that the provider cannot fault when it copies a buffer of an inline request.
+// The caller may unmap its own memory once the MR is closed, so the post holds such an MR's guard.
+// An MR at a chosen address also needs the CPU's address in the SGE, so call this only once for each.
+func (b *sendBatch) prepareInline(mr *MR, sge *driver.SGE) {
+	switch mr.origin {
+	case unchecked:
+		b.fail(cause("the CPU may not be able to read an unchecked MR, so it cannot be sent inline; drop Inline"))
+	case borrowed:
+		sge.Addr += mr.cpuAddr() - mr.addr
+		if len(b.guards) == 0 || b.guards[len(b.guards)-1] != &mr.guard {
 			b.addGuard(&mr.guard)
 		}
+	case allocated:
 	}
 }
 
@@ -601,7 +618,7 @@ func (b *sendBatch) canPostFast(q *sendQueue) bool {
 
 // mayFillUnsignaled reports whether the batch is long enough to fill the queue with unsignaled requests.
 func (b *sendBatch) mayFillUnsignaled(q *sendQueue) bool {
-	return b.flags&flagUnsignaled != 0 && q.unsignaled+len(b.list.WRs) >= q.depth
+	return b.flags&flagUnsignaled != 0 && q.unsignaled+len(b.list.WRs) >= q.signalEvery
 }
 
 // countUnsignaled updates the queue's count of unsignaled requests after the fast path has posted
@@ -695,7 +712,7 @@ func (b *sendBatch) checkLimits() error {
 			return fmt.Errorf("a datagram of %d bytes exceeds the port's MTU of %d; split it, or use RC", total, limits.maxLen)
 		case total > limits.maxLen:
 			return fmt.Errorf("a request of %d bytes exceeds the port's largest message, %d; split it", total, limits.maxLen)
-		case limits.noReads && incoming.has(wr.Op):
+		case limits.noReads && (incoming | placements).has(wr.Op):
 			return fmt.Errorf("QP %d has MaxReadAtomic 0, so a read or atomic would never start; set at least 1 on the way to RTS", qp.num)
 		}
 	}
@@ -710,6 +727,9 @@ func (b *sendBatch) checkSignaling() error {
 		if b.list.WRs[i].Flags&driver.Signaled != 0 {
 			run = 0
 			continue
+		}
+		if q.pd.dev.quirks.NoUnsignaled {
+			return fmt.Errorf("request %d of the batch: %w", i+1, q.pd.dev.lacks("unsignaled sends; drop Unsignaled"))
 		}
 		run++
 		if run >= q.depth {

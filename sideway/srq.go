@@ -3,6 +3,7 @@ package sideway
 import (
 	"cmp"
 	"fmt"
+	"sync"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -96,9 +97,13 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 type SRQ struct {
 	queue recvQueue
 	drv   driver.SRQ
-	depth depth
 	ring  *mlx5.SRQ // set on the direct path
 	obj   object
+
+	// depthMu is held by Resize, and by whoever relies on the depth. It is taken before the
+	// queue's lock and the CQs'.
+	depthMu sync.RWMutex
+	depth   depth
 }
 
 // SRQAttributes are the sizes that an SRQ was granted, and its limit.
@@ -118,6 +123,8 @@ func (s *SRQ) SetLimit(n int) error {
 		return err
 	}
 	defer s.obj.leave()
+	s.depthMu.RLock()
+	defer s.depthMu.RUnlock()
 	if n < 0 || n > s.depth.granted {
 		return refusef(op, "the limit is %d, but must be from 0 to the SRQ's MaxWR, %d", n, s.depth.granted)
 	}
@@ -134,10 +141,13 @@ func (s *SRQ) Query() (SRQAttributes, error) {
 		return SRQAttributes{}, err
 	}
 	defer s.obj.leave()
+	s.depthMu.RLock()
+	defer s.depthMu.RUnlock()
 	attrs, err := s.drv.Query()
 	if err != nil {
 		return SRQAttributes{}, s.PD().dev.failed(op, err, "", nil)
 	}
+	attrs.MaxWR = s.depth.granted
 	return SRQAttributes(attrs), nil
 }
 

@@ -69,3 +69,17 @@ func TestRemovedDeviceFailsItsWaitersAndCloses(t *testing.T) {
 	require.Error(t, <-failure)
 	require.NoError(t, pd.Device().Close())
 }
+
+func TestDataInOrderGivesWhatTheProviderPromises(t *testing.T) {
+	pd := openDevice(t)
+	cq := must(pd.Device().CQBuilder().Build())
+	qp := must(pd.QPBuilder().SendCQ(cq).RecvCQ(cq).Build())
+	for capabilities, want := range map[int64]sideway.DataOrder{0: sideway.OrderNone, 2: sideway.OrderBlocks, 3: sideway.OrderWhole} {
+		pose(t, "has.order", capabilities)
+		require.Equal(t, want, must(qp.DataInOrder(sideway.OpWrite)))
+		require.Equal(t, sideway.OrderNone, must(qp.DataInOrder(sideway.OpRead)))
+	}
+	pose(t, "has.order", 1)
+	pose(t, "lacks.order_flags", 1) // as libmlx5 in rdma-core 44
+	require.Equal(t, sideway.OrderWhole, must(qp.DataInOrder(sideway.OpWrite)))
+}

@@ -25,10 +25,10 @@ func requireDatagramArrives(t *testing.T, pd *sideway.PD, cq *sideway.CQ) *sidew
 	recvs, sends := qp.RecvBatch(), qp.Batch()
 	recvs.Recv(1, mr.All())
 	require.NoError(t, recvs.Post())
-	sends.SendTo(2, mr.Range(0, 8), self).Unsignaled()
+	sends.SendTo(2, mr.Range(0, 8), self)
 	require.NoError(t, sends.Post())
-	done := sidewaytest.Next(t, cq)
-	require.Equal(t, ah.GRHLen+8, done.Len())
+	require.Equal(t, ah.GRHLen+8, sidewaytest.Next(t, cq).Len())
+	require.Equal(t, sideway.OpSend, sidewaytest.Next(t, cq).Opcode())
 	return qp
 }
 

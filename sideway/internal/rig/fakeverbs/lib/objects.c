@@ -78,6 +78,16 @@ struct sw_ibv_mr *ibv_reg_dmabuf_mr(struct sw_ibv_pd *pd, uint64_t offset, size_
 	return new_mr(pd, access);
 }
 
+/* "has.order" is the set of capabilities for writes. The flag 1 asks for that set, and 0 for its first bit. */
+int ibv_query_qp_data_in_order(struct sw_ibv_qp *qp, uint32_t opcode, uint32_t flags)
+{
+	int capabilities = opcode == SW_IBV_WR_RDMA_WRITE ? fake_get("has.order") : 0;
+
+	if (flags && fake_get("lacks.order_flags"))
+		return 0;
+	return flags ? capabilities : capabilities & 1;
+}
+
 struct sw_ibv_qp_ex *ibv_qp_to_qp_ex(struct sw_ibv_qp *qp)
 {
 	struct sw_ibv_qp_ex *extended = (void *)qp;

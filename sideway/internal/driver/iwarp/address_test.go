@@ -1,0 +1,45 @@
+package iwarp
+
+import (
+	"testing"
+	"unsafe"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/rdma/rdma/qpstate"
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
+
+// recordingPD keeps what was registered. The local key of each region is its place in that list.
+type recordingPD struct {
+	driver.PD
+	registered []driver.MRConfig
+}
+
+type numberedMR struct {
+	driver.MR
+	key uint32
+}
+
+func (m numberedMR) LKey() uint32 { return m.key }
+
+func (p *recordingPD) RegisterMR(config driver.MRConfig) (driver.MR, error) {
+	p.registered = append(p.registered, config)
+	return numberedMR{key: uint32(len(p.registered) - 1)}, nil
+}
+
+// Soft-iWARP cannot register at a chosen address, but Chelsio's and Intel's NICs can.
+func TestKeyOfAReadKeepsTheChosenAddressOfItsRegion(t *testing.T) {
+	inner := &recordingPD{}
+	p := &pd{PD: inner, unwritable: map[uint32]*mr{}}
+	memory := make([]byte, 100)
+	_, err := p.RegisterMR(driver.MRConfig{Addr: unsafe.Pointer(&memory[0]), Len: 100, Access: qpstate.LocalWrite, IOVA: new(uint64(4096))})
+	require.NoError(t, err)
+
+	sges := []driver.SGE{{Addr: 4096 + 40, Len: 8}}
+	_, err = p.openForRead(sges)
+	require.NoError(t, err)
+	key := inner.registered[1]
+	require.Equal(t, unsafe.Pointer(&memory[40]), key.Addr)
+	require.Equal(t, driver.SGE{Addr: key.Start(), Len: 8, LKey: 1}, sges[0])
+}
