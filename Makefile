@@ -125,8 +125,8 @@ check-install: ## go get and go install the module from outside, by git and by a
 	.ci/check-install
 
 bench: export BENCH_FILTER := $(value FILTER)
-bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUNT and KERNEL
-	@$(MAKE) -s deps rxevm >&2
+bench: ## ours against each baseline and target, as Markdown; takes FILTER, COUNT and KERNEL, or SIDEWAY_DEVICE for a NIC
+	@$(if $(filter-out soft0,$(SIDEWAY_DEVICE)),,$(MAKE) -s deps rxevm >&2)
 	@go run ./internal/bench -rxevm "$(RXEVM)" -kernel "$(KERNEL)" -count "$(COUNT)" -run "$$BENCH_FILTER" $(BENCHFLAGS)
 
 nic-report: ## the tests and benchmarks on the NIC that SIDEWAY_DEVICE names, as a report to send back; installs nothing

@@ -40,7 +40,7 @@ func TestMain(m *testing.M) {
 func device() string { return os.Getenv(sideway.DeviceEnv) }
 
 // host returns the IP address of the device under test.
-func host(t *testing.T) string { return must(testbed.Host(sidewaytest.Open(t))).String() }
+func host(t testing.TB) string { return must(testbed.Host(sidewaytest.Open(t))).String() }
 
 func must[T any](value T, err error) T {
 	if err != nil {
@@ -54,7 +54,7 @@ type ran struct {
 	stdout, stderr string
 }
 
-func bounded(t *testing.T) context.Context {
+func bounded(t testing.TB) context.Context {
 	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
 	t.Cleanup(cancel)
 	return ctx
@@ -67,14 +67,14 @@ func command(t *testing.T, args ...string) ran {
 	return ran{status, stdout.String(), stderr.String()}
 }
 
-func (r ran) exits(t *testing.T, status int) ran {
+func (r ran) exits(t testing.TB, status int) ran {
 	t.Helper()
 	require.Equal(t, status, r.status, "%s\n%s", r.stdout, r.stderr)
 	return r
 }
 
 // decoded requires that stdout is one JSON object and nothing else.
-func decoded[T any](t *testing.T, r ran) (report T) {
+func decoded[T any](t testing.TB, r ran) (report T) {
 	t.Helper()
 	require.NoError(t, json.Unmarshal([]byte(r.stdout), &report), r.stdout)
 	return report
@@ -89,7 +89,7 @@ type process struct {
 }
 
 // start runs a command line, in which "sideway" stands for the command.
-func start(t *testing.T, line ...string) *process {
+func start(t testing.TB, line ...string) *process {
 	for i := range line {
 		if line[i] == "sideway" {
 			line[i] = must(os.Executable())
@@ -98,7 +98,7 @@ func start(t *testing.T, line ...string) *process {
 	return startCmd(t, exec.CommandContext(bounded(t), line[0], line[1:]...))
 }
 
-func startCmd(t *testing.T, cmd *exec.Cmd) *process {
+func startCmd(t testing.TB, cmd *exec.Cmd) *process {
 	p := &process{cmd: cmd}
 	cmd.Env, cmd.Stdout = append(os.Environ(), asCommand+"=1", "GORACE=atexit_sleep_ms=0"), &p.stdout
 	p.stderr = bufio.NewReader(must(cmd.StderrPipe()))
@@ -108,7 +108,7 @@ func startCmd(t *testing.T, cmd *exec.Cmd) *process {
 }
 
 // await returns what follows text on the first line of stderr that has it.
-func (p *process) await(t *testing.T, text string) string {
+func (p *process) await(t testing.TB, text string) string {
 	t.Helper()
 	for {
 		line, err := p.stderr.ReadString('\n')

@@ -13,7 +13,7 @@ import (
 )
 
 // serve starts a server, and returns it and its address.
-func serve(t *testing.T, args ...string) (*process, string) {
+func serve(t testing.TB, args ...string) (*process, string) {
 	bind := "127.0.0.1"
 	if testbed.InfiniBand() { // no interface lists the model's IPoIB address, which is a loopback one
 		bind = host(t)

@@ -37,8 +37,8 @@ func BenchmarkPosed(b *testing.B) {
 	}
 }
 
-func posed(baseline string, g goal) row {
-	return row{"path", baseline, g, suite{".", soft}, []pair{against(baseline, "Posed/size=6", "ours", "1x")}}
+func posed(baseline string, g target) row {
+	return row{"path", baseline, g, suite{".", soft}, []pair{versus(baseline, "Posed/size=6", "ours", "1x")}}
 }
 
 func reportOf(t *testing.T, rows ...row) (out, order string, err error) {
@@ -69,7 +69,7 @@ func TestPairsTakeTurnsAndTheirMedianRatioCounts(t *testing.T) {
 func TestRowShowsItsWorstPair(t *testing.T) {
 	pairs := batches("Write", "ours", 1, 16)
 	got := samples{pairs[0].ours: {10}, pairs[0].baseline: {20}, pairs[1].ours: {6}, pairs[1].baseline: {3}}
-	for _, g := range []goal{rateAtLeast(1), timeAtMost(1)} {
+	for _, g := range []target{rateAtLeast(1), timeAtMost(1)} {
 		require.Regexp(t, `write \(batch 16\) .* 6 ns .*missed`, compare(verbs("write", g, pairs), got, 1))
 	}
 }
@@ -89,12 +89,28 @@ func TestFilter(t *testing.T) {
 	require.ErrorContains(t, run(t.Context(), options{filter: "("}, allRows(), &out), "no regular expression")
 }
 
+func TestANICRunsItsOwnRowsOnTheHost(t *testing.T) {
+	var out strings.Builder
+	plain, connectX := &nic{name: "irdma0"}, &nic{name: "mlx5_0", hasDirect: true}
+	require.ErrorContains(t, run(t.Context(), options{filter: "direct", list: true}, plain.rows(), &out), "no row matches")
+	require.NoError(t, run(t.Context(), options{filter: "direct.*send_lat", list: true}, connectX.rows(), &out))
+	require.Equal(t, "mlx5_0: direct: `sideway perf send_lat`, 64 B vs `ib_send_lat`\n", out.String())
+	r := &runner{dir: t.TempDir()}
+	for _, row := range connectX.rows() {
+		first := r.jobs(row)[0]
+		require.Equal(t, r.binary(row.suite), first.Command[0], row.label())
+		require.Contains(t, first.Env, "SIDEWAY_DEVICE=mlx5_0")
+	}
+	_, err := openNIC("nope0")
+	require.ErrorContains(t, err, "nope0")
+}
+
 func TestRowsAreDistinctAndNoneOnSoftRoCEHasATarget(t *testing.T) {
 	seen := map[string]bool{}
 	for _, r := range allRows() {
 		require.False(t, seen[r.label()], r.label())
 		seen[r.label()] = true
-		require.False(t, r.suite.device == rxe && r.goal.limit != 0, r.label())
+		require.False(t, r.suite.device == rxe && r.target.limit != 0, r.label())
 		require.DirExists(t, filepath.Join("../..", r.suite.dir))
 	}
 }

@@ -13,12 +13,12 @@ var (
 	streamOnRXE    = suite{"sideway/rsocket", rxe}
 	endpointOnRXE  = suite{"sideway/endpoint", rxe}
 	cmOnRXE        = suite{"sideway/cm", rxe}
-	commandOnRXE   = suite{"sideway/internal/rig/rxebench", rxe}
+	commandOnRXE   = suite{"cmd/sideway", rxe}
 )
 
-// allRows is the one table of the project's benchmarks and targets.
+// allRows returns the project's benchmarks and targets.
 func allRows() []row {
-	return slices.Concat(directRows(), providerRows(), connectionRows(), transferRows(), softRoCERows())
+	return slices.Concat(directRows(), providerRows(), setUpRows(), rowsAgainstTCP(), transferRows(), softRoCERows())
 }
 
 func directRows() []row {
@@ -30,22 +30,22 @@ func directRows() []row {
 		verbs("direct: write, batch 16", rateAtLeast(2), write(impl, 16)),
 		verbs("direct: write, batch 64", rateAtLeast(2), write(impl, 64)),
 		verbs("direct: write, other batches", level, batches("Write/queue=classic", impl, 3, 100)),
-		verbs("direct: empty poll", level, []pair{against("c", "EmptyPoll/queue=classic", impl, windows)}),
+		verbs("direct: empty poll", level, []pair{versus("c", "EmptyPoll/queue=classic", impl, modelWindows)}),
 		verbs("direct: send and receive", level, batches("SendReceive/queue=classic", impl, 1, 16)),
 		verbs("direct: send and SRQ receive", level, batches("SRQ/queue=classic", impl, 1, 16)),
 		verbs("direct: inline write", level, batches("Inline/queue=classic", impl, 1, 16)),
 		verbs("direct: write of 3 buffers", level, batches("Scatter/queue=classic", impl, 1, 16)),
 		verbs("direct: read", level, batches("Read/queue=classic", impl, 1, 16)),
 		verbs("direct: UD send", level, batches("Datagram/queue=classic", impl, 1, 16)),
-		verbs("direct: write, 10,000 QPs in turn", level, []pair{against("c", "ManyQPs/batch=1", impl, "20x")}),
+		verbs("direct: write, 10,000 QPs in turn", level, []pair{versus("c", "ManyQPs/batch=1", impl, "20x")}),
 	}
 }
 
 func providerRows() []row {
 	const impl = "provider"
-	perf := func(postList int, g goal) row {
+	perf := func(postList int, g target) row {
 		path := fmt.Sprintf("`sideway perf write_bw`, post list %d", postList)
-		return row{path, "`ib_write_bw`", g, verbsOnModel, []pair{against("perftest", fmt.Sprint("Perf/list=", postList), impl, "1x")}}
+		return row{path, "`ib_write_bw`", g, verbsOnModel, []pair{versus("perftest", fmt.Sprint("Perf/list=", postList), impl, "1x")}}
 	}
 	return []row{
 		verbs("libmlx5: write, batch 1", timeAtMost(2.9), write(impl, 1)),
@@ -57,16 +57,21 @@ func providerRows() []row {
 	}
 }
 
-func connectionRows() []row {
-	tcp := func(impl, text, name string, g goal) row {
-		return row{impl + ": " + text, "loopback TCP", g, compareOnSoft, []pair{against("tcp", name+"/processes=2", impl, "150ms")}}
-	}
+func setUpRows() []row {
 	setUp := pair{
 		ours:     benchmark{"ConnectAndClose/connections=100/processes=2/impl=rsocket", "300x"},
 		baseline: benchmark{"Cmtime", "3x"},
 	}
 	return []row{
 		{"rsocket: connect and close", "`cmtime`", timeAtMost(1.5), compareOnModel, []pair{setUp}},
+	}
+}
+
+func rowsAgainstTCP() []row {
+	tcp := func(impl, text, name string, g target) row {
+		return row{impl + ": " + text, "loopback TCP", g, compareOnSoft, []pair{versus("tcp", name+"/processes=2", impl, "150ms")}}
+	}
+	return []row{
 		tcp("rsocket", "round trip, 64 B", "RoundTrip/size=64", rateAtLeast(5)),
 		tcp("rsocket", "round trips on 64 connections", "ManyConnections/connections=64", rateAtLeast(4)),
 		tcp("rsocket", "streaming, 64 KiB", "Streaming/size=65536", rateAtLeast(1)),
@@ -76,9 +81,10 @@ func connectionRows() []row {
 	}
 }
 
-// The ports' speeds are limited, so 3.15 times one port is 90% of three and a half.
+// transferRows compares transfers over several ports with one. The ports' speeds are capped, and the targets
+// are 90% of their sum: 3.6 for four, and 3.15 for three and a half.
 func transferRows() []row {
-	ports := func(text, name string, g goal) row {
+	ports := func(text, name string, g target) row {
 		p := pair{ours: benchmark{"Paths/" + name, "4x"}, baseline: benchmark{"Paths/one", "1x"}}
 		return row{"transfer: " + text, "one port", g, transferOnSoft, []pair{p}}
 	}
@@ -88,14 +94,14 @@ func transferRows() []row {
 	}
 }
 
-// These have no target, since they mostly measure the emulator. Each runs a fixed count,
-// because finding one by trial takes too long there.
+// softRoCERows have no targets, since they mostly measure the emulator. Each runs a fixed count, because
+// finding one by trial takes too long there.
 func softRoCERows() []row {
 	tool := func(s suite, path, tool, name, count string) row {
-		return row{path, "`" + tool + "`", showTime, s, []pair{against(tool, name, "ours", count)}}
+		return row{path, "`" + tool + "`", showTime, s, []pair{versus(tool, name, "ours", count)}}
 	}
 	return []row{
-		tool(commandOnRXE, "`sideway perf write_bw`, 4 KiB", "perftest", "Perf", "2000x"),
+		{"`sideway perf write_bw`, 4 KiB", "`perftest`", showTime, commandOnRXE, []pair{versus("perftest", "Perf/write_bw/size=4096/list=1", "provider", "2000x")}},
 		tool(cmOnRXE, "cm: connection set-up", "cmtime", "ConnectionSetUp", "1x"),
 		tool(streamOnRXE, "rsocket: round trip, 64 B", "rstream", "RoundTrip/size=64/buffer=131072", "2000x"),
 		tool(streamOnRXE, "rsocket: streaming, 64 KiB", "rstream", "Streaming/size=65536/buffer=131072", "100x"),
@@ -103,17 +109,18 @@ func softRoCERows() []row {
 	}
 }
 
-// windows is how many a benchmark on the model times, to keep the quickest.
-const windows = "150x"
+// modelWindows is how many windows of requests a benchmark on the model times. It reports the quickest.
+const modelWindows = "150x"
 
-// against pairs two benchmarks whose names differ only in impl.
-func against(baseline, name, impl, time string) pair {
+// versus pairs two benchmarks whose names differ only in impl.
+func versus(baseline, name, impl, time string) pair {
 	return pair{ours: benchmark{name + "/impl=" + impl, time}, baseline: benchmark{name + "/impl=" + baseline, time}}
 }
 
+// batches pairs a benchmark with C at each batch size.
 func batches(name, impl string, sizes ...int) (pairs []pair) {
 	for _, size := range sizes {
-		p := against("c", fmt.Sprint(name, "/batch=", size), impl, windows)
+		p := versus("c", fmt.Sprint(name, "/batch=", size), impl, modelWindows)
 		p.name = fmt.Sprint("batch ", size)
 		pairs = append(pairs, p)
 	}
@@ -122,4 +129,4 @@ func batches(name, impl string, sizes ...int) (pairs []pair) {
 
 func write(impl string, batch int) []pair { return batches("Write/queue=classic", impl, batch) }
 
-func verbs(path string, g goal, pairs []pair) row { return row{path, "C", g, verbsOnModel, pairs} }
+func verbs(path string, g target, pairs []pair) row { return row{path, "C", g, verbsOnModel, pairs} }

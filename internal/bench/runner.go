@@ -19,12 +19,13 @@ import (
 	"github.com/pkg/errors"
 )
 
-// jobLimit ends a benchmark that hangs.
+// jobLimit is how long one benchmark may run before it counts as hung.
 const jobLimit = 3 * time.Minute
 
+// runner builds and runs the benchmarks.
 type runner struct {
 	options
-	dir string // of the binaries
+	dir string // where the binaries are built
 }
 
 func (r *runner) binary(s suite) string {
@@ -35,7 +36,10 @@ func (r *runner) command(name string) string { return filepath.Join(r.dir, name)
 
 // build makes every binary first, so that no compiler runs beside a benchmark.
 func (r *runner) build(ctx context.Context, rows []row) error {
-	builds := [][]string{{"build", "-o", r.dir, "./cmd/mlx5model", "./cmd/sideway"}}
+	var builds [][]string
+	if usesPlace(rows, underModel) {
+		builds = append(builds, []string{"build", "-o", r.dir, "./cmd/mlx5model", "./cmd/sideway"})
+	}
 	built := map[suite]bool{}
 	for _, row := range rows {
 		s := row.suite
@@ -46,11 +50,16 @@ func (r *runner) build(ctx context.Context, rows []row) error {
 	}
 	for _, args := range builds {
 		log.Print("building ", args[len(args)-1])
-		if out, err := exec.CommandContext(ctx, "go", args...).CombinedOutput(); err != nil {
+		out, err := exec.CommandContext(ctx, "go", args...).CombinedOutput()
+		if err != nil {
 			return errors.Wrapf(err, "%scannot build %s", out, args[len(args)-1])
 		}
 	}
 	return nil
+}
+
+func usesPlace(rows []row, p place) bool {
+	return slices.ContainsFunc(rows, func(r row) bool { return r.suite.device.place == p })
 }
 
 // job is one process, which runs one benchmark.
@@ -65,7 +74,7 @@ type job struct {
 func (r *runner) jobs(of row) (jobs []job) {
 	command := []string{r.binary(of.suite)}
 	env := []string{"SIDEWAY_COMMAND=" + r.command("sideway"), "MLX5MODEL_COMMAND=" + r.command("mlx5model")}
-	if of.suite.device == model {
+	if of.suite.device.place == underModel {
 		command = slices.Insert(command, 0, r.command("mlx5model"))
 	} else {
 		env = append(env, "SIDEWAY_DEVICE="+of.suite.device.name)
@@ -89,17 +98,17 @@ type sample struct {
 	Ns        float64
 }
 
-// outcome is what some jobs gave, up to the first that failed.
-type outcome struct {
+// jobResults holds the samples of a list of jobs, up to the first job that failed.
+type jobResults struct {
 	Samples []sample
 	Error   string
 }
 
-// measure returns the samples that it got, even with an error.
+// measure runs all repeats of a row. With an error it returns the samples from before it.
 func (r *runner) measure(ctx context.Context, of row) (samples, error) {
 	jobs := slices.Repeat(r.jobs(of), r.repeats(of.suite.device))
-	var got outcome
-	if of.suite.device == rxe {
+	var got jobResults
+	if of.suite.device.place == inVM {
 		var err error
 		got, err = r.inGuest(ctx, jobs)
 		if err != nil {
@@ -118,8 +127,8 @@ func (r *runner) measure(ctx context.Context, of row) (samples, error) {
 	return all, nil
 }
 
-// inGuest runs all the jobs in one boot.
-func (r *runner) inGuest(ctx context.Context, jobs []job) (got outcome, err error) {
+// inGuest runs jobs in one boot of the virtual machine. It starts this program there, with -guest.
+func (r *runner) inGuest(ctx context.Context, jobs []job) (got jobResults, err error) {
 	self, err := os.Executable()
 	if err != nil {
 		return got, err
@@ -129,7 +138,8 @@ func (r *runner) inGuest(ctx context.Context, jobs []job) (got outcome, err erro
 		return got, err
 	}
 	cmd := interruptible(ctx, r.rxevm, "-kernel", r.kernel, "-timeout", "0", self, "-guest")
-	cmd.Stdin, cmd.Stderr = bytes.NewReader(in), os.Stderr
+	cmd.Stdin = bytes.NewReader(in)
+	cmd.Stderr = os.Stderr
 	out, err := cmd.Output()
 	if err != nil {
 		return got, err
@@ -138,7 +148,7 @@ func (r *runner) inGuest(ctx context.Context, jobs []job) (got outcome, err erro
 	return got, err
 }
 
-func serveGuest(ctx context.Context, in io.Reader, out io.Writer) error {
+func runGuestJobs(ctx context.Context, in io.Reader, out io.Writer) error {
 	var jobs []job
 	if err := json.NewDecoder(in).Decode(&jobs); err != nil {
 		return errors.WithStack(err)
@@ -146,7 +156,8 @@ func serveGuest(ctx context.Context, in io.Reader, out io.Writer) error {
 	return errors.WithStack(json.NewEncoder(out).Encode(runJobs(ctx, jobs)))
 }
 
-// interruptible lets a program end its own children before it is killed.
+// interruptible returns a command that gets SIGINT when ctx ends, so that it can end its own children before
+// it is killed.
 func interruptible(ctx context.Context, name string, args ...string) *exec.Cmd {
 	cmd := exec.CommandContext(ctx, name, args...)
 	cmd.Cancel = func() error { return cmd.Process.Signal(os.Interrupt) }
@@ -154,7 +165,7 @@ func interruptible(ctx context.Context, name string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-func runJobs(ctx context.Context, jobs []job) (got outcome) {
+func runJobs(ctx context.Context, jobs []job) (got jobResults) {
 	for _, j := range jobs {
 		ns, err := j.run(ctx)
 		if err != nil {
@@ -171,7 +182,8 @@ func (j job) run(ctx context.Context) (float64, error) {
 	ctx, cancel := context.WithTimeout(ctx, jobLimit)
 	defer cancel()
 	cmd := interruptible(ctx, j.Command[0], j.Command[1:]...)
-	cmd.Dir, cmd.Env = j.Dir, append(os.Environ(), j.Env...)
+	cmd.Dir = j.Dir
+	cmd.Env = append(os.Environ(), j.Env...)
 	out, err := cmd.CombinedOutput()
 	if err != nil {
 		return 0, errors.Wrapf(cmp.Or(ctx.Err(), err), "%sBenchmark%s of %s failed", out, j.Benchmark.Name, j.Dir)
@@ -179,7 +191,8 @@ func (j job) run(ctx context.Context) (float64, error) {
 
 	// The name in a benchmark's line ends in GOMAXPROCS, unless that is 1.
 	line := regexp.MustCompile(`(?m)^Benchmark` + regexp.QuoteMeta(j.Benchmark.Name) + `(?:-\d+)?[ \t].*?(\S+) ns/op`)
-	if match := line.FindSubmatch(out); match != nil {
+	match := line.FindSubmatch(out)
+	if match != nil {
 		ns, err := strconv.ParseFloat(string(match[1]), 64)
 		if err == nil && ns > 0 {
 			return ns, nil
