@@ -12,10 +12,10 @@ import (
 	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
 )
 
-// guestOwned are the folders where the guest has its own files, not the host's.
-var guestOwned = []string{"/dev", "/proc", "/sys"}
+// guestOnlyDirs are the folders where the guest has its own files, not the host's.
+var guestOnlyDirs = []string{"/dev", "/proc", "/sys"}
 
-// newJob describes the command and this process's surroundings to the guest.
+// newJob describes the command to the guest, with this process's folder, environment and umask.
 func newJob(opts options) (protocol.Job, error) {
 	dir, err := os.Getwd()
 	if err != nil {
@@ -25,7 +25,7 @@ func newJob(opts options) (protocol.Job, error) {
 	if err != nil {
 		return protocol.Job{}, err
 	}
-	umask := syscall.Umask(0)
+	umask := syscall.Umask(0) // the only way to read it is to set it
 	syscall.Umask(umask)
 	stdout, _ := os.Stdout.Stat()
 	stderr, _ := os.Stderr.Stat()
@@ -40,37 +40,40 @@ func newJob(opts options) (protocol.Job, error) {
 	}, nil
 }
 
+// guestEnv returns the host's environment with RXEVM set, and with SIDEWAY_DEVICE set unless the user has
+// set it.
 func guestEnv(host []string, kernel string, device protocol.Device) []string {
-	const choice = "SIDEWAY_DEVICE="
+	const deviceVariable = "SIDEWAY_DEVICE="
 	env := slices.DeleteFunc(slices.Clone(host), func(entry string) bool {
-		return strings.HasPrefix(entry, "RXEVM=") || entry == choice
+		return strings.HasPrefix(entry, "RXEVM=") || entry == deviceVariable
 	})
-	if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, choice) }) {
-		env = append(env, choice+string(device))
+	if !slices.ContainsFunc(env, func(entry string) bool { return strings.HasPrefix(entry, deviceVariable) }) {
+		env = append(env, deviceVariable+string(device))
 	}
 	return append(env, "RXEVM="+kernel)
 }
 
-// scratchDirs resolves those of dirs that exist and that the guest takes from the host.
+// scratchDirs returns the real paths of those dirs that exist, and that the guest sees on the host.
 func scratchDirs(dirs ...string) []string {
 	var found []string
 	for _, dir := range dirs {
 		path, _ := resolve(dir)
 		info, err := os.Stat(path)
-		if dir != "" && err == nil && info.IsDir() && path != "/" && !within(path, guestOwned) {
+		if dir != "" && err == nil && info.IsDir() && path != "/" && !within(path, guestOnlyDirs) {
 			found = append(found, path)
 		}
 	}
 	return outermost(found)
 }
 
-// sharedPaths resolves what the command may write to on the host.
+// sharedPaths returns the real paths of all that the command may write to on the host.
 func sharedPaths(opts options) ([]string, error) {
 	outputs, err := createTestOutputs(opts.command[1:])
 	if err != nil {
 		return nil, err
 	}
-	if dir := os.Getenv("GOCOVERDIR"); dir != "" {
+	dir := os.Getenv("GOCOVERDIR")
+	if dir != "" {
 		if _, err := os.Stat(dir); err == nil {
 			outputs = append(outputs, dir)
 		}
@@ -81,7 +84,7 @@ func sharedPaths(opts options) ([]string, error) {
 		if err != nil {
 			return nil, errors.Wrapf(err, "cannot share %q; create it first", given)
 		}
-		if within(path, guestOwned) {
+		if within(path, guestOnlyDirs) {
 			return nil, errors.Errorf("cannot share %q: the guest has its own /dev, /proc and /sys", given)
 		}
 		if path == "/" {
@@ -101,7 +104,7 @@ func createTestOutputs(args []string) ([]string, error) {
 			return nil, errors.Wrap(err, "create the test's output")
 		}
 	}
-	files = slices.DeleteFunc(files, func(file string) bool { return within(file, guestOwned) }) // such as /dev/null
+	files = slices.DeleteFunc(files, func(file string) bool { return within(file, guestOnlyDirs) }) // such as /dev/null
 	for _, file := range files {
 		f, err := os.OpenFile(file, os.O_CREATE|os.O_WRONLY, 0o666)
 		if err != nil {
@@ -149,7 +152,8 @@ func testOutputs(args []string) (files, dirs []string) {
 	return files, dirs
 }
 
-// resolve follows links on the host: the guest mounts before it has the host's root.
+// resolve returns an absolute path with no symbolic link. The guest cannot follow the host's links, since it
+// mounts these paths before it has entered the host's root.
 func resolve(path string) (string, error) {
 	path, err := filepath.Abs(path)
 	if err != nil {
@@ -165,7 +169,7 @@ func within(path string, dirs []string) bool {
 	})
 }
 
-// outermost drops the paths that another one covers.
+// outermost returns the paths without those that lie under another of them.
 func outermost(paths []string) []string {
 	var kept []string
 	for _, path := range slices.Sorted(slices.Values(paths)) {

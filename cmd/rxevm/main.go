@@ -7,6 +7,10 @@
 // The command sees the host's files, and keeps its arguments, working folder,
 // environment, streams and exit status. The machine has no network card, and
 // needs neither root nor KVM. docs/rxevm.md is the manual.
+//
+// One executable plays both sides. On the host it describes the command as a job (this package), and
+// runs QEMU (package vm). In the guest it is the init process (package guest), which sets up the device
+// and runs the job. The two talk over a virtio serial port (package protocol).
 package main
 
 import (

@@ -16,13 +16,13 @@ type Integer interface{ ~uint8 | ~uint32 }
 type Name[T Integer] struct {
 	Value T
 	Text  string   // what is printed
-	C     string   // the C constant, less its prefix, where it is not Text
+	C     string   // the C constant, without its prefix, if it differs from Text
 	Also  []string // further accepted spellings
 }
 
 // Names describes an enum, or the bits of a mask.
 type Names[T Integer] struct {
-	Package  string   // starts error messages
+	Package  string   // the package of the type, with which error messages start
 	Type     string   // the Go type
 	Prefixes []string // may come before any spelling; the first is that of the C constants
 	Values   []Name[T]
@@ -45,7 +45,8 @@ func (n *Names[T]) Has(v T) bool {
 
 // String prints an enum value.
 func (n *Names[T]) String(v T) string {
-	if name, ok := n.find(v); ok {
+	name, ok := n.find(v)
+	if ok {
 		return name.Text
 	}
 	return fmt.Sprintf("%s(%d)", n.Type, uint32(v))
@@ -53,7 +54,8 @@ func (n *Names[T]) String(v T) string {
 
 // Parse reads an enum value from its name or number.
 func (n *Names[T]) Parse(text string) (T, error) {
-	if v, ok := Number[T](text); ok && n.Has(v) {
+	v, ok := Number[T](text)
+	if ok && n.Has(v) {
 		return v, nil
 	}
 	return n.ParseName(text)
@@ -64,7 +66,8 @@ func (n *Names[T]) ParseName(text string) (T, error) {
 	if err := CheckLen(n.Package, text); err != nil {
 		return 0, err
 	}
-	if v, ok := n.named(text); ok {
+	v, ok := n.named(text)
+	if ok {
 		return v, nil
 	}
 	return 0, n.unknown(text)
@@ -105,7 +108,8 @@ func (n *Names[T]) ParseBits(text string) (T, error) {
 	var mask T
 	// Brackets, semicolons and backslashes come along when a mask is pasted from C source.
 	for part := range strings.FieldsFuncSeq(text, func(r rune) bool { return strings.ContainsRune(`|,+();\`, r) }) {
-		if v, ok := n.named(part); ok { // a name of several words, such as "remote write"
+		v, ok := n.named(part)
+		if ok { // a name of several words, such as "remote write"
 			mask |= v
 			continue
 		}
@@ -123,10 +127,12 @@ func (n *Names[T]) ParseBits(text string) (T, error) {
 	return mask, nil
 }
 
+// named returns the value that has text as one of its spellings, with or without a prefix.
 func (n *Names[T]) named(text string) (T, bool) {
 	text = strings.TrimPrefix(Fold(text), Fold(n.Package)+".")
 	for _, prefix := range n.Prefixes {
-		if rest, ok := strings.CutPrefix(text, Fold(prefix)); ok {
+		rest, ok := strings.CutPrefix(text, Fold(prefix))
+		if ok {
 			text = rest
 			break
 		}
@@ -140,6 +146,7 @@ func (n *Names[T]) named(text string) (T, bool) {
 	return 0, false
 }
 
+// unknown returns the error for text that names no value.
 func (n *Names[T]) unknown(text string) error {
 	known := make([]string, len(n.Values))
 	for i, name := range n.Values {
@@ -148,14 +155,18 @@ func (n *Names[T]) unknown(text string) error {
 	return errors.Errorf("%s: unknown %s %s: use one of %s", n.Package, n.Type, Quote(text), strings.Join(known, ", "))
 }
 
-// Number reads decimal, or hex after 0x. Zeros in front are padding, not a sign of octal.
+// Number reads a decimal number, or a hex one after 0x, and reports whether it fits T. Leading zeros do not
+// make it octal.
 func Number[T Integer](text string) (T, bool) {
 	if len(text) > MaxLen {
 		return 0, false
 	}
-	text, base := strings.ToLower(strings.TrimSpace(text)), 10
-	if digits, ok := strings.CutPrefix(text, "0x"); ok {
-		text, base = digits, 16
+	text = strings.ToLower(strings.TrimSpace(text))
+	base := 10
+	digits, ok := strings.CutPrefix(text, "0x")
+	if ok {
+		text = digits
+		base = 16
 	}
 	v, err := strconv.ParseUint(text, base, 32)
 	return T(v), err == nil && uint64(T(v)) == v

@@ -15,7 +15,7 @@ import (
 // MaxLen is the longest text that is parsed. A mask with every C name in it takes about 500 bytes.
 const MaxLen = 4096
 
-// CheckLen refuses text longer than MaxLen. what starts the message.
+// CheckLen refuses text that is longer than MaxLen. The error message starts with what.
 func CheckLen(what, text string) error {
 	if len(text) > MaxLen {
 		return errors.Errorf("%s: text of %d bytes is over the limit of %d", what, len(text), MaxLen)
@@ -23,8 +23,8 @@ func CheckLen(what, text string) error {
 	return nil
 }
 
-// Fold drops what does not tell two names apart: letter case, spaces, underscores and hyphens
-// between words. A leading hyphen stays, since it is a minus sign.
+// Fold returns the form in which names are compared: in upper case, and without spaces, underscores or
+// hyphens. A leading hyphen stays, since it is a minus sign.
 func Fold(text string) string {
 	text = strings.TrimSpace(text)
 	var folded strings.Builder
@@ -45,7 +45,7 @@ func Quote(text string) string {
 	return fmt.Sprintf("%q", text)
 }
 
-// Store puts the result of parse in *dst, which it leaves alone on failure.
+// Store parses text into *dst, for an UnmarshalText method. On failure *dst is unchanged.
 func Store[T any](dst *T, parse func(string) (T, error), text []byte) error {
 	v, err := parse(string(text))
 	if err == nil {
@@ -54,7 +54,7 @@ func Store[T any](dst *T, parse func(string) (T, error), text []byte) error {
 	return err
 }
 
-// FromJSON hands a JSON string or number to dst as text. It ignores null, as encoding/json does.
+// FromJSON passes a JSON string or number to dst's UnmarshalText. It ignores null, as encoding/json does.
 func FromJSON(dst encoding.TextUnmarshaler, data []byte) error {
 	if string(data) == "null" {
 		return nil

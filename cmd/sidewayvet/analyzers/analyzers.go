@@ -4,6 +4,9 @@
 // A false report costs more than a missed one, so a check is silent wherever it cannot know. Each
 // looks at one package at a time, and does no work in a package that does not use the library.
 //
+// All checks but droppedsetter work on the package's SSA form, which program.go builds once. Each has
+// its own file: stale.go, setter.go, batch.go, status.go and attribute.go.
+//
 // # Deliberate mistakes
 //
 // A comment silences the checks that it names, or all of them if it names none:
@@ -66,7 +69,7 @@ func newCheck(name, doc string, check func(*checker)) *analysis.Analyzer {
 	}
 }
 
-// checker is one check at work on one package.
+// checker is the state of one check while it runs on one package.
 type checker struct {
 	*analysis.Pass
 	*program

@@ -30,21 +30,22 @@ func checkAttributes(c *checker) {
 	}
 }
 
+// checkSetterArgument reports a constant that is out of range for the setter that it is passed to.
 func (c *checker) checkSetterArgument(call *ssa.Call) {
 	fn := callee(&call.Call)
 	if !isSetter(fn) || call.Call.Signature().Recv() == nil || len(call.Call.Args) != 2 {
 		return
 	}
-	value, ok := integer(call.Call.Args[1])
+	value, ok := constantInt(call.Call.Args[1])
 	if !ok || mayBeReplaced(call, fn.Name(), map[ssa.Value]bool{}) {
 		return
 	}
 	path := fn.Pkg().Path()
 	switch {
 	case path == qpstatePath, path == cmPath && typeName(call.Call.Args[1].Type(), qpstatePath) != "":
-		c.reportValue(call.Pos(), queuePairVerdict(fn.Name(), value))
+		c.reportValue(call.Pos(), queuePairProblem(fn.Name(), value))
 	case path == ahPath:
-		c.reportValue(call.Pos(), addressVerdict(fn.Name(), value))
+		c.reportValue(call.Pos(), addressProblem(fn.Name(), value))
 	}
 }
 
@@ -58,7 +59,7 @@ func (c *checker) checkConnectOption(store *ssa.Store) {
 	if assigned == nil {
 		assigned = store.Val
 	}
-	value, ok := integer(assigned)
+	value, ok := constantInt(assigned)
 	if !ok || value == 0 { // zero asks for the default
 		return
 	}
@@ -70,17 +71,18 @@ func (c *checker) checkConnectOption(store *ssa.Store) {
 	case "MTU":
 		setter = "PathMTU"
 	}
-	verdict := queuePairVerdict(setter, value) + addressVerdict(setter, value)
-	c.reportValue(store.Pos(), strings.Replace(verdict, setter, name, 1))
+	problem := queuePairProblem(setter, value) + addressProblem(setter, value)
+	c.reportValue(store.Pos(), strings.Replace(problem, setter, name, 1))
 }
 
-func (c *checker) reportValue(pos token.Pos, verdict string) {
-	if verdict != "" {
-		c.report(pos, verdict)
+func (c *checker) reportValue(pos token.Pos, problem string) {
+	if problem != "" {
+		c.report(pos, problem)
 	}
 }
 
-// mayBeReplaced reports whether the function goes on to set the attribute again, or to unset it.
+// mayBeReplaced reports whether the code goes on to set the same attribute of a builder again, or to unset
+// it.
 func mayBeReplaced(builder ssa.Value, setter string, seen map[ssa.Value]bool) bool {
 	if seen[builder] {
 		return false
@@ -117,8 +119,8 @@ func set[Builder any](builder Builder, setter string, value int64) (Builder, boo
 	return changed, ok
 }
 
-// queuePairVerdict returns why qpstate refuses a value on every edge, or "".
-func queuePairVerdict(setter string, value int64) string {
+// queuePairProblem returns why qpstate refuses a value on every edge, or "".
+func queuePairProblem(setter string, value int64) string {
 	builder, ok := set(qpstate.NewQueuePairAttribute(), setter, value)
 	if !ok {
 		return ""
@@ -135,8 +137,8 @@ func queuePairVerdict(setter string, value int64) string {
 	return setter + " " + refusal.Invalid[index].Reason
 }
 
-// addressVerdict returns why ah refuses a value in every address, or "".
-func addressVerdict(setter string, value int64) string {
+// addressProblem returns why ah refuses a value in every address, or "".
+func addressProblem(setter string, value int64) string {
 	builder, ok := set(ah.NewAddressHandleAttribute(), setter, value)
 	if !ok {
 		return ""

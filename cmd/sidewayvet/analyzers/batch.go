@@ -21,7 +21,7 @@ func checkUnpostedBatches(c *checker) {
 		if name != "Batch" && name != "RecvBatch" {
 			continue
 		}
-		uses := batchUses{seen: map[ssa.Value]bool{}, renewal: call}
+		uses := batchUses{seen: map[ssa.Value]bool{}, creation: call}
 		if !uses.collect(call) {
 			continue
 		}
@@ -38,7 +38,7 @@ type batchUses struct {
 	seen     map[ssa.Value]bool
 	requests []*ssa.Call
 	posts    []*ssa.Call     // Post, Discard and the like
-	renewal  ssa.Instruction // after which the calls are on a new batch; nil if a variable can keep the old one
+	creation ssa.Instruction // makes the batch; nil if a variable can keep an older batch past it
 }
 
 // collect gathers the uses of v, which is the batch. It reports false if the batch is handed on.
@@ -54,7 +54,7 @@ func (b *batchUses) collect(v ssa.Value) bool {
 				return false
 			}
 		case *ssa.Phi:
-			b.renewal = nil
+			b.creation = nil
 			if !b.collect(user) {
 				return false
 			}
@@ -76,10 +76,11 @@ func (b *batchUses) collect(v ssa.Value) bool {
 	return true
 }
 
+// firstUnposted returns the first request from which no path leads to a post of the same batch, or nil.
 func (b *batchUses) firstUnposted() *ssa.Call {
 	slices.SortFunc(b.requests, func(x, y *ssa.Call) int { return int(x.Pos() - y.Pos()) })
 	for _, request := range b.requests {
-		if !slices.ContainsFunc(b.posts, func(post *ssa.Call) bool { return reaches(request, post, b.renewal) }) {
+		if !slices.ContainsFunc(b.posts, func(post *ssa.Call) bool { return reaches(request, post, b.creation) }) {
 			return request
 		}
 	}

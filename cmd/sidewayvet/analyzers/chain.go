@@ -1,6 +1,6 @@
 package analyzers
 
-// A chain of QueuePairAttribute setters is judged where it ends, at Build or QP.Modify. Branches give
+// A chain of QueuePairAttribute setters is checked where it ends, at Build or QP.Modify. Branches give
 // it several possible masks, and the transport and the starting state may have several possible
 // values too. It is reported only if qpstate.Check refuses every combination.
 
@@ -17,7 +17,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 )
 
-// chain is one possible content of a QueuePairAttribute.
+// chain is one set of attributes that a QueuePairAttribute may hold.
 type chain struct {
 	mask qpstate.Mask
 	to   qpstate.State // if mask has MaskState
@@ -33,7 +33,7 @@ func (c *checker) checkChain(call *ssa.Call) {
 	switch {
 	case methodName(&call.Call, qpstatePath) == "Build" && len(arguments) == 3:
 		if result(call, 0) == nil && errorResult(call) != nil && isOnlyPrinted(errorResult(call)) {
-			return // the program asks what is wrong
+			return // the program only wants to show the error
 		}
 		builder = arguments[0]
 		transports = constantOr(arguments[1], qpstate.Transports())
@@ -59,14 +59,15 @@ func (c *checker) checkChain(call *ssa.Call) {
 
 // constantOr returns the value of v if it is a constant, and otherwise all.
 func constantOr[T ~uint8](v ssa.Value, all []T) []T {
-	value, ok := integer(v)
+	value, ok := constantInt(v)
 	if ok {
 		return []T{T(value)}
 	}
 	return all
 }
 
-// nearestRefusal returns the refusal with the fewest faults, or nil if any combination is accepted.
+// nearestRefusal returns the error with the fewest mistakes among all combinations, or nil if any
+// combination is accepted.
 func nearestRefusal(chains []chain, transports []qpstate.Transport, states []qpstate.State) *qpstate.Error {
 	var nearest *qpstate.Error
 	for _, chain := range chains {
@@ -80,7 +81,7 @@ func nearestRefusal(chains []chain, transports []qpstate.Transport, states []qps
 				if !refused {
 					return nil
 				}
-				if nearest == nil || faults(refusal) < faults(nearest) {
+				if nearest == nil || countMistakes(refusal) < countMistakes(nearest) {
 					nearest = refusal
 				}
 			}
@@ -89,7 +90,7 @@ func nearestRefusal(chains []chain, transports []qpstate.Transport, states []qps
 	return nearest
 }
 
-func faults(refusal *qpstate.Error) int {
+func countMistakes(refusal *qpstate.Error) int {
 	if refusal.IllegalEdge {
 		return math.MaxInt8 + len(refusal.Route)
 	}
@@ -101,7 +102,8 @@ const maxChains = 1024
 
 // chainsOf returns every possible content of a builder, or nil if that is not known.
 func chainsOf(builder ssa.Value) []chain {
-	// Walk back from the builder with what the later setters have made of it. The last setter counts.
+	// Walk back from the end of the chain to its start. A position holds what the setters after it have
+	// set and unset, since the last call for an attribute decides.
 	type position struct {
 		builder ssa.Value
 		later   chain
@@ -110,13 +112,14 @@ func chainsOf(builder ssa.Value) []chain {
 	var chains []chain
 	seen := map[position]bool{}
 	pending := []position{{builder: builder}}
-	for ; len(pending) > 0; pending = pending[1:] {
+	for len(pending) > 0 {
 		p := pending[0]
+		pending = pending[1:]
 		if seen[p] {
 			continue
 		}
 		seen[p] = true
-		if len(chains) > maxChains || len(pending) > maxChains {
+		if len(chains) > maxChains || len(pending) >= maxChains {
 			return nil
 		}
 		switch v := origin(p.builder).(type) {
@@ -136,14 +139,14 @@ func chainsOf(builder ssa.Value) []chain {
 			if name == "" || !isSetter(fn) {
 				return nil
 			}
-			value, isConstant := integer(v.Call.Args[1])
+			value, isConstant := constantInt(v.Call.Args[1])
 			bit, err := qpstate.ParseMask(name)
 			switch {
 			case name == "Without" && isConstant:
 				p.unset |= qpstate.Mask(value)
 			case err != nil:
 				return nil
-			case (p.later.mask | p.unset).Has(bit):
+			case (p.later.mask | p.unset).Has(bit): // a later call has decided
 			case bit != qpstate.MaskState:
 				p.later.mask |= bit
 			case isConstant:
@@ -194,8 +197,8 @@ func transportsOf(qp ssa.Value) []qpstate.Transport {
 	return qpstate.Transports()
 }
 
-// statesBefore returns the states in which a call of Modify can find its QP. They are few if the
-// function has built the QP, and nothing but other calls of Modify can have moved it.
+// statesBefore returns the states in which a call of Modify can find its QP. That is every state, unless
+// this function has built the QP and only its other calls of Modify can have moved it.
 func statesBefore(modify *ssa.Call) []qpstate.State {
 	qp := modify.Call.Args[0]
 	build, name := sidewayCall(qp)
@@ -204,7 +207,7 @@ func statesBefore(modify *ssa.Call) []qpstate.State {
 	}
 	states := []qpstate.State{qpstate.Reset}
 	// The QP is one value, or several if a helper such as must has passed it on.
-	for v, next := qp, ssa.Value(nil); v != nil; v, next = passedOn(v), v {
+	for v, next := qp, ssa.Value(nil); v != nil; v, next = forwardedValue(v), v {
 		for _, user := range users(v) {
 			userValue, _ := user.(ssa.Value)
 			if (next != nil && userValue == next) || !reaches(user, modify, build) {
@@ -216,7 +219,7 @@ func statesBefore(modify *ssa.Call) []qpstate.State {
 			}
 			states = append(states, targets...)
 		}
-		if place(v) != nil {
+		if loadAddress(v) != nil {
 			return qpstate.States() // a closure can reach it
 		}
 	}

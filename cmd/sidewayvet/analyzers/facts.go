@@ -1,5 +1,9 @@
 package analyzers
 
+// This file lets stale.go follow only the paths that can happen. Along a path it remembers which
+// conditions are known, such as that an error is nil, and takes only the branches that agree. It also
+// recognises the calls that end a path, such as log.Fatal, or check(err) with an error that is not nil.
+
 import (
 	"go/constant"
 	"go/token"
@@ -23,7 +27,7 @@ func (f facts) with(v ssa.Value, holds bool) facts {
 	return changed
 }
 
-// without forgets v, whose instruction runs again.
+// without returns the facts without that about v. It is for a value whose instruction runs again in a loop.
 func (f facts) without(v ssa.Value) facts {
 	_, known := f[v]
 	if !known {
@@ -34,7 +38,7 @@ func (f facts) without(v ssa.Value) facts {
 	return changed
 }
 
-// key is equal for equal facts about one function.
+// key returns a string that is the same for equal facts about one function.
 func (f facts) key() string {
 	var parts []string
 	for v, holds := range f {
@@ -48,7 +52,7 @@ func (f facts) key() string {
 	return strings.Join(parts, " ")
 }
 
-// evaluate tells whether a boolean is true, or an error is not nil.
+// evaluate reports whether a boolean is true, or an error is not nil, and whether that is known at all.
 func (f facts) evaluate(v ssa.Value) (holds, known bool) {
 	holds, known = f[v]
 	if known {
@@ -103,7 +107,7 @@ func isError(t types.Type) bool { return types.Identical(t, types.Universe.Looku
 func (f facts) after(instruction ssa.Instruction) facts {
 	switch instruction := instruction.(type) {
 	case *ssa.Phi:
-		return f // see entering
+		return f // entering has handled it
 	case *ssa.Store:
 		holds, known := f.evaluate(instruction.Val)
 		if known && isVariable(instruction.Addr) {
@@ -116,13 +120,13 @@ func (f facts) after(instruction ssa.Instruction) facts {
 			return f.with(instruction, holds)
 		}
 	case *ssa.Extract:
-		holds, known := f[instruction.Tuple] // the fact of a call is about its error
+		holds, known := f[instruction.Tuple] // a fact about a call is a fact about its error result
 		if known && isError(instruction.Type()) {
 			return f.with(instruction, holds)
 		}
 	case *ssa.Call:
 		f = f.withoutVariables()
-		holds, known := f.evaluate(passedOn(instruction))
+		holds, known := f.evaluate(forwardedValue(instruction))
 		if known && isError(instruction.Type()) {
 			return f.with(instruction, holds)
 		}
@@ -193,7 +197,7 @@ func condition(block *ssa.BasicBlock) ssa.Value {
 
 // The functions of other packages that are known by name, since their source is not at hand.
 var (
-	neverReturns  = regexp.MustCompile(`^(os\.Exit|runtime\.Goexit|testing\.Skip(f|Now)?|.*\.(FailNow|(Fatal|Panic)(f|ln)?))$`)
+	fatalFunction = regexp.MustCompile(`^(os\.Exit|runtime\.Goexit|testing\.Skip(f|Now)?|.*\.(FailNow|(Fatal|Panic)(f|ln)?))$`)
 	needsNilError = regexp.MustCompile(`^github\.com/stretchr/testify/require\.(NoError|Nil)f?$`)
 )
 
@@ -203,9 +207,9 @@ var printsArguments = regexp.MustCompile(`^(Print|Fprint|Log)(f|ln)?$`)
 // helperDepth is how many levels of helpers are searched for one that stops the program or test.
 const helperDepth = 3
 
-// stops reports whether a call cannot return, as log.Fatal never does, and check(err) does not if
-// the error is known not to be nil.
-func (f facts) stops(call *ssa.CallCommon, depth int) bool {
+// isFatal reports whether a call cannot return. That is always so for log.Fatal, and for a helper such as
+// check(err) if the error is known not to be nil. depth limits how many levels of helpers are searched.
+func (f facts) isFatal(call *ssa.CallCommon, depth int) bool {
 	fn := body(call)
 	if fn != nil {
 		parameters := facts{}
@@ -228,7 +232,7 @@ func (f facts) stops(call *ssa.CallCommon, depth int) bool {
 			return known && failed && types.IsInterface(argument.Type())
 		})
 	}
-	return call.Signature().Results().Len() == 0 && neverReturns.MatchString(name)
+	return call.Signature().Results().Len() == 0 && fatalFunction.MatchString(name)
 }
 
 // returns reports whether a function can return from block on, given facts about its parameters.
@@ -242,7 +246,7 @@ func (f facts) returns(block *ssa.BasicBlock, seen map[*ssa.BasicBlock]bool, dep
 		case *ssa.Return:
 			return true
 		case *ssa.Call:
-			if f.stops(&instruction.Call, depth) {
+			if f.isFatal(&instruction.Call, depth) {
 				return false
 			}
 		}

@@ -1,5 +1,8 @@
 package analyzers
 
+// This file describes typed handles for stale.go: which calls move a QP, which handles belong to the
+// same QP, and how stale one transition makes each of them.
+
 import (
 	"go/token"
 	"go/types"
@@ -29,11 +32,11 @@ func handleType(t types.Type) (transport qpstate.Transport, state qpstate.State,
 type staleness int
 
 const (
-	fresh     staleness = iota
-	awayState           // the QP is in another state, but can come back, as from SQD to RTS
-	pastState           // the QP has left the handle's state for the rest of this life
-	pastLife            // the QP has been through RESET
-	never               // no handle is this stale
+	fresh      staleness = iota
+	otherState           // the QP is in another state, but can come back, as from SQD to RTS
+	leftState            // the QP has left the handle's state, and can return only through RESET
+	wasReset             // the QP has been through RESET
+	neverStale           // a level that no handle reaches, for calls that work on any
 )
 
 // handleCall is a call that concerns a typed handle, or a batch that was made from one.
@@ -46,15 +49,19 @@ type handleCall struct {
 	to      qpstate.State
 }
 
-// asHandleCall describes a call, or returns nil if it neither moves a QP nor minds a stale handle.
+// asHandleCall describes a call. It returns nil if the call neither moves a QP nor can fail on a stale
+// handle.
 func asHandleCall(call *ssa.Call) *handleCall {
 	h := &handleCall{Call: call, name: methodName(&call.Call, sidewayPath)}
 	connecter := methodName(&call.Call, connecterPath)
 	switch {
 	case connecter == "ConnectRC" || connecter == "ConnectUC" || connecter == "ConnectUD":
-		// These take the handle's QP, whatever life it is in.
-		h.name, h.subject, h.failsAt = connecter, origin(call.Call.Args[2]), never
-		h.moves, h.to = true, qpstate.RTS
+		// These use the handle's QP directly, so they work even after a RESET.
+		h.name = connecter
+		h.subject = origin(call.Call.Args[2])
+		h.failsAt = neverStale
+		h.moves = true
+		h.to = qpstate.RTS
 		return h
 	case h.name == "":
 		return nil
@@ -62,14 +69,16 @@ func asHandleCall(call *ssa.Call) *handleCall {
 	h.subject = origin(call.Call.Args[0])
 	_, state, isHandle := handleType(h.subject.Type())
 	switch {
-	case !isHandle && strings.HasPrefix(h.name, "Post") && parent(h.subject) != nil:
-		h.failsAt = pastLife
+	case !isHandle && strings.HasPrefix(h.name, "Post") && parentHandle(h.subject) != nil:
+		h.failsAt = wasReset
 	case !isHandle:
 		return nil
 	case h.name == "Batch" || h.name == "RecvBatch":
-		h.failsAt = pastLife
+		h.failsAt = wasReset
 	case h.name == "Drain":
-		h.failsAt, h.moves, h.to = pastLife, state != qpstate.Reset, qpstate.Err
+		h.failsAt = wasReset
+		h.moves = state != qpstate.Reset
+		h.to = qpstate.Err
 	case call.Call.Signature().Results().Len() < 2:
 		return nil
 	default:
@@ -77,16 +86,16 @@ func asHandleCall(call *ssa.Call) *handleCall {
 		if !h.moves {
 			return nil
 		}
-		h.failsAt = awayState
+		h.failsAt = otherState
 		if h.to == qpstate.Reset || h.to == qpstate.Err {
-			h.failsAt = pastLife // any state will do
+			h.failsAt = wasReset // these transitions work from any state
 		}
 	}
 	return h
 }
 
-// parent returns the handle whose method made a handle or batch, or nil.
-func parent(v ssa.Value) ssa.Value {
+// parentHandle returns the handle whose method made a handle or batch, or nil.
+func parentHandle(v ssa.Value) ssa.Value {
 	extract, ok := v.(*ssa.Extract)
 	if ok {
 		v = extract.Tuple
@@ -102,17 +111,17 @@ func parent(v ssa.Value) ssa.Value {
 	return made.subject
 }
 
-// lineage returns v and the handles that it descends from, nearest first. All are of one QP.
-func lineage(v ssa.Value) []ssa.Value {
-	var line []ssa.Value
-	for ; v != nil && !slices.Contains(line, v); v = parent(v) {
-		line = append(line, v)
+// ancestors returns v and the handles that it was made from, nearest first. All belong to one QP.
+func ancestors(v ssa.Value) []ssa.Value {
+	var family []ssa.Value
+	for ; v != nil && !slices.Contains(family, v); v = parentHandle(v) {
+		family = append(family, v)
 	}
-	return line
+	return family
 }
 
-// place returns the address from which v was loaded, or nil if it was not.
-func place(v ssa.Value) ssa.Value {
+// loadAddress returns the address from which v was loaded, or nil if it was not.
+func loadAddress(v ssa.Value) ssa.Value {
 	load, ok := v.(*ssa.UnOp)
 	if !ok || load.Op != token.MUL {
 		return nil
@@ -145,37 +154,38 @@ func sameExpression(a, b ssa.Value) bool {
 	if a == b {
 		return true
 	}
-	if place(a) != nil && place(b) != nil {
-		return sameExpression(place(a), place(b))
+	if loadAddress(a) != nil && loadAddress(b) != nil {
+		return sameExpression(loadAddress(a), loadAddress(b))
 	}
 	fieldA, okA := a.(*ssa.FieldAddr)
 	fieldB, okB := b.(*ssa.FieldAddr)
 	return okA && okB && fieldA.Field == fieldB.Field && sameExpression(fieldA.X, fieldB.X)
 }
 
-// base returns the value from which a chain of loads and field selections starts.
-func base(v ssa.Value) ssa.Value {
+// rootValue returns the value from which a chain of loads and field selections starts.
+func rootValue(v ssa.Value) ssa.Value {
 	field, ok := v.(*ssa.FieldAddr)
 	switch {
 	case ok:
-		return base(field.X)
-	case place(v) != nil:
-		return base(place(v))
+		return rootValue(field.X)
+	case loadAddress(v) != nil:
+		return rootValue(loadAddress(v))
 	}
 	return v
 }
 
-// effectOn returns how stale the subject of another call is once h has succeeded. It reports false
-// if h is no transition of the same QP, or that subject did not exist before it.
+// effectOn returns how stale the subject of another call is once h has succeeded. It reports false if h is
+// not a transition of the same QP, or if that subject did not exist before h.
 func (h *handleCall) effectOn(other *handleCall) (staleness, bool) {
 	if !h.moves || (other.readsVariable() && !h.sameSubject(other)) {
 		return fresh, false
 	}
-	subject, line := other.subject, lineage(h.subject)
-	isAncestor := h.sameSubject(other) || slices.Contains(line, subject)
+	subject := other.subject
+	family := ancestors(h.subject)
+	isAncestor := h.sameSubject(other) || slices.Contains(family, subject)
 	if !isAncestor {
 		definition, ok := subject.(ssa.Instruction)
-		if !ok || !dominates(definition, h.Call) || !slices.Contains(lineage(subject), line[len(line)-1]) {
+		if !ok || !dominates(definition, h.Call) || !slices.Contains(ancestors(subject), family[len(family)-1]) {
 			return fresh, false
 		}
 	}
@@ -184,15 +194,15 @@ func (h *handleCall) effectOn(other *handleCall) (staleness, bool) {
 	canReturn := h.to == qpstate.RTS || h.to == qpstate.SQD
 	switch {
 	case h.to == qpstate.Reset && isHandle && state == qpstate.Reset && (from == qpstate.Reset || !isAncestor):
-		return fresh, true // RESET to RESET begins no new life
+		return fresh, true // RESET to RESET makes no handle stale
 	case h.to == qpstate.Reset:
-		return pastLife, true
+		return wasReset, true
 	case !isHandle || h.to == state:
 		return fresh, true
 	case canReturn && state == qpstate.SQE:
 		return fresh, true // the device can return to SQE at any time
 	case canReturn && (state == qpstate.RTS || state == qpstate.SQD):
-		return awayState, true
+		return otherState, true
 	}
-	return pastState, true
+	return leftState, true
 }

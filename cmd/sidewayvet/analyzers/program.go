@@ -52,7 +52,8 @@ func buildProgram(pass *analysis.Pass) (any, error) {
 	return prog, nil
 }
 
-// usesLibrary goes by what the package names, since a value can come through another package's API.
+// usesLibrary reports whether a package names anything of the library. Its imports would not tell, since a
+// value can come through another package's API.
 func usesLibrary(info *types.Info) bool {
 	for _, object := range info.Uses {
 		if inLibrary(object.Pkg()) {
@@ -148,12 +149,12 @@ func methodName(call *ssa.CallCommon, path string) string {
 	return fn.Name()
 }
 
-// origin looks through what only passes a value on: the selection of an embedded receiver, a
-// variable that is assigned once, and a helper such as must.
+// origin returns the value that v is just a copy of. It looks through the selection of an embedded receiver,
+// a variable that is assigned once, and a helper such as must.
 func origin(v ssa.Value) ssa.Value {
 	// The bound ends a cycle of variables that are assigned from each other.
 	for range 100 {
-		source := passedOn(v)
+		source := forwardedValue(v)
 		if source == nil {
 			break
 		}
@@ -162,7 +163,8 @@ func origin(v ssa.Value) ssa.Value {
 	return v
 }
 
-func passedOn(v ssa.Value) ssa.Value {
+// forwardedValue is one step of origin. It returns nil if v is not a copy of another value.
+func forwardedValue(v ssa.Value) ssa.Value {
 	switch v := v.(type) {
 	case *ssa.ChangeType:
 		return v.X
@@ -231,6 +233,7 @@ func onlyValueAt(address ssa.Value, reader ssa.Instruction) ssa.Value {
 	return assignment.Val
 }
 
+// onlyReads reports whether an instruction only loads a variable, or makes a closure that only loads it.
 func onlyReads(user ssa.Instruction, variable ssa.Value) bool {
 	switch user := user.(type) {
 	case *ssa.UnOp:
@@ -286,15 +289,15 @@ func isMust(call *ssa.CallCommon) bool {
 	return fn != nil && strings.TrimRight(fn.Name(), "0123456789") == "Must" && fn.Origin().Signature().TypeParams().Len() > 0
 }
 
-// integer returns the value of v, if that is a constant integer that conversions leave as it is.
-func integer(v ssa.Value) (int64, bool) {
+// constantInt returns the value of v, if that is a constant integer that conversions leave as it is.
+func constantInt(v ssa.Value) (int64, bool) {
 	switch v := origin(v).(type) {
 	case *ssa.Const:
 		if v.Value != nil && v.Value.Kind() == constant.Int {
 			return constant.Int64Val(v.Value)
 		}
 	case *ssa.Convert:
-		value, ok := integer(v.X)
+		value, ok := constantInt(v.X)
 		target, isBasic := v.Type().Underlying().(*types.Basic)
 		if ok && isBasic && target.Info()&types.IsInteger != 0 {
 			bits := 8 * types.SizesFor("gc", "amd64").Sizeof(target)
@@ -304,7 +307,7 @@ func integer(v ssa.Value) (int64, bool) {
 	return 0, false
 }
 
-// dominates reports whether every path to second passes first.
+// dominates reports whether every path to the second instruction goes through the first.
 func dominates(first, second ssa.Instruction) bool {
 	block := first.Block()
 	if block == second.Block() {

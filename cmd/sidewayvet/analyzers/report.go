@@ -11,7 +11,7 @@ import (
 	"golang.org/x/tools/go/ast/astutil"
 )
 
-// markerPattern matches a marker, and captures the first word after it.
+// markerPattern matches a marker, which is a sidewayvet:ignore comment, and captures the first word after it.
 var markerPattern = regexp.MustCompile(`^//\s*sidewayvet:ignore(?:\s+(\S+)|\s*$)`)
 
 // report reports a mistake, unless a marker covers it.
@@ -22,7 +22,7 @@ func (c *checker) report(pos token.Pos, message string, fixes ...analysis.Sugges
 	}
 	for _, group := range file.Comments {
 		for _, comment := range group.List {
-			if marks(comment, c.Analyzer.Name) && c.covers(file, group, comment, pos) {
+			if isMarkerFor(comment, c.Analyzer.Name) && c.covers(file, group, comment, pos) {
 				return
 			}
 		}
@@ -30,8 +30,8 @@ func (c *checker) report(pos token.Pos, message string, fixes ...analysis.Sugges
 	c.Report(analysis.Diagnostic{Pos: pos, Message: message, SuggestedFixes: fixes})
 }
 
-// marks reports whether a comment is a marker for the named check.
-func marks(comment *ast.Comment, check string) bool {
+// isMarkerFor reports whether a comment is a marker for the named check.
+func isMarkerFor(comment *ast.Comment, check string) bool {
 	match := markerPattern.FindStringSubmatch(comment.Text)
 	if match == nil {
 		return false
@@ -45,7 +45,8 @@ func (c *checker) covers(file *ast.File, group *ast.CommentGroup, marker *ast.Co
 	if marker.Pos() < file.Package {
 		return true
 	}
-	markerLine, nextLine := c.line(marker.Pos()), c.line(group.End())+1
+	markerLine := c.line(marker.Pos())
+	nextLine := c.line(group.End()) + 1
 	var endsLine, enclosed bool
 	for node := range ast.Preorder(file) {
 		switch node.(type) {
@@ -110,7 +111,7 @@ func methodCall(expr ast.Expr) (*ast.CallExpr, *ast.SelectorExpr) {
 	return call, selector
 }
 
-// replacement is a fix of one edit.
+// replacement returns a suggested fix that replaces the source from start to end with text.
 func replacement(message string, start, end token.Pos, text string) []analysis.SuggestedFix {
 	return []analysis.SuggestedFix{{Message: message, TextEdits: []analysis.TextEdit{{Pos: start, End: end, NewText: []byte(text)}}}}
 }

@@ -33,10 +33,12 @@ func (c *checker) checkDropped(expr ast.Expr) {
 		builder = inner.X
 	}
 	problem := fmt.Sprintf("the result of %s is dropped, so the call does nothing", last.Sel.Name)
-	target, targetType := types.ExprString(builder), c.TypesInfo.TypeOf(builder)
+	target := types.ExprString(builder)
+	targetType := c.TypesInfo.TypeOf(builder)
 	pointer, isPointer := targetType.Underlying().(*types.Pointer)
 	if isPointer {
-		target, targetType = "*"+target, pointer.Elem()
+		target = "*" + target
+		targetType = pointer.Elem()
 	}
 	if !c.isVariable(builder) || !types.Identical(targetType, c.TypesInfo.TypeOf(expr)) {
 		c.report(last.Sel.Pos(), problem+"; it returns a changed copy, so go on from that")

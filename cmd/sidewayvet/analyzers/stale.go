@@ -5,9 +5,12 @@ package analyzers
 // error take only the branch that agrees. A call is then reported in two cases:
 //
 //  1. The handle is stale on every path to the call.
-//  2. A successful transition leads to the call with no branch in doubt between them, and no failed
-//     one leads there, which would make the call a retry. A branch is not in doubt if the path
-//     decides it, if it tests the error of a later call, or if it repeats a loop around the transition.
+//  2. A successful transition leads to the call with no uncertain branch between them, and no failed
+//     transition leads there, which would make the call a retry.
+//
+// A branch is uncertain if the program might never take it after the transition. It is not uncertain
+// if the facts of the path decide it, if it tests the error of a later call, or if it repeats a loop
+// around the transition.
 
 import (
 	"go/token"
@@ -45,13 +48,13 @@ func checkStaleHandles(c *checker) {
 		for _, first := range firsts {
 			search := staleSearch{
 				first: first, calls: calls,
-				seen: map[pathKey]bool{}, arrivals: map[*ssa.Call][]pathState{}, reachedOnFailure: map[*ssa.BasicBlock]bool{},
+				seen: map[pathKey]bool{}, statesAtCall: map[*ssa.Call][]pathState{}, reachedOnFailure: map[*ssa.BasicBlock]bool{},
 			}
 			if !search.run(fn) {
 				continue
 			}
 			for call := range instructionsOf[*ssa.Call](fn) {
-				c.judgeUse(calls[call], search.arrivals[call])
+				c.reportUse(calls[call], search.statesAtCall[call])
 			}
 		}
 	}
@@ -59,10 +62,10 @@ func checkStaleHandles(c *checker) {
 
 // pathState is what has happened to the handle on one path.
 type pathState struct {
-	staleness staleness
-	cause     *handleCall     // the transition that made it so stale
-	failed    bool            // whether a transition has failed
-	doubt     *ssa.BasicBlock // the branch since cause that may never go this way, if any
+	staleness       staleness
+	cause           *handleCall     // the transition that made it so stale
+	failed          bool            // whether a transition has failed
+	uncertainBranch *ssa.BasicBlock // the first uncertain branch since cause, if any
 }
 
 // path is a place in a function, and how it was reached.
@@ -82,18 +85,18 @@ type pathKey struct {
 
 // staleSearch finds how stale one handle or batch can be at each of its uses.
 type staleSearch struct {
-	first    *handleCall // whose subject is the handle or batch
-	calls    map[*ssa.Call]*handleCall
-	pending  []path // those on which the handle is good come first, so that reachedOnFailure is complete for the rest
-	seen     map[pathKey]bool
-	arrivals map[*ssa.Call][]pathState
+	first        *handleCall // the first call on the handle or batch
+	calls        map[*ssa.Call]*handleCall
+	pending      []path // paths with a fresh handle come first, so reachedOnFailure is complete before the others run
+	seen         map[pathKey]bool
+	statesAtCall map[*ssa.Call][]pathState
 
 	// reachedOnFailure holds the blocks that a failed transition runs through. An error that is
-	// tested there may be that of the transition, in another form.
+	// tested in such a block may be the transition's own, wrapped or copied.
 	reachedOnFailure map[*ssa.BasicBlock]bool
 }
 
-// run reports whether it has followed every path.
+// run follows the paths through fn, and reports whether it got through all of them within maxPaths.
 func (s *staleSearch) run(fn *ssa.Function) bool {
 	s.push(path{block: fn.Blocks[0]})
 	for len(s.pending) > 0 && len(s.seen) < maxPaths {
@@ -122,13 +125,13 @@ func (s *staleSearch) follow(p path) {
 	for _, instruction := range p.block.Instrs[p.index:] {
 		p.index++
 		call, isCall := instruction.(*ssa.Call)
-		if isCall && p.facts.stops(&call.Call, helperDepth) {
+		if isCall && p.facts.isFatal(&call.Call, helperDepth) {
 			return
 		}
 		p.facts = p.facts.after(instruction)
 		h := s.calls[call]
 		if h != nil && h.sameSubject(s.first) {
-			s.arrivals[call] = append(s.arrivals[call], p.pathState)
+			s.statesAtCall[call] = append(s.statesAtCall[call], p.pathState)
 		}
 		if h != nil {
 			effect, related := h.effectOn(s.first)
@@ -157,14 +160,15 @@ func (s *staleSearch) split(p path, h *handleCall, effect staleness) {
 	case effect > p.staleness:
 		p.pathState = pathState{staleness: effect, cause: h}
 		p.facts = nil // earlier facts may come from branches that exclude this transition
-	case effect == fresh && p.staleness == awayState && !h.sameSubject(s.first):
+	case effect == fresh && p.staleness == otherState && !h.sameSubject(s.first):
 		p.pathState = pathState{}
 	}
 	p.facts = p.facts.with(h.Call, false)
 	s.push(p)
 }
 
-// usesNewHandle reports whether the handle that a transition returns is more than compared or shown.
+// usesNewHandle reports whether the code does more with the handle that a transition returns than compare or
+// print it.
 func usesNewHandle(transition *ssa.Call) bool {
 	return slices.ContainsFunc(users(result(transition, 0)), func(user ssa.Instruction) bool {
 		switch user.(type) {
@@ -175,21 +179,22 @@ func usesNewHandle(transition *ssa.Call) bool {
 	})
 }
 
-// refreshes reports whether the subject may be good again after an instruction.
+// refreshes reports whether the subject may be fresh again after an instruction.
 func (s *staleSearch) refreshes(instruction ssa.Instruction, current staleness) bool {
 	v, isValue := instruction.(ssa.Value)
-	made, inMemory := s.first.subject, s.first.readsVariable()
+	made := s.first.subject
+	inMemory := s.first.readsVariable()
 	if inMemory {
-		made = base(made)
+		made = rootValue(made)
 	}
 	if isValue && v == made {
 		return true // a loop has made a new one
 	}
-	return (inMemory || current == awayState) && mayChangeHandles(instruction, inMemory)
+	return (inMemory || current == otherState) && mayChangeHandles(instruction, inMemory)
 }
 
-// mayChangeHandles reports whether an instruction may let other code move a QP or, if stores count,
-// may assign a variable that holds a handle.
+// mayChangeHandles reports whether an instruction may let other code move a QP. With storesCount it also
+// reports one that may assign a variable that holds a handle.
 func mayChangeHandles(instruction ssa.Instruction, storesCount bool) bool {
 	switch instruction := instruction.(type) {
 	case *ssa.Store:
@@ -236,7 +241,7 @@ func isHarmless(call *ssa.Call) bool {
 			assumed[argument] = true
 		}
 	}
-	return len(assumed) > 0 && assumed.stops(&call.Call, helperDepth) && !callsMethodOfSideway(body(&call.Call))
+	return len(assumed) > 0 && assumed.isFatal(&call.Call, helperDepth) && !callsMethodOfSideway(body(&call.Call))
 }
 
 func callsMethodOfSideway(fn *ssa.Function) bool {
@@ -259,20 +264,22 @@ func (s *staleSearch) branch(p path) {
 	successors := p.facts.successors(p.block)
 	for i, block := range successors {
 		next := path{pathState: p.pathState, facts: p.facts, block: block}
-		if len(successors) > 1 && p.cause != nil && p.doubt == nil {
+		if len(successors) > 1 && p.cause != nil && p.uncertainBranch == nil {
 			tested := comparedWithNil(condition(p.block))
 			switch {
 			case tested != nil && !s.reachedOnFailure[p.block] && isErrorOfLaterCall(tested, p.cause.Call):
 				isNotEqual := condition(p.block).(*ssa.BinOp).Op == token.NEQ
 				next.facts = p.facts.with(tested, isNotEqual == (i == 0))
 			case !repeatsLoopAround(p.block, p.cause.Call):
-				next.doubt = p.block
+				next.uncertainBranch = p.block
 			}
 		}
 		next.facts = next.facts.entering(block, p.block)
-		if next.doubt != nil && alwaysLeadsTo(next.doubt, block) {
-			// The branches have met again. What was learned on one of them is in doubt still.
-			next.doubt, next.facts = nil, nil
+		if next.uncertainBranch != nil && alwaysLeadsTo(next.uncertainBranch, block) {
+			// The two sides of the branch have joined, so this block runs either way. The facts that
+			// were learned on one side do not hold here.
+			next.uncertainBranch = nil
+			next.facts = nil
 		}
 		s.push(next)
 	}
@@ -339,14 +346,15 @@ func alwaysLeadsTo(branch, join *ssa.BasicBlock) bool {
 			return false
 		}
 		seen[block] = true
-		return block == branch || len(block.Succs) == 0 || hasStop(block) || slices.ContainsFunc(block.Succs, avoids)
+		return block == branch || len(block.Succs) == 0 || hasFatalCall(block) || slices.ContainsFunc(block.Succs, avoids)
 	}
 	return join != branch && !slices.ContainsFunc(branch.Succs, avoids)
 }
 
-func hasStop(block *ssa.BasicBlock) bool {
+// hasFatalCall reports whether a block has a call that never returns.
+func hasFatalCall(block *ssa.BasicBlock) bool {
 	return slices.ContainsFunc(block.Instrs, func(instruction ssa.Instruction) bool {
 		call, ok := instruction.(*ssa.Call)
-		return ok && facts{}.stops(&call.Call, helperDepth)
+		return ok && facts{}.isFatal(&call.Call, helperDepth)
 	})
 }

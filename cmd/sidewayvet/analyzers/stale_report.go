@@ -11,14 +11,15 @@ import (
 	"golang.org/x/tools/go/analysis"
 )
 
-// judgeUse reports a use in the two cases at the top of stale.go.
-func (c *checker) judgeUse(use *handleCall, arrivals []pathState) {
+// reportUse reports a use in the two cases that the top of stale.go lists. states has one entry for each
+// path to it.
+func (c *checker) reportUse(use *handleCall, states []pathState) {
 	var stale, good []pathState
-	for _, arrival := range arrivals {
-		if arrival.staleness >= use.failsAt {
-			stale = append(stale, arrival)
+	for _, state := range states {
+		if state.staleness >= use.failsAt {
+			stale = append(stale, state)
 		} else {
-			good = append(good, arrival)
+			good = append(good, state)
 		}
 	}
 	if len(stale) == 0 {
@@ -34,22 +35,23 @@ func (c *checker) judgeUse(use *handleCall, arrivals []pathState) {
 		return
 	}
 	isRetry := slices.ContainsFunc(good, func(p pathState) bool { return p.failed })
-	for _, arrival := range stale {
-		repeats := arrival.cause == use
+	for _, state := range stale {
+		repeats := state.cause == use
 		switch {
-		case arrival.doubt != nil:
+		case state.uncertainBranch != nil:
 		case repeats && (!isRetry || usesNewHandle(use.Call)):
-			c.report(use.Pos(), c.staleMessage(use, arrival, "has succeeded in an earlier round of the loop"))
+			c.report(use.Pos(), c.staleMessage(use, state, "has succeeded in an earlier round of the loop"))
 			return
 		case !isRetry:
-			c.report(use.Pos(), c.staleMessage(use, arrival, "has succeeded on one way here"))
+			c.report(use.Pos(), c.staleMessage(use, state, "has succeeded on one way here"))
 			return
 		}
 	}
 }
 
 func (c *checker) staleMessage(use *handleCall, p pathState, happened string) string {
-	failing, remedy := use.name, "go on from the handle that it returned"
+	failing := use.name
+	remedy := "go on from the handle that it returned"
 	switch {
 	case strings.HasSuffix(use.name, "Batch"):
 		failing = "a post of this " + use.name

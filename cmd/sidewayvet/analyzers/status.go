@@ -83,12 +83,12 @@ func isNextCompletion(v ssa.Value) bool {
 	return ok && methodName(&call.Call, endpointPath) == "Next"
 }
 
-// completionFlow is what a package does with some storage for completions, in any order. It follows
-// every value that is that storage, a part or copy of it, or a pointer to one of these.
+// completionFlow records what a package does with one variable or field that holds completions, regardless
+// of order. It follows every value that is that storage, a part or copy of it, or a pointer to one of these.
 type completionFlow struct {
 	fields       map[*types.Var][]ssa.Value // every selection of each field in the package
 	seen         map[ssa.Value]bool
-	filled       bool // by Poll or Wait
+	filled       bool // Poll or Wait writes into the storage
 	maybeChecked bool // a status is read, or a completion goes where it cannot be followed
 	uses         []token.Pos
 }
@@ -142,7 +142,7 @@ func (f *completionFlow) follow(v ssa.Value) {
 	}
 }
 
-// selects notes the selection of a completion's field.
+// selects records that a completion's field is read.
 func (f *completionFlow) selects(selection ssa.Value, field *types.Var) {
 	if field == nil || !field.Exported() || field.Name() == "Err" {
 		f.maybeChecked = true
@@ -151,7 +151,7 @@ func (f *completionFlow) selects(selection ssa.Value, field *types.Var) {
 	f.uses = append(f.uses, selection.Pos())
 }
 
-// passes notes a call that has v among its arguments.
+// passes records a call that has v among its arguments.
 func (f *completionFlow) passes(v ssa.Value, call ssa.CallInstruction) {
 	common := call.Common()
 	name := methodName(common, sidewayPath) + methodName(common, endpointPath)
@@ -165,7 +165,7 @@ func (f *completionFlow) passes(v ssa.Value, call ssa.CallInstruction) {
 		f.uses = append(f.uses, call.Pos())
 	case strings.Contains(name, "Poll") || strings.HasPrefix(name, "Wait"):
 		f.filled = true
-	case call.Value() != nil && passedOn(call.Value()) == v: // by a helper such as must
+	case call.Value() != nil && forwardedValue(call.Value()) == v: // by a helper such as must
 		f.follow(call.Value())
 	case body(common) != nil:
 		for i, argument := range common.Args {

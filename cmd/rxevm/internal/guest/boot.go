@@ -2,6 +2,10 @@
 
 // Package guest is the init process of the virtual machine. It is rxevm's own
 // executable, copied into the initramfs.
+//
+// At boot it loads the modules, adds the RDMA device and tells the host that it is ready. The host takes
+// its snapshot there. Each run resumes at that point: init receives a job, mounts the host's files over
+// 9p (mount.go), runs the command and relays its streams (run.go), and sends the exit status.
 package guest
 
 import (
@@ -34,7 +38,7 @@ func Main() {
 }
 
 func serve() error {
-	for _, step := range []func() error{mountKernelFiles, loadModules, raiseLimits, addDevice, warmNetwork} {
+	for _, step := range []func() error{mountKernelFiles, loadModules, raiseLimits, addDevice, sendFirstPackets} {
 		if err := step(); err != nil {
 			return err
 		}
@@ -54,13 +58,14 @@ func serve() error {
 		return errors.Wrap(err, "receive the command")
 	}
 	exit := protocol.Message{Kind: protocol.Exit}
-	if exit.Code, err = run(conn, job); err != nil {
+	exit.Code, err = run(conn, job)
+	if err != nil {
 		exit.Data = []byte(err.Error())
 	}
 	if err := conn.Send(exit); err != nil {
 		return errors.Wrap(err, "send the exit status")
 	}
-	for {
+	for { // init must not exit, so wait for the host to end the machine
 		time.Sleep(time.Hour)
 	}
 }
@@ -120,12 +125,13 @@ func addDevice() error {
 	cmd.Env = []string{"PATH=/usr/sbin:/usr/bin:/sbin:/bin"}
 	cmd.Dir = "/"
 	cmd.SysProcAttr = &syscall.SysProcAttr{Chroot: hostRoot}
-	if out, err := cmd.CombinedOutput(); err != nil {
+	out, err := cmd.CombinedOutput()
+	if err != nil {
 		return errors.Wrapf(err, "add %s:\n%s", device, out)
 	}
 	if device == protocol.SoftRoCE {
 		// The kernel fills RoCE's GID table in the background.
-		err := await("the IPv4 GID", func() bool {
+		err := waitFor("the IPv4 GID", func() bool {
 			_, err := os.ReadFile("/sys/class/infiniband/" + string(device) + "/ports/1/gid_attrs/types/1")
 			return err == nil
 		})
@@ -136,10 +142,10 @@ func addDevice() error {
 	return errors.Wrap(unix.Unmount(hostRoot, 0), "unmount the host's files")
 }
 
-// warmNetwork sends a first packet of each kind, to a closed port on loopback. The kernel then
-// patches the code that has just run, which QEMU can miss on another processor, and that is an
-// oops. Here it happens once for a snapshot, and not in each run.
-func warmNetwork() error {
+// sendFirstPackets sends one TCP and one UDP packet of each IP version to a closed port on loopback. After
+// the first such packet the kernel patches its own code. QEMU can miss that patch on another processor,
+// which ends in an oops. Done here, the risk is taken once for a snapshot, and not in every run.
+func sendFirstPackets() error {
 	const discard = 9
 	for family, address := range map[int]unix.Sockaddr{
 		unix.AF_INET:  &unix.SockaddrInet4{Port: discard, Addr: [4]byte{127, 0, 0, 1}},
@@ -150,7 +156,7 @@ func warmNetwork() error {
 			if err != nil {
 				return errors.Wrap(err, "make a socket")
 			}
-			if unix.Connect(fd, address) == nil { // a stream is refused
+			if unix.Connect(fd, address) == nil { // TCP is refused, and has sent its packet by then
 				_, _ = unix.Write(fd, []byte{0})
 			}
 			_ = unix.Close(fd)
@@ -160,8 +166,9 @@ func warmNetwork() error {
 }
 
 func openPort() (port *os.File, err error) {
-	err = await("the serial port", func() bool {
-		if names, _ := filepath.Glob("/dev/vport*p1"); len(names) > 0 {
+	err = waitFor("the serial port", func() bool {
+		names, _ := filepath.Glob("/dev/vport*p1")
+		if len(names) > 0 {
 			port, _ = os.OpenFile(names[0], os.O_RDWR, 0)
 		}
 		return port != nil
@@ -169,11 +176,14 @@ func openPort() (port *os.File, err error) {
 	return port, err
 }
 
-func await(what string, done func() bool) error {
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(10 * time.Millisecond) {
+// waitFor polls done for up to a minute.
+func waitFor(what string, done func() bool) error {
+	deadline := time.Now().Add(time.Minute)
+	for !done() {
 		if time.Now().After(deadline) {
 			return errors.Errorf("%s did not appear", what)
 		}
+		time.Sleep(10 * time.Millisecond)
 	}
 	return nil
 }

@@ -23,7 +23,7 @@ func mount(source, target, fstype string, flags uintptr, options string) error {
 	return errors.Wrapf(unix.Mount(source, target, fstype, flags, options), "mount %s on %s", source, target)
 }
 
-// mountNew mounts on a folder that it creates if need be.
+// mountNew creates the folder target if need be, and mounts on it.
 func mountNew(source, target, fstype string, flags uintptr, options string) error {
 	if err := os.MkdirAll(target, 0o755); err != nil {
 		return errors.WithStack(err)
@@ -84,8 +84,8 @@ func enterHost(job protocol.Job) error {
 	return errors.Wrap(unix.Chroot("."), "enter the host's files")
 }
 
-// mountScratch lays memory over dir: the host's files stay visible, and new
-// ones, Unix sockets among them, live in the guest.
+// mountScratch mounts an overlay on dir, with its upper layer in memory. The host's files stay visible, and
+// new files, including Unix sockets, exist only in the guest.
 func mountScratch(layer, dir string) error {
 	for _, name := range []string{"/upper", "/work"} {
 		if err := os.MkdirAll(layer+name, 0o755); err != nil {
@@ -108,6 +108,7 @@ func mountScratch(layer, dir string) error {
 	return mount("overlay", hostRoot+dir, "overlay", 0, options)
 }
 
+// mountShared mounts the host's writable export over each of paths.
 func mountShared(paths []string) error {
 	if len(paths) == 0 {
 		return nil

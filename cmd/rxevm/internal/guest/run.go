@@ -16,8 +16,8 @@ import (
 	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
 )
 
-// run returns the job's exit status once all its output has been sent. An error
-// says why the command never ran.
+// run runs the job, and returns its exit status once all its output has been sent. An error says why the
+// command never ran.
 func run(conn *protocol.Conn, job protocol.Job) (int, error) {
 	if err := prepare(job); err != nil {
 		return protocol.StatusFailure, err
@@ -38,9 +38,9 @@ func run(conn *protocol.Conn, job protocol.Job) (int, error) {
 	for _, f := range files {
 		_ = f.Close()
 	}
-	go obey(conn, pid, stdin)
+	go relayInput(conn, pid, stdin)
 
-	status, err := reap(pid)
+	status, err := waitForCommand(pid)
 	// What the command left running in the guest would hold the pipes open.
 	_ = unix.Kill(-1, unix.SIGKILL)
 	output.Wait()
@@ -50,6 +50,7 @@ func run(conn *protocol.Conn, job protocol.Job) (int, error) {
 	return status, err
 }
 
+// prepare replaces the snapshot's clock and random state, and enters the host's files and working folder.
 func prepare(job protocol.Job) error {
 	now := unix.NsecToTimespec(job.Now.UnixNano())
 	if err := unix.ClockSettime(unix.CLOCK_REALTIME, &now); err != nil {
@@ -77,7 +78,8 @@ func reseed(seed []byte) error {
 	return unix.IoctlSetInt(int(random.Fd()), unix.RNDRESEEDCRNG, 0)
 }
 
-// openStreams returns the command's three files, and the far end of its stdin.
+// openStreams returns the command's stdin, stdout and stderr, and the writing end of its stdin. It starts to
+// relay the output.
 func openStreams(conn *protocol.Conn, output *sync.WaitGroup, merged bool) (files []*os.File, stdin *os.File, err error) {
 	r, stdin, err := os.Pipe()
 	if err != nil {
@@ -93,12 +95,12 @@ func openStreams(conn *protocol.Conn, output *sync.WaitGroup, merged bool) (file
 			return nil, nil, errors.WithStack(err)
 		}
 		files = append(files, w)
-		output.Go(func() { forward(conn, kind, r) })
+		output.Go(func() { relayOutput(conn, kind, r) })
 	}
 	return files, stdin, nil
 }
 
-func forward(conn *protocol.Conn, kind protocol.Kind, pipe *os.File) {
+func relayOutput(conn *protocol.Conn, kind protocol.Kind, pipe *os.File) {
 	buf := make([]byte, protocol.ChunkSize)
 	for {
 		n, err := pipe.Read(buf)
@@ -110,7 +112,8 @@ func forward(conn *protocol.Conn, kind protocol.Kind, pipe *os.File) {
 
 func start(job protocol.Job, files []*os.File) (pid int, err error) {
 	for _, entry := range job.Env {
-		if value, ok := strings.CutPrefix(entry, "PATH="); ok {
+		value, ok := strings.CutPrefix(entry, "PATH=")
+		if ok {
 			_ = os.Setenv("PATH", value) // for LookPath
 		}
 	}
@@ -129,11 +132,11 @@ func start(job protocol.Job, files []*os.File) (pid int, err error) {
 	return process.Pid, nil
 }
 
-// obey passes the host's input and signals to the command. Input comes one chunk
+// relayInput passes the host's input and signals to the command. Input comes one chunk
 // at a time, on request, so that a command that reads none still gets its signals.
-func obey(conn *protocol.Conn, pid int, stdin *os.File) {
-	want := func() { _ = conn.Send(protocol.Message{Kind: protocol.WantStdin}) }
-	want()
+func relayInput(conn *protocol.Conn, pid int, stdin *os.File) {
+	requestInput := func() { _ = conn.Send(protocol.Message{Kind: protocol.WantStdin}) }
+	requestInput()
 	for {
 		m, err := conn.Receive()
 		switch {
@@ -146,22 +149,22 @@ func obey(conn *protocol.Conn, pid int, stdin *os.File) {
 		default:
 			go func() {
 				if _, err := stdin.Write(m.Data); err == nil {
-					want()
+					requestInput()
 				}
 			}()
 		}
 	}
 }
 
-// reap collects orphans, as init must, until process pid ends.
-func reap(pid int) (int, error) {
+// waitForCommand returns the exit status of process pid. Until then it reaps orphans, as init must.
+func waitForCommand(pid int) (int, error) {
 	for {
 		var status unix.WaitStatus
 		ended, err := unix.Wait4(-1, &status, 0, nil)
 		switch {
 		case err != nil && !errors.Is(err, unix.EINTR):
 			return protocol.StatusFailure, errors.Wrap(err, "wait for the command")
-		case ended != pid:
+		case ended != pid: // an orphan
 		case status.Signaled():
 			return protocol.StatusSignal + int(status.Signal()), nil
 		default:

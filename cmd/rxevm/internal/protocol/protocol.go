@@ -16,8 +16,8 @@ import (
 const (
 	// Ready is the byte that the guest sends when it can be snapshotted.
 	Ready = 'R'
-	// GuestVariable is set through the kernel's command line for init alone, and names
-	// the Device. Being process 1 is not proof enough of being in the guest: containers have one too.
+	// GuestVariable names the Device. The kernel's command line sets it, for init alone. It also
+	// tells rxevm that it is the guest's init, and not process 1 of a container.
 	GuestVariable = "RXEVM_INIT"
 	// ReadOnlyTag names the 9p export of the host's files.
 	ReadOnlyTag = "root"
@@ -29,7 +29,7 @@ const (
 	ChunkSize = 64 << 10
 )
 
-// Job is a command and the world that it expects.
+// Job is a command, with the environment and the files that it needs.
 type Job struct {
 	Args    []string
 	Env     []string

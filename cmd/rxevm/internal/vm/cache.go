@@ -14,9 +14,8 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// cached makes sure that the folder dir exists, with build filling it if not.
-// The folder appears whole or not at all, and of concurrent callers one builds
-// while the others wait.
+// cached makes sure that the folder dir exists, and calls build to fill it if it does not. The folder
+// appears complete or not at all. If several processes call at once, one builds and the others wait.
 func cached(dir string, build func(dir string) error) error {
 	if touch(dir) {
 		return nil
@@ -49,14 +48,14 @@ func cached(dir string, build func(dir string) error) error {
 		_ = os.RemoveAll(partial)
 		return err
 	}
-	if err := filepath.WalkDir(partial, flush); err != nil {
+	if err := filepath.WalkDir(partial, syncFile); err != nil {
 		return errors.WithStack(err)
 	}
 	return errors.WithStack(os.Rename(partial, dir))
 }
 
-// flush puts a file on disk, lest a crash of the host leave a hollow entry.
-func flush(path string, _ fs.DirEntry, err error) error {
+// syncFile writes a file to disk, so that a crash of the host cannot leave a cache entry with empty files.
+func syncFile(path string, _ fs.DirEntry, err error) error {
 	if err != nil {
 		return err
 	}
@@ -80,13 +79,14 @@ func touch(path string) bool {
 func prune(dir string, maxAge time.Duration) {
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		if info, err := entry.Info(); err == nil && time.Since(info.ModTime()) > maxAge {
+		info, err := entry.Info()
+		if err == nil && time.Since(info.ModTime()) > maxAge {
 			_ = os.RemoveAll(filepath.Join(dir, entry.Name()))
 		}
 	}
 }
 
-// digest names a cache entry after everything that went into it.
+// digest returns a short hash of everything that went into a cache entry, for its name.
 func digest(parts ...string) string {
 	sum := sha256.Sum256(fmt.Appendf(nil, "%q", parts))
 	return fmt.Sprintf("%x", sum[:8])

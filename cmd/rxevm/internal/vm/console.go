@@ -15,7 +15,7 @@ const logLines = 200
 // faultPattern matches the first line of the kernel's report of its own bug.
 var faultPattern = regexp.MustCompile(`\bBUG: |\bkernel BUG at |\bOops: |general protection fault[,:]|Kernel panic - `)
 
-// console is the end of what the kernel and QEMU printed.
+// console keeps the last lines that the kernel and QEMU have printed.
 type console struct {
 	lines []string
 	fault string // the first line that reported a fault
@@ -44,7 +44,7 @@ func (c *console) read(r io.Reader, echo io.Writer, onFault func()) {
 	}
 }
 
-// tail is the log, ready to follow an error message.
+// tail returns the kept lines, in a form that can be appended to an error message.
 func (c *console) tail() string {
 	if len(c.lines) == 0 {
 		return ""

@@ -26,13 +26,14 @@ func (a *archive) add(name string, mode uint32, data []byte) {
 	}
 	for _, part := range [][]byte{[]byte(name + "\x00"), data} {
 		a.Write(part)
-		a.Write(make([]byte, -a.Len()&3))
+		a.Write(make([]byte, -a.Len()&3)) // padding to a multiple of 4
 	}
 }
 
 // initramfs packs the init program and the modules of the kernel in kernelDir.
 func initramfs(kernelDir string, program []byte) ([]byte, error) {
-	if file, err := elf.NewFile(bytes.NewReader(program)); err != nil || file.Section(".interp") != nil {
+	file, err := elf.NewFile(bytes.NewReader(program))
+	if err != nil || file.Section(".interp") != nil {
 		return nil, errors.New("rxevm must be statically linked; build it with CGO_ENABLED=0 and without -race or -buildmode")
 	}
 	var a archive

@@ -17,7 +17,8 @@ import (
 
 const kernelFile = "vmlinuz"
 
-// modulesFor lists what is loaded at boot, with what that depends on. The guest can load no others.
+// modulesFor lists the modules that are loaded at boot, together with their dependencies. The guest can load
+// no others.
 func modulesFor(device protocol.Device) []string {
 	modules := []string{
 		"virtio_pci", "virtio_console", "9pnet_virtio", "9p", "overlay",
@@ -31,7 +32,7 @@ func modulesFor(device protocol.Device) []string {
 
 // fetchKernel puts Debian's newest kernel of a series, and its modules for device, in dir.
 func fetchKernel(dir, series string, device protocol.Device) error {
-	// apt-cache fails only when it knows neither name, and the next check says so better.
+	// apt-cache fails only when it knows neither name, which the check below reports more clearly.
 	depends, _ := output(dir, "apt-cache", "depends", "linux-image-"+series+"-amd64", "linux-image-amd64")
 	release := kernelRelease(string(depends), series)
 	if release == "" {
@@ -59,7 +60,8 @@ func fetchKernel(dir, series string, device protocol.Device) error {
 // kernelRelease finds a release of the series in the output of apt-cache depends.
 func kernelRelease(depends, series string) string {
 	pattern := regexp.MustCompile(`Depends: linux-image-(` + regexp.QuoteMeta(series) + `\.\S+)`)
-	if match := pattern.FindStringSubmatch(depends); match != nil {
+	match := pattern.FindStringSubmatch(depends)
+	if match != nil {
 		return match[1]
 	}
 	return ""

@@ -24,15 +24,16 @@ var kernelOptions = []string{
 	"console=ttyS0", "loglevel=5",
 	// Any oops ends the machine, through -no-reboot.
 	"oops=panic", "panic=-1",
-	// A busy host stalls the guest, which must not take that for its own fault.
+	// A busy host stalls the guest, which must not report that as a lock-up of its own.
 	"nowatchdog", "no_timer_check", "tsc=reliable", "rcupdate.rcu_cpu_stall_suppress=1",
 	// QEMU 7.2 can leave junk in the flags after a cmpxchg16b, and an interrupt just then is a double fault.
 	"clearcpuid=cx16",
-	// Hardening costs much under emulation, and this guest guards nothing.
+	// Hardening costs much under emulation, and this guest is not a sandbox.
 	"mitigations=off", "nokaslr", "init_on_alloc=0", "randomize_kstack_offset=off", "audit=0", "cryptomgr.notests",
 }
 
-// hostCPU describes the processor: a snapshot holds its features and clock rate.
+// hostCPU returns the processor's model and flags. A snapshot is valid only on the same processor, since it
+// holds its features and clock rate.
 func hostCPU() string {
 	info, _ := os.ReadFile("/proc/cpuinfo")
 	return strings.Join(regexp.MustCompile(`(?m)^(model name|flags)\s*:.*`).FindAllString(string(info), 2), "\n")
@@ -41,9 +42,11 @@ func hostCPU() string {
 // hardware is the part of QEMU's arguments that a snapshot depends on.
 func hardware(cfg Config, kernelDir, cpu string) []string {
 	// Emulated, "rep movsb" copies a byte at a time, and five-level paging slows every TLB miss.
-	accel, model := "tcg,thread=multi", "max,erms=off,fsrm=off,la57=off"
+	accel := "tcg,thread=multi"
+	model := "max,erms=off,fsrm=off,la57=off"
 	if regexp.MustCompile(`\b(vmx|svm)\b`).MatchString(cpu) && unix.Access("/dev/kvm", unix.R_OK|unix.W_OK) == nil {
-		accel, model = "kvm", "host"
+		accel = "kvm"
+		model = "host"
 	}
 	return []string{
 		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none",
@@ -60,25 +63,25 @@ func hardware(cfg Config, kernelDir, cpu string) []string {
 
 // machine is a running QEMU.
 type machine struct {
-	cmd     *exec.Cmd
-	monitor *os.File
-	replies *json.Decoder
-	port    *os.File
-	console console       // read it only after stop
-	faulted chan struct{} // closed when the kernel reports a fault
-	silent  chan struct{} // closed at the end of the console
+	cmd         *exec.Cmd
+	monitor     *os.File
+	replies     *json.Decoder
+	port        *os.File
+	console     console       // read it only after stop
+	faulted     chan struct{} // closed when the kernel reports a fault
+	consoleDone chan struct{} // closed when all of the console has been read
 }
 
-// dieWithParent also keeps the terminal's signals from the child. The kernel
-// sends Pdeathsig when the parent thread ends, which in Go happens only to a
-// locked thread, and rxevm locks none.
+// dieWithParent returns attributes with which a child is killed when rxevm dies, and gets no signals from
+// the terminal. The kernel sends Pdeathsig when the parent's thread ends. Go ends only a locked thread, and
+// rxevm locks none.
 func dieWithParent() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL, Setpgid: true}
 }
 
 // startMachine runs QEMU in dir and copies its console to echo.
 func startMachine(dir string, args []string, echo io.Writer) (*machine, error) {
-	path, err := find(qemuProgram)
+	path, err := findProgram(qemuProgram)
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
@@ -88,16 +91,17 @@ func startMachine(dir string, args []string, echo io.Writer) (*machine, error) {
 		if err != nil {
 			return nil, errors.Wrap(err, "make a socket for QEMU")
 		}
-		ours[i], theirs[i] = os.NewFile(uintptr(pair[0]), "qemu"), os.NewFile(uintptr(pair[1]), "rxevm")
+		ours[i] = os.NewFile(uintptr(pair[0]), "qemu")
+		theirs[i] = os.NewFile(uintptr(pair[1]), "rxevm")
 		defer theirs[i].Close()
 	}
 	m := &machine{
-		cmd:     exec.Command(path, args...),
-		monitor: ours[0],
-		replies: json.NewDecoder(ours[0]),
-		port:    ours[1],
-		faulted: make(chan struct{}),
-		silent:  make(chan struct{}),
+		cmd:         exec.Command(path, args...),
+		monitor:     ours[0],
+		replies:     json.NewDecoder(ours[0]),
+		port:        ours[1],
+		faulted:     make(chan struct{}),
+		consoleDone: make(chan struct{}),
 	}
 	m.cmd.Dir = dir
 	m.cmd.ExtraFiles = theirs[:]
@@ -107,7 +111,7 @@ func startMachine(dir string, args []string, echo io.Writer) (*machine, error) {
 		return nil, errors.WithStack(err)
 	}
 	go func() {
-		defer close(m.silent)
+		defer close(m.consoleDone)
 		defer ours[2].Close()
 		m.console.read(ours[2], echo, func() { close(m.faulted) })
 	}()
@@ -116,12 +120,12 @@ func startMachine(dir string, args []string, echo io.Writer) (*machine, error) {
 
 func (m *machine) kill() { _ = m.cmd.Process.Kill() }
 
-// stop ends the machine. It returns the kernel's fault if there was one, and
-// otherwise cause, if any, with the log.
+// stop ends the machine. If the kernel has reported a fault it returns that, and otherwise cause, which may
+// be nil. The end of the console's log is added to either.
 func (m *machine) stop(cause error) error {
 	m.kill()
 	_ = m.cmd.Wait()
-	<-m.silent
+	<-m.consoleDone
 	_ = m.monitor.Close()
 	_ = m.port.Close()
 	if m.console.fault != "" {
@@ -133,9 +137,9 @@ func (m *machine) stop(cause error) error {
 	return fmt.Errorf("%w%s", cause, m.console.tail())
 }
 
-// ask sends one QMP command, with the JSON object arguments and any descriptors,
-// and returns the status field of the answer.
-func (m *machine) ask(command, arguments string, fds ...int) (status string, err error) {
+// qmp sends one command to QEMU's monitor, with its arguments as a JSON object and any file descriptors. It
+// returns the status field of the answer.
+func (m *machine) qmp(command, arguments string, fds ...int) (status string, err error) {
 	var rights []byte
 	if len(fds) > 0 {
 		rights = unix.UnixRights(fds...)

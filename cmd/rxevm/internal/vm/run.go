@@ -15,9 +15,9 @@ import (
 	"github.com/rdma/rdma/cmd/rxevm/internal/protocol"
 )
 
-// grace is how long a command has to end after a signal, and the kernel to finish
+// gracePeriod is how long a command has to end after a signal, and the kernel to finish
 // reporting a fault.
-const grace = 10 * time.Second
+const gracePeriod = 10 * time.Second
 
 // Config describes a machine and where its streams lead.
 type Config struct {
@@ -49,10 +49,11 @@ func Run(cfg Config, job protocol.Job) (int, error) {
 	if err != nil {
 		return protocol.StatusFailure, err
 	}
-	job.Now, job.Seed = time.Now(), []byte(rand.Text()+rand.Text())
+	job.Now = time.Now()
+	job.Seed = []byte(rand.Text() + rand.Text())
 
 	result := supervise(m, cfg, job)
-	var cause error // only a failure of the machine is worth its log
+	var cause error // the console's log is shown only if the machine itself failed
 	if result.status == protocol.StatusFailure {
 		cause = result.err
 	}
@@ -76,13 +77,14 @@ func supervise(m *machine, cfg Config, job protocol.Job) outcome {
 	signal.Ignore(syscall.SIGTTIN)
 
 	conn := protocol.NewConn(m.port)
-	started, done := make(chan struct{}), make(chan outcome, 1)
+	started := make(chan struct{})
+	done := make(chan outcome, 1)
 	go func() {
 		_ = conn.SendJob(job) // if the machine is gone, relay says so
 		close(started)
 		done <- relay(conn, cfg)
 	}()
-	forward := func(sig syscall.Signal) {
+	sendSignal := func(sig syscall.Signal) {
 		<-started
 		_ = conn.Send(protocol.Message{Kind: protocol.Signal, Code: int(sig)})
 	}
@@ -91,29 +93,33 @@ func supervise(m *machine, cfg Config, job protocol.Job) outcome {
 	if cfg.Timeout > 0 {
 		limit = time.After(cfg.Timeout)
 	}
-	var forced outcome // the result if the command does not end by itself
-	for faulted := m.faulted; ; {
+	var fallback outcome // the result if the command does not end by itself
+	faulted := m.faulted
+	for {
 		select {
 		case result := <-done:
-			if forced.status == protocol.StatusTimeout {
-				return forced
+			if fallback.status == protocol.StatusTimeout {
+				return fallback
 			}
 			return result
 		case <-giveUp:
-			return forced
+			return fallback
 		case <-faulted:
-			faulted, giveUp = nil, time.After(grace) // stop reports it
+			// Let the kernel finish its report, which stop returns.
+			faulted = nil
+			giveUp = time.After(gracePeriod)
 		case <-limit:
-			go forward(syscall.SIGQUIT) // a Go program answers with its stacks
-			forced = outcome{protocol.StatusTimeout, errors.Errorf("the command ran past the time limit of %v; -timeout raises it", cfg.Timeout)}
-			giveUp = time.After(grace)
+			go sendSignal(syscall.SIGQUIT) // a Go program answers with its stacks
+			fallback = outcome{protocol.StatusTimeout, errors.Errorf("the command ran past the time limit of %v; -timeout raises it", cfg.Timeout)}
+			giveUp = time.After(gracePeriod)
 		case received := <-signals:
-			if giveUp != nil {
-				return forced
+			if giveUp != nil { // a second signal ends the wait
+				return fallback
 			}
 			sig := received.(syscall.Signal)
-			go forward(sig)
-			forced, giveUp = outcome{status: protocol.StatusSignal + int(sig)}, time.After(grace)
+			go sendSignal(sig)
+			fallback = outcome{status: protocol.StatusSignal + int(sig)}
+			giveUp = time.After(gracePeriod)
 		}
 	}
 }

@@ -25,8 +25,8 @@ func buildSIW(tree, series, release string) error {
 	if err != nil {
 		return err
 	}
-	common := field(string(depends), "Depends: linux-headers-")
-	kbuild := field(string(depends), "Depends: linux-kbuild-")
+	common := aptField(string(depends), "Depends: linux-headers-")
+	kbuild := aptField(string(depends), "Depends: linux-kbuild-")
 	source := "linux-source-" + series
 
 	// The kernel's Makefiles cannot work in a path with a space, which the cache's may have.
@@ -35,7 +35,7 @@ func buildSIW(tree, series, release string) error {
 		return errors.WithStack(err)
 	}
 	defer func() { _ = os.RemoveAll(work) }()
-	err = unpack(work, headers, "linux-headers-"+common, "linux-kbuild-"+kbuild, source+"="+field(string(version), "Version: "))
+	err = unpack(work, headers, "linux-headers-"+common, "linux-kbuild-"+kbuild, source+"="+aptField(string(version), "Version: "))
 	if err != nil {
 		return err
 	}
@@ -63,8 +63,8 @@ func buildSIW(tree, series, release string) error {
 	return errors.WithStack(os.WriteFile(filepath.Join(tree, "lib", "modules", release, "kernel", "siw.ko"), module, 0o600))
 }
 
-// field returns the rest of the first line of apt-cache's output that has label.
-func field(text, label string) string {
+// aptField returns the rest of the first line of apt-cache's output that has label.
+func aptField(text, label string) string {
 	_, rest, _ := strings.Cut(text, label)
 	value, _, _ := strings.Cut(rest, "\n")
 	return value

@@ -23,8 +23,8 @@ const (
 	snapshotMaxAge = 24 * time.Hour
 )
 
-// snapshot is a booted machine on disk. Its memory is a sparse file that each run
-// maps copy-on-write, so resuming reads next to nothing and runs share pages.
+// snapshot is a booted machine on disk. Its memory is a sparse file that each run maps copy-on-write, so
+// resuming reads very little, and concurrent runs share pages.
 type snapshot struct {
 	dir      string
 	hardware []string
@@ -34,11 +34,11 @@ type snapshot struct {
 // loadSnapshot finds the snapshot for cfg, and first makes whatever the cache lacks.
 func loadSnapshot(cfg Config) (*snapshot, error) {
 	kernelDir := filepath.Join(cfg.CacheDir, "kernels", cfg.Kernel+"-"+digest(modulesFor(cfg.Device)...))
-	needs := slices.Concat(runNeeds, []string{providerOf[cfg.Device]})
+	needs := slices.Concat(neededToRun, []string{providerOf[cfg.Device]})
 	if !touch(kernelDir) {
-		needs = slices.Concat(needs, fetchNeeds, buildNeeds[cfg.Device])
+		needs = slices.Concat(needs, neededToFetch, neededToBuild[cfg.Device])
 	}
-	if err := need(needs...); err != nil {
+	if err := checkInstalled(needs...); err != nil {
 		return nil, err
 	}
 	if err := cached(kernelDir, func(dir string) error { return fetchKernel(dir, cfg.Kernel, cfg.Device) }); err != nil {
@@ -52,7 +52,7 @@ func loadSnapshot(cfg Config) (*snapshot, error) {
 	cpu := hostCPU()
 	s := &snapshot{hardware: hardware(cfg, kernelDir, cpu), cfg: cfg}
 	inputs := append([]string{cpu, fmt.Sprint(sha256.Sum256(program))}, s.hardware...)
-	qemu, _ := find(qemuProgram)
+	qemu, _ := findProgram(qemuProgram)
 	for _, path := range []string{qemu, filepath.Join(kernelDir, kernelFile)} {
 		info, err := os.Stat(path)
 		if err != nil {
@@ -77,6 +77,7 @@ func (s *snapshot) start(dir, share string, args ...string) (*machine, error) {
 	return startMachine(dir, slices.Concat(s.hardware, []string{"-object", memory}, args), s.cfg.Console)
 }
 
+// create boots a machine with the initramfs image, and saves it in dir.
 func (s *snapshot) create(dir string, image []byte) error {
 	if err := os.WriteFile(filepath.Join(dir, initramfsFile), image, 0o600); err != nil {
 		return errors.WithStack(err)
@@ -110,7 +111,8 @@ func (m *machine) save(state *os.File) error {
 		return err
 	}
 	for {
-		switch status, err := m.ask("query-migrate", "{}"); {
+		status, err := m.qmp("query-migrate", "{}")
+		switch {
 		case err != nil || status == "completed":
 			return err
 		case status == "failed":
@@ -134,8 +136,10 @@ func (s *snapshot) resume() (*machine, error) {
 	limit := time.AfterFunc(bootLimit, m.kill)
 	defer limit.Stop()
 	err = m.migrate("migrate-incoming", state)
-	for status := ""; err == nil && status != "running"; time.Sleep(time.Millisecond) {
-		status, err = m.ask("query-status", "{}")
+	status := ""
+	for err == nil && status != "running" {
+		status, err = m.qmp("query-status", "{}")
+		time.Sleep(time.Millisecond)
 	}
 	if err != nil {
 		return nil, m.stop(errors.Wrapf(err, "resume the snapshot (if it is damaged, remove %s)", s.dir))
@@ -145,15 +149,15 @@ func (s *snapshot) resume() (*machine, error) {
 
 // migrate starts moving the state of the devices to or from a file.
 func (m *machine) migrate(command string, state *os.File) error {
-	if _, err := m.ask("qmp_capabilities", "{}"); err != nil {
+	if _, err := m.qmp("qmp_capabilities", "{}"); err != nil {
 		return err
 	}
-	if _, err := m.ask("migrate-set-capabilities", `{"capabilities":[{"capability":"x-ignore-shared","state":true}]}`); err != nil {
+	if _, err := m.qmp("migrate-set-capabilities", `{"capabilities":[{"capability":"x-ignore-shared","state":true}]}`); err != nil {
 		return err
 	}
-	if _, err := m.ask("getfd", `{"fdname":"state"}`, int(state.Fd())); err != nil {
+	if _, err := m.qmp("getfd", `{"fdname":"state"}`, int(state.Fd())); err != nil {
 		return err
 	}
-	_, err := m.ask(command, `{"uri":"fd:state"}`)
+	_, err := m.qmp(command, `{"uri":"fd:state"}`)
 	return err
 }

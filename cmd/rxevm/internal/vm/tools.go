@@ -25,10 +25,10 @@ const (
 
 // What the host must have for every run, to fetch a kernel, and to build the driver of a device.
 var (
-	runNeeds   = []string{qemuProgram, "ip", "rdma", cmLibrary}
-	fetchNeeds = []string{"apt-cache", "apt-get", "dpkg-deb", "depmod", "modprobe", "xz"}
-	providerOf = map[protocol.Device]string{protocol.SoftRoCE: rxeProvider, protocol.SoftIWARP: siwProvider}
-	buildNeeds = map[protocol.Device][]string{protocol.SoftIWARP: {"make", "gcc", "tar", elfLibrary}}
+	neededToRun   = []string{qemuProgram, "ip", "rdma", cmLibrary}
+	neededToFetch = []string{"apt-cache", "apt-get", "dpkg-deb", "depmod", "modprobe", "xz"}
+	providerOf    = map[protocol.Device]string{protocol.SoftRoCE: rxeProvider, protocol.SoftIWARP: siwProvider}
+	neededToBuild = map[protocol.Device][]string{protocol.SoftIWARP: {"make", "gcc", "tar", elfLibrary}}
 )
 
 // packageOf gives the Debian package of each program and file that rxevm needs.
@@ -51,21 +51,23 @@ var packageOf = map[string]string{
 	"xz":        "xz-utils",
 }
 
-// find also looks in the folders that only root has in its PATH.
-func find(program string) (path string, err error) {
+// findProgram is exec.LookPath, but also looks in the folders that only root has in its PATH.
+func findProgram(program string) (path string, err error) {
 	for _, dir := range []string{"", "/usr/sbin", "/sbin"} {
-		if path, err = exec.LookPath(filepath.Join(dir, program)); err == nil {
+		path, err = exec.LookPath(filepath.Join(dir, program))
+		if err == nil {
 			break
 		}
 	}
 	return path, err
 }
 
-// need names, in one error, all the programs and files that are missing.
-func need(names ...string) error {
+// checkInstalled returns one error that names all the missing programs and files, and the command that
+// installs them.
+func checkInstalled(names ...string) error {
 	var missing, packages []string
 	for _, name := range names {
-		_, err := find(name)
+		_, err := findProgram(name)
 		if filepath.IsAbs(name) {
 			_, err = os.Stat(name)
 		}
@@ -84,14 +86,14 @@ func need(names ...string) error {
 
 // output runs a program in dir and returns its stdout.
 func output(dir, program string, args ...string) ([]byte, error) {
-	path, err := find(program)
+	path, err := findProgram(program)
 	if err != nil {
 		return nil, errors.WithStack(err)
 	}
 	var stderr bytes.Buffer
 	cmd := exec.Command(path, args...)
 	cmd.Dir = dir
-	cmd.Env = append(os.Environ(), "LC_ALL=C", "MAKEFLAGS=") // a make above us must not steer the kernel's
+	cmd.Env = append(os.Environ(), "LC_ALL=C", "MAKEFLAGS=") // if make has started us, its flags must not reach the kernel's build
 	cmd.Stderr = &stderr
 	cmd.SysProcAttr = dieWithParent()
 	out, err := cmd.Output()

@@ -85,7 +85,7 @@ func TestAnInitThatCannotRunAloneIsRefused(t *testing.T) {
 
 func TestMissingProgramsAreNamedWithTheirPackages(t *testing.T) {
 	t.Setenv("PATH", "")
-	assert.EqualError(t, need("xz", qemuProgram, "apt-get", "apt-cache"),
+	assert.EqualError(t, checkInstalled("xz", qemuProgram, "apt-get", "apt-cache"),
 		"cannot find xz, qemu-system-x86_64, apt-get, apt-cache; run: sudo apt-get install apt qemu-system-x86 xz-utils")
 }
 
