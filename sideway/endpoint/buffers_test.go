@@ -59,7 +59,7 @@ func TestSendQueueIsNotRoundedUp(t *testing.T) {
 	a, _ := pair(t)
 	want := 128
 	switch {
-	case testbed.InVM() && testbed.Kernel() != "6.1":
+	case testbed.InVM() && !testbed.IWARP() && testbed.Kernel() != "6.1":
 		want = 255 // Soft-RoCE keeps one entry of its ring free, and so doubles it; 6.1 reports what was asked for
 	case os.Getenv(sidewaytest.ProfileEnv) == string(sidewaytest.E810):
 		want = 191 // irdma adds reserved entries before it rounds up

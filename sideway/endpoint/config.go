@@ -43,7 +43,7 @@ type Config struct {
 	// Zero takes the system's default.
 	TOS uint8
 	// AckTimeout is how long the device waits before it sends a packet again, which it does 7 times.
-	// The default is 16, or 268 ms.
+	// The default is 16, or 268 ms. It has no effect on iWARP, where TCP resends.
 	AckTimeout qpstate.Timeout
 
 	// Bindings are given to every endpoint, as by Endpoint.Bind.
@@ -84,7 +84,8 @@ type Config struct {
 
 // KeepAlive says when a silent peer is dead: after Idle + Interval × Count, which are 2 s, 1 s and
 // 2 by default. Disable turns it off. The peer's device answers the probes, so a peer that is only
-// slow to receive is not dead. While a request is in flight, Config.AckTimeout decides instead.
+// slow to receive is not dead. While a request is in flight, Config.AckTimeout decides instead,
+// except on iWARP.
 type KeepAlive = engine.KeepAlive
 
 // Polling says how long a call that must wait polls for completions before it parks.

@@ -114,7 +114,8 @@ func (e *Endpoint) enable(ctx context.Context) error {
 // resources are what the device has granted.
 type resources struct {
 	engine.Queues
-	maxRequest int // the port's longest message
+	maxRequest     int // the port's longest message
+	confirmsByRead bool
 }
 
 // open makes the device's objects, without the lock.
@@ -127,6 +128,10 @@ func (e *Endpoint) open(ctx context.Context) (r resources, err error) {
 	r.Queues, err = e.conn.Open(ctx, engine.Queues{PD: e.cfg.PD, Sends: sendQueueSize, Recvs: e.cfg.Frames, Inline: wantInline})
 	if err != nil {
 		return r, err
+	}
+	r.confirmsByRead = e.Device().Transport() == sideway.TransportIWARP
+	if r.confirmsByRead {
+		r.Sends /= 2 // any request may need a read behind it
 	}
 	frameSize := baseFrameSize(max(r.Recvs, minFrames))
 	if r.Sends < minSends || r.Recvs < minFrames || r.maxRequest < frameSize {
@@ -151,10 +156,7 @@ func (e *Endpoint) install(r resources) error {
 	e.mem.maxBind = maxBindOf(e.Device())
 	e.rma.chunk = min(r.maxRequest, maxChunk)
 	e.resize.limit = min(r.maxRequest, max(maxDataPayload, e.cfg.EagerLimit)+frameOverhead+cacheLine-1) &^ (cacheLine - 1)
-	e.sq = sendQueue{batch: e.conn.QP().Batch(), depth: r.Sends}
-	if e.Device().Transport() == sideway.TransportIWARP {
-		e.sq.confirms, e.sq.depth = true, r.Sends/2
-	}
+	e.sq = sendQueue{batch: e.conn.QP().Batch(), depth: r.Sends, confirmsByRead: r.confirmsByRead}
 
 	sendBuffers := newSlab(e.mem.base, 0, frameSize, frames)
 	e.tx = transmitter{base: sendBuffers, buffers: sendBuffers, inline: r.Inline}

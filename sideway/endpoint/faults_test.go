@@ -253,6 +253,7 @@ func TestNothingIsPostedBehindARefusedBatch(t *testing.T) {
 }
 
 func TestReadInFlightStandsInForTheKeepAlivesProbe(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries) // without them the keepalive itself must give up on the read
 	synctest.Test(t, func(t *testing.T) {
 		near, dev := onDevice(t, sidewaytest.Shape{})
 		far, _ := onDevice(t, sidewaytest.Shape{})

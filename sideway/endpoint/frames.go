@@ -10,6 +10,11 @@ package endpoint
 // a message from the peer, or a caller that blocks ends the wait.
 //
 // Each frame takes one of the peer's frame credits, and its header returns the credits that this side owes.
+//
+// The rest of the package takes a completion from the send queue to mean that the peer's device has
+// every request up to that one. On iWARP a send or write completes as soon as TCP has it, and only a
+// read waits for the peer. So there only reads are signaled: where the completion of another request
+// is needed, sendQueue.track puts an empty read with the same id behind it.
 
 import (
 	"github.com/rdma/rdma/sideway"
@@ -197,14 +202,12 @@ const signaled, unsignaled = true, false
 
 // sendQueue accounts for the QP's send queue, in which a completion stands for all requests before it.
 type sendQueue struct {
-	batch        *sideway.Batch
-	depth        int
-	requests     fifo[request] // those that are posted, and not known to be complete
-	completed    uint64        // how many are known to be complete, which is the id of the latest of them
-	lastSignaled uint64        // the id of the latest request that brings a completion
-	// confirms is set on iWARP, where a send or write completes with no word from the peer. An empty
-	// read, which the peer's device must answer, then brings the completion in its place.
-	confirms bool
+	batch          *sideway.Batch
+	depth          int           // the most requests that may be posted, not counting the reads that confirm them
+	requests       fifo[request] // those that are posted, and not known to be complete
+	completed      uint64        // how many are known to be complete, which is the id of the latest of them
+	lastSignaled   uint64        // the id of the latest request that brings a completion
+	confirmsByRead bool          // set on iWARP
 }
 
 // request is what the completion of a work request frees.
@@ -213,6 +216,7 @@ type request struct {
 	buffer buffer // the send buffer that it uses, if any
 	offset int    // where its bytes lie in the memory of a task that is copied
 	bytes  int    // how many bytes it reads or writes
+	isRead bool
 }
 
 // posted returns the id of the latest request.
@@ -233,14 +237,14 @@ func (q *sendQueue) track(added sideway.Request, r request, signal bool) {
 	if r.task != nil {
 		r.task.requests++
 	}
-	if signal || q.posted()-q.lastSignaled >= uint64(q.depth/4) {
-		q.lastSignaled = q.posted()
-		if q.confirms {
-			added.Unsignaled()
-			q.batch.Read(q.posted(), sideway.Buffer{}, sideway.RemoteBuffer{})
-		}
-	} else {
+	if !signal && q.posted()-q.lastSignaled < uint64(q.depth/4) {
 		added.Unsignaled()
+		return
+	}
+	q.lastSignaled = q.posted()
+	if q.confirmsByRead && !r.isRead {
+		added.Unsignaled()
+		q.batch.Read(q.posted(), sideway.Buffer{}, sideway.RemoteBuffer{})
 	}
 }
 

@@ -42,7 +42,7 @@ func TestGrantOpensItsRangeWithItsRightsAndNoMore(t *testing.T) {
 		require.Equal(t, "hi", string(pool.Bytes()[200:202]))
 
 		_, err := a.Do(ctx, overstep(readable.Remote()))
-		require.ErrorAs(t, err, new(*sideway.CompletionError), name)
+		requireRefused(t, a, err, name)
 		require.NoError(t, readable.Revoke(), "on a broken connection")
 		require.NoError(t, pool.Close())
 	}

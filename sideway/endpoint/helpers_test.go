@@ -8,6 +8,7 @@ import (
 	"log"
 	"math/rand/v2"
 	"os"
+	"syscall"
 	"testing"
 	"time"
 
@@ -215,4 +216,14 @@ func export(t testing.TB, e *endpoint.Endpoint, p []byte) sideway.RemoteBuffer {
 	mr, err := e.Export(p, sideway.RemoteRead|sideway.RemoteWrite)
 	require.NoError(t, err)
 	return mr.Remote()
+}
+
+// requireRefused checks the error of a read or write whose key or range the peer's device has
+// refused. An iWARP device gives no such completion: it only ends the connection.
+func requireRefused(t *testing.T, e *endpoint.Endpoint, err error, name string) {
+	t.Helper()
+	require.ErrorIs(t, err, syscall.ECONNRESET, name)
+	if e.Device().Transport() != sideway.TransportIWARP {
+		require.ErrorAs(t, err, new(*sideway.CompletionError), name)
+	}
 }

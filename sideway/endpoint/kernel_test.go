@@ -15,6 +15,7 @@ import (
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func TestAcrossALink(t *testing.T) {
@@ -52,6 +53,7 @@ func TestAcrossALink(t *testing.T) {
 	})
 
 	t.Run("that loses much of a long write", func(t *testing.T) {
+		sidewaytest.Needs(t, sidewaytest.Retries) // by which alone progress within one request is seen
 		near := near
 		near.KeepAlive = endpoint.KeepAlive{Idle: 100 * time.Millisecond, Interval: 200 * time.Millisecond}
 		a, b, err := dial(enginetest.Context(t), near, l)
@@ -82,6 +84,29 @@ func TestAcrossALink(t *testing.T) {
 		await(t, a, func(s endpoint.State) bool { return s.Transmits == 0 })
 		requireAlive(t, a, b)
 		requireBytes(t, make([]byte, large), mine)
+	})
+
+	// On iWARP the device completes a send or write that has only reached its own TCP.
+	t.Run("that is cut lets nothing succeed that has not arrived", func(t *testing.T) {
+		near, q := queued(near)
+		near.AckTimeout = 0
+		a, b, err := dial(enginetest.Context(t), near, l)
+		require.NoError(t, err)
+		want, target := pattern(1, 200), make([]byte, 200)
+		source, remote := registered(t, closeLater(t, a), want[100:]), export(t, closeLater(t, b), target)
+		link.SetLoss(100)
+		defer link.SetLoss(0)
+		require.NoError(t, a.Post(1, endpoint.Write(want[:100], remote)))
+		require.NoError(t, a.Post(2, endpoint.Write(source, remote.Range(100, 100)).Notify(7)))
+		ctx, cancel := context.WithTimeout(t.Context(), 200*time.Millisecond)
+		defer cancel()
+		early, err := q.Next(ctx)
+		require.ErrorIs(t, err, context.DeadlineExceeded, "%+v", early)
+
+		link.SetLoss(0)
+		require.NoError(t, next(t, q).Err)
+		require.NoError(t, next(t, q).Err)
+		requireBytes(t, want, target)
 	})
 
 	t.Run("whose far host dies", func(t *testing.T) {
@@ -115,6 +140,7 @@ func TestMessageAboveThePortsLargestAndNothingLeftInTheKernel(t *testing.T) {
 }
 
 func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Windows)
 	endpoint.TrustAllWindows(t)
 	dev, err := sideway.Open(testbed.Device)
 	require.NoError(t, err)

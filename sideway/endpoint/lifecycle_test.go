@@ -15,6 +15,7 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 func resolve(t *testing.T, cfg endpoint.Config, l *endpoint.Listener) *endpoint.Endpoint {
@@ -312,6 +313,7 @@ func TestPeerThatAnswersInAnotherProtocolIsShutOut(t *testing.T) {
 }
 
 func TestListenersCloseEndsAnAcceptInMidHandshake(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	accepted := start(func() error { _, err := l.Accept(ctx); return err })
 	dialWithoutConfirming(t, l)

@@ -305,9 +305,12 @@ func requireUnreachable(t *testing.T, e *endpoint.Endpoint, remote sideway.Remot
 }
 
 func TestKeyOfALargeMessageDiesWithTheTransfer(t *testing.T) {
-	sidewaytest.Needs(t, sidewaytest.Windows)
-	endpoint.TrustAllWindows(t)
-	for windows, name := range []string{"temporary registration", "window"} {
+	kinds := []string{"temporary registration"}
+	if sidewaytest.Has(t, sidewaytest.Windows) {
+		endpoint.TrustAllWindows(t)
+		kinds = append(kinds, "window")
+	}
+	for windows, name := range kinds {
 		cfg, q := queued(endpoint.Config{})
 		a, b := pairOf(t, cfg, endpoint.Config{})
 		want := pattern(1, []int{inPlace, large}[windows])
@@ -403,4 +406,18 @@ func TestNoticeOfAnEmptyWriteWaitsForTheWritesBeforeIt(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, want, value)
 	}
+}
+
+// iWARP lets only the dialer send first, which the connection manager hides.
+func TestEitherSideMaySpeakFirst(t *testing.T) {
+	dialer, acceptor := pair(t)
+	requireAlive(t, acceptor, dialer)
+	dialer, acceptor = pair(t)
+	requireAlive(t, dialer, acceptor)
+
+	dialer, acceptor = pair(t)
+	target := []byte{0}
+	require.NoError(t, acceptor.Write(enginetest.Context(t), []byte{7}, export(t, dialer, target)))
+	require.NoError(t, acceptor.Shutdown(enginetest.Context(t)))
+	require.EqualValues(t, 7, target[0])
 }

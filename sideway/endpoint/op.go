@@ -84,7 +84,8 @@ func Recv[M Memory](into M) Op { return newOp(KindRecv, into, sideway.RemoteBuff
 func Read[M Memory](into M, from sideway.RemoteBuffer) Op { return newOp(KindRead, into, from) }
 
 // Write describes the writing of data to the start of memory that the peer has exported. It ends
-// when the peer's device has the data. If that refuses the key or the range, the connection breaks.
+// when the peer's device has the data, on iWARP too. If that device refuses the key or the range,
+// the connection breaks.
 func Write[M Memory](data M, to sideway.RemoteBuffer) Op { return newOp(KindWrite, data, to) }
 
 // ReadBlocks describes any number of reads as one operation. The slice too is the endpoint's

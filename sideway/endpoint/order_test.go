@@ -3,6 +3,7 @@ package endpoint_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"testing"
 	"time"
@@ -62,7 +63,7 @@ func TestMessageDoesNotOvertakeAnEarlierWrite(t *testing.T) {
 	}
 }
 
-func TestRevokedKeyAlwaysGivesTheCompletionError(t *testing.T) {
+func TestRevokedKeyIsAlwaysRefusedWithItsCause(t *testing.T) {
 	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	for round := range 20 {
 		a, b, err := dial(ctx, endpoint.Config{}, l)
@@ -78,8 +79,7 @@ func TestRevokedKeyAlwaysGivesTheCompletionError(t *testing.T) {
 			op = endpoint.Write([]byte{0}, mr.Remote())
 		}
 		_, err = a.Do(ctx, op)
-		var refusal *sideway.CompletionError
-		require.ErrorAs(t, err, &refusal, "round %d", round)
+		requireRefused(t, a, err, fmt.Sprint("round ", round))
 		require.Error(t, <-waited)
 		require.NoError(t, a.Close())
 	}

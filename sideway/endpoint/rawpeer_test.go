@@ -90,6 +90,12 @@ func TestPeerThatWithholdsItsMessageGivesUpTheSharedReceive(t *testing.T) {
 		require.NoError(t, err)
 		mr, err := id.QP().PD().RegisterMR(frame, 0)
 		require.NoError(t, err)
+		// The pull needs a receive, or on iWARP it would end the connection.
+		inbox, err := id.QP().PD().AllocMR(100, sideway.LocalWrite)
+		require.NoError(t, err)
+		recvs := id.QP().RecvBatch()
+		recvs.Recv(0, inbox.All())
+		require.NoError(t, recvs.Post())
 		batch := id.QP().Batch()
 		batch.Send(0, mr.All())
 		require.NoError(t, batch.Post())

@@ -110,7 +110,7 @@ func (e *Endpoint) postInPlace(t *task) {
 		if signal {
 			sinceSignal = 0
 		}
-		q.track(added, request{task: t, bytes: local.Len()}, signal)
+		q.track(added, request{task: t, bytes: local.Len(), isRead: t.kind != KindWrite}, signal)
 	}
 }
 
@@ -127,7 +127,7 @@ func (e *Endpoint) postCopied(t *task) {
 			copy(staging.bytes(), t.bytes[offset:][:n])
 		}
 		added := e.addChunk(t, staging.prefix(n), t.remote.Range(offset, n))
-		e.sq.track(added, request{task: t, buffer: staging, offset: offset, bytes: n}, signaled)
+		e.sq.track(added, request{task: t, buffer: staging, offset: offset, bytes: n, isRead: t.kind != KindWrite}, signaled)
 		e.wantSendBuffers(min(t.size, maxDataPayload), n)
 		e.resize.noteUse(n, e.tx.base)
 	}

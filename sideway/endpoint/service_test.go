@@ -17,6 +17,7 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // These tests are of what a service needs beside plain messages.
@@ -193,6 +194,7 @@ func TestEachPollingSettingCarriesMessagesAndKeepsDeadlines(t *testing.T) {
 }
 
 func TestDialerThatNeverConfirmsHoldsUpNobody(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	ctx, l := enginetest.Context(t), listen(t, endpoint.Config{})
 	var server *endpoint.Endpoint
 	accepted := start(func() (err error) { server, err = l.Accept(ctx); return err })
@@ -204,7 +206,7 @@ func TestDialerThatNeverConfirmsHoldsUpNobody(t *testing.T) {
 	require.NoError(t, silent.Err(), "its handshake is still open")
 }
 
-// dialWithoutConfirming returns once the listener has answered.
+// dialWithoutConfirming returns once the listener has answered. It needs sidewaytest.ManualConnect.
 func dialWithoutConfirming(t *testing.T, l *endpoint.Listener) *cm.ID {
 	ctx := enginetest.Context(t)
 	id, err := cm.Config{}.Resolve(ctx, l.Addr().String())

@@ -19,9 +19,6 @@ import (
 
 // One path stays within the first device, and the other crosses the link.
 func TestLinkIsCutAndRestoredInMidTransfer(t *testing.T) {
-	if testbed.InVM() && sidewaytest.Open(t).Name() != "rxe0" {
-		t.Skip("the link is made of Soft-RoCE devices, which reach no other kind")
-	}
 	link := testbed.NewLink(t)
 	side := func(end testbed.End) Config {
 		dev, err := sideway.Open(end.Device)
