@@ -8,8 +8,12 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net"
+	"net/netip"
 	"slices"
+	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -356,4 +360,33 @@ func BenchmarkPaths(b *testing.B) {
 			b.ReportMetric(100*float64(b.N*r.local.Len())*8/1e6/b.Elapsed().Seconds()/float64(sum), "%-of-ports")
 		})
 	}
+}
+
+// A dialer has its link before the listener has heard the last message of the handshake.
+func TestClosingARegionSparesALinkThatIsStillBeingAccepted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newSoftRig(t, 1, 1, 0)
+		listener, err := r.far.listenOn(r.far.nics[0], netip.AddrPortFrom(r.far.nics[0].addr, 0))
+		require.NoError(t, err)
+		defer listener.Close()
+		dialed := start(func() error {
+			l, _, err := r.peer.dial(t.Context(), r.near.nics[0], listener.Addr().String(), r.far.id)
+			if err != nil {
+				return err
+			}
+			return l.serve(r.peer.answer)
+		})
+		ep, err := listener.Next(t.Context())
+		require.NoError(t, err)
+		late := r.far.admit(ep)
+
+		r.writeAll(t, 1)
+		closed := start(r.remote.Close)
+		synctest.Wait()
+		r.far.running.Go(func() { r.far.serveGuest(late) })
+		require.NoError(t, closed())
+		require.NoError(t, context.Cause(late.life))
+		late.close(net.ErrClosed)
+		require.ErrorIs(t, dialed(), syscall.ECONNRESET)
+	})
 }

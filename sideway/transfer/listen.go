@@ -38,8 +38,9 @@ type Notice struct {
 // guest is a link that another agent has dialed.
 type guest struct {
 	*link
-	peer  id
-	knows map[id]bool // the regions that its Peer has looked up; guarded by Agent.mu
+	peer     id
+	accepted chan struct{} // closed when the handshake is over, whether it has succeeded or not
+	knows    map[id]bool   // the regions that its Peer has looked up; guarded by Agent.mu
 }
 
 // Listen lets peers open the agent, on this port of every NIC. With 0, each NIC takes a free port.
@@ -114,22 +115,35 @@ func (a *Agent) accept(n *nic, listener *endpoint.Listener) {
 
 // host answers a request for a link, and serves that until it ends.
 func (a *Agent) host(ep *endpoint.Endpoint) {
-	ours := hello{Agent: a.id}.encode()
-	theirs, err := parseHello(ep.PeerData())
-	g := &guest{link: newLink(a.life, theirs.Link, ep), peer: theirs.Peer, knows: map[id]bool{}}
-	wantsUs := err == nil && cmp.Or(theirs.Agent, a.id) == a.id
-	if !wantsUs || a.cfg.Allow != nil && !a.cfg.Allow(ep.RemoteAddr().Addr()) || !a.addGuest(g) {
-		_ = ep.Reject(ours) // from which the dialer can tell why
-		g.close(net.ErrClosed)
-		return
+	g := a.admit(ep)
+	if g != nil {
+		a.serveGuest(g)
 	}
+}
+
+// admit adds the link of a request to the agent's. It rejects a request that it must not accept, and returns nil.
+func (a *Agent) admit(ep *endpoint.Endpoint) *guest {
+	theirs, err := parseHello(ep.PeerData())
+	g := &guest{link: newLink(a.life, theirs.Link, ep), peer: theirs.Peer, accepted: make(chan struct{}), knows: map[id]bool{}}
+	wantsUs := err == nil && cmp.Or(theirs.Agent, a.id) == a.id
+	if wantsUs && (a.cfg.Allow == nil || a.cfg.Allow(ep.RemoteAddr().Addr())) && a.addGuest(g) {
+		return g
+	}
+	_ = ep.Reject(hello{Agent: a.id}.encode()) // from which the dialer can tell why
+	g.close(net.ErrClosed)
+	return nil
+}
+
+// serveGuest accepts a link that admit has added, serves it until it ends, and removes it.
+func (a *Agent) serveGuest(g *guest) {
 	ctx, cancel := context.WithTimeout(g.life, a.cfg.Timeout)
-	err = ep.Accept(ctx, ours)
+	err := g.ep.Accept(ctx, hello{Agent: a.id}.encode())
 	cancel()
+	close(g.accepted)
 	if err == nil {
 		err = g.serve(func(r *request) reply { return a.answer(g, r) })
 	}
-	// A fence takes a link that it does not find for closed, so it is removed last.
+	// A fence takes a link that it does not find for closed, so the link is closed before it is removed.
 	g.close(err)
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -205,6 +219,8 @@ func (a *Agent) withdraw(r *Region) {
 		if g.knows[r.id] {
 			delete(g.knows, r.id)
 			revoking.Go(func() {
+				// The dialer may be using the link already, but this side cannot send on it before it is accepted.
+				<-g.accepted
 				if _, err := g.call(ctx, request{Revoke: r.id}); err != nil {
 					g.close(err)
 				}
