@@ -51,7 +51,7 @@ on_setups = $(call each,packages=$$("$(CURDIR)/.ci/device-packages" $(2)) && { [
 export GORACE := atexit_sleep_ms=0 $(GORACE)
 
 .NOTPARALLEL:
-.PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-arm64 test-races test-abi test-rxevm \
+.PHONY: soak check-install test test-soft test-profiles test-model test-model-65 test-rxe-65 rdma-core-65 test-arm64 test-races test-abi test-rxevm \
 	test-rxe test-cgocheck test-asan fuzz proptest-long mutants bench nic-report rxevm mlx5model deps \
 	check-format check-tidy check-generated check-api record-api vet sidewayvet lint cross help
 
@@ -68,8 +68,10 @@ test-profiles: ## the upper layers on soft0, in the shape of each of PROFILES
 test-model: deps mlx5model ## the tests on the real libmlx5 over the model, with the race detector, on each of MODEL_SETUPS
 	$(call on_setups,$(MODEL_SETUPS),model,-race -p 4)
 
-test-model-65: ## test-model under rdma-core 65 from conda-forge; needs micromamba, and is not part of make test
+rdma-core-65:
 	[ -e "$(RDMA_CORE_65)/lib/libmlx5.so.1" ] || micromamba create -q -y -p "$(RDMA_CORE_65)" -c conda-forge rdma-core=65
+
+test-model-65: rdma-core-65 ## test-model under rdma-core 65 from conda-forge; needs micromamba, and is not part of make test
 	RDMA_CORE="$(RDMA_CORE_65)" $(MAKE) test-model
 
 test-arm64: deps ## the code that writes mlx5's rings, with arm64's barriers, under qemu-user
@@ -101,6 +103,10 @@ test-asan: deps mlx5model ## the tests on soft0 and the model under AddressSanit
 FUZZ ?= 10m
 fuzz: ## FUZZ of every fuzz test, all at once
 	.ci/fuzz $(FUZZ)
+
+test-rxe-65: deps rxevm rdma-core-65 ## the verbs on rxe0 under rdma-core 65, which flush needs; needs micromamba, and is not part of make test
+	CGO_CFLAGS="-O2 -I$(RDMA_CORE_65)/include" go test -count=1 -tags abi -run ABI $(TESTFLAGS) ./sideway/internal/driver/ibverbs
+	RDMA_CORE="$(RDMA_CORE_65)" SETUPS=6.12 go test -count=1 -vet=off -tags rxe -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) ./sideway
 
 proptest-long: deps rxevm mlx5model ## over 100,000 transitions and 10,000 programs against the model and each of KERNELS, from a random seed
 	SETUPS='$(MODEL_SETUPS)' go test -count=1 -timeout 0 -v -tags model -exec "'$(CURDIR)/.ci/each-setup'" ./proptest \

@@ -46,7 +46,12 @@ func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 
 	// A failed registration before this one could make libibverbs skip its madvise, and accept the range.
 	own := must(unix.Mmap(-1, 0, 2<<20, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_PRIVATE|unix.MAP_ANONYMOUS|unix.MAP_HUGETLB))
-	requireWords(t, errOf(b.pd.RegisterMR(own[:4096], 0)), "RDMAV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE=1")
+	_, err := b.pd.RegisterMR(own[:4096], 0)
+	if os.Getenv("RDMA_CORE") != "" { // a newer libibverbs ignores the setting where the kernel copies pinned pages at a fork
+		require.NoError(t, err)
+		return
+	}
+	requireWords(t, err, "RDMAV_FORK_SAFE", "RDMAV_HUGEPAGES_SAFE=1")
 }
 
 func TestPostAfterSetuidNamesIt(t *testing.T) {
