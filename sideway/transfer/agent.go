@@ -1,5 +1,16 @@
 package transfer
 
+// How the package works, and where to read on:
+//
+//   - agent.go, nic.go and region.go have what one process owns: its NICs and its registered memory.
+//   - peer.go opens another agent and keeps a link up on each path. listen.go is the other end of that.
+//   - transfer.go takes a Read or Write through its steps. schedule.go cuts it into slices and spreads them
+//     over the paths, at the rates that meter.go measures.
+//   - link.go has the protocol of requests and replies, and call.go repeats a request when its path fails.
+//     keys.go uses it to look regions up and revoke them, and notice.go for notices.
+//
+// Peer.mu is taken before Agent.mu.
+
 import (
 	"cmp"
 	"context"
@@ -53,22 +64,22 @@ type Agent struct {
 	cfg     Config
 	id      id
 	nics    []*nic
-	opened  []*sideway.Device // by the agent itself
-	notices chan Notice
+	opened  []*sideway.Device // the devices that the agent has opened itself, and must close
+	notices chan Notice       // those that wait for NextNotice
 
 	life    context.Context // ends with Close
 	end     context.CancelFunc
 	running sync.WaitGroup // the goroutines that listen and serve
 	closing sync.Once
 
-	mu      sync.Mutex
-	regions map[id]*Region
-	peers   map[*Peer]bool
-	addrs   []netip.AddrPort // one for each NIC, once it listens
-	guests  map[id]*guest
-	taken   map[id]time.Time // the notices that a peer may yet send again
+	mu          sync.Mutex
+	regions     map[id]*Region
+	peers       map[*Peer]bool
+	addrs       []netip.AddrPort // one for each NIC, once the agent listens
+	inbound     map[id]*inboundLink
+	seenNotices map[id]time.Time // when each notice came that a peer may yet send again
 	// unfenced has, for each other agent, the failed links that it has not confirmed to be closed.
-	// They outlive their Peer, since they can spoil the writes of the next one.
+	// They are kept here and not in the Peer, since their late writes could spoil those of a later Peer.
 	unfenced map[id][]id
 }
 
@@ -81,8 +92,8 @@ func NewAgent(cfg Config) (*Agent, error) {
 	cfg.Logger = cmp.Or(cfg.Logger, slog.New(slog.DiscardHandler))
 	a := &Agent{
 		cfg: cfg, id: newID(), notices: make(chan Notice, maxNotices),
-		regions: map[id]*Region{}, peers: map[*Peer]bool{}, guests: map[id]*guest{},
-		taken: map[id]time.Time{}, unfenced: map[id][]id{},
+		regions: map[id]*Region{}, peers: map[*Peer]bool{}, inbound: map[id]*inboundLink{},
+		seenNotices: map[id]time.Time{}, unfenced: map[id][]id{},
 	}
 	a.life, a.end = context.WithCancel(context.Background())
 	if err := a.findNICs(); err != nil {
@@ -103,11 +114,13 @@ func (a *Agent) ifOpen(f func()) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.life.Err() != nil {
-		return fmt.Errorf("the agent is closed: %w", net.ErrClosed)
+		return errAgentClosed
 	}
 	f()
 	return nil
 }
+
+var errAgentClosed = fmt.Errorf("the agent is closed: %w", net.ErrClosed)
 
 // Close closes the agent's peers, connections and regions. Once it has returned, nobody reaches the
 // memory. A second Close does nothing.
@@ -115,7 +128,8 @@ func (a *Agent) Close() (err error) {
 	a.closing.Do(func() {
 		a.mu.Lock()
 		a.end()
-		peers, regions := slices.Collect(maps.Keys(a.peers)), slices.Collect(maps.Values(a.regions))
+		peers := slices.Collect(maps.Keys(a.peers))
+		regions := slices.Collect(maps.Values(a.regions))
 		a.mu.Unlock()
 		for _, p := range peers {
 			err = errors.Join(err, p.Close())
@@ -134,7 +148,7 @@ func (a *Agent) Close() (err error) {
 	return err
 }
 
-// The pause between two tries at something that has failed doubles, from the first to the last.
+// The pause between two tries at something that has failed starts at firstPause, and doubles up to lastPause.
 const (
 	firstPause = 10 * time.Millisecond
 	lastPause  = 4 * time.Second

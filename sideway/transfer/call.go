@@ -1,25 +1,25 @@
 package transfer
 
-// This file has the calls that a Peer makes, which go on by another path when theirs fails.
+// This file makes a Peer's requests, and fences links that have failed.
+//
+// When a link fails, its writes and requests may still be in the network. They must not take effect after
+// those that replace them. So the link is abandoned: its id goes into the Fence field of every later request
+// to that agent, which closes the link before it does anything else, until one of those requests has been
+// answered.
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"slices"
-	"sync"
-	"time"
 )
 
-// unfenced returns the failed links that the peer has yet to close.
-func (p *Peer) unfenced() []id {
+// unfencedLinks returns the abandoned links that the peer has not confirmed to be closed.
+func (p *Peer) unfencedLinks() []id {
 	p.agent.mu.Lock()
 	defer p.agent.mu.Unlock()
 	return slices.Clone(p.agent.unfenced[p.remote])
 }
 
-// abandon gives up a link on which something may still reach the peer.
+// abandon fails a link on which something may still reach the peer, and has later requests fence it.
 func (p *Peer) abandon(l *link, cause error) {
 	l.fail(cause)
 	a := p.agent
@@ -30,7 +30,8 @@ func (p *Peer) abandon(l *link, cause error) {
 	}
 }
 
-func (p *Peer) fenced(links []id) {
+// markFenced notes that the peer has closed these links.
+func (p *Peer) markFenced(links []id) {
 	a := p.agent
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -42,7 +43,7 @@ func (p *Peer) fenced(links []id) {
 
 // fence returns once the peer has closed every link that was abandoned before.
 func (p *Peer) fence(ctx context.Context) (err error) {
-	if len(p.unfenced()) > 0 {
+	if len(p.unfencedLinks()) > 0 {
 		_, err = p.call(ctx, request{})
 	}
 	return err
@@ -60,10 +61,10 @@ func (p *Peer) call(ctx context.Context, r request) (reply, error) {
 		if err != nil {
 			break
 		}
-		r.Fence = p.unfenced()
+		r.Fence = p.unfencedLinks()
 		answer, err := l.call(ctx, r)
 		if err == nil {
-			p.fenced(r.Fence)
+			p.markFenced(r.Fence)
 			return answer, nil
 		}
 		if l.life.Err() != nil {
@@ -71,59 +72,4 @@ func (p *Peer) call(ctx context.Context, r request) (reply, error) {
 		}
 	}
 	return reply{}, p.explain(context.Cause(ctx))
-}
-
-// notify is step 4 of a transfer.
-func (p *Peer) notify(ctx context.Context, t *transfer, n *notice) error {
-	bounded, cancel := p.bound(ctx, time.Now())
-	defer cancel()
-	if err := p.flush(bounded, t.wroteOn); err != nil {
-		return cmp.Or(ctx.Err(), err)
-	}
-	// Once the notice has left only the peer's answer settles the outcome, so that gets some time more.
-	extended, fail := context.WithCancelCause(context.Background())
-	defer fail(nil)
-	defer context.AfterFunc(bounded, func() {
-		time.AfterFunc(p.grace(), func() { fail(context.Cause(bounded)) })
-	})()
-	n.ID = newID()
-	p.mu.Lock()
-	n.Forget, p.forget = p.forget, nil
-	p.mu.Unlock()
-	for pause := firstPause; ; {
-		answer, err := p.call(extended, request{Notice: n})
-		if err != nil {
-			return doubtful(ctx, ErrUnconfirmed, err)
-		}
-		if !answer.Full {
-			break
-		}
-		pause = backOff(bounded, min(pause, 10*firstPause))
-		if errors.Is(context.Cause(bounded), ErrUnreachable) {
-			return fmt.Errorf("%w: the data has moved, but %d notices wait there; it must call NextNotice", context.Cause(bounded), maxNotices)
-		}
-		if bounded.Err() != nil {
-			return cmp.Or(ctx.Err(), context.Cause(bounded))
-		}
-	}
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	p.forget = append(p.forget, n.ID)
-	return nil
-}
-
-// flush returns once the writes that these links have finished are in the peer's memory. A NIC may
-// acknowledge a write before that, and a notice that takes another NIC could then overtake it. A
-// message cannot overtake the writes of its own link, and neither can the closing of that link.
-func (p *Peer) flush(ctx context.Context, links []*link) error {
-	var flushing sync.WaitGroup
-	for _, l := range links {
-		flushing.Go(func() {
-			if _, err := l.call(ctx, request{}); err != nil && l.life.Err() != nil {
-				p.abandon(l, err) // which the notice fences
-			}
-		})
-	}
-	flushing.Wait()
-	return p.explain(context.Cause(ctx))
 }

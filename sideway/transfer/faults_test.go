@@ -53,18 +53,18 @@ func (r softRig) setSpeeds(t testing.TB, mbps ...int) {
 	}
 }
 
-func (r softRig) guests() []*guest {
+func (r softRig) inboundLinks() []*inboundLink {
 	r.far.mu.Lock()
 	defer r.far.mu.Unlock()
-	return slices.Collect(maps.Values(r.far.guests))
+	return slices.Collect(maps.Values(r.far.inbound))
 }
 
-// guestOn returns the far end of the link that a path has now.
-func (r softRig) guestOn(path int) *guest {
+// inboundOn returns the far end of the link that a path has now.
+func (r softRig) inboundOn(path int) *inboundLink {
 	r.peer.mu.Lock()
 	defer r.peer.mu.Unlock()
-	guests := r.guests()
-	return guests[slices.IndexFunc(guests, func(g *guest) bool { return g.id == r.peer.paths[path].link.id })]
+	links := r.inboundLinks()
+	return links[slices.IndexFunc(links, func(g *inboundLink) bool { return g.id == r.peer.paths[path].link.id })]
 }
 
 func TestLinkIsCutAndRestoredInMidTransfer(t *testing.T) {
@@ -99,17 +99,18 @@ func TestLinkIsCutAndRestoredInMidTransfer(t *testing.T) {
 func TestPeerHasClosedAFailedPathBeforeTheSuccess(t *testing.T) {
 	r := newSoftRig(t, 2, 1<<20, 0)
 	require.NoError(t, r.peer.Write(t.Context(), []Block{r.block(0, 0, 0)}))
-	failed := r.guestOn(1)
+	failed := r.inboundOn(1)
 	r.nearDevs[1].SetSilent(true) // so the peer hears no disconnect
 	r.writeAll(t, 1)
 	require.Error(t, failed.ep.Err())
 }
 
 func TestUnreachablePeerLeavesTheRangeUndefinedUntilItConfirms(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries) // which fail our end of the path long before the keepalive fails the peer's
 	r := newSoftRig(t, 2, 1<<20, 400*time.Millisecond)
 	require.NoError(t, r.local.Prefer(r.nearDevs[0].Name()))
 	r.writeAll(t, 1)
-	failed := r.guestOn(0)
+	failed := r.inboundOn(0)
 	r.nearDevs[0].SetSilent(true)
 	require.NoError(t, r.nearDevs[1].SetLink(1, false))
 	err := r.peer.WriteNotify(t.Context(), r.all(), nil)
@@ -159,7 +160,7 @@ func TestPathThatTakesLongerThanTheTimeoutToFailIsSurvived(t *testing.T) {
 
 // A NIC may give a closed region's key to the next one, so no slice may carry it after Close.
 func TestClosingARegionStopsATransferBeforeItsKeysDie(t *testing.T) {
-	r := newSoftRig(t, 1, (window+1)*maxSlice, 0)
+	r := newSoftRig(t, 1, (slicesInFlight+1)*maxSlice, 0)
 	require.NoError(t, r.peer.Write(t.Context(), []Block{r.block(0, 0, 0)}))
 	release := r.nearDevs[0].Hold()
 	written := start(func() error { return r.peer.Write(t.Context(), r.all()) })
@@ -225,7 +226,7 @@ func TestMemoryPrefersTheNICsOfItsNUMANode(t *testing.T) {
 	r.near.nics[0].numaNode, r.near.nics[1].numaNode, r.near.nics[2].numaNode = node+1, node, node
 	region, err := r.near.Register(page, 0)
 	require.NoError(t, err)
-	require.EqualValues(t, 0b110, region.near.Load())
+	require.EqualValues(t, 0b110, region.preferred.Load())
 }
 
 func TestSlicesFollowTheMeasuredRates(t *testing.T) {
@@ -239,7 +240,7 @@ func TestSlicesFollowTheMeasuredRates(t *testing.T) {
 		}
 		p.paths = append(p.paths, path)
 	}
-	for g := (&group{localNear: allNICs, remoteNear: allNICs, left: 4 << 20}); g.left > 0; {
+	for g := (&group{localPreferred: allNICs, remotePreferred: allNICs, left: 4 << 20}); g.left > 0; {
 		path, size := p.choose(g, now)
 		require.Positive(t, size)
 		path.meter.started(size, now)
@@ -288,8 +289,8 @@ func TestBlocksCancelsAndFailures(t *testing.T) {
 		case fault == 9 && victim > 0: // one path always comes back at once
 			r.farDevs[victim].SetSilent(true)
 		case fault > 4:
-			guests := r.guests()
-			for _, g := range guests[:min(victim+1, len(guests))] {
+			links := r.inboundLinks()
+			for _, g := range links[:min(victim+1, len(links))] {
 				g.fail(errFenced)
 			}
 		}
@@ -374,7 +375,7 @@ func TestClosingARegionSparesALinkThatIsStillBeingAccepted(t *testing.T) {
 			if err != nil {
 				return err
 			}
-			return l.serve(r.peer.answer)
+			return l.serve(r.peer.handleRevoke)
 		})
 		ep, err := listener.Next(t.Context())
 		require.NoError(t, err)
@@ -383,10 +384,53 @@ func TestClosingARegionSparesALinkThatIsStillBeingAccepted(t *testing.T) {
 		r.writeAll(t, 1)
 		closed := start(r.remote.Close)
 		synctest.Wait()
-		r.far.running.Go(func() { r.far.serveGuest(late) })
+		r.far.running.Go(func() { r.far.serveInbound(late) })
 		require.NoError(t, closed())
 		require.NoError(t, context.Cause(late.life))
 		late.close(net.ErrClosed)
 		require.ErrorIs(t, dialed(), syscall.ECONNRESET)
+	})
+}
+
+func TestNoticeToASilentPeerIsUnconfirmed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newSoftRig(t, 1, 1, 0)
+		release := r.farDevs[0].Hold() // the peer gets the notice, but its reply does not leave
+		ctx, cancel := context.WithCancel(t.Context())
+		notified := start(func() error { return r.peer.WriteNotify(ctx, nil, []byte("once")) })
+		_, err := r.far.NextNotice(t.Context())
+		require.NoError(t, err)
+		cancel()
+		err = notified()
+		require.ErrorIs(t, err, ErrUnconfirmed)
+		require.NotErrorIs(t, err, context.Canceled)
+
+		release()
+		require.NoError(t, r.peer.WriteNotify(t.Context(), nil, []byte("next")))
+		require.Equal(t, []string{"next"}, r.notices())
+	})
+}
+
+func TestListenerThatEndsIsReplacedOnItsPort(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		r := newSoftRig(t, 1, 1, 0)
+		nic := r.far.nics[0]
+		listener, err := r.far.listenOn(nic, netip.AddrPortFrom(nic.addr, 0))
+		require.NoError(t, err)
+		address := listener.Addr().String()
+		r.far.running.Go(func() { r.far.acceptLoop(nic, listener) })
+		synctest.Wait()
+
+		// Another listener holds the port for a while, so the first tries to replace it fail.
+		require.NoError(t, listener.Close())
+		squatter, err := r.far.listenOn(nic, listener.Addr())
+		require.NoError(t, err)
+		time.Sleep(time.Second)
+		require.NoError(t, squatter.Close())
+		time.Sleep(lastPause)
+
+		r.peer, err = r.near.Open(t.Context(), address)
+		require.NoError(t, err)
+		r.writeAll(t, 1)
 	})
 }

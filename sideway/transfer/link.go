@@ -2,7 +2,7 @@ package transfer
 
 // This file is the protocol. A link is one endpoint between two agents. The side that dials reads
 // and writes through it, and both sides make calls on it: a request and its reply, each one message
-// of JSON. docs/transfer.md lists them.
+// of JSON. docs/reference/transfer-protocol.md lists them.
 
 import (
 	"context"
@@ -27,13 +27,14 @@ var magic = [3]byte{'S', 'T', 'R'}
 type hello struct {
 	Magic   [3]byte
 	Version uint8
-	Agent   id // that listens; zero in a request that takes any
+	Agent   id // the agent that listens; zero in a request that takes any agent
 	Peer    id // the dialer's Peer
 	Link    id
 }
 
 func (h hello) encode() []byte {
-	h.Magic, h.Version = magic, protocolVersion
+	h.Magic = magic
+	h.Version = protocolVersion
 	p, _ := binary.Append(nil, binary.BigEndian, h) // it has a fixed size, so this cannot fail
 	return p
 }
@@ -49,13 +50,14 @@ func parseHello(p []byte) (h hello, err error) {
 	return h, nil
 }
 
-// request asks for any of these things. An empty one shows that the writes before it have landed.
+// request asks for any of these things, or for none. The reply to an empty one shows that the writes before
+// it on its link are in memory.
 type request struct {
 	ListNICs bool    `json:"list_nics,omitempty"`
-	Fence    []id    `json:"fence,omitempty"`   // links to close, before anything else
-	LookUp   []id    `json:"look_up,omitempty"` // regions
+	Fence    []id    `json:"fence,omitempty"`   // links to close before anything else is done
+	LookUp   []id    `json:"look_up,omitempty"` // regions whose keys are wanted
 	Notice   *notice `json:"notice,omitempty"`
-	Revoke   id      `json:"revoke,omitempty"` // a region, from the side that listens
+	Revoke   id      `json:"revoke,omitempty"` // a region whose keys are to be forgotten; only a listener asks this
 }
 
 type notice struct {
@@ -70,12 +72,14 @@ type reply struct {
 	Full    bool                 `json:"full,omitempty"`    // there was no room for the notice
 }
 
+// message is a request or a reply. A reply has the call number of its request.
 type message struct {
 	Call    uint64   `json:"call"`
 	Request *request `json:"request,omitempty"`
 	Reply   reply    `json:"reply,omitzero"`
 }
 
+// link is one endpoint between two agents, and the calls that wait for a reply on it.
 type link struct {
 	id   id
 	ep   *endpoint.Endpoint
@@ -96,15 +100,16 @@ func newLink(ctx context.Context, name id, ep *endpoint.Endpoint) *link {
 // close returns once the queue pair has stopped, so that nothing more lands through it.
 func (l *link) close(cause error) {
 	l.fail(cause)
-	_ = l.ep.Close() // it is a reset, whose error tells nothing
+	_ = l.ep.Close() // with no linger this is a reset, whose error tells nothing
 	<-l.ep.Done()
 }
 
-// serve takes messages until the link ends, closes it, and returns the cause.
+// serve handles the link's messages until it ends, closes it, and returns the cause. Each request is handled
+// on a goroutine of its own.
 func (l *link) serve(handle func(*request) reply) error {
 	var handlers sync.WaitGroup
 	defer handlers.Wait()
-	slots := make(chan struct{}, maxHandlers)
+	semaphore := make(chan struct{}, maxHandlers)
 	for {
 		m, err := l.receive()
 		if err != nil {
@@ -112,24 +117,28 @@ func (l *link) serve(handle func(*request) reply) error {
 			return context.Cause(l.life)
 		}
 		if m.Request == nil {
-			l.answered(m)
+			l.deliverReply(m)
 			continue
 		}
-		slots <- struct{}{}
+		semaphore <- struct{}{}
 		handlers.Go(func() {
 			if err := l.send(l.life, message{Call: m.Call, Reply: handle(m.Request)}); err != nil {
 				l.fail(err)
 			}
-			<-slots
+			<-semaphore
 		})
 	}
 }
 
-func (l *link) receive() (m message, err error) {
+func (l *link) receive() (message, error) {
 	p, err := l.ep.RecvMessage(l.life)
 	if err != nil {
-		return m, err
+		return message{}, err
 	}
+	return parseMessage(p)
+}
+
+func parseMessage(p []byte) (m message, err error) {
 	if err := json.Unmarshal(p, &m); err != nil {
 		return m, fmt.Errorf("%w: %w", endpoint.ErrProtocol, err)
 	}
@@ -144,7 +153,7 @@ func (l *link) send(ctx context.Context, m message) error {
 	return l.ep.Send(ctx, p)
 }
 
-func (l *link) answered(m message) {
+func (l *link) deliverReply(m message) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	select {
@@ -166,7 +175,8 @@ func (l *link) call(ctx context.Context, r request) (reply, error) {
 		defer l.mu.Unlock()
 		delete(l.calls, number)
 	}()
-	if err := l.send(ctx, message{Call: number, Request: &r}); err != nil && ctx.Err() == nil {
+	err := l.send(ctx, message{Call: number, Request: &r})
+	if err != nil && ctx.Err() == nil {
 		l.fail(err)
 	}
 	select {

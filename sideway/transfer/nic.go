@@ -43,6 +43,8 @@ type remoteNIC struct {
 	RateMbps int            `json:"mbps"`
 }
 
+// findNICs adds the NICs of Config.Devices, all of which must be usable, or else those of the default devices
+// that are.
 func (a *Agent) findNICs() error {
 	for _, dev := range a.cfg.Devices {
 		if err := a.addDevice(dev); err != nil {
@@ -54,14 +56,14 @@ func (a *Agent) findNICs() error {
 	}
 	names, err := defaultDevices()
 	for _, name := range names {
-		dev, why := sideway.Open(name)
-		if why == nil {
+		dev, devErr := sideway.Open(name)
+		if devErr == nil {
 			a.opened = append(a.opened, dev)
-			why = a.addDevice(dev)
+			devErr = a.addDevice(dev)
 		}
-		if why != nil {
-			a.cfg.Logger.Warn("RDMA device left out", "device", name, "error", why.Error())
-			err = errors.Join(err, why)
+		if devErr != nil {
+			a.cfg.Logger.Warn("RDMA device left out", "device", name, "error", devErr.Error())
+			err = errors.Join(err, devErr)
 		}
 	}
 	if len(a.nics) == 0 {

@@ -1,10 +1,13 @@
 package transfer
 
-// This file keeps a peer's paths up. A path is a NIC of ours and one of the peer's. Its goroutine
-// dials a link, serves that until it fails, and dials again. Every link names the agent that it
-// expects, so none ever leads to the peer's successor.
+// This file opens a peer and keeps its paths up. A path is a NIC of ours and one of the peer's.
 //
-// Peer.mu guards the paths, and the transfers while they move. It is taken before Agent.mu.
+//  1. discover dials the address from each of our NICs, and asks for the peer's id and its list of NICs.
+//  2. pairNICs makes the paths.
+//  3. Each path's goroutine (maintain) dials a link, serves it until it fails, and dials again.
+//
+// Every link names the agent that it expects, so none ever leads to a peer that has restarted. Peer.mu guards
+// the paths, and the transfers while they move.
 
 import (
 	"cmp"
@@ -28,47 +31,46 @@ var errDialing = errors.New("the path has not been connected yet")
 
 // Peer is another agent, and the paths that lead to it.
 type Peer struct {
-	agent    *Agent
-	address  string
-	id       id
-	remote   id // the agent at the other end
-	nics     []remoteNIC
-	paths    []*path
-	finished endpoint.CompletionQueue
+	agent       *Agent
+	address     string
+	id          id
+	remote      id // the agent at the other end
+	nics        []remoteNIC
+	paths       []*path
+	completions endpoint.CompletionQueue // for the slices of all paths
 
-	life      context.Context // ends with Close or a restart, which is its cause
+	life      context.Context // ends with Close or the peer's restart, and has that as its cause
 	end       context.CancelCauseFunc
-	transfers sync.WaitGroup
-	stopPaths context.CancelFunc
-	running   sync.WaitGroup
+	transfers sync.WaitGroup     // the calls that Close waits for
+	stopPaths context.CancelFunc // Close calls it after that, since the transfers need the paths to end
+	running   sync.WaitGroup     // the goroutines that stopPaths stops
 
-	mu      sync.Mutex
-	changed chan struct{} // closed and replaced when a path's state changes, or a revoked transfer has drained
-	// regions has the look-ups that still hold. It is replaced, never cleared, so that a reply
-	// which was under way goes into the old one.
-	regions map[id]*remoteRegion
-	forget  []id // notices that the peer has confirmed
-	idle    []*transfer
-	active  map[*transfer]bool // those that may hold keys
+	mu               sync.Mutex
+	changed          chan struct{}        // wakeWaiters closes and replaces it
+	regions          map[id]*remoteRegion // the look-ups that still hold
+	confirmedNotices []id                 // the next notice tells the peer to forget these
+	freeTransfers    []*transfer
+	active           map[*transfer]bool // the transfers that may hold remote keys
 	scheduler
 }
 
+// path is a pair of NICs, and the link between them.
 type path struct {
 	pair
-	link  *link // nil while it is down
-	stats PathStats
-	meter meter
-	trial trial
+	link        *link // nil while the path is down
+	stats       PathStats
+	meter       meter
+	largeSlices largeSliceState
 }
 
-// trial says whether a path's link has carried a large slice. With a wrong MTU a link connects and
-// then fails at the first one, and such a path is dialed less and less often.
-type trial uint8
+// largeSliceState says whether a path's link has carried a large slice. With a wrong MTU a link
+// connects and then fails at the first one, and such a path is dialed less and less often.
+type largeSliceState uint8
 
 const (
-	untried trial = iota
-	tried
-	proven
+	largeUntried largeSliceState = iota
+	largePosted
+	largeCarried
 )
 
 // PathStats describe a path at one moment.
@@ -107,9 +109,9 @@ func (p *Peer) open(ctx context.Context) error {
 	if err := a.ifOpen(func() { a.peers[p] = true }); err != nil {
 		return err
 	}
-	ctx, cancel := p.bound(ctx, time.Now())
+	ctx, cancel := p.withTimeout(ctx, time.Now())
 	defer cancel()
-	if err := p.greet(ctx); err != nil {
+	if err := p.discover(ctx); err != nil {
 		return err
 	}
 	for _, pair := range pairNICs(a.nics, p.nics) {
@@ -117,9 +119,9 @@ func (p *Peer) open(ctx context.Context) error {
 		stats := PathStats{Device: ours.name, RemoteDevice: theirs.Name, Local: ours.addr, Remote: theirs.Addr.Addr(), Err: errDialing}
 		p.paths = append(p.paths, &path{pair: pair, stats: stats, meter: newMeter(ours.rateMbps, theirs.RateMbps)})
 	}
-	p.running.Go(func() { p.collect(pathsLife) })
+	p.running.Go(func() { p.takeCompletions(pathsLife) })
 	for _, path := range p.paths {
-		p.running.Go(func() { p.keepUp(pathsLife, path) })
+		p.running.Go(func() { p.maintain(pathsLife, path) })
 	}
 	if err := p.await(ctx, p.anyUp); err != nil {
 		return err
@@ -132,8 +134,9 @@ func (p *Peer) open(ctx context.Context) error {
 	return nil
 }
 
-// greet learns who the peer is, and its NICs. Only some of ours may reach the address, so all try.
-func (p *Peer) greet(ctx context.Context) error {
+// discover learns the peer's id and its NICs. Only some of our NICs may reach the address, so all of them
+// try.
+func (p *Peer) discover(ctx context.Context) error {
 	trying, stop := context.WithCancel(ctx)
 	defer stop()
 	errs := make([]error, len(p.agent.nics))
@@ -157,13 +160,14 @@ func (p *Peer) greet(ctx context.Context) error {
 	return cmp.Or(context.Cause(ctx), errors.Join(errs...))
 }
 
+// listNICs is one try of discover, on a link of its own that it closes again.
 func (p *Peer) listNICs(ctx context.Context, from *nic) (id, []remoteNIC, error) {
 	l, agent, err := p.dial(ctx, from, p.address, 0)
 	if err != nil {
 		return 0, nil, err
 	}
 	var serving sync.WaitGroup
-	serving.Go(func() { _ = l.serve(p.answer) }) // the call has the error
+	serving.Go(func() { _ = l.serve(p.handleRevoke) }) // the call has the error
 	answer, err := l.call(ctx, request{ListNICs: true})
 	l.close(net.ErrClosed)
 	serving.Wait()
@@ -173,10 +177,11 @@ func (p *Peer) listNICs(ctx context.Context, from *nic) (id, []remoteNIC, error)
 	return agent, answer.NICs, err
 }
 
-// dial makes a link to an agent, or to any if that is zero. The link ends with the context.
+// dial makes a link to an agent, or to any agent if that is zero, and returns the id of the one that has
+// answered. The link ends with the context.
 func (p *Peer) dial(ctx context.Context, from *nic, address string, agent id) (*link, id, error) {
 	cfg := p.agent.endpointConfig(from)
-	cfg.Bindings.Transmit = &p.finished
+	cfg.Bindings.Transmit = &p.completions
 	ours := hello{Agent: agent, Peer: p.id, Link: newID()}
 	dialing, cancel := context.WithTimeout(ctx, p.agent.cfg.Timeout/2)
 	defer cancel()
@@ -186,7 +191,8 @@ func (p *Peer) dial(ctx context.Context, from *nic, address string, agent id) (*
 	case rejected && len(rejection.Data) > 0:
 		_, wrong := checkAnswer(rejection.Data, agent)
 		return nil, 0, cmp.Or(wrong, fmt.Errorf("%w: the peer does not allow %v; see its Config.Allow", syscall.ECONNREFUSED, from.addr))
-	case err != nil && dialing.Err() != nil: // which must not pass for the error of the caller's context
+	case err != nil && dialing.Err() != nil:
+		// The dial's own timeout must not be taken for that of the caller's context.
 		return nil, 0, fmt.Errorf("%w: %s does not answer", syscall.ETIMEDOUT, address)
 	case err != nil:
 		return nil, 0, err
@@ -200,6 +206,8 @@ func (p *Peer) dial(ctx context.Context, from *nic, address string, agent id) (*
 	return l, agent, nil
 }
 
+// checkAnswer returns the agent's id from the data of an acceptance or a rejection. It fails if that is not
+// the expected one.
 func checkAnswer(data []byte, expected id) (id, error) {
 	theirs, err := parseHello(data)
 	if err == nil && expected != 0 && theirs.Agent != expected {
@@ -208,29 +216,34 @@ func checkAnswer(data []byte, expected id) (id, error) {
 	return theirs.Agent, err
 }
 
-func (p *Peer) keepUp(ctx context.Context, path *path) {
-	from, to := p.agent.nics[path.local], p.nics[path.remote].Addr
+// maintain keeps a link up on a path, until the context or the Peer ends.
+func (p *Peer) maintain(ctx context.Context, path *path) {
+	from := p.agent.nics[path.local]
+	to := p.nics[path.remote].Addr
 	to = netip.AddrPortFrom(to.Addr().WithZone(from.addr.Zone()), to.Port()) // the peer's zone means nothing here
 	log := p.agent.cfg.Logger.With("device", from.name, "remote", to.String())
-	for pause := firstPause; ctx.Err() == nil && p.life.Err() == nil; pause = backOff(ctx, pause) {
+	pause := firstPause
+	for ctx.Err() == nil && p.life.Err() == nil {
 		l, _, err := p.dial(ctx, from, to.String(), p.remote)
-		if err == nil {
+		wasUp := err == nil
+		if wasUp {
 			log.Info("RDMA path up")
 			p.mu.Lock()
 			p.setState(path, l, nil)
 			p.mu.Unlock()
-			err = l.serve(p.answer)
+			err = l.serve(p.handleRevoke)
 		}
 		p.mu.Lock()
-		isNews := l != nil || errors.Is(path.stats.Err, errDialing)
-		if l != nil && path.trial != tried {
+		isFirstDial := errors.Is(path.stats.Err, errDialing)
+		if wasUp && path.largeSlices != largePosted {
 			pause = firstPause
 		}
 		p.setState(path, nil, err)
 		p.mu.Unlock()
-		if isNews && ctx.Err() == nil {
+		if (wasUp || isFirstDial) && ctx.Err() == nil {
 			log.Warn("RDMA path down", "error", err.Error())
 		}
+		pause = backOff(ctx, pause)
 	}
 }
 
@@ -240,52 +253,25 @@ func (p *Peer) setState(path *path, l *link, err error) {
 		path.stats.Failures++
 	}
 	if path.link != l {
-		// The peer revokes keys only on the links that it had at the look-up.
-		p.regions = map[id]*remoteRegion{}
+		p.forgetRegions() // the peer revokes keys only on the links that it had at the look-up
 	}
-	path.link, path.stats.Err = l, err
+	path.link = l
+	path.stats.Err = err
 	if l != nil {
 		path.meter.reset(time.Now())
-		path.trial = untried
+		path.largeSlices = largeUntried
 	}
 	if errors.Is(err, ErrRestarted) && !p.anyUp() {
 		p.end(err)
 	}
-	p.announce()
+	p.wakeWaiters()
 	p.dispatch()
 }
 
-// announce wakes the callers of await. It needs the lock.
-func (p *Peer) announce() {
+// wakeWaiters has the callers of await check their conditions again. It needs the lock.
+func (p *Peer) wakeWaiters() {
 	close(p.changed)
 	p.changed = make(chan struct{})
-}
-
-// answer takes the peer's only request, which is to revoke a region. It replies once no slice
-// carries the region's keys, since a NIC may give the same keys to the next region.
-func (p *Peer) answer(r *request) reply {
-	p.mu.Lock()
-	p.regions = map[id]*remoteRegion{}
-	for t := range p.active {
-		for d := range t.remotes {
-			t.revoked = t.revoked || d.region == r.Revoke
-		}
-		if t.revoked && t.moving {
-			p.halt(t, ErrNoRegion)
-		}
-	}
-	p.mu.Unlock()
-	_ = p.await(context.Background(), p.revokedHaveDrained) // every slice ends, so this cannot fail
-	return reply{}
-}
-
-func (p *Peer) revokedHaveDrained() bool {
-	for t := range p.active {
-		if t.revoked && t.inFlight > 0 {
-			return false
-		}
-	}
-	return true
 }
 
 func (path *path) isUp() bool { return path.link != nil && path.link.life.Err() == nil }
@@ -296,7 +282,8 @@ func (p *Peer) anyUp() bool { return slices.ContainsFunc(p.paths, (*path).isUp) 
 func (p *Peer) await(ctx context.Context, ready func() bool) error {
 	for {
 		p.mu.Lock()
-		done, changed := ready(), p.changed
+		done := ready()
+		changed := p.changed
 		p.mu.Unlock()
 		if done {
 			return nil
@@ -322,8 +309,9 @@ func (p *Peer) explain(err error) error {
 	return err
 }
 
-// bound returns a context that also ends with the Peer, and Config.Timeout after a time.
-func (p *Peer) bound(ctx context.Context, since time.Time) (context.Context, context.CancelFunc) {
+// withTimeout returns a context that also ends with the Peer, and with ErrUnreachable when Config.Timeout has
+// passed since a time.
+func (p *Peer) withTimeout(ctx context.Context, since time.Time) (context.Context, context.CancelFunc) {
 	timeout := p.agent.cfg.Timeout
 	ctx, fail := context.WithCancelCause(ctx)
 	stop := context.AfterFunc(p.life, func() { fail(context.Cause(p.life)) })
@@ -342,7 +330,8 @@ func (p *Peer) Stats() []PathStats {
 	stats := make([]PathStats, len(p.paths))
 	for i, path := range p.paths {
 		stats[i] = path.stats
-		stats[i].InFlight, stats[i].BytesPerSecond = path.meter.inFlight, path.meter.rate(time.Now())
+		stats[i].InFlight = path.meter.inFlight
+		stats[i].BytesPerSecond = path.meter.rate(time.Now())
 	}
 	return stats
 }

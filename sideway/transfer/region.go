@@ -13,10 +13,10 @@ import (
 
 // Region is memory that is registered with all the NICs of an agent.
 type Region struct {
-	agent *Agent
-	id    id
-	mrs   []*sideway.MR // by NIC
-	near  atomic.Uint64 // the nicSet that is preferred
+	agent     *Agent
+	id        id
+	mrs       []*sideway.MR // by NIC
+	preferred atomic.Uint64 // a nicSet
 
 	// inUse is held for reading by each local transfer that names the region.
 	inUse  sync.RWMutex
@@ -43,7 +43,7 @@ func (a *Agent) RegisterUnchecked(addr unsafe.Pointer, size int, access sideway.
 	return a.register(func(pd *sideway.PD) (*sideway.MR, error) { return pd.RegisterUncheckedMR(addr, size, access) })
 }
 
-// register works on all NICs at once, since a large region takes each of them seconds.
+// register registers memory with all NICs at the same time, since a large region takes each of them seconds.
 func (a *Agent) register(with func(*sideway.PD) (*sideway.MR, error)) (*Region, error) {
 	r := &Region{agent: a, id: newID(), mrs: make([]*sideway.MR, len(a.nics))}
 	errs := make([]error, len(a.nics))
@@ -61,7 +61,7 @@ func (a *Agent) register(with func(*sideway.PD) (*sideway.MR, error)) (*Region, 
 	if r.Bytes() != nil && r.mrs[0].Access()&sideway.OnDemand == 0 {
 		node = numaNodeOf(r.Bytes())
 	}
-	r.near.Store(uint64(a.nicsWhere(func(n *nic) bool { return node >= 0 && n.numaNode == node })))
+	r.preferred.Store(uint64(a.nicsWhere(func(n *nic) bool { return node >= 0 && n.numaNode == node })))
 	if err := a.ifOpen(func() { a.regions[r.id] = r }); err != nil {
 		return nil, errors.Join(fmt.Errorf("transfer: register: %w", err), r.Close())
 	}
@@ -89,11 +89,11 @@ func (r *Region) Prefer(devices ...string) error {
 			return fmt.Errorf("transfer: cannot prefer %q, for the agent's devices are %v", name, known)
 		}
 	}
-	r.near.Store(uint64(r.agent.nicsWhere(func(n *nic) bool { return slices.Contains(devices, n.name) })))
+	r.preferred.Store(uint64(r.agent.nicsWhere(func(n *nic) bool { return slices.Contains(devices, n.name) })))
 	return nil
 }
 
-// acquire keeps the region open until inUse is unlocked. It reports false once Close has begun.
+// acquire keeps the region open until the caller unlocks inUse. It reports false once Close has begun.
 func (r *Region) acquire() bool {
 	if !r.inUse.TryRLock() {
 		return false
@@ -115,33 +115,11 @@ func (r *Region) Close() (err error) {
 		return nil
 	}
 	r.closed = true
-	r.agent.withdraw(r)
+	r.agent.revoke(r)
 	for _, mr := range r.mrs {
 		if mr != nil {
 			err = errors.Join(err, mr.Close())
 		}
 	}
 	return err
-}
-
-// remoteRegion is what an agent tells its peers of a region.
-type remoteRegion struct {
-	Buffers []sideway.RemoteBuffer `json:"buffers"` // by NIC
-	Read    bool                   `json:"read"`
-	Write   bool                   `json:"write"`
-	Near    nicSet                 `json:"near"`
-}
-
-// describe gives out no key of a region that has no remote rights.
-func (r *Region) describe() *remoteRegion {
-	access := r.mrs[0].Access()
-	d := &remoteRegion{Read: access&sideway.RemoteRead != 0, Write: access&sideway.RemoteWrite != 0, Near: nicSet(r.near.Load())}
-	for _, mr := range r.mrs {
-		buffer := sideway.NewRemoteBuffer(0, mr.Len(), 0)
-		if d.Read || d.Write {
-			buffer = mr.Remote()
-		}
-		d.Buffers = append(d.Buffers, buffer)
-	}
-	return d
 }

@@ -2,12 +2,17 @@ package transfer
 
 // This file spreads transfers over the paths.
 //
-// A transfer's blocks are put into groups, by the NICs that their memory prefers. The groups of all
-// transfers take turns. At its turn, a group gives one slice to the path that would finish it
-// first, among the nearest that are up. A slice is one operation of the path's endpoint, with any
-// number of blocks. It is no larger than the path's share of all that is left, so the paths end together.
+//  1. split puts a transfer's blocks into groups, by the NICs that their memory prefers, and enqueue queues
+//     the groups.
+//  2. dispatch lets the groups of all transfers take turns. At its turn, a group gives one slice to the path
+//     that would finish it first, among the preferred paths that are up (choose).
+//  3. A slice is one operation of the path's endpoint, with any number of blocks (postSlice). It is no larger
+//     than the path's share of all that is left, so the paths finish together.
+//  4. One goroutine for each Peer takes the completions (takeCompletions), and dispatches again. A slice that
+//     has failed goes back into its group, and stops its transfer until transfer.go has dealt with the
+//     failure.
 //
-// One goroutine for each Peer takes the completions, and gives out further slices. Peer.mu guards it all.
+// Peer.mu guards all of this. Transfers, groups and slices are reused, so that a transfer allocates nothing.
 
 import (
 	"context"
@@ -24,8 +29,8 @@ const (
 	minSlice  = 64 << 10
 	maxSlice  = 1 << 20
 	sliceTime = time.Millisecond
-	// window is how many such slices a path has in flight. Calls and cancels wait behind them.
-	window = 8
+	// slicesInFlight is how many such slices a path has in flight. Calls and cancels wait behind them.
+	slicesInFlight = 8
 )
 
 var errNoPath = errors.New("no path is up")
@@ -39,27 +44,30 @@ type piece struct {
 
 // group has those pieces of a transfer that prefer the same NICs.
 type group struct {
-	transfer              *transfer
-	localNear, remoteNear nicSet
-	pieces                []piece
-	next                  int // the first piece that was not given out in full
-	left                  int // bytes
+	transfer                        *transfer
+	localPreferred, remotePreferred nicSet
+	pieces                          []piece
+	next                            int // the first piece that was not given out in full
+	left                            int // how many bytes were not given out
 }
 
+// slice is a part of a group that is in flight on one path.
 type slice struct {
-	id     uint64 // its place in scheduler.slices
+	id     uint64 // its index in scheduler.slices, and the id of its operation
 	group  *group // nil while it is free
 	path   *path
 	link   *link
 	size   int
 	pieces []piece
-	blocks []endpoint.Block // the same, with the keys of the path
+	blocks []endpoint.Block // the same pieces, with the keys of the path's NICs
 }
 
+// scheduler is the part of a Peer that this file keeps.
 type scheduler struct {
-	queue        []*group
-	turn         int
-	slices, free []*slice
+	queue  []*group // the groups that have bytes to give out
+	turn   int      // the index in queue of the group that is next
+	slices []*slice // all that were ever made
+	free   []*slice
 }
 
 // split puts the blocks into groups, and joins those that follow each other on both sides.
@@ -70,7 +78,7 @@ func (t *transfer) split(blocks []Block) {
 		b := &blocks[i]
 		if i == 0 || b.Local != blocks[i-1].Local || b.Remote != blocks[i-1].Remote {
 			remote = t.remotes[b.Remote]
-			g = t.groupFor(nicSet(b.Local.near.Load()), remote.Near)
+			g = t.groupFor(nicSet(b.Local.preferred.Load()), remote.Preferred)
 		}
 		if b.Len > 0 {
 			g.add(piece{b.Local, remote, b.LocalOffset, b.RemoteOffset, b.Len})
@@ -78,20 +86,20 @@ func (t *transfer) split(blocks []Block) {
 	}
 }
 
-func (t *transfer) groupFor(localNear, remoteNear nicSet) *group {
+func (t *transfer) groupFor(localPreferred, remotePreferred nicSet) *group {
 	for _, g := range t.groups {
-		if g.localNear == localNear && g.remoteNear == remoteNear {
+		if g.localPreferred == localPreferred && g.remotePreferred == remotePreferred {
 			return g
 		}
 	}
-	// An earlier transfer may have left a group behind the end, with room for pieces.
+	// The array may still hold a group of an earlier transfer past its length, whose memory is reused.
 	n := len(t.groups)
 	t.groups = slices.Grow(t.groups, 1)[:n+1]
 	if t.groups[n] == nil {
 		t.groups[n] = new(group)
 	}
 	g := t.groups[n]
-	*g = group{transfer: t, localNear: localNear, remoteNear: remoteNear, pieces: g.pieces[:0]}
+	*g = group{transfer: t, localPreferred: localPreferred, remotePreferred: remotePreferred, pieces: g.pieces[:0]}
 	return g
 }
 
@@ -133,15 +141,18 @@ func (g *group) cut(s *slice) {
 
 // distance counts the ends of a path that the group's memory does not prefer.
 func (g *group) distance(path *path) int {
-	return oneIf(!g.localNear.has(path.local)) + oneIf(!g.remoteNear.has(path.remote))
+	return oneIf(!g.localPreferred.has(path.local)) + oneIf(!g.remotePreferred.has(path.remote))
 }
 
+// enqueue queues the groups of a transfer that have bytes left. The transfer's stopped channel later gets one
+// value.
 func (p *Peer) enqueue(t *transfer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	t.failure, t.moving = nil, true
+	t.failure = nil
+	t.moving = true
 	if t.revoked {
-		p.halt(t, ErrNoRegion)
+		p.stopTransfer(t, ErrNoRegion)
 		return
 	}
 	for _, g := range t.groups {
@@ -152,13 +163,15 @@ func (p *Peer) enqueue(t *transfer) {
 	p.dispatch()
 }
 
-// halt gives out no more of a transfer, which stops once its slices have ended.
-func (p *Peer) halt(t *transfer, cause error) {
+// stopTransfer gives out no more slices of a transfer, which stops once those in flight have ended.
+func (p *Peer) stopTransfer(t *transfer, cause error) {
 	t.failure = cause
 	p.queue = slices.DeleteFunc(p.queue, func(g *group) bool { return g.transfer == t })
 	t.stopIfOver()
 }
 
+// stopIfOver wakes the transfer's caller if it has nothing in flight, and has either failed or moved
+// everything.
 func (t *transfer) stopIfOver() {
 	if t.moving && t.inFlight == 0 && (t.failure != nil || t.moved == t.size) {
 		t.moving = false
@@ -166,10 +179,11 @@ func (t *transfer) stopIfOver() {
 	}
 }
 
+// cancel stops a transfer, and cancels its slices in flight.
 func (p *Peer) cancel(t *transfer) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.halt(t, context.Canceled)
+	p.stopTransfer(t, context.Canceled)
 	for _, s := range p.slices {
 		if s.group != nil && s.group.transfer == t {
 			s.link.ep.Cancel(s.id)
@@ -180,31 +194,36 @@ func (p *Peer) cancel(t *transfer) {
 // dispatch gives out slices until every group has to wait.
 func (p *Peer) dispatch() {
 	now := time.Now()
-	for waiting := 0; waiting < len(p.queue); {
+	waiting := 0 // how many groups in a row have found their path full
+	for waiting < len(p.queue) {
 		p.turn %= len(p.queue)
 		g := p.queue[p.turn]
 		path, size := p.choose(g, now)
-		switch {
-		case path == nil:
-			p.halt(g.transfer, errNoPath)
-		case size == 0:
-			waiting++
-			p.turn++
-		case size == g.left:
-			waiting = 0
-			p.queue = slices.Delete(p.queue, p.turn, p.turn+1)
-			p.post(g, path, size, now)
-		default:
-			waiting = 0
-			p.turn++
-			p.post(g, path, size, now)
+		if path == nil {
+			p.stopTransfer(g.transfer, errNoPath)
+			continue
 		}
+		if size == g.left {
+			p.queue = slices.Delete(p.queue, p.turn, p.turn+1)
+		} else {
+			p.turn++
+		}
+		if size == 0 {
+			waiting++
+			continue
+		}
+		waiting = 0
+		p.postSlice(g, path, size, now)
 	}
 }
 
-// choose returns the path for a group's next slice, or nil if none is up. The size is 0 while that path is full.
+// choose returns the path for a group's next slice and the size of that slice. The path is nil if none is up,
+// and the size is 0 while the path is full.
 func (p *Peer) choose(g *group, now time.Time) (best *path, size int) {
-	nearest, backlog, totalRate := math.MaxInt, 0, 0.0
+	// Only the paths at the least distance count. backlog and totalRate are sums over those.
+	nearest := math.MaxInt
+	var backlog int
+	var totalRate float64
 	for _, path := range p.paths {
 		distance := g.distance(path)
 		if !path.isUp() || distance > nearest {
@@ -212,7 +231,10 @@ func (p *Peer) choose(g *group, now time.Time) (best *path, size int) {
 		}
 		path.meter.resetIfStale(now)
 		if distance < nearest {
-			best, nearest, backlog, totalRate = path, distance, g.left, 0
+			best = path
+			nearest = distance
+			backlog = g.left
+			totalRate = 0
 		}
 		if path.meter.drainTime(now) < best.meter.drainTime(now) {
 			best = path
@@ -223,13 +245,14 @@ func (p *Peer) choose(g *group, now time.Time) (best *path, size int) {
 	if best == nil {
 		return nil, 0
 	}
-	rate, inFlight := best.meter.rate(now), best.meter.inFlight
-	full := int(min(max(rate*sliceTime.Seconds(), minSlice), maxSlice))
-	if inFlight >= window*full {
+	rate := best.meter.rate(now)
+	inFlight := best.meter.inFlight
+	fullSize := int(min(max(rate*sliceTime.Seconds(), minSlice), maxSlice))
+	if inFlight >= slicesInFlight*fullSize {
 		return best, 0
 	}
 	share := int(float64(backlog)*rate/totalRate) - inFlight
-	return best, min(max(share, minSlice), full, g.left)
+	return best, min(max(share, minSlice), fullSize, g.left)
 }
 
 // quickestLink returns the link on which a call would wait the least, or nil.
@@ -247,20 +270,25 @@ func (p *Peer) quickestLink() *link {
 	return best.link
 }
 
-func (p *Peer) post(g *group, path *path, size int, now time.Time) {
+// postSlice cuts a slice from a group, and posts it on a path.
+func (p *Peer) postSlice(g *group, path *path, size int, now time.Time) {
 	if len(p.free) == 0 {
 		s := &slice{id: uint64(len(p.slices))}
-		p.slices, p.free = append(p.slices, s), append(p.free, s)
+		p.slices = append(p.slices, s)
+		p.free = append(p.free, s)
 	}
 	s := p.free[len(p.free)-1]
 	p.free = p.free[:len(p.free)-1]
-	s.group, s.path, s.link, s.size = g, path, path.link, size
+	s.group = g
+	s.path = path
+	s.link = path.link
+	s.size = size
 	g.cut(s)
 	t := g.transfer
 	t.inFlight++
 	path.meter.started(size, now)
 	if size >= minSlice {
-		path.trial = max(path.trial, tried)
+		path.largeSlices = max(path.largeSlices, largePosted)
 	}
 	op := endpoint.ReadBlocks(s.blocks)
 	if t.kind == endpoint.KindWrite {
@@ -268,15 +296,15 @@ func (p *Peer) post(g *group, path *path, size int, now time.Time) {
 	}
 	if err := s.link.ep.Post(s.id, op); err != nil {
 		s.link.fail(err)
-		p.retire(s, err, now)
+		p.finishSlice(s, err, now)
 	}
 }
 
 // collect takes the completions of all the peer's links.
-func (p *Peer) collect(ctx context.Context) {
+func (p *Peer) takeCompletions(ctx context.Context) {
 	done := make([]endpoint.Completion, 64)
 	for {
-		n, err := p.finished.Wait(ctx, done)
+		n, err := p.completions.Wait(ctx, done)
 		if err != nil {
 			return
 		}
@@ -284,47 +312,49 @@ func (p *Peer) collect(ctx context.Context) {
 		now := time.Now()
 		for _, c := range done[:n] {
 			s := p.slices[c.ID]
-			// A slice that was canceled on a link that lives has been acknowledged as far as it was posted.
+			// A cancel is no failure while the link lives: the peer has acknowledged all that was posted of the slice.
 			if c.Err != nil && (!errors.Is(c.Err, context.Canceled) || s.link.ep.Err() != nil) {
 				p.sliceFailed(s, c.Err)
 			}
-			p.retire(s, c.Err, now)
+			p.finishSlice(s, c.Err, now)
 		}
 		p.dispatch()
 		p.mu.Unlock()
 	}
 }
 
+// sliceFailed fails the link of a slice. After a write it also has the link fenced, since some of the data
+// may still land.
 func (p *Peer) sliceFailed(s *slice, err error) {
 	s.link.fail(err)
 	// The cause may be a region that the peer has closed, so the next look-up must be a new one.
-	p.regions = map[id]*remoteRegion{}
+	p.forgetRegions()
 	t := s.group.transfer
 	if t.kind == endpoint.KindWrite {
 		p.abandon(s.link, err)
-		t.unfenced = true
+		t.needsFence = true
 	}
 }
 
-// retire counts a slice that has ended, or puts it back in its group.
-func (p *Peer) retire(s *slice, err error, now time.Time) {
+// finishSlice counts a slice that has succeeded, or puts one that has not back in its group.
+func (p *Peer) finishSlice(s *slice, err error, now time.Time) {
 	g, t, path := s.group, s.group.transfer, s.path
-	defer p.release(s)
+	defer p.freeSlice(s)
 	t.inFlight--
 	if t.revoked && t.inFlight == 0 {
-		p.announce()
+		p.wakeWaiters()
 	}
 	if err != nil {
 		path.meter.inFlight -= s.size
 		for _, piece := range s.pieces {
 			g.add(piece)
 		}
-		p.halt(t, err)
+		p.stopTransfer(t, err)
 		return
 	}
 	path.meter.finished(s.size, now)
 	if s.size >= minSlice {
-		path.trial = proven
+		path.largeSlices = largeCarried
 	}
 	t.moved += s.size
 	if t.kind == endpoint.KindRead {
@@ -338,8 +368,8 @@ func (p *Peer) retire(s *slice, err error, now time.Time) {
 	t.stopIfOver()
 }
 
-// release frees a slice, which must not keep its regions' memory from the garbage collector.
-func (p *Peer) release(s *slice) {
+// freeSlice keeps a slice for reuse. It clears it, so that the regions' memory can be collected.
+func (p *Peer) freeSlice(s *slice) {
 	s.group = nil
 	clear(s.pieces)
 	clear(s.blocks)

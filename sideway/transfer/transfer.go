@@ -33,20 +33,22 @@ type Block struct {
 // transfer is a call of Read or Write. It is reused, so that a call allocates nothing.
 type transfer struct {
 	kind    endpoint.Kind
-	locals  map[*Region]bool // which it keeps open
+	locals  map[*Region]bool // the local regions, which it keeps open
 	remotes map[Descriptor]*remoteRegion
 	groups  []*group
 	stopped chan struct{} // gets a value when step 3 is over
 
 	// These need Peer.mu during step 3.
-	moving   bool
-	inFlight int // slices
-	moved    int // bytes
-	size     int
-	failure  error   // of a path, in the latest step 3
-	unfenced bool    // one of its writes has failed since the last fence
-	revoked  bool    // the peer is closing one of its regions, whose keys it may have; this always needs Peer.mu
-	wroteOn  []*link // the links that have taken its writes
+	moving     bool // it is in step 3
+	inFlight   int  // how many slices
+	moved      int  // how many bytes, of size
+	size       int
+	failure    error   // why the latest step 3 was stopped early, or nil
+	needsFence bool    // one of its writes has failed since the last fence
+	wroteOn    []*link // the links that have carried its writes
+
+	// revoked is set when the peer is closing a region whose keys it may hold. It always needs Peer.mu.
+	revoked bool
 }
 
 // Write copies the blocks to the peer, in any order, and returns when all are there. It fails with
@@ -76,9 +78,9 @@ func (p *Peer) ReadNotify(ctx context.Context, blocks []Block, data []byte) erro
 }
 
 func (p *Peer) do(ctx context.Context, kind endpoint.Kind, blocks []Block, n *notice) error {
-	t, err := p.begin(ctx, kind, n)
+	t, err := p.newTransfer(ctx, kind, n)
 	if err == nil {
-		defer p.finish(t)
+		defer p.freeTransfer(t)
 		err = p.checkLocal(t, blocks)
 	}
 	if err == nil {
@@ -93,7 +95,8 @@ func (p *Peer) do(ctx context.Context, kind endpoint.Kind, blocks []Block, n *no
 	return nil
 }
 
-func (p *Peer) begin(ctx context.Context, kind endpoint.Kind, n *notice) (*transfer, error) {
+// newTransfer checks that a transfer may begin, and returns one that Close waits for until freeTransfer.
+func (p *Peer) newTransfer(ctx context.Context, kind endpoint.Kind, n *notice) (*transfer, error) {
 	if n != nil && len(n.Data) > MaxNoticeSize {
 		return nil, fmt.Errorf("%w: a notice of %d bytes, where %d fit; write the rest as a block", endpoint.ErrTooLarge, len(n.Data), MaxNoticeSize)
 	}
@@ -103,16 +106,17 @@ func (p *Peer) begin(ctx context.Context, kind endpoint.Kind, n *notice) (*trans
 		return nil, err
 	}
 	p.transfers.Add(1)
-	if len(p.idle) == 0 {
-		p.idle = append(p.idle, &transfer{locals: map[*Region]bool{}, remotes: map[Descriptor]*remoteRegion{}, stopped: make(chan struct{}, 1)})
+	if len(p.freeTransfers) == 0 {
+		p.freeTransfers = append(p.freeTransfers, &transfer{locals: map[*Region]bool{}, remotes: map[Descriptor]*remoteRegion{}, stopped: make(chan struct{}, 1)})
 	}
-	t := p.idle[len(p.idle)-1]
-	p.idle = p.idle[:len(p.idle)-1]
+	t := p.freeTransfers[len(p.freeTransfers)-1]
+	p.freeTransfers = p.freeTransfers[:len(p.freeTransfers)-1]
 	t.kind = kind
 	return t, nil
 }
 
-func (p *Peer) finish(t *transfer) {
+// freeTransfer releases the local regions of a transfer that has ended, and keeps it for reuse.
+func (p *Peer) freeTransfer(t *transfer) {
 	p.mu.Lock()
 	delete(p.active, t)
 	p.mu.Unlock()
@@ -128,7 +132,7 @@ func (p *Peer) finish(t *transfer) {
 	*t = transfer{locals: t.locals, remotes: t.remotes, groups: t.groups[:0], wroteOn: t.wroteOn[:0], stopped: t.stopped}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	p.idle = append(p.idle, t)
+	p.freeTransfers = append(p.freeTransfers, t)
 	p.transfers.Done()
 }
 
@@ -137,6 +141,7 @@ func (p *Peer) interruption(ctx context.Context) error {
 	return cmp.Or(ctx.Err(), context.Cause(p.life))
 }
 
+// checkLocal is step 1. It also adds up the transfer's size.
 func (p *Peer) checkLocal(t *transfer, blocks []Block) error {
 	for i := range blocks {
 		b := &blocks[i]
@@ -161,6 +166,7 @@ func within(offset, length, size int) bool {
 	return offset >= 0 && length >= 0 && length <= size-offset
 }
 
+// addRegions checks the two regions of a block, and enters them in the transfer.
 func (p *Peer) addRegions(t *transfer, b *Block) error {
 	switch {
 	case b.Local == nil || b.Local.agent != p.agent:
@@ -174,11 +180,12 @@ func (p *Peer) addRegions(t *transfer, b *Block) error {
 	case !t.locals[b.Local] && !b.Local.acquire():
 		return fmt.Errorf("the local region is closed: %w", net.ErrClosed)
 	}
-	t.locals[b.Local], t.remotes[b.Remote] = true, nil
+	t.locals[b.Local] = true
+	t.remotes[b.Remote] = nil // prepare fills it in
 	return nil
 }
 
-// moveAll takes steps 2 and 3 until all has moved, or nothing has for Config.Timeout.
+// moveAll repeats steps 2 and 3 until all the data has moved, or none has for Config.Timeout.
 func (p *Peer) moveAll(ctx context.Context, t *transfer, blocks []Block) error {
 	lastProgress := time.Now()
 	err := p.prepare(ctx, t, lastProgress)
@@ -191,7 +198,7 @@ func (p *Peer) moveAll(ctx context.Context, t *transfer, blocks []Block) error {
 		if t.moved == t.size {
 			return nil
 		}
-		if t.moved > before || round == 0 { // a path may take longer than the timeout to fail
+		if t.moved > before || round == 0 { // the first round does not count, since a path may take longer than the timeout to fail
 			lastProgress = time.Now()
 		}
 		err = p.interruption(ctx)
@@ -202,34 +209,37 @@ func (p *Peer) moveAll(ctx context.Context, t *transfer, blocks []Block) error {
 			err = p.prepare(ctx, t, lastProgress)
 		}
 	}
-	if !t.unfenced {
+	if !t.needsFence {
 		return err
 	}
-	lastChance, cancel := context.WithTimeout(context.Background(), p.grace())
+	lastAnswer, cancel := context.WithTimeout(context.Background(), p.lastAnswerTimeout())
 	defer cancel()
-	if p.fence(lastChance) == nil {
+	if p.fence(lastAnswer) == nil {
 		return err
 	}
-	return doubtful(ctx, ErrUndefined, err)
+	return uncertain(ctx, ErrUndefined, err)
 }
 
-// grace is how long a transfer that must end still waits for the answer that settles its outcome.
-func (p *Peer) grace() time.Duration { return p.agent.cfg.Timeout / 10 }
+// lastAnswerTimeout is how long a transfer that must end still waits for the answer that settles its outcome.
+func (p *Peer) lastAnswerTimeout() time.Duration { return p.agent.cfg.Timeout / 10 }
 
-// doubtful joins a cause to ErrUndefined or ErrUnconfirmed, and hides that of the context.
-func doubtful(ctx context.Context, outcome, cause error) error {
+// uncertain wraps a cause in ErrUndefined or ErrUnconfirmed. The result never matches the context's error,
+// which would promise that nothing more arrives.
+func uncertain(ctx context.Context, outcome, cause error) error {
 	if ctx.Err() != nil {
 		return fmt.Errorf("%w: the peer had not answered after %q", outcome, ctx.Err().Error())
 	}
 	return fmt.Errorf("%w: %w", outcome, cause)
 }
 
-// prepare is step 2. As a rule it finds nothing to ask the peer.
+// prepare is step 2. Usually the regions are known and no link has failed, so it asks the peer nothing.
 func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time) error {
 	var unknown []id
 	p.mu.Lock()
-	p.active[t], t.revoked = true, false
-	known, up := p.regions, p.anyUp()
+	p.active[t] = true
+	t.revoked = false
+	known := p.regions
+	up := p.anyUp()
 	for d := range t.remotes {
 		t.remotes[d] = known[d.region]
 		if known[d.region] == nil {
@@ -237,8 +247,8 @@ func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time)
 		}
 	}
 	p.mu.Unlock()
-	if !up || len(unknown) > 0 || len(p.unfenced()) > 0 {
-		bounded, cancel := p.bound(ctx, lastProgress)
+	if !up || len(unknown) > 0 || len(p.unfencedLinks()) > 0 {
+		bounded, cancel := p.withTimeout(ctx, lastProgress)
 		defer cancel()
 		err := p.await(bounded, p.anyUp)
 		if err == nil {
@@ -251,7 +261,7 @@ func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time)
 			return cmp.Or(ctx.Err(), err)
 		}
 	}
-	t.unfenced = false
+	t.needsFence = false
 	for d, r := range t.remotes {
 		if err := p.checkRemote(t.kind, d, r); err != nil {
 			return fmt.Errorf("descriptor %v: %w", d, err)
@@ -260,23 +270,7 @@ func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time)
 	return nil
 }
 
-func (p *Peer) lookUp(ctx context.Context, t *transfer, names []id, known map[id]*remoteRegion) error {
-	for some := range slices.Chunk(names, maxLookUp) {
-		answer, err := p.call(ctx, request{LookUp: some})
-		if err != nil {
-			return err
-		}
-		p.mu.Lock()
-		for d := range t.remotes {
-			if answer.Regions[d.region] != nil {
-				t.remotes[d], known[d.region] = answer.Regions[d.region], answer.Regions[d.region]
-			}
-		}
-		p.mu.Unlock()
-	}
-	return nil
-}
-
+// checkRemote checks a descriptor against what the peer has said of its region.
 func (p *Peer) checkRemote(kind endpoint.Kind, d Descriptor, r *remoteRegion) error {
 	switch {
 	case r == nil:

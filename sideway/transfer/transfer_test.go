@@ -12,6 +12,7 @@ import (
 	"strings"
 	"syscall"
 	"testing"
+	"unsafe"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -249,4 +250,26 @@ func TestNICsArePairedByRail(t *testing.T) {
 	require.Equal(t, []pair{{0, 0}, {1, 1}}, pairs("a1 b2", "c3 d4"), "by order")
 	require.Equal(t, []pair{{0, 0}, {0, 2}, {1, 1}, {1, 3}}, pairs("a1 b1", "a1 b1 c1 d1"), "evenly")
 	require.Equal(t, []pair{{0, 2}, {0, 0}, {1, 3}, {1, 1}}, pairs("c1 d2", "a3 b4 c5 d6"), "with some of the rails")
+}
+
+func TestUncheckedRegionIsWrittenAndRead(t *testing.T) {
+	const size = 256 << 10
+	cfg := twice(t)
+	r := newRig(t, cfg, cfg, size)
+	// The region does not keep this memory alive, so it is borrowed from one that does.
+	memory := r.remote.Bytes()
+	var err error
+	r.remote, err = r.far.RegisterUnchecked(unsafe.Pointer(&memory[0]), size, readWrite)
+	require.NoError(t, err)
+	require.Nil(t, r.remote.Bytes())
+	require.Equal(t, size, r.remote.Descriptor().Len())
+
+	fill(r.local.Bytes(), 1)
+	require.NoError(t, r.peer.WriteNotify(t.Context(), r.all(), nil))
+	require.True(t, bytes.Equal(r.local.Bytes(), memory))
+	fill(memory, 2)
+	require.NoError(t, r.peer.Read(t.Context(), r.all()))
+	require.True(t, bytes.Equal(r.local.Bytes(), memory))
+	require.NoError(t, r.remote.Close())
+	require.ErrorIs(t, r.peer.Read(t.Context(), r.all()), ErrNoRegion)
 }
