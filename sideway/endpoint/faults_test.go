@@ -386,3 +386,15 @@ func TestRetiredWindowsAreBounded(t *testing.T) {
 	require.Equal(t, 8, dev.Calls(sidewaytest.AllocMW))
 	require.Equal(t, before, dev.Calls(sidewaytest.RegisterMR))
 }
+
+func TestLongReadOnIWARPIsRegisteredOnce(t *testing.T) {
+	near, dev := onDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+	far, _ := onDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+	a, b := pairOf(t, near, far)
+	want, got := pattern(1, inPlace), make([]byte, inPlace)
+	remote := export(t, b, want)
+	before := dev.Calls(sidewaytest.RegisterMR)
+	require.NoError(t, a.Read(enginetest.Context(t), got, remote))
+	requireBytes(t, want, got)
+	require.Equal(t, before+1, dev.Calls(sidewaytest.RegisterMR))
+}

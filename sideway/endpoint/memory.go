@@ -212,6 +212,15 @@ func (e *Endpoint) register(t *task, access sideway.Access) {
 	})
 }
 
+// readTargetAccess is the access of a temporary region that a read lands in. iWARP delivers the
+// data as a remote write. Without that right each chunk would be registered once more, outside the budget.
+func (e *Endpoint) readTargetAccess() sideway.Access {
+	if e.Device().Transport() == sideway.TransportIWARP {
+		return sideway.LocalWrite | sideway.RemoteWrite
+	}
+	return sideway.LocalWrite
+}
+
 // deregister closes a task's temporary region, or a window whose invalidation was flushed or
 // never posted.
 func (e *Endpoint) deregister(t *task) {

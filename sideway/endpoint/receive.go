@@ -529,7 +529,7 @@ func (e *Endpoint) claim(t *task, slot int) {
 		t.buffer = subBuffer(t.buffer, 0, t.size)
 		e.fetch(t)
 	case o.mode == modeReadable && t.size > copyLimit:
-		e.register(t, sideway.LocalWrite) // this calls fetch when it is done
+		e.register(t, e.readTargetAccess()) // this calls fetch when it is done
 	default:
 		t.route = routeCopied
 		e.fetch(t)

@@ -87,7 +87,7 @@ func (e *Endpoint) routeRMA(t *task) bool {
 	case t.size <= copyLimit:
 		t.route = routeCopied
 	case t.kind == KindRead:
-		e.register(t, sideway.LocalWrite)
+		e.register(t, e.readTargetAccess())
 	default:
 		e.register(t, 0)
 	}

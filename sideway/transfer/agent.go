@@ -47,6 +47,7 @@ type Config struct {
 	// Timeout is how long a transfer waits for a path that works, and a call for the peer's answer.
 	Timeout time.Duration
 	// AckTimeout is as in endpoint.Config. A path that is cut fails after 8 times this, 2 s by default.
+	// On iWARP it has no effect, and the keepalive fails the path after 4 s.
 	AckTimeout qpstate.Timeout
 	// TOS is the type of service of the paths that this agent opens.
 	TOS uint8

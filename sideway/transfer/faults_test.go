@@ -19,6 +19,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
+	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
@@ -433,4 +434,19 @@ func TestListenerThatEndsIsReplacedOnItsPort(t *testing.T) {
 		require.NoError(t, err)
 		r.writeAll(t, 1)
 	})
+}
+
+func TestReadIntoADMABufOnIWARPNeedsRemoteWrite(t *testing.T) {
+	cfg := Config{Devices: []*sideway.Device{sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP}).Device}}
+	r := newRig(t, cfg, cfg, 100)
+	r.local.isDMABuf = true // the software device registers none
+	err := r.peer.Read(t.Context(), r.all())
+	require.ErrorIs(t, err, errors.ErrUnsupported)
+	require.ErrorIs(t, err, ErrBadBlock)
+	r.writeAll(t, 1)
+
+	r.local = register(t, r.near, 100, sideway.RemoteWrite)
+	r.local.isDMABuf = true
+	require.NoError(t, r.peer.Read(t.Context(), r.all()))
+	require.True(t, r.same())
 }

@@ -17,6 +17,7 @@ type Region struct {
 	id        id
 	mrs       []*sideway.MR // by NIC
 	preferred atomic.Uint64 // a nicSet
+	isDMABuf  bool
 
 	// inUse is held for reading by each local transfer that names the region.
 	inUse  sync.RWMutex
@@ -33,9 +34,30 @@ func (a *Agent) Register(p []byte, access sideway.Access) (*Region, error) {
 }
 
 // RegisterUncheckedDMABuf is Register for a range of a dma-buf, such as GPU memory, on the terms of
-// sideway.PD.RegisterUncheckedDMABuf. Name the NICs beside the GPU with Region.Prefer.
+// sideway.PD.RegisterUncheckedDMABuf. Name the NICs beside the GPU with Region.Prefer. If the agent
+// has an iWARP NIC, a Read into the region needs sideway.RemoteWrite.
 func (a *Agent) RegisterUncheckedDMABuf(buf sideway.DMABuf, access sideway.Access) (*Region, error) {
-	return a.register(func(pd *sideway.PD) (*sideway.MR, error) { return pd.RegisterUncheckedDMABuf(buf, access) })
+	r, err := a.register(func(pd *sideway.PD) (*sideway.MR, error) { return pd.RegisterUncheckedDMABuf(buf, access) })
+	if err == nil {
+		r.isDMABuf = true
+	}
+	return r, err
+}
+
+// checkReadTarget says why a Read cannot land in the region, or returns nil.
+func (r *Region) checkReadTarget() error {
+	access := r.mrs[0].Access()
+	if access&sideway.LocalWrite == 0 {
+		return fmt.Errorf("%w: the local region cannot be read into; register it with sideway.LocalWrite", ErrBadBlock)
+	}
+	// iWARP delivers the data of a read as a remote write. Other memory is registered with that
+	// right for the length of each read, but a dma-buf cannot be registered again.
+	isIWARP := func(n *nic) bool { return n.pd.Device().Transport() == sideway.TransportIWARP }
+	if r.isDMABuf && access&sideway.RemoteWrite == 0 && slices.ContainsFunc(r.agent.nics, isIWARP) {
+		return fmt.Errorf("%w: %w: on iWARP a dma-buf is read into only if it is registered with sideway.RemoteWrite",
+			ErrBadBlock, errors.ErrUnsupported)
+	}
+	return nil
 }
 
 // RegisterUnchecked is RegisterUncheckedDMABuf for GPU memory that the kernel knows by its address.

@@ -168,11 +168,15 @@ func within(offset, length, size int) bool {
 
 // addRegions checks the two regions of a block, and enters them in the transfer.
 func (p *Peer) addRegions(t *transfer, b *Block) error {
-	switch {
-	case b.Local == nil || b.Local.agent != p.agent:
+	if b.Local == nil || b.Local.agent != p.agent {
 		return fmt.Errorf("%w: Local is no region of this agent; get one from its Register", ErrBadBlock)
-	case t.kind == endpoint.KindRead && b.Local.mrs[0].Access()&sideway.LocalWrite == 0:
-		return fmt.Errorf("%w: the local region cannot be read into; register it with sideway.LocalWrite", ErrBadBlock)
+	}
+	if t.kind == endpoint.KindRead {
+		if err := b.Local.checkReadTarget(); err != nil {
+			return err
+		}
+	}
+	switch {
 	case b.Remote == Descriptor{}:
 		return fmt.Errorf("%w: Remote is not set", ErrBadBlock)
 	case b.Remote.agent != p.remote:
