@@ -70,7 +70,7 @@ type Address struct {
 	// Otherwise Resolve chooses one for the destination.
 	SourceGIDIndex int  `json:"source_gid_index,omitempty"`
 	SourceGIDSet   bool `json:"source_gid_set,omitempty"`
-	// SourceGID, unless zero, is what that slot must hold. It shows up a table that has changed.
+	// SourceGID, unless zero, is what that slot must hold. It detects a table that has changed.
 	SourceGID gid.GID `json:"source_gid,omitzero"`
 	// DestGIDType is the peer's RoCE version, which the source must match. Zero means unknown.
 	DestGIDType  gid.Type     `json:"dest_gid_type,omitempty"`

@@ -10,8 +10,8 @@ import (
 // order, and the last value set counts. Mistakes are reported by Build.
 type AddressHandleAttribute struct {
 	addr       Address
-	fromEntry  bool // the source was given by SourceGID
-	sourcePort uint8
+	fromEntry  bool  // the source was given by SourceGID
+	sourcePort uint8 // the port of that entry
 }
 
 // NewAddressHandleAttribute returns a builder with nothing set. It needs DestGID for RoCE, and
@@ -27,25 +27,31 @@ func (b AddressHandleAttribute) Port(port uint8) AddressHandleAttribute {
 // SourceGID sets the table entry to send from. Unset, one is chosen to suit the destination.
 func (b AddressHandleAttribute) SourceGID(entry gid.Entry) AddressHandleAttribute {
 	b = b.SourceGIDIndex(entry.Index)
-	b.addr.SourceGID, b.fromEntry, b.sourcePort = entry.GID, true, entry.Port
+	b.addr.SourceGID = entry.GID
+	b.fromEntry = true
+	b.sourcePort = entry.Port
 	return b
 }
 
 // SourceGIDIndex sets the slot to send from, whatever it holds. Indexes differ between machines and
 // change with their addresses, so prefer SourceGID, or neither.
 func (b AddressHandleAttribute) SourceGIDIndex(index int) AddressHandleAttribute {
-	b.addr.SourceGIDIndex, b.addr.SourceGIDSet = index, true
-	b.addr.SourceGID, b.fromEntry, b.sourcePort = gid.GID{}, false, 0
+	b.addr.SourceGIDIndex = index
+	b.addr.SourceGIDSet = true
+	b.addr.SourceGID = gid.GID{}
+	b.fromEntry = false
+	b.sourcePort = 0
 	return b
 }
 
 // DestGID sets the GID of the peer or multicast group, and makes the address global.
 func (b AddressHandleAttribute) DestGID(dest gid.GID) AddressHandleAttribute {
-	b.addr.DestGID, b.addr.Global = dest, true
+	b.addr.DestGID = dest
+	b.addr.Global = true
 	return b
 }
 
-// DestGIDType sets the peer's RoCE version, so that the source is held to the same one.
+// DestGIDType sets the peer's RoCE version, so that the source must have the same one.
 // Peers of different versions connect without complaint and then never hear each other.
 func (b AddressHandleAttribute) DestGIDType(t gid.Type) AddressHandleAttribute {
 	b.addr.DestGIDType = t

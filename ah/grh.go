@@ -42,13 +42,13 @@ func ParseGRH(buf []byte) (GRH, error) {
 		return GRH{}, errors.Errorf("ah: a GRH takes %d bytes, got %d: pass the receive buffer from its start", GRHLen, len(buf))
 	}
 	ip4 := buf[GRHLen-ipv4Len : GRHLen]
-	like4 := ip4[0] == ipv4VersionIHL && ip4[9] == nextHeaderUDP
-	like6 := buf[0]>>4 == 6 && (buf[6] == nextHeaderUDP || buf[6] == nextHeaderBTH)
+	looksLikeIPv4 := ip4[0] == ipv4VersionIHL && ip4[9] == nextHeaderUDP
+	looksLikeIPv6 := buf[0]>>4 == 6 && (buf[6] == nextHeaderUDP || buf[6] == nextHeaderBTH)
 	switch {
 	// A device may leave old bytes in front of an IPv4 header. If they look like IPv6, the checksum decides.
-	case like4 && (!like6 || onesComplementSum(ip4) == 0xffff):
+	case looksLikeIPv4 && (!looksLikeIPv6 || onesComplementSum(ip4) == 0xffff):
 		return parseIPv4(ip4), nil
-	case like6:
+	case looksLikeIPv6:
 		return parseIPv6(buf), nil
 	}
 	return GRH{}, errors.New("ah: the buffer starts with no GRH or IP header: pass it from its start, and only if the completion has a GRH")
@@ -94,10 +94,12 @@ func (h GRH) Put(buf []byte) {
 }
 
 func (h GRH) putIPv4(ip []byte) {
-	ip[0], ip[1] = ipv4VersionIHL, byte(h.TrafficClass)
+	ip[0] = ipv4VersionIHL
+	ip[1] = byte(h.TrafficClass)
 	binary.BigEndian.PutUint16(ip[2:], h.PayloadLength+ipv4Len)
 	binary.BigEndian.PutUint16(ip[6:], ipv4DontFragment)
-	ip[8], ip[9] = h.HopLimit, nextHeaderUDP
+	ip[8] = h.HopLimit
+	ip[9] = nextHeaderUDP
 	copy(ip[12:], h.SourceGID[12:])
 	copy(ip[16:], h.DestGID[12:])
 	binary.BigEndian.PutUint16(ip[10:], ^onesComplementSum(ip))
@@ -106,7 +108,8 @@ func (h GRH) putIPv4(ip []byte) {
 func (h GRH) putIPv6(ip []byte) {
 	binary.BigEndian.PutUint32(ip, 6<<28|uint32(h.TrafficClass)<<20|uint32(h.FlowLabel&MaxFlowLabel))
 	binary.BigEndian.PutUint16(ip[4:], h.PayloadLength)
-	ip[6], ip[7] = nextHeaderBTH, h.HopLimit
+	ip[6] = nextHeaderBTH
+	ip[7] = h.HopLimit
 	if h.Type == gid.RoCEv2 {
 		ip[6] = nextHeaderUDP
 	}

@@ -76,7 +76,7 @@ func rateName(r Rate, gbps string) spell.Name[Rate] {
 // ParseRate reads a speed such as "100 Gb/s", "100G", "IBV_RATE_100_GBPS" or "max", in any letter
 // case. A bare number is a speed in Gb/s, never a code.
 func ParseRate(text string) (Rate, error) {
-	// Underscores are otherwise dropped, which would make 25 of C's 2_5.
+	// ParseName drops underscores, which would turn the 2_5 of IBV_RATE_2_5_GBPS into 25.
 	return rateNames.ParseName(strings.Replace(text, "2_5", "2.5", 1))
 }
 

@@ -24,7 +24,7 @@ func (a Address) Resolve(port PortFacts) (Address, error) {
 	a = a.withDefaults(port.Num)
 	if err := a.Validate(); err != nil {
 		if a.Global && a.DestGID.IsUnspecified() {
-			// A peer set up as this machine is has the same slots, so they hint at its mistake.
+			// The peer has probably read an empty slot. Its table is often like ours, so list our filled ones.
 			err = errors.Errorf("%v; filled slots here: %v", err, port.GIDs)
 		}
 		return Address{}, err
@@ -39,7 +39,9 @@ func (a Address) Resolve(port PortFacts) (Address, error) {
 	if err != nil {
 		return Address{}, err
 	}
-	a.SourceGIDIndex, a.SourceGIDSet, a.SourceGID = source.Index, true, source.GID
+	a.SourceGIDIndex = source.Index
+	a.SourceGIDSet = true
+	a.SourceGID = source.GID
 	return a, nil
 }
 

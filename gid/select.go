@@ -35,7 +35,8 @@ func (t Table) Select(filters ...Filter) (Entry, error) {
 	}
 	var best Entry
 	for _, e := range t {
-		if e.IsEmpty() || e.Index > MaxSourceIndex || slices.ContainsFunc(filters, func(f Filter) bool { return !f.keeps(e) }) {
+		filteredOut := slices.ContainsFunc(filters, func(f Filter) bool { return !f.keeps(e) })
+		if filteredOut || e.IsEmpty() || e.Index > MaxSourceIndex {
 			continue
 		}
 		if best.IsEmpty() || compare(e, best, peer) < 0 {
@@ -57,7 +58,7 @@ func compare(a, b Entry, peer GID) int {
 // rank scores e on each of Select's preferences; lower is better.
 func rank(e Entry, peer GID) [5]int {
 	if e.Type == IB {
-		return [5]int{2} // all alike, so the slot decides
+		return [5]int{2} // below every RoCE entry; among InfiniBand entries, the slot decides
 	}
 	var hidden, version, scope, family int
 	if e.Netdev == "" {
@@ -75,6 +76,7 @@ func rank(e Entry, peer GID) [5]int {
 	return [5]int{hidden, distance(e, peer), version, scope, family}
 }
 
+// distance scores how near e is to the peer: its own address, its subnet, its IP family, or none of those.
 func distance(e Entry, peer GID) int {
 	switch {
 	case peer.IsZero(), e.GID == peer:

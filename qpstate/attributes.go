@@ -41,32 +41,32 @@ type Attributes struct {
 
 // Merge returns a with the attributes in mask taken from from.
 func (a Attributes) Merge(from Attributes, mask Mask) Attributes {
-	take(mask&MaskState, &a.State, from.State)
-	take(mask&MaskCurrentState, &a.CurrentState, from.CurrentState)
-	take(mask&MaskSQDAsyncNotify, &a.SQDAsyncNotify, from.SQDAsyncNotify)
-	take(mask&MaskAccess, &a.Access, from.Access)
-	take(mask&MaskPKeyIndex, &a.PKeyIndex, from.PKeyIndex)
-	take(mask&MaskPort, &a.Port, from.Port)
-	take(mask&MaskQKey, &a.QKey, from.QKey)
-	take(mask&MaskAddressVector, &a.AddressVector, from.AddressVector)
-	take(mask&MaskPathMTU, &a.PathMTU, from.PathMTU)
-	take(mask&MaskTimeout, &a.Timeout, from.Timeout)
-	take(mask&MaskRetryCount, &a.RetryCount, from.RetryCount)
-	take(mask&MaskRNRRetry, &a.RNRRetry, from.RNRRetry)
-	take(mask&MaskRQPSN, &a.RQPSN, from.RQPSN)
-	take(mask&MaskMaxReadAtomic, &a.MaxReadAtomic, from.MaxReadAtomic)
-	take(mask&MaskAltPath, &a.AltPath, from.AltPath)
-	take(mask&MaskMinRNRTimer, &a.MinRNRTimer, from.MinRNRTimer)
-	take(mask&MaskSQPSN, &a.SQPSN, from.SQPSN)
-	take(mask&MaskMaxDestReadAtomic, &a.MaxDestReadAtomic, from.MaxDestReadAtomic)
-	take(mask&MaskPathMigrationState, &a.PathMigrationState, from.PathMigrationState)
-	take(mask&MaskCapacity, &a.Capacity, from.Capacity)
-	take(mask&MaskDestQPNum, &a.DestQPNum, from.DestQPNum)
-	take(mask&MaskRateLimit, &a.RateLimit, from.RateLimit)
+	copyIfSet(mask&MaskState, &a.State, from.State)
+	copyIfSet(mask&MaskCurrentState, &a.CurrentState, from.CurrentState)
+	copyIfSet(mask&MaskSQDAsyncNotify, &a.SQDAsyncNotify, from.SQDAsyncNotify)
+	copyIfSet(mask&MaskAccess, &a.Access, from.Access)
+	copyIfSet(mask&MaskPKeyIndex, &a.PKeyIndex, from.PKeyIndex)
+	copyIfSet(mask&MaskPort, &a.Port, from.Port)
+	copyIfSet(mask&MaskQKey, &a.QKey, from.QKey)
+	copyIfSet(mask&MaskAddressVector, &a.AddressVector, from.AddressVector)
+	copyIfSet(mask&MaskPathMTU, &a.PathMTU, from.PathMTU)
+	copyIfSet(mask&MaskTimeout, &a.Timeout, from.Timeout)
+	copyIfSet(mask&MaskRetryCount, &a.RetryCount, from.RetryCount)
+	copyIfSet(mask&MaskRNRRetry, &a.RNRRetry, from.RNRRetry)
+	copyIfSet(mask&MaskRQPSN, &a.RQPSN, from.RQPSN)
+	copyIfSet(mask&MaskMaxReadAtomic, &a.MaxReadAtomic, from.MaxReadAtomic)
+	copyIfSet(mask&MaskAltPath, &a.AltPath, from.AltPath)
+	copyIfSet(mask&MaskMinRNRTimer, &a.MinRNRTimer, from.MinRNRTimer)
+	copyIfSet(mask&MaskSQPSN, &a.SQPSN, from.SQPSN)
+	copyIfSet(mask&MaskMaxDestReadAtomic, &a.MaxDestReadAtomic, from.MaxDestReadAtomic)
+	copyIfSet(mask&MaskPathMigrationState, &a.PathMigrationState, from.PathMigrationState)
+	copyIfSet(mask&MaskCapacity, &a.Capacity, from.Capacity)
+	copyIfSet(mask&MaskDestQPNum, &a.DestQPNum, from.DestQPNum)
+	copyIfSet(mask&MaskRateLimit, &a.RateLimit, from.RateLimit)
 	return a
 }
 
-func take[T any](bit Mask, dst *T, value T) {
+func copyIfSet[T any](bit Mask, dst *T, value T) {
 	if bit != 0 {
 		*dst = value
 	}
@@ -77,7 +77,8 @@ func (a Attributes) Describe(mask Mask) string {
 	var parts []string
 	fields := reflect.ValueOf(a)
 	for bit := range (mask & MaskAll).Bits() {
-		field, format := fields.FieldByName(bit.String()), "%v=%v"
+		field := fields.FieldByName(bit.String()) // each field has the name of its mask bit
+		format := "%v=%v"
 		if field.Kind() == reflect.Struct {
 			format = "%v={%v}"
 		}

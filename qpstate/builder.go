@@ -35,8 +35,8 @@ func (b QueuePairAttribute) Without(mask Mask) QueuePairAttribute {
 func (b QueuePairAttribute) String() string { return b.attr.Describe(b.mask) }
 
 // Build checks the transition for a queue pair of transport t in state from. With no State set, the
-// queue pair is to stay in from. Build needs no device, and allocates only to fail. Its error opens
-// to an [*Error] with every problem.
+// queue pair is to stay in from. Build needs no device, and allocates only to fail. Its error wraps
+// an [*Error] with every problem.
 func (b QueuePairAttribute) Build(t Transport, from State) (Transition, error) {
 	if !b.mask.Has(MaskState) {
 		b.attr.State = from

@@ -10,16 +10,19 @@ import (
 )
 
 // Check reports whether a queue pair of transport t may go from one state to another with exactly
-// the attributes in mask. The error opens to an [*Error]. [QueuePairAttribute.Build] checks values too.
+// the attributes in mask. The error wraps an [*Error]. [QueuePairAttribute.Build] checks values too.
 func Check(t Transport, from, to State, mask Mask) error { return check(t, from, to, mask, nil) }
 
-// check adds what the table has to say to the bad values found so far.
+// check looks the transition up in the table. Its error also reports the invalid values that the caller
+// has found.
 func check(t Transport, from, to State, mask Mask, invalid []InvalidValue) error {
 	e := Error{Transport: t, From: from, To: to, Invalid: invalid}
 	if rule, ok := Lookup(t, from, to); ok {
-		e.Missing, e.Surplus = rule.Required&^mask, mask&^rule.Allowed()
+		e.Missing = rule.Required &^ mask
+		e.Surplus = mask &^ rule.Allowed()
 	} else {
-		e.IllegalEdge, e.Route = true, Route(t, from, to)
+		e.IllegalEdge = true
+		e.Route = Route(t, from, to)
 	}
 	if !e.IllegalEdge && e.Missing == 0 && e.Surplus == 0 && len(invalid) == 0 {
 		return nil
@@ -65,11 +68,13 @@ func (c *valueCheck) address(attr Mask, address ah.Address, port uint8) {
 
 // invalidValues checks the attributes that are set; the others are zero.
 func (b *QueuePairAttribute) invalidValues(from State) []InvalidValue {
-	a, c := &b.attr, valueCheck{mask: b.mask}
+	a := &b.attr
+	c := valueCheck{mask: b.mask}
 	if b.mask.Has(MaskCurrentState) && a.CurrentState != from {
 		c.refuse(MaskCurrentState, "%v is not the state that the transition starts from: use %v, or leave it unset", a.CurrentState, from)
 	}
-	if other := a.Access &^ queuePairAccess; other != 0 {
+	other := a.Access &^ queuePairAccess
+	if other != 0 {
 		c.refuse(MaskAccess, "%v does not apply to a queue pair: remove it", other)
 	}
 	c.port(MaskPort, "", a.Port)

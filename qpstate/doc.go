@@ -5,7 +5,7 @@
 //
 // The package has five ideas. All its other types are attribute values, or steps and their markers.
 //
-//   - A [State] and a [Transport] say where a queue pair stands.
+//   - A [State] and a [Transport] describe a queue pair.
 //   - A typed step, such as [RCToInit], is one transition whose attributes the compiler checks.
 //   - A [QueuePairAttribute] is any transition, checked at run time. Its setters explain each attribute.
 //   - A [Transition] is what either one builds, and an [Error] is why it could not.
@@ -17,7 +17,7 @@
 // peer, can receive) and [RTS] (can send). It can pause in [SQD], fail into [SQE] or [Err], and start
 // again from Reset. Each transition requires some attributes and allows a few more, depending on the
 // [Transport]. The kernel answers any mistake with EINVAL. Here one table, which [Lookup] and [Edges]
-// expose, stands behind two builders that say what the mistake is.
+// expose, is the source of two builders that say what the mistake is.
 //
 // # Typed steps
 //

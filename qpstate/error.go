@@ -6,8 +6,8 @@ import (
 	"strings"
 )
 
-// Error is everything that is wrong with a transition. [Check] and every Build return one, for
-// errors.As to open. No device has seen the transition.
+// Error is everything that is wrong with a transition. [Check] and every Build return one, which
+// errors.As finds. No device has seen the transition.
 type Error struct {
 	Transport Transport `json:"transport"`
 	From      State     `json:"from"`
@@ -76,7 +76,7 @@ func (e *Error) edgeProblem() string {
 	case len(e.Route) == 0:
 		return fmt.Sprintf("illegal transition: only the device enters %v; go to SQD to pause sends, or to ERR to flush them", e.To)
 	case e.From == RTR && e.To == RTR:
-		// This is what a builder with no State comes to in RTR, where starting over is seldom the aim.
+		// A builder with no State asks for this in RTR. Its caller most likely wants RTS, and not a RESET.
 		return "illegal transition: set State to RTS, where some attributes can change, or go " + join(e.Route, " -> ")
 	default:
 		return "illegal transition: go " + join(e.Route, " -> ")

@@ -24,74 +24,75 @@ type rules [XRCRecv + 1]Rule
 
 // Groups of attributes that several rules share.
 const (
-	binding   = MaskPKeyIndex | MaskPort
-	peer      = MaskAddressVector | MaskPathMTU | MaskDestQPNum | MaskRQPSN
-	responder = MaskMaxDestReadAtomic | MaskMinRNRTimer
-	requester = MaskTimeout | MaskRetryCount | MaskRNRRetry | MaskMaxReadAtomic
-	early     = MaskAccess | MaskAltPath | MaskPKeyIndex
-	live      = MaskCurrentState | MaskAccess | MaskAltPath | MaskPathMigrationState
-	paused    = early | MaskPathMigrationState
-	// Linux adds the port to a new address, so the one is refused wherever the other is.
-	repath = MaskAddressVector | MaskPort
+	portAttrs      = MaskPKeyIndex | MaskPort
+	peerAttrs      = MaskAddressVector | MaskPathMTU | MaskDestQPNum | MaskRQPSN
+	responderAttrs = MaskMaxDestReadAtomic | MaskMinRNRTimer
+	requesterAttrs = MaskTimeout | MaskRetryCount | MaskRNRRetry | MaskMaxReadAtomic
+	optionalToRTR  = MaskAccess | MaskAltPath | MaskPKeyIndex
+	optionalToRTS  = MaskCurrentState | MaskAccess | MaskAltPath | MaskPathMigrationState
+	optionalInSQD  = optionalToRTR | MaskPathMigrationState
+	// Linux adds MaskPort to a transition that sets an address, so it refuses a new address wherever it
+	// refuses a new port.
+	newPathAttrs = MaskAddressVector | MaskPort
 )
 
-// bare is the rule of an edge that takes nothing but the state.
-var bare = &rules{}
+// stateOnly is the rule of an edge that takes nothing but the state.
+var stateOnly = &rules{}
 
 // table is the state machine, as Linux enforces it: table[from][to] is nil where there is no edge.
 // Check, Build, the typed steps and docs/state-machine.md all come from here.
 var table = [Err + 1][Err + 1]*rules{
 	Reset: {
-		Reset: bare,
+		Reset: stateOnly,
 		Init: {
-			RC:        {Required: binding | MaskAccess},
-			UC:        {Required: binding | MaskAccess},
-			UD:        {Required: binding | MaskQKey},
+			RC:        {Required: portAttrs | MaskAccess},
+			UC:        {Required: portAttrs | MaskAccess},
+			UD:        {Required: portAttrs | MaskQKey},
 			RawPacket: {Required: MaskPort},
-			XRCSend:   {Required: binding | MaskAccess},
-			XRCRecv:   {Required: binding | MaskAccess},
+			XRCSend:   {Required: portAttrs | MaskAccess},
+			XRCRecv:   {Required: portAttrs | MaskAccess},
 		},
 	},
 	Init: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 		Init: {
-			RC:      {Optional: binding | MaskAccess},
-			UC:      {Optional: binding | MaskAccess},
-			UD:      {Optional: binding | MaskQKey},
-			XRCSend: {Optional: binding | MaskAccess},
-			XRCRecv: {Optional: binding | MaskAccess},
+			RC:      {Optional: portAttrs | MaskAccess},
+			UC:      {Optional: portAttrs | MaskAccess},
+			UD:      {Optional: portAttrs | MaskQKey},
+			XRCSend: {Optional: portAttrs | MaskAccess},
+			XRCRecv: {Optional: portAttrs | MaskAccess},
 		},
 		RTR: {
-			RC:      {Required: peer | responder, Optional: early},
-			UC:      {Required: peer, Optional: early},
+			RC:      {Required: peerAttrs | responderAttrs, Optional: optionalToRTR},
+			UC:      {Required: peerAttrs, Optional: optionalToRTR},
 			UD:      {Optional: MaskPKeyIndex | MaskQKey},
-			XRCSend: {Required: peer, Optional: early},
-			XRCRecv: {Required: peer | responder, Optional: early},
+			XRCSend: {Required: peerAttrs, Optional: optionalToRTR},
+			XRCRecv: {Required: peerAttrs | responderAttrs, Optional: optionalToRTR},
 		},
 	},
 	RTR: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 		RTS: {
-			RC:        {Required: MaskSQPSN | requester, Optional: live | MaskMinRNRTimer},
-			UC:        {Required: MaskSQPSN, Optional: live},
+			RC:        {Required: MaskSQPSN | requesterAttrs, Optional: optionalToRTS | MaskMinRNRTimer},
+			UC:        {Required: MaskSQPSN, Optional: optionalToRTS},
 			UD:        {Required: MaskSQPSN, Optional: MaskCurrentState | MaskQKey},
 			RawPacket: {Optional: MaskRateLimit},
-			XRCSend:   {Required: MaskSQPSN | requester, Optional: live},
-			XRCRecv:   {Required: MaskSQPSN | MaskTimeout, Optional: live | MaskMinRNRTimer},
+			XRCSend:   {Required: MaskSQPSN | requesterAttrs, Optional: optionalToRTS},
+			XRCRecv:   {Required: MaskSQPSN | MaskTimeout, Optional: optionalToRTS | MaskMinRNRTimer},
 		},
 	},
 	RTS: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 		RTS: {
-			RC:        {Optional: live | MaskMinRNRTimer},
-			UC:        {Optional: live},
+			RC:        {Optional: optionalToRTS | MaskMinRNRTimer},
+			UC:        {Optional: optionalToRTS},
 			UD:        {Optional: MaskCurrentState | MaskQKey},
 			RawPacket: {Optional: MaskRateLimit},
-			XRCSend:   {Optional: live},
-			XRCRecv:   {Optional: live | MaskMinRNRTimer},
+			XRCSend:   {Optional: optionalToRTS},
+			XRCRecv:   {Optional: optionalToRTS | MaskMinRNRTimer},
 		},
 		SQD: {
 			RC:      {Optional: MaskSQDAsyncNotify},
@@ -102,34 +103,34 @@ var table = [Err + 1][Err + 1]*rules{
 		},
 	},
 	SQD: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 		RTS: {
-			RC:      {Optional: live | MaskMinRNRTimer},
-			UC:      {Optional: live},
+			RC:      {Optional: optionalToRTS | MaskMinRNRTimer},
+			UC:      {Optional: optionalToRTS},
 			UD:      {Optional: MaskCurrentState | MaskQKey},
-			XRCSend: {Optional: live},
-			XRCRecv: {Optional: live | MaskMinRNRTimer},
+			XRCSend: {Optional: optionalToRTS},
+			XRCRecv: {Optional: optionalToRTS | MaskMinRNRTimer},
 		},
 		SQD: {
-			RC:      {Optional: paused | repath | requester | responder},
-			UC:      {Optional: paused},
+			RC:      {Optional: optionalInSQD | newPathAttrs | requesterAttrs | responderAttrs},
+			UC:      {Optional: optionalInSQD},
 			UD:      {Optional: MaskPKeyIndex | MaskQKey},
-			XRCSend: {Optional: paused | repath | requester},
-			XRCRecv: {Optional: paused | repath | MaskTimeout | responder},
+			XRCSend: {Optional: optionalInSQD | newPathAttrs | requesterAttrs},
+			XRCRecv: {Optional: optionalInSQD | newPathAttrs | MaskTimeout | responderAttrs},
 		},
 	},
 	SQE: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 		RTS: {
 			UC: {Optional: MaskCurrentState | MaskAccess},
 			UD: {Optional: MaskCurrentState | MaskQKey},
 		},
 	},
 	Err: {
-		Reset: bare,
-		Err:   bare,
+		Reset: stateOnly,
+		Err:   stateOnly,
 	},
 }
 

@@ -55,6 +55,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 	}
 	handle := &AH{pd: pd, handle: drv.Handle(), vector: addressVectorOf(drv), addr: addr}
 	pd.obj.adopt(&handle.obj, kindAH, drv, func() error {
+		// Later posts see the mark and refuse the AH, so only those in progress must be waited for.
 		handle.closed.Store(true)
 		pd.udQueues.waitForPosts()
 		err := pd.dev.closeDriver(kindAH, drv, nil)
@@ -64,7 +65,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 	return handle, nil
 }
 
-// usableOn reports whether a locked queue may post to the AH.
+// usableOn reports whether a send on the queue may use the AH. The caller holds the queue's lock.
 func (a *AH) usableOn(q *sendQueue) bool { return a.addr.Port == q.limits.port && !a.closed.Load() }
 
 func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error) {
@@ -78,9 +79,10 @@ func (d *Device) resolveAddress(addr ah.Address) (resolved ah.Address, err error
 	return resolved, err
 }
 
-// addressHints explain why the kernel found no way to a resolved address.
+// addressHints returns the likely causes for which the kernel refused an address that had passed our
+// checks. The cached port facts may be the reason, so it drops them.
 func (d *Device) addressHints(addr ah.Address) hints {
-	d.ports.forget()
+	d.ports.invalidate()
 	if !addr.Global {
 		return hints{}
 	}
@@ -108,6 +110,6 @@ func (a *AH) Address() ah.Address { return a.addr }
 // Raw returns the struct ibv_ah*, on the terms of Device.Raw.
 func (a *AH) Raw() (unsafe.Pointer, error) { return a.object().raw() }
 
-// Close waits out posts in progress and frees the handle. Sends that are posted but
+// Close waits for posts in progress and frees the handle. Sends that are posted but
 // not complete may then fail on some devices, so wait for them first.
 func (a *AH) Close() error { return a.object().close() }

@@ -63,7 +63,7 @@ func init() {
 	bridge.Track = func(dev bridge.Device) { dev.(*Device).tree.tracked.Store(true) }
 	bridge.OpenObjects = func(dev bridge.Device) []bridge.Object {
 		var open []bridge.Object
-		for _, o := range dev.(*Device).obj.held() {
+		for _, o := range dev.(*Device).obj.descendants() {
 			if o.kind != kindDefaultChannel {
 				open = append(open, bridge.Object{Kind: o.kind.String(), Callers: o.callers})
 			}

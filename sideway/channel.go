@@ -21,8 +21,9 @@ type CompletionChannel struct {
 	waiters waitQueue
 
 	mu sync.Mutex
-	// cqs holds every CQ of the channel, around divider. Those before it may have
-	// completions; those after it are armed. Moving one allocates nothing.
+	// cqs lists every CQ of the channel, and the divider. The CQs before the divider may have completions, and
+	// those after it are armed or being polled. Wait takes the first CQ and moves it to the back, and a
+	// notification moves it to just before the divider. No move allocates.
 	cqs     list.List
 	divider *list.Element
 	closed  bool
@@ -90,6 +91,7 @@ func (ch *CompletionChannel) Wait(ctx context.Context, done []Completion) (*CQ, 
 	}
 }
 
+// nextReady returns the next CQ that may have completions, or nil if there is none.
 func (ch *CompletionChannel) nextReady() (*CQ, error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()

@@ -11,6 +11,18 @@ import (
 	"github.com/rdma/rdma/qpstate"
 )
 
+// This file sets up a connection with default attributes, for peers that exchange their addresses themselves:
+//
+//  1. Each side calls Prepare. That chooses the port, source GID, partition and first PSN, moves the
+//     QP to INIT, and returns a QPAddress.
+//  2. The sides exchange their QPAddresses by any means. Package connecter uses TCP.
+//  3. Each side calls Connect. That makes the address vector, takes the smaller path MTU and read
+//     depth of the two sides, and moves the QP through RTR to RTS.
+//
+// A UD queue pair has no peer, so Prepare takes it all the way to RTS. Package cm does not come
+// through here: it gets the attributes from the connection manager. Each transition goes through
+// qp_modify.go, and QP.mu is held for the whole of Prepare or Connect.
+
 const (
 	opPrepare = "prepare QP"
 	opConnect = "connect QP"
@@ -21,7 +33,7 @@ const errUnprepared = cause("the QP has no address of its own yet; call Prepare 
 // preparation is what Prepare chose, and Connect must keep to.
 type preparation struct {
 	QPAddress
-	source    gid.Entry // its Index may be out of date
+	source    gid.Entry // the table may have changed since, so use portFacts.currentEntry
 	pkeyIndex uint16
 	opts      ConnectOptions
 }
@@ -61,12 +73,12 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 		return QPAddress{}, refuse(opPrepare, err)
 	}
 	if qp.transport == qpstate.UD && qp.state == qpstate.RTS && qp.epoch.prepared != nil {
-		return qp.readdress(opts)
+		return qp.prepareUDAgain(opts)
 	}
 	if qp.state != qpstate.Reset && qp.state != qpstate.Init {
 		return QPAddress{}, refusef(opPrepare, "QP %d is in %v; %s", qp.num, qp.state, qp.reuseRemedy())
 	}
-	prep, err := qp.plan(opts)
+	prep, err := qp.choosePreparation(opts)
 	if err != nil {
 		return QPAddress{}, refuse(opPrepare, err)
 	}
@@ -78,19 +90,20 @@ func (qp *QP) prepare(opts ConnectOptions) (QPAddress, error) {
 	} else {
 		steps[0] = steps[0].Access(opts.Access)
 	}
-	if err := qp.walk(opPrepare, steps); err != nil {
+	if err := qp.applySteps(opPrepare, steps); err != nil {
 		return QPAddress{}, err
 	}
 	qp.epoch.prepared = prep
 	return prep.QPAddress, nil
 }
 
-// readdress prepares a UD queue pair again without a RESET, from which some NICs have no way back.
-// Its source GID is in its address handles, and not in the QP.
-func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
+// prepareUDAgain prepares a UD queue pair that is in RTS already. It avoids a RESET, after which some NICs
+// cannot use a QP again. That works because the source GID is kept in the address handles, and not in the
+// QP.
+func (qp *QP) prepareUDAgain(opts ConnectOptions) (QPAddress, error) {
 	former := qp.epoch.prepared
 	opts.Port = cmp.Or(opts.Port, former.source.Port)
-	prep, err := qp.plan(opts)
+	prep, err := qp.choosePreparation(opts)
 	if err != nil {
 		return QPAddress{}, refuse(opPrepare, err)
 	}
@@ -99,7 +112,7 @@ func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
 	}
 	if prep.QKey != qp.epoch.qkey {
 		step := qpstate.NewQueuePairAttribute().State(qpstate.RTS).QKey(prep.QKey)
-		if err := qp.walk(opPrepare, []qpstate.QueuePairAttribute{step}); err != nil {
+		if err := qp.applySteps(opPrepare, []qpstate.QueuePairAttribute{step}); err != nil {
 			return QPAddress{}, err
 		}
 	}
@@ -107,9 +120,11 @@ func (qp *QP) readdress(opts ConnectOptions) (QPAddress, error) {
 	return prep.QPAddress, nil
 }
 
-func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
+// choosePreparation makes all the choices of Prepare, and changes nothing.
+func (qp *QP) choosePreparation(opts ConnectOptions) (prep *preparation, err error) {
 	dev := qp.pd.dev
-	// A QP stays on its port, unless an earlier Prepare was free to choose that.
+	// Without a port in the options, the QP keeps the one that the caller gave it before. One that
+	// an earlier Prepare chose by itself is chosen anew.
 	former := qp.epoch.prepared
 	if former != nil {
 		opts.Port = cmp.Or(opts.Port, former.opts.Port)
@@ -126,7 +141,9 @@ func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 	if err != nil {
 		return nil, err
 	}
-	prep.opts, prep.Transport, prep.QPNum = opts, qp.transport, qp.num
+	prep.opts = opts
+	prep.Transport = qp.transport
+	prep.QPNum = qp.num
 	psn := qpstate.RandomPSN()
 	if former != nil {
 		psn = former.PSN
@@ -142,7 +159,8 @@ func (qp *QP) plan(opts ConnectOptions) (prep *preparation, err error) {
 	case qpstate.RC:
 		limits := &dev.attrs.Limits
 		most := min(limits.MaxReadAtomic, limits.MaxDestReadAtomic, math.MaxUint8)
-		if bad := (problems{}).atMost("ReadDepth", int(opts.ReadDepth), most, dev); len(bad) > 0 {
+		bad := problems{}.atMost("ReadDepth", int(opts.ReadDepth), most, dev)
+		if len(bad) > 0 {
 			return nil, bad
 		}
 		prep.ReadDepth = cmp.Or(opts.ReadDepth, uint8(min(defaultReadDepth, most)))
@@ -165,7 +183,7 @@ func (p *portFacts) localAddress(filters []gid.Filter) (*preparation, error) {
 // the peer's Prepare gave. Both sides arrive at the same path MTU and read depth.
 //
 // The peer must have connected too before anything is sent to it; package connecter
-// sees to that, and carries the addresses.
+// makes sure of that, and carries the addresses.
 func (qp *QP) Connect(peer QPAddress) error {
 	if err := qp.lock(opConnect); err != nil {
 		return err
@@ -191,7 +209,8 @@ func (qp *QP) connect(peer QPAddress) error {
 		return refusef(opConnect, "the peer's address has no valid MTU; pass what its Prepare returned")
 	}
 	prep := qp.epoch.prepared
-	next, opts := qpstate.NewQueuePairAttribute(), &prep.opts
+	opts := &prep.opts
+	next := qpstate.NewQueuePairAttribute()
 	rtr := next.State(qpstate.RTR).AddressVector(addr).PathMTU(mtu.Min(prep.MTU, peer.MTU)).DestQPNum(peer.QPNum).RQPSN(peer.PSN)
 	rts := next.State(qpstate.RTS).SQPSN(prep.PSN)
 	if qp.transport == qpstate.RC {
@@ -202,11 +221,11 @@ func (qp *QP) connect(peer QPAddress) error {
 			RetryCount(valueOr(opts.RetryCount, defaultRetryCount)).
 			RNRRetry(valueOr(opts.RNRRetry, defaultRNRRetry))
 	}
-	return qp.walk(opConnect, []qpstate.QueuePairAttribute{rtr, rts})
+	return qp.applySteps(opConnect, []qpstate.QueuePairAttribute{rtr, rts})
 }
 
-// walk builds every step before it applies the first, so a wrong value changes nothing.
-func (qp *QP) walk(op string, steps []qpstate.QueuePairAttribute) error {
+// applySteps builds every step before it applies the first, so a wrong value changes nothing.
+func (qp *QP) applySteps(op string, steps []qpstate.QueuePairAttribute) error {
 	transitions := make([]qpstate.Transition, len(steps))
 	state := qp.state
 	for i, step := range steps {
@@ -214,7 +233,8 @@ func (qp *QP) walk(op string, steps []qpstate.QueuePairAttribute) error {
 		if err != nil {
 			return refuse(op, err)
 		}
-		transitions[i], state = t, t.To()
+		transitions[i] = t
+		state = t.To()
 	}
 	for _, t := range transitions {
 		if err := qp.apply(t); err != nil {
@@ -248,7 +268,7 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 	sameSubnet := peer.GID.IsZero() || [8]byte(peer.GID[:8]) == [8]byte(prep.GID[:8])
 	wantsHeader := opts.TrafficClass != 0 || opts.FlowLabel != 0 || opts.HopLimit != 0
 	if p.LinkLayer == Ethernet || p.GRHRequired || !sameSubnet || wantsHeader {
-		source, err := p.findAgain(prep.source)
+		source, err := p.currentEntry(prep.source)
 		if err != nil {
 			return ah.Address{}, err
 		}
@@ -267,9 +287,9 @@ func (prep *preparation) pathTo(p *portFacts, peer QPAddress, opts *ConnectOptio
 	return p.resolve(addr)
 }
 
-// findAgain returns the slot that holds an address now. The kernel gives an address that
-// is removed and added again another slot, if some QP still uses the old one.
-func (p *portFacts) findAgain(source gid.Entry) (gid.Entry, error) {
+// currentEntry returns the slot of the GID table that holds a source address now. The kernel gives an
+// address that is removed and added again another slot, if some QP still uses the old one.
+func (p *portFacts) currentEntry(source gid.Entry) (gid.Entry, error) {
 	for _, e := range p.gids {
 		isSame := e.GID == source.GID && e.Type == source.Type
 		if isSame && (e.Index == source.Index || e.Netdev == source.Netdev) {

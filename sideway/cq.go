@@ -154,7 +154,8 @@ func (b CQBuilder) Build() (*CQ, error) {
 	}
 	defer dev.obj.leave()
 	b.entries = cmp.Or(b.entries, min(defaultCQEntries, dev.attrs.Limits.MaxCQEntries))
-	if bad := b.check(); len(bad) > 0 {
+	bad := b.check()
+	if len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
 	direct, err := b.direct.resolve(dev)
@@ -163,7 +164,8 @@ func (b CQBuilder) Build() (*CQ, error) {
 	}
 	ch := b.channel
 	if ch == nil {
-		if ch, err = dev.defaultChannel(); err != nil {
+		ch, err = dev.defaultChannel()
+		if err != nil {
 			return nil, err
 		}
 	}
@@ -194,10 +196,12 @@ func (b CQBuilder) Build() (*CQ, error) {
 		sent := fmt.Sprintf("%d entries, vector %d, extended %t, timestamps %t", b.entries, b.vector, b.extended, b.timestamps)
 		return nil, dev.failed(op, err, sent, lockedMemoryHints("the queue's memory"))
 	}
-	cq.drv, cq.poller, cq.entries = drv, drv, drv.Entries()
+	cq.drv = drv
+	cq.poller = drv
+	cq.entries = drv.Entries()
 	if direct {
 		if err := cq.takeOverRing(); err != nil {
-			_ = drv.Close() // a CQ that was never used has nothing to keep it
+			_ = drv.Close() // closing a CQ that was never used cannot fail
 			if b.direct == directByEnv {
 				return b.Direct(false).Build()
 			}
@@ -237,8 +241,8 @@ func (cq *CQ) fail(err error) {
 // Device returns the device that the CQ was made on.
 func (cq *CQ) Device() *Device { return cq.dev }
 
-// Raw returns the struct ibv_cq*, on the terms of Device.Raw. Completions may then be polled
-// behind our back, so the CQ's QPs give up what relies on seeing them all; see docs/verbs.md.
+// Raw returns the struct ibv_cq*, on the terms of Device.Raw. Other code may then poll
+// the CQ, so its QPs stop counting their slots; see docs/verbs.md.
 func (cq *CQ) Raw() (unsafe.Pointer, error) {
 	raw, err := cq.object().raw()
 	if err != nil {
@@ -262,7 +266,9 @@ func (cq *CQ) destroy() error {
 	if err := cq.dev.closeDriver(kindCQ, cq.drv, nil); err != nil {
 		return err
 	}
-	cq.closed, cq.slow, cq.backlog = true, true, backlog{}
+	cq.closed = true
+	cq.slow = true // only the slow path looks at closed
+	cq.backlog = backlog{}
 	cq.dev.cqs.Delete(cq)
 	if cq.channel != nil {
 		cq.channel.remove(cq)

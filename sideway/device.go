@@ -94,7 +94,7 @@ type Features struct {
 func openDriver(name string, open driver.Opener) (*Device, error) {
 	d := &Device{opener: currentCredentials()}
 	d.tree.changed.L = &d.tree.mu
-	d.events.bell.init()
+	d.events.waiters.init()
 	drv, err := open(d.onEvent)
 	if err != nil {
 		return nil, driverError(name, "open device", err, "", nil)

@@ -12,7 +12,7 @@ import (
 )
 
 // This file chooses the data path of a queue, and hands the rings of a direct one to package
-// mlx5. The path is the CQ's: once we have taken over its ring, libmlx5 can no longer poll or
+// mlx5. The CQ decides the path: once we have taken over its ring, libmlx5 can no longer poll or
 // clean it, so every queue that completes there must be direct too.
 
 // DirectEnv names the environment variable that turns the direct path on. With 1, every queue
@@ -97,7 +97,7 @@ func (c directChoice) resolve(dev *Device) (bool, error) {
 }
 
 func (d *Device) checkDirect() error {
-	if source, real := d.drv.(mlx5.Device); real {
+	if source, ok := d.drv.(mlx5.Device); ok {
 		return source.CheckDirect()
 	}
 	return errors.New("it is a software device, and only mlx5 devices (ConnectX-4 and later) have such rings")
@@ -111,7 +111,8 @@ func (cq *CQ) takeOverRing() error {
 	if err := cq.rings.TakeOver(cq.drv.(mlx5.CQSource)); err != nil {
 		return err
 	}
-	cq.direct, cq.poller = true, &cq.rings
+	cq.direct = true
+	cq.poller = &cq.rings
 	return nil
 }
 
@@ -173,8 +174,10 @@ func (qp *QP) purgeRings() {
 	}
 }
 
+// addressVectorOf returns the address of an AH's mlx5_wqe_av, which the direct path copies into each
+// datagram. It is 0 on other devices.
 func addressVectorOf(drv driver.AH) uintptr {
-	if source, real := drv.(mlx5.AHSource); real {
+	if source, ok := drv.(mlx5.AHSource); ok {
 		return source.AddressVector()
 	}
 	return 0

@@ -89,7 +89,8 @@ func (e *DriverError) Is(target error) bool {
 }
 
 // PostError reports a batch that was not posted whole. The first Posted requests are
-// with the device and will complete as usual; the others were dropped.
+// with the device and will complete as usual. If the queue was full, the batch keeps
+// the others for PostRest. Otherwise they were dropped.
 type PostError struct {
 	Posted int
 	Total  int
@@ -113,7 +114,7 @@ func refusef(op, format string, args ...any) error {
 	return refuse(op, fmt.Errorf(format, args...))
 }
 
-// problems are the reasons for one refusal, told in one line.
+// problems collects the reasons for one refusal, so that its error reports them all.
 type problems []error
 
 func (p problems) Error() string {
@@ -170,14 +171,10 @@ var generalHints = hints{
 
 // driverError makes the DriverError of a control call.
 func driverError(device, op string, err error, sent string, likely hints) error {
-	return errors.WithStack(explain(&DriverError{Op: op, Device: device, Err: err, Sent: sent}, likely))
-}
-
-// explain adds words to a driver's errno.
-func explain(e *DriverError, likely hints) error {
+	e := &DriverError{Op: op, Device: device, Err: err, Sent: sent}
 	// An error that is more than an errno comes with its own diagnosis.
-	if errno, bare := e.Err.(syscall.Errno); bare { //nolint:errorlint // see above
+	if errno, bare := err.(syscall.Errno); bare { //nolint:errorlint // see above
 		e.Hint = cmp.Or(likely[errno], generalHints[errno])
 	}
-	return e
+	return errors.WithStack(e)
 }

@@ -88,20 +88,22 @@ func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	if d == nil || d.drv == nil {
 		return Event{}, refuse("wait for event", errUnmade)
 	}
-	d.events.bell.join()
-	defer d.events.bell.leave()
+	d.events.waiters.join()
+	defer d.events.waiters.leave()
 	for {
-		if event, ok, err := d.events.pop(); ok || err != nil {
+		event, ok, err := d.events.pop()
+		if ok || err != nil {
 			return event, err
 		}
-		if err := d.events.bell.sleep(ctx); err != nil {
+		if err := d.events.waiters.sleep(ctx); err != nil {
 			return Event{}, err
 		}
 	}
 }
 
+// onEvent is called by the driver for each event of the device or one of its ports.
 func (d *Device) onEvent(event driver.EventType, port uint8) {
-	d.ports.forget()
+	d.ports.invalidate()
 	if event == driver.EventDeviceFatal {
 		d.fatal.Store(true)
 		d.cqs.Range(func(cq, _ any) bool {
@@ -115,11 +117,12 @@ func (d *Device) onEvent(event driver.EventType, port uint8) {
 	}
 }
 
+// eventQueue holds the events that NextEvent has not returned yet.
 type eventQueue struct {
-	bell   waitQueue
-	mu     sync.Mutex
-	events []Event
-	closed bool
+	waiters waitQueue
+	mu      sync.Mutex
+	events  []Event
+	closed  bool
 }
 
 func (q *eventQueue) push(event Event) {
@@ -129,7 +132,7 @@ func (q *eventQueue) push(event Event) {
 		q.shift()
 	}
 	q.events = append(q.events, event)
-	q.bell.wake()
+	q.waiters.wake()
 }
 
 func (q *eventQueue) pop() (event Event, ok bool, err error) {
@@ -146,7 +149,7 @@ func (q *eventQueue) pop() (event Event, ok bool, err error) {
 
 func (q *eventQueue) shift() Event {
 	event := q.events[0]
-	q.events[0] = Event{} // lets go of its object
+	q.events[0] = Event{} // so that the array does not keep its object alive
 	q.events = q.events[1:]
 	return event
 }
@@ -154,6 +157,7 @@ func (q *eventQueue) shift() Event {
 func (q *eventQueue) close() {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	q.closed, q.events = true, nil
-	q.bell.wake()
+	q.closed = true
+	q.events = nil
+	q.waiters.wake()
 }

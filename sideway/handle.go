@@ -8,13 +8,14 @@ import (
 
 //go:generate go run ./internal/genhandles handles_gen.go
 
-// handle is what every typed handle is made of: a QP, and which of its lives is meant.
+// handle is what every typed handle is made of: a QP, and the epoch that it was in when the handle was
+// made. Each RESET starts a new epoch, and so makes the earlier handles stale.
 type handle struct {
 	qp    *QP
 	epoch uint64
 }
 
-// QP returns the dynamic QP, for storage and for code that serves any transport. As leads back.
+// QP returns the dynamic QP, for storage and for code that serves any transport. As does the reverse.
 func (h handle) QP() *QP { return h.qp }
 
 // Num returns the number by which peers address the QP.
@@ -35,7 +36,7 @@ func (h handle) QueryState() (qpstate.State, error) { return h.qp.QueryState() }
 // Close frees the QP, whatever its state; see QP.Close.
 func (h handle) Close() error { return h.qp.Close() }
 
-// lock starts a control call, unless the handle is from an earlier life of its QP.
+// lock starts a control call, unless the handle is from an earlier epoch of its QP.
 func (h handle) lock(op string) error {
 	if err := h.qp.lock(op); err != nil {
 		return err
@@ -62,7 +63,7 @@ func (h handle) runInState(op string, state qpstate.State, f func() error) (hand
 	return h, nil
 }
 
-// advance takes the result of a typed step's Build.
+// advance applies a typed step. Its arguments are the results of the step's Build.
 func (h handle) advance(t qpstate.Transition, err error) (handle, error) {
 	if err != nil {
 		return handle{}, refuse(opModify, err)
@@ -112,7 +113,7 @@ func (h *handle) set(to handle) { *h = to }
 type typedHandle[H any] interface {
 	*H
 	set(handle)
-	stands() (qpstate.Transport, qpstate.State)
+	transportAndState() (qpstate.Transport, qpstate.State)
 }
 
 // As returns the typed handle H of a QP, if the device says that the QP has that
@@ -131,7 +132,8 @@ func As[H any, P typedHandle[H]](qp *QP) (H, error) {
 	if err := qp.refreshState(); err != nil {
 		return typed, err
 	}
-	if transport, state := P(&typed).stands(); transport != qp.transport || state != qp.state {
+	transport, state := P(&typed).transportAndState()
+	if transport != qp.transport || state != qp.state {
 		return typed, refusef(op, "QP %d is %v in %v, not %v in %v", qp.num, qp.transport, qp.state, transport, state)
 	}
 	P(&typed).set(handle{qp: qp, epoch: qp.epoch.number})

@@ -58,7 +58,9 @@ type RCReset struct {
 	rcHandle
 }
 
-func (RCReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Reset }
+func (RCReset) transportAndState() (qpstate.Transport, qpstate.State) {
+	return qpstate.RC, qpstate.Reset
+}
 
 // ToInit moves the QP to INIT, with a step from [qpstate.RCToInit].
 func (h RCReset) ToInit(step qpstate.RCInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (RCInit, error) {
@@ -78,7 +80,7 @@ type RCInit struct {
 	rcHandle
 }
 
-func (RCInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Init }
+func (RCInit) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Init }
 
 // ToInit moves the QP to INIT, with a step from [qpstate.RCInitToInit].
 func (h RCInit) ToInit(step qpstate.RCInitToInitStep) (RCInit, error) {
@@ -107,7 +109,7 @@ type RCRTR struct {
 	rcHandle
 }
 
-func (RCRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTR }
+func (RCRTR) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTR }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.RCToRTS].
 func (h RCRTR) ToRTS(step qpstate.RCRTSStep[qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set, qpstate.Set]) (RCRTS, error) {
@@ -124,7 +126,7 @@ type RCRTS struct {
 	rcHandle
 }
 
-func (RCRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTS }
+func (RCRTS) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.RTS }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.RCRTSToRTS].
 func (h RCRTS) ToRTS(step qpstate.RCRTSToRTSStep) (RCRTS, error) {
@@ -154,7 +156,7 @@ type RCSQD struct {
 	rcHandle
 }
 
-func (RCSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQD }
+func (RCSQD) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQD }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.RCSQDToRTS].
 func (h RCSQD) ToRTS(step qpstate.RCSQDToRTSStep) (RCRTS, error) {
@@ -180,7 +182,7 @@ type RCSQE struct {
 	rcHandle
 }
 
-func (RCSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQE }
+func (RCSQE) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.SQE }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.RCSQEToRTS].
 func (h RCSQE) ToRTS(step qpstate.RCSQEToRTSStep) (RCRTS, error) {
@@ -197,7 +199,7 @@ type RCErr struct {
 	rcHandle
 }
 
-func (RCErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Err }
+func (RCErr) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.RC, qpstate.Err }
 
 // RecvBatch returns a new batch of receives, good until the next RESET.
 func (h RCErr) RecvBatch() *RecvBatch { return h.recvBatch() }
@@ -230,7 +232,9 @@ type UCReset struct {
 	ucHandle
 }
 
-func (UCReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Reset }
+func (UCReset) transportAndState() (qpstate.Transport, qpstate.State) {
+	return qpstate.UC, qpstate.Reset
+}
 
 // ToInit moves the QP to INIT, with a step from [qpstate.UCToInit].
 func (h UCReset) ToInit(step qpstate.UCInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (UCInit, error) {
@@ -250,7 +254,7 @@ type UCInit struct {
 	ucHandle
 }
 
-func (UCInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Init }
+func (UCInit) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Init }
 
 // ToInit moves the QP to INIT, with a step from [qpstate.UCInitToInit].
 func (h UCInit) ToInit(step qpstate.UCInitToInitStep) (UCInit, error) {
@@ -279,7 +283,7 @@ type UCRTR struct {
 	ucHandle
 }
 
-func (UCRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTR }
+func (UCRTR) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTR }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UCToRTS].
 func (h UCRTR) ToRTS(step qpstate.UCRTSStep[qpstate.Set]) (UCRTS, error) {
@@ -296,7 +300,7 @@ type UCRTS struct {
 	ucHandle
 }
 
-func (UCRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTS }
+func (UCRTS) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.RTS }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UCRTSToRTS].
 func (h UCRTS) ToRTS(step qpstate.UCRTSToRTSStep) (UCRTS, error) {
@@ -326,7 +330,7 @@ type UCSQD struct {
 	ucHandle
 }
 
-func (UCSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQD }
+func (UCSQD) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQD }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UCSQDToRTS].
 func (h UCSQD) ToRTS(step qpstate.UCSQDToRTSStep) (UCRTS, error) {
@@ -352,7 +356,7 @@ type UCSQE struct {
 	ucHandle
 }
 
-func (UCSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQE }
+func (UCSQE) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.SQE }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UCSQEToRTS].
 func (h UCSQE) ToRTS(step qpstate.UCSQEToRTSStep) (UCRTS, error) {
@@ -369,7 +373,7 @@ type UCErr struct {
 	ucHandle
 }
 
-func (UCErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Err }
+func (UCErr) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UC, qpstate.Err }
 
 // RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UCErr) RecvBatch() *RecvBatch { return h.recvBatch() }
@@ -412,7 +416,9 @@ type UDReset struct {
 	udHandle
 }
 
-func (UDReset) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Reset }
+func (UDReset) transportAndState() (qpstate.Transport, qpstate.State) {
+	return qpstate.UD, qpstate.Reset
+}
 
 // ToInit moves the QP to INIT, with a step from [qpstate.UDToInit].
 func (h UDReset) ToInit(step qpstate.UDInitStep[qpstate.Set, qpstate.Set, qpstate.Set]) (UDInit, error) {
@@ -432,7 +438,7 @@ type UDInit struct {
 	udHandle
 }
 
-func (UDInit) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Init }
+func (UDInit) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Init }
 
 // ToInit moves the QP to INIT, with a step from [qpstate.UDInitToInit].
 func (h UDInit) ToInit(step qpstate.UDInitToInitStep) (UDInit, error) {
@@ -455,7 +461,7 @@ type UDRTR struct {
 	udHandle
 }
 
-func (UDRTR) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTR }
+func (UDRTR) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTR }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UDToRTS].
 func (h UDRTR) ToRTS(step qpstate.UDRTSStep[qpstate.Set]) (UDRTS, error) {
@@ -472,7 +478,7 @@ type UDRTS struct {
 	udHandle
 }
 
-func (UDRTS) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTS }
+func (UDRTS) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.RTS }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UDRTSToRTS].
 func (h UDRTS) ToRTS(step qpstate.UDRTSToRTSStep) (UDRTS, error) {
@@ -496,10 +502,10 @@ func (h UDRTS) Batch() *UDBatch {
 	return b
 }
 
-// DestinationOf makes the way to a peer; see QP.DestinationOf.
+// DestinationOf returns the Destination of a peer; see QP.DestinationOf.
 func (h UDRTS) DestinationOf(peer QPAddress) (Destination, error) { return h.qp.DestinationOf(peer) }
 
-// ReplyTo makes the way back to the sender of a datagram; see QP.ReplyTo.
+// ReplyTo returns the Destination of a datagram's sender; see QP.ReplyTo.
 func (h UDRTS) ReplyTo(d Datagram) (Destination, error) { return h.qp.ReplyTo(d) }
 
 // UDSQD is a UD queue pair in SQD; see also [UDHandle].
@@ -508,7 +514,7 @@ type UDSQD struct {
 	udHandle
 }
 
-func (UDSQD) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQD }
+func (UDSQD) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQD }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UDSQDToRTS].
 func (h UDSQD) ToRTS(step qpstate.UDSQDToRTSStep) (UDRTS, error) {
@@ -534,7 +540,7 @@ type UDSQE struct {
 	udHandle
 }
 
-func (UDSQE) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQE }
+func (UDSQE) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.SQE }
 
 // ToRTS moves the QP to RTS, with a step from [qpstate.UDSQEToRTS].
 func (h UDSQE) ToRTS(step qpstate.UDSQEToRTSStep) (UDRTS, error) {
@@ -551,7 +557,7 @@ type UDErr struct {
 	udHandle
 }
 
-func (UDErr) stands() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Err }
+func (UDErr) transportAndState() (qpstate.Transport, qpstate.State) { return qpstate.UD, qpstate.Err }
 
 // RecvBatch returns a new batch of receives, good until the next RESET.
 func (h UDErr) RecvBatch() *RecvBatch { return h.recvBatch() }

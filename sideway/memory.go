@@ -9,8 +9,8 @@ import (
 type memory struct {
 	bytes   []byte
 	mapped  int    // the length of the whole pages under bytes, if they are huge ones
-	retire  func() // after Close, when callers may still hold the bytes
-	discard func() // when no caller has seen them
+	retire  func() // frees the pages after Close, but leaves the addresses valid for callers that still hold the bytes
+	discard func() // frees the pages and their addresses, when no caller can hold the bytes
 }
 
 // heapMemory takes whole pages, so that registering them exposes no neighbour to the device.

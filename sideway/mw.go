@@ -8,6 +8,17 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
+// This file keeps track of memory windows; mw_request.go has the requests that bind and invalidate them.
+//
+// The library records each window's binding, because devices do not agree on what happens when
+// the MR or QP of a bound window closes, or when a free window is invalidated. A window is free,
+// bound, or invalidating (bindState). While it is not free, it is listed in the tables of its QP and
+// its MR. Closing either of those, or resetting the QP, revokes the window by freeing it on the device.
+// The MW stays open, and gets a new window on the device at its next Bind.
+//
+// Locking: PD.windowsMu guards all the bindings and tables of a PD, and is never held across a driver
+// call. MW.control is held across the calls that make and free the device's window, and is taken first.
+
 // MW is a memory window of type 2: a remote key to part of an MR that works through one
 // QP only, and that a posted request grants and revokes without a system call. Bind it
 // with a batch's Bind; free it with Invalidate, or let the peer do so with
@@ -27,16 +38,16 @@ type MW struct {
 
 	// Guarded by PD.windowsMu.
 	binding     binding
-	remote      RemoteBuffer
-	issued      RKey // the last key given out, even by a bind that was never posted
-	wholeRegion bool
+	remote      RemoteBuffer // what Remote returns
+	lastKey     RKey         // the last key that was issued, even to a Bind that was never posted
+	wholeRegion bool         // set by AllowWholeRegion
 }
 
-// binding is what the requests posted so far make of a window.
+// binding is the state that a window will have once the requests posted so far have run.
 type binding struct {
 	state bindState
 	key   RKey // the one that the device knows the window by
-	qp    *QP  // nil for a free window, like mr
+	qp    *QP  // qp and mr are nil for a free window
 	mr    *MR
 }
 
@@ -53,9 +64,10 @@ const (
 // index is the part of a window's key that no bind changes.
 func (k RKey) index() uint32 { return uint32(k) >> 8 }
 
-// rebind changes the window's binding, and the tables of the QPs and MRs that it names.
-func (mw *MW) rebind(next binding) {
-	if old := mw.binding; old.state != windowFree {
+// setBinding changes the window's binding, and the tables of the QPs and MRs that it names.
+func (mw *MW) setBinding(next binding) {
+	old := mw.binding
+	if old.state != windowFree {
 		old.qp.windows.Delete(old.key.index(), mw)
 		old.mr.windows.Delete(old.key.index(), mw)
 	}
@@ -82,8 +94,8 @@ func (pd *PD) AllocMW() (*MW, error) {
 	if err := mw.allocate(); err != nil {
 		return nil, err
 	}
-	mw.issued = mw.binding.key
-	mw.remote.key = mw.issued
+	mw.lastKey = mw.binding.key
+	mw.remote.key = mw.lastKey
 	pd.obj.adopt(&mw.obj, kindMW, mw.drv, func() error {
 		mw.control.Lock()
 		defer mw.control.Unlock()
@@ -105,12 +117,13 @@ func (mw *MW) allocate() error {
 	defer mw.pd.windowsMu.Unlock()
 	mw.drv, mw.obj.drv = drv, drv
 	mw.binding.key = RKey(drv.RKey())
-	// The low byte counts on, in case the device has given out the same index again.
-	mw.issued = mw.binding.key&^0xff | mw.issued&0xff
+	// The key's low byte goes on counting from where it was, so that the old keys stay invalid even
+	// if the device has given out the same index again.
+	mw.lastKey = mw.binding.key&^0xff | mw.lastKey&0xff
 	return nil
 }
 
-// deallocate frees the device's window, if there is one. The caller holds control, and has shut the guard.
+// deallocate frees the device's window, if there is one. The caller holds control, and has closed the guard.
 func (mw *MW) deallocate() error {
 	if mw.drv == nil {
 		return nil
@@ -121,7 +134,7 @@ func (mw *MW) deallocate() error {
 	mw.pd.windowsMu.Lock()
 	defer mw.pd.windowsMu.Unlock()
 	mw.drv = nil
-	mw.rebind(binding{})
+	mw.setBinding(binding{})
 	return nil
 }
 
@@ -136,22 +149,23 @@ func (mw *MW) reallocate() error {
 	return mw.allocate()
 }
 
-// revokeWindows frees the windows in the table of a QP or an MR, to which nothing can be
-// posted any more. Freeing the device's window is the one way that works in every state.
+// revokeWindows revokes the windows in the table of a QP or an MR, on which nothing can be posted any
+// more. It frees them on the device, since that works in every state and an Invalidate does not.
 func (pd *PD) revokeWindows(bound *driver.Table[MW]) error {
 	return pd.revokeWindowsExcept(bound, func(*MW) bool { return false })
 }
 
-// isMovingOn reports whether the window's Invalidate has been posted, and its next Bind is in a batch.
-func (mw *MW) isMovingOn() bool {
+// isBeingRebound reports whether the window's Invalidate has been posted, and its next Bind is in a batch.
+func (mw *MW) isBeingRebound() bool {
 	return mw.binding.state == windowInvalidating && mw.remote.key != mw.binding.key
 }
 
-// deregister revokes the MR's windows, and frees it. A window that is moving on to another region
-// is spared, so that its Bind stays valid, unless the device says that it is still bound here.
+// deregister revokes the MR's windows, and deregisters it. At first it spares a window that is being
+// rebound, since revoking that would make its new Bind fail. If the device then refuses, the window is
+// still bound here, and is revoked after all.
 func (mr *MR) deregister() error {
 	pd := mr.pd
-	if err := pd.revokeWindowsExcept(&mr.windows, (*MW).isMovingOn); err != nil {
+	if err := pd.revokeWindowsExcept(&mr.windows, (*MW).isBeingRebound); err != nil {
 		return err
 	}
 	err := pd.dev.closeDriver(kindMR, mr.drv, nil)
@@ -179,6 +193,7 @@ func (pd *PD) revokeWindowsExcept(bound *driver.Table[MW], spare func(*MW) bool)
 	return nil
 }
 
+// revokeIfIn revokes the window, if it is still in the given table once the posts that use it have ended.
 func (mw *MW) revokeIfIn(bound *driver.Table[MW]) error {
 	mw.control.Lock()
 	defer mw.control.Unlock()
@@ -208,7 +223,7 @@ func (qp *QP) invalidatedByPeer(key RKey) {
 	defer qp.pd.windowsMu.Unlock()
 	mw := qp.windows.Get(key.index())
 	if mw != nil && mw.binding.key == key {
-		mw.rebind(binding{key: key})
+		mw.setBinding(binding{key: key})
 	}
 }
 

@@ -9,23 +9,27 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// A Bind changes its window in two steps. When it is added to a batch it is announced: the
-// window gets a new key, which MW.Remote returns. When the batch is posted it is recorded in the
-// window's binding, as an Invalidate is. Both steps are undone for a request that the device
-// does not take.
+// This file has the two requests for memory windows. A Bind changes its window in two steps:
+//
+//  1. It is announced when it is added to a batch. The window gets a new key, which MW.Remote
+//     returns at once, so that a send in the same batch can carry it. withdrawBinds undoes this.
+//  2. It is recorded in the window's binding when the batch is posted. undoWindowRequests undoes this.
+//
+// An Invalidate has only the second step. Both steps are undone for a request that the device does
+// not take, and both run under PD.windowsMu.
 
 // windowRequest is a Bind or an Invalidate in a batch.
 type windowRequest struct {
-	position int // in the batch
+	position int // the request's index in the batch
 	key      RKey
-	mw       *MW       // an Invalidate finds it when it is posted
-	drv      driver.MW // the device's window at that time
+	mw       *MW       // for an Invalidate, nil until Post finds it by its key
+	drv      driver.MW // the device's window when the Bind was added
 
 	// Only a Bind has these.
 	mr             *MR
 	remote, former RemoteBuffer // what MW.Remote returns with the Bind, and without it
 
-	before, after binding
+	before, after binding // the window's binding before and after the request is recorded
 }
 
 func (r *windowRequest) isBind() bool { return r.mr != nil }
@@ -44,6 +48,7 @@ func (b *connectedBatch) Bind(id uint64, mw *MW, buf Buffer, access Access) Requ
 	if access&ZeroBased != 0 {
 		r.remote.addr = 0
 	}
+	// A window that was revoked needs a new one on the device first.
 	for !r.issueKey() {
 		if err := mw.reallocate(); err != nil {
 			b.fail(err)
@@ -95,8 +100,9 @@ func (mw *MW) allowsWholeRegion() bool {
 	return mw.wholeRegion
 }
 
-// issueKey announces a Bind with a new key, so that the former one stays dead. Only the low byte
-// is ours to choose, so a key comes back after 256 binds. It fails if the device has no window now.
+// issueKey announces a Bind with a new key, so that the former key stays invalid. Only the low byte is
+// ours to choose, so a key comes back after 256 binds. It reports false if the window has been revoked,
+// and so does not exist on the device.
 func (r *windowRequest) issueKey() bool {
 	mw := r.mw
 	mw.pd.windowsMu.Lock()
@@ -104,12 +110,25 @@ func (r *windowRequest) issueKey() bool {
 	if mw.drv == nil {
 		return false
 	}
-	for fresh := false; !fresh; fresh = mw.issued != mw.remote.key && mw.issued != mw.binding.key {
-		mw.issued = mw.issued&^0xff | (mw.issued+1)&0xff
+	key := mw.lastKey.next()
+	for key == mw.remote.key || key == mw.binding.key {
+		key = key.next()
 	}
-	r.drv, r.key, r.remote.key = mw.drv, mw.issued, mw.issued
-	r.former, mw.remote = mw.remote, r.remote
+	mw.lastKey = key
+	r.drv = mw.drv
+	r.key = key
+	r.remote.key = key
+	r.announce()
 	return true
+}
+
+// next returns the key with its low byte counted up by one.
+func (k RKey) next() RKey { return k&^0xff | (k+1)&0xff }
+
+// announce makes MW.Remote return the Bind's range and key.
+func (r *windowRequest) announce() {
+	r.former = r.mw.remote
+	r.mw.remote = r.remote
 }
 
 // Invalidate adds the revoking of the key of one of our own windows, which frees it for another
@@ -144,13 +163,13 @@ func (b *sendBatch) announceBinds() {
 	for i := range b.windowRequests {
 		r := &b.windowRequests[i]
 		if r.isBind() {
-			r.former, r.mw.remote = r.mw.remote, r.remote
+			r.announce()
 		}
 	}
 }
 
 // recordWindowRequests records all of the batch's binds and invalidations, or refuses the batch.
-// The caller holds the queue's lock, and has entered the guards.
+// The caller holds the queue's lock, and has acquired the guards.
 func (b *sendBatch) recordWindowRequests() error {
 	if len(b.windowRequests) == 0 {
 		return nil
@@ -161,7 +180,8 @@ func (b *sendBatch) recordWindowRequests() error {
 		qp.recvCQ.watch(qp) // for the peer's sends with invalidate
 	}
 	if qp.pd.dev.quirks.LooseWindows {
-		// Invalidating a window that the peer has just invalidated would fault that kernel.
+		// Invalidating a window that the peer has just invalidated would fault this device's kernel
+		// driver, so look at the receives that have not been polled yet.
 		_ = qp.recvCQ.pollIntoBacklog() // a CQ that has failed says so at the next poll
 	}
 	b.pd.windowsMu.Lock()
@@ -176,6 +196,7 @@ func (b *sendBatch) recordWindowRequests() error {
 	return nil
 }
 
+// record checks the request against its window's binding, and then changes that.
 func (r *windowRequest) record(qp *QP, wr *driver.SendWR) error {
 	if r.isBind() {
 		switch {
@@ -196,7 +217,7 @@ func (r *windowRequest) record(qp *QP, wr *driver.SendWR) error {
 		r.after.state = windowInvalidating
 	}
 	r.before = r.mw.binding
-	r.mw.rebind(r.after)
+	r.mw.setBinding(r.after)
 	return nil
 }
 
@@ -214,7 +235,7 @@ func undoRecords(requests []windowRequest, from int) {
 	for i := range slices.Backward(requests) {
 		r := &requests[i]
 		if r.position >= from && r.mw.binding == r.after {
-			r.mw.rebind(r.before)
+			r.mw.setBinding(r.before)
 		}
 	}
 }

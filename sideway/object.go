@@ -13,6 +13,23 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
+// This file keeps the lifetime of verbs objects, so that any call may race with any Close.
+//
+// The objects of a device form a tree: the device holds PDs, CQs and completion channels, and a PD
+// holds MRs, MWs, AHs, SRQs and QPs. An object may also use others, as a QP does its CQs, and those
+// refuse to close before it.
+//
+// A control call runs between enter and leave, which count it on its object and on all those above.
+// Close takes three steps:
+//
+//  1. beginClose refuses new calls on the object and below it, and waits for those in progress.
+//  2. The descendants are closed in the order of their kinds, and then the object's destroy runs.
+//  3. endClose takes the object out of the tree. If step 2 failed, it opens the object again.
+//
+// Posts and polls do not enter objects. queue.go says how destroy keeps them away.
+//
+// Locking: one mutex guards a device's whole tree. It is never held across a driver call.
+
 // kind is a sort of verbs object. Kinds are listed in the order in which they close.
 type kind uint8
 
@@ -35,6 +52,7 @@ func (k kind) String() string {
 
 func (k kind) closed() error { return fmt.Errorf("the %v is %w", k, ErrClosed) }
 
+// phase says how far the Close of an object has come.
 type phase uint8
 
 const (
@@ -43,29 +61,27 @@ const (
 	phaseClosed
 )
 
-// tree guards the objects of one device. Its lock is never held across a driver call.
+// tree is what the objects of one device share.
 type tree struct {
 	mu      sync.Mutex
-	changed sync.Cond // a call has left, or a Close has ended
-	tracked atomic.Bool
+	changed sync.Cond   // signaled when a call has left, or a Close has ended
+	tracked atomic.Bool // new objects record where they were made, for leak reports
 }
 
-// object is the lifetime of one verbs object. Control calls run between enter and
-// leave, and Close waits for them; the data path has cheaper guards of its own, which
-// destroy shuts.
+// object is the node of one verbs object in its tree.
 type object struct {
 	tree    *tree
 	kind    kind
 	parent  *object
 	drv     driver.Object
 	destroy func() error
-	uses    []*object // which cannot close before this one, such as a QP's CQs
-	callers []uintptr
+	uses    []*object // the objects that cannot close before this one, such as a QP's CQs
+	callers []uintptr // where it was made, if the tree is tracked
 
 	// Guarded by tree.mu.
 	phase    phase
-	calls    int // in progress here or below
-	users    int
+	calls    int // the control calls in progress on this object or below it
+	users    int // the objects that have this one in their uses
 	children map[*object]struct{}
 }
 
@@ -89,6 +105,7 @@ func (o *object) enter(op string) error {
 	return nil
 }
 
+// leave ends a control call.
 func (o *object) leave() {
 	o.tree.mu.Lock()
 	defer o.tree.mu.Unlock()
@@ -135,25 +152,27 @@ func (o *object) adopt(child *object, k kind, drv driver.Object, destroy func() 
 	}
 }
 
-// close closes what o holds, and then o. If that fails, o stays open.
+// close closes the descendants of o, and then o. If that fails, o stays open.
 func (o *object) close() error {
 	if o == nil || o.tree == nil {
 		return nil
 	}
-	if mine, err := o.beginClose(); !mine {
+	mustClose, err := o.beginClose()
+	if !mustClose {
 		return err
 	}
-	var err error
-	for _, held := range o.held() {
-		if err = held.close(); err != nil {
-			break
-		}
-	}
-	if err == nil {
-		err = o.destroy()
-	}
+	err = o.destroyWithDescendants()
 	o.endClose(err == nil)
 	return err
+}
+
+func (o *object) destroyWithDescendants() error {
+	for _, descendant := range o.descendants() {
+		if err := descendant.close(); err != nil {
+			return err
+		}
+	}
+	return o.destroy()
 }
 
 // beginClose reports whether it is the caller's job to close o. If so, no control
@@ -177,7 +196,7 @@ func (o *object) beginClose() (bool, error) {
 	for o.calls > 0 {
 		o.tree.changed.Wait()
 	}
-	// One of those calls may have made a user.
+	// One of those calls may have made an object that uses this one.
 	if err := o.checkUnused(); err != nil {
 		o.phase = phaseOpen
 		o.tree.changed.Broadcast()
@@ -199,6 +218,7 @@ func (o *object) checkUnused() error {
 	if o.kind != kindPD {
 		return nil
 	}
+	// Count the users of the PD's objects, less those that are in the PD themselves.
 	foreign := 0
 	for child := range o.children {
 		foreign += child.users
@@ -231,8 +251,8 @@ func (o *object) endClose(closed bool) {
 	}
 }
 
-// held lists everything below o, in closing order.
-func (o *object) held() []*object {
+// descendants lists everything below o, in closing order.
+func (o *object) descendants() []*object {
 	o.tree.mu.Lock()
 	defer o.tree.mu.Unlock()
 	var all []*object
@@ -246,6 +266,7 @@ func (o *object) held() []*object {
 	return all
 }
 
+// raw is the Raw method of every object.
 func (o *object) raw() (unsafe.Pointer, error) {
 	const op = "get the libibverbs pointer"
 	if err := o.enter(op); err != nil {
@@ -257,4 +278,70 @@ func (o *object) raw() (unsafe.Pointer, error) {
 		return nil, refusef(op, "the software device has none: %w", stderrors.ErrUnsupported)
 	}
 	return p, nil
+}
+
+// Control calls reach their object through the methods below, so that enter and close can answer
+// for a nil pointer.
+
+func (d *Device) object() *object {
+	if d == nil {
+		return nil
+	}
+	return &d.obj
+}
+
+func (pd *PD) object() *object {
+	if pd == nil {
+		return nil
+	}
+	return &pd.obj
+}
+
+func (mr *MR) object() *object {
+	if mr == nil {
+		return nil
+	}
+	return &mr.obj
+}
+
+func (mw *MW) object() *object {
+	if mw == nil {
+		return nil
+	}
+	return &mw.obj
+}
+
+func (a *AH) object() *object {
+	if a == nil {
+		return nil
+	}
+	return &a.obj
+}
+
+func (ch *CompletionChannel) object() *object {
+	if ch == nil {
+		return nil
+	}
+	return &ch.obj
+}
+
+func (cq *CQ) object() *object {
+	if cq == nil {
+		return nil
+	}
+	return &cq.obj
+}
+
+func (s *SRQ) object() *object {
+	if s == nil {
+		return nil
+	}
+	return &s.obj
+}
+
+func (qp *QP) object() *object {
+	if qp == nil {
+		return nil
+	}
+	return &qp.obj
 }

@@ -59,7 +59,8 @@ func Devices() ([]DeviceInfo, error) {
 }
 
 func noDevice(why error) error {
-	if ibverbs.Exhausted(why) { // there may well be one, so nobody should fall back
+	if ibverbs.Exhausted(why) {
+		// There may well be a device, so this must not match ErrNoDevice, on which callers fall back to TCP.
 		errno, _ := stderrors.AsType[syscall.Errno](why)
 		return errors.WithStack(fmt.Errorf("sideway: cannot look for devices: %w: %s", why, generalHints[errno]))
 	}
@@ -71,7 +72,8 @@ func noDevice(why error) error {
 // With an empty name it takes $SIDEWAY_DEVICE, or else the first real device with an
 // active port. It never falls back to the software device: it fails with ErrNoDevice.
 func Open(name string) (*Device, error) {
-	if name = strings.TrimSpace(name); name == "" {
+	name = strings.TrimSpace(name)
+	if name == "" {
 		name = strings.TrimSpace(os.Getenv(DeviceEnv))
 	}
 	switch {
@@ -98,18 +100,18 @@ func findDevice(name string) (string, error) {
 		return "", refusef(op, "%w; the only device here is %s", err, SoftDevice)
 	}
 	var names []string
-	alike := ""
+	sameButForCase := ""
 	for _, d := range found {
 		if d.Name == name {
 			return name, nil
 		}
 		if strings.EqualFold(d.Name, name) {
-			alike = d.Name
+			sameButForCase = d.Name
 		}
 		names = append(names, d.Name)
 	}
-	if alike != "" {
-		return alike, nil
+	if sameButForCase != "" {
+		return sameButForCase, nil
 	}
 	if err := ibverbs.WhyUnlisted(name); err != nil {
 		return "", refuse(op, err)

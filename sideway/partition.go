@@ -11,7 +11,7 @@ type PKey uint16
 
 const fullMember PKey = 0x8000
 
-// partition is 0 for an empty slot.
+// partition returns the key without its membership bit. That is 0 for an empty slot.
 func (k PKey) partition() PKey { return k &^ fullMember }
 
 func (k PKey) isFull() bool { return k&fullMember != 0 && k.partition() != 0 }
@@ -38,8 +38,9 @@ func (d *Device) QueryPKeys(port uint8) ([]PKey, error) {
 	return keys, nil
 }
 
-// defaultPKeyIndex is 0, unless the port is not a full member there and is one elsewhere.
-// The caller has entered the device.
+// defaultPKeyIndex returns 0, unless the port is only a limited member of the partition in that slot. It
+// then prefers a slot with full membership of the same partition, and else of any. The caller has entered
+// the device.
 func (d *Device) defaultPKeyIndex(port *PortAttributes) uint16 {
 	if port.LinkLayer != InfiniBand {
 		return 0

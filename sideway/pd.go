@@ -18,33 +18,35 @@ type PD struct {
 	drv driver.PD
 
 	recvCQs recvCQSet
-	// udQueues are the queues of the UD queue pairs. Those are few, so closing an AH visits
-	// them all, and spares each post a guard.
+	// udQueues are the send queues of the PD's UD queue pairs. There are few of those, so closing an AH can
+	// wait for each, and a post needs no guard for its AH.
 	udQueues queueSet
 	// windowsMu guards the bindings of the PD's windows.
 	windowsMu sync.Mutex
 }
 
-// recvCQSet are the CQs that get the receives into a PD's memory, each with its count of QPs.
+// recvCQSet holds the CQs that get the receives into a PD's memory, each with its number of QPs. It is for
+// devices with the quirk CopiesOnPoll.
 type recvCQSet struct {
 	mu  sync.Mutex
 	cqs map[*CQ]int
 }
 
-// count counts a QP in, with sign 1, or out, with -1.
+// count adds a QP if sign is 1, and removes it if sign is -1.
 func (r *recvCQSet) count(cq *CQ, sign int) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.cqs == nil {
 		r.cqs = map[*CQ]int{}
 	}
-	if r.cqs[cq] += sign; r.cqs[cq] == 0 {
+	r.cqs[cq] += sign
+	if r.cqs[cq] == 0 {
 		delete(r.cqs, cq)
 	}
 }
 
-// pollIntoBacklogs has the provider make the copies that it has put off until a poll, while
-// their buffers are still there.
+// pollIntoBacklogs polls all the CQs. The provider then copies the small messages that it holds in
+// completions, before the memory of their buffers goes away.
 func (r *recvCQSet) pollIntoBacklogs() {
 	r.mu.Lock()
 	cqs := slices.Collect(maps.Keys(r.cqs))

@@ -41,7 +41,7 @@ func nameOf[E ~uint8 | ~uint32](value E, names map[E]string) string {
 	return fmt.Sprintf("unknown (%d)", uint32(value))
 }
 
-// LinkLayer is what a port's cable speaks.
+// LinkLayer is the link layer of a port.
 type LinkLayer uint8
 
 // The link layers. RoCE runs on Ethernet.
@@ -58,9 +58,6 @@ func (l LinkLayer) String() string {
 
 // MarshalText gives the link layer's name.
 func (l LinkLayer) MarshalText() ([]byte, error) { return []byte(l.String()), nil }
-
-// largestMessage is the most that the transport allows.
-const largestMessage = 1 << 31
 
 // PortAttributes are the facts of a port at one moment.
 type PortAttributes struct {
@@ -116,7 +113,7 @@ func (d *Device) QueryPort(port uint8) (PortAttributes, error) {
 		GRHRequired:    raw.GRHRequired,
 		MaxMTU:         raw.MaxMTU,
 		ActiveMTU:      raw.ActiveMTU,
-		MaxMessageSize: cmp.Or(raw.MaxMessageSize, largestMessage),
+		MaxMessageSize: cmp.Or(raw.MaxMessageSize, maxRequestLen),
 		LID:            raw.LID,
 		SMLID:          raw.SMLID,
 		LMC:            raw.LMC,
@@ -194,6 +191,7 @@ func (d *Device) QueryCounters(port uint8) (map[string]uint64, error) {
 
 func sentPort(port uint8) string { return fmt.Sprintf("port %d", port) }
 
+// enterPort starts a control call on the device, if it has that port.
 func (d *Device) enterPort(op string, port uint8) error {
 	if err := d.object().enter(op); err != nil {
 		return err

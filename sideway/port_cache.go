@@ -8,57 +8,59 @@ import (
 	"github.com/rdma/rdma/gid"
 )
 
-// portFactsLife bounds how long a change goes unseen that raises no event, such as a smaller MTU.
-const portFactsLife = time.Second
+// portFactsMaxAge bounds how long the cache can miss a change that raises no event, such as a smaller MTU.
+const portFactsMaxAge = time.Second
 
-// portFacts are what values are held against before they go to the device. They are never changed.
+// portFacts is a snapshot of a port, against which values are checked before they go to the device. It is
+// never modified.
 type portFacts struct {
 	PortAttributes
 	gids             gid.Table
 	defaultPKeyIndex uint16
-	read             time.Time
+	readAt           time.Time
 }
 
-// portCache spares each transition the queries that would double its cost.
+// portCache keeps the latest portFacts of each port, since querying them would double the cost of a
+// transition. Every event of the device or a port invalidates it.
 type portCache struct {
-	mu      sync.Mutex
-	ports   map[uint8]*portFacts
-	changes uint64
+	mu         sync.Mutex
+	ports      map[uint8]*portFacts
+	generation uint64 // counts the invalidations
 }
 
-func (c *portCache) forget() {
+func (c *portCache) invalidate() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.changes++
+	c.generation++
 	clear(c.ports)
 }
 
-func (c *portCache) get(port uint8) (facts *portFacts, changes uint64) {
+func (c *portCache) get(port uint8) (facts *portFacts, generation uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	return c.ports[port], c.changes
+	return c.ports[port], c.generation
 }
 
-// put keeps facts, unless an event came while they were read.
-func (c *portCache) put(facts *portFacts, changes uint64) {
+// put stores facts, unless the cache was invalidated while they were being read.
+func (c *portCache) put(facts *portFacts, generation uint64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ports == nil {
 		c.ports = map[uint8]*portFacts{}
 	}
-	if c.changes == changes {
+	if c.generation == generation {
 		c.ports[facts.Num] = facts
 	}
 }
 
-// withPort runs check on the facts of a port. Nothing is refused on remembered facts:
-// a check that fails runs again on fresh ones.
+// withPort runs check on the facts of a port. If it fails on cached facts, it runs again on fresh ones, so
+// nothing is refused because the cache is out of date.
 func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 	if err := d.checkPortNum(port); err != nil {
 		return err
 	}
-	facts, changes := d.ports.get(port)
-	if facts != nil && time.Since(facts.read) < portFactsLife && check(facts) == nil {
+	facts, generation := d.ports.get(port)
+	if facts != nil && time.Since(facts.readAt) < portFactsMaxAge && check(facts) == nil {
 		return nil
 	}
 	if err := d.obj.enter("query port"); err != nil {
@@ -73,12 +75,12 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 	if err != nil {
 		return err
 	}
-	facts = &portFacts{PortAttributes: attrs, gids: gids, defaultPKeyIndex: d.defaultPKeyIndex(&attrs), read: time.Now()}
-	d.ports.put(facts, changes)
+	facts = &portFacts{PortAttributes: attrs, gids: gids, defaultPKeyIndex: d.defaultPKeyIndex(&attrs), readAt: time.Now()}
+	d.ports.put(facts, generation)
 	return check(facts)
 }
 
-// resolve holds an address against the port, and fills in what it leaves to us.
+// resolve checks an address against the port, and fills in what the caller left unset.
 func (p *portFacts) resolve(addr ah.Address) (ah.Address, error) {
 	return addr.Resolve(ah.PortFacts{
 		Num: p.Num, Ethernet: p.LinkLayer == Ethernet, NoLIDs: p.LinkLayer == OtherLink, GRHRequired: p.GRHRequired, GIDs: p.gids,

@@ -1,7 +1,5 @@
 package sideway
 
-// This file finds out, by trying, what a device cannot be asked or answers wrongly.
-
 import (
 	"errors"
 	"sort"
@@ -11,6 +9,8 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
+
+// This file finds out by trial what a device cannot be asked, or reports wrongly.
 
 // probeWindows reports whether the device makes a memory window of type 2.
 func probeWindows(dev driver.Device) bool {

@@ -10,6 +10,18 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
+// This file drains a QP: it moves the QP to ERR, and waits until every posted request has completed.
+// There are two ways to know that.
+//
+//   - By marker, on most devices. Drain posts one more request of its own to each queue. Queues
+//     complete in order, so once that marker is flushed, so is everything before it.
+//   - By count, where a request that is posted in ERR is refused or may never complete. Such a QP
+//     counts its slots (slots.go), and Drain waits until all are free.
+//
+// Either way Drain polls the CQs itself. The completions that it finds wait in the CQ's backlog for the
+// caller, who never sees a marker (poll.go). No lock is held while it waits, so each round checks
+// that the QP has not been closed or reset.
+
 const opDrain = "drain QP"
 
 // WaitPaused waits until a QP in SQD has finished the sends that it had begun. Only then
@@ -31,20 +43,17 @@ func (qp *QP) WaitPaused(ctx context.Context) error {
 // If Drain fails, the promise does not hold; Close always keeps it.
 func (qp *QP) Drain(ctx context.Context) error { return qp.handle().drain(ctx) }
 
-// drain has two ways to know that a queue is empty. On most devices it posts a marker in ERR
-// and waits for that to be flushed, since queues complete in order. Where no marker would come
-// out, the QP counts its slots, and drain waits until all are free.
 func (h handle) drain(ctx context.Context) error {
 	qp := h.qp
-	life, err := h.moveToErr()
-	if err != nil || life.port == 0 {
+	epoch, err := h.moveToErr()
+	if err != nil || epoch.port == 0 {
 		return err // in RESET, nothing is posted
 	}
 	if drainsByCount(&qp.pd.dev.quirks) && !qp.send.slots.stopped.Load() {
 		return h.drainByCount(ctx)
 	}
 	if qp.mayHaveSends() {
-		if err := h.drainSends(ctx, life.port); err != nil {
+		if err := h.drainSends(ctx, epoch.port); err != nil {
 			return err
 		}
 	}
@@ -96,14 +105,15 @@ const unsignaledFlushTime = 50 * time.Millisecond
 
 func (h handle) drainByCount(ctx context.Context) error {
 	qp := h.qp
-	var signaledDone time.Time
+	var signaledDone time.Time // when all but the unsignaled sends at the end had completed
 	return pollUntil(ctx, func() (bool, error) {
 		if _, err := h.moveToErr(); err != nil {
 			return false, err
 		}
 		failure := errors.Join(qp.sendCQ.pollIntoBacklog(), qp.recvCQ.pollIntoBacklog())
 		qp.send.lock()
-		sends, unsignaled := int(qp.send.slots.inUse()), qp.send.unsignaled
+		sends := int(qp.send.slots.inUse())
+		unsignaled := qp.send.unsignaled
 		qp.send.mu.Unlock()
 		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.inUse.Load() > 0) {
 			return false, failure
@@ -115,6 +125,7 @@ func (h handle) drainByCount(ctx context.Context) error {
 	})
 }
 
+// drainSends drains the send queue by a marker. On UD that needs an address, though it is never sent.
 func (h handle) drainSends(ctx context.Context, port uint8) error {
 	var sends Batch
 	h.initBatch(&sends.sendBatch)
@@ -133,8 +144,10 @@ func (h handle) drainSends(ctx context.Context, port uint8) error {
 	})
 }
 
+// drainQueue posts a marker as soon as the queue has room for it, and waits for its completion.
 func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64) error) error {
-	marker, posted := cq.expectMarker(h.qp), false
+	marker := cq.expectMarker(h.qp)
+	posted := false
 	defer func() {
 		if !posted {
 			cq.forgetMarker(marker)
@@ -160,7 +173,7 @@ func (h handle) drainQueue(ctx context.Context, cq *CQ, post func(marker uint64)
 	})
 }
 
-// selfAH makes a handle that leads to the port itself, whatever state that is in.
+// selfAH makes an address handle that leads to the port itself. It works even if the port is down.
 func (pd *PD) selfAH(port uint8) (*AH, error) {
 	var addr ah.Address
 	err := pd.dev.withPort(port, func(p *portFacts) error {

@@ -1,11 +1,24 @@
 package sideway
 
 import (
+	"errors"
 	"fmt"
 	"syscall"
 
 	"github.com/rdma/rdma/qpstate"
 )
+
+// This file is the way of a QP's transition. Modify, Apply, the typed handles, Prepare and Connect all
+// end in apply.
+//
+//  1. Package qpstate checks the edge, the mask and the ranges of the values, with no device.
+//  2. checkTransportRules and checkAgainstDevice check the values against the device's limits,
+//     the port and its GID table, and complete the addresses.
+//  3. The driver modifies the QP. If it refuses, modifyHints finds the likely cause.
+//  4. recordTransition and setState update what posts check (queue.go).
+//
+// Locking: QP.mu is held throughout. The queues' locks are held for step 4. They are held for step 3
+// only where a post in between would be lost, since that step can block for a second.
 
 const opModify = "modify QP"
 
@@ -50,8 +63,8 @@ func (qp *QP) Apply(t qpstate.Transition) error {
 	return qp.apply(t)
 }
 
-// checkInState runs check on the QP's state. A QP can fall to SQE or ERR on its own, so
-// nothing is refused before the device has been asked.
+// checkInState runs check on the QP's state as last seen. A QP can fall to SQE or ERR on its own, so if
+// the check fails, it asks the device for the state and checks again.
 func (qp *QP) checkInState(check func(qpstate.State) error) error {
 	known := qp.state
 	err := check(known)
@@ -64,6 +77,7 @@ func (qp *QP) checkInState(check func(qpstate.State) error) error {
 	return check(qp.state)
 }
 
+// expectState refuses a handle or transition that is for another state than the QP is in.
 func (qp *QP) expectState(what string, want qpstate.State) error {
 	return qp.checkInState(func(state qpstate.State) error {
 		if state != want {
@@ -93,7 +107,7 @@ func (qp *QP) reuseRemedy() string {
 	return "to use it again, move it to RESET first"
 }
 
-// apply takes a transition that suits the QP's state through the device's facts, and to the device.
+// apply carries out steps 2 to 4, for a transition that starts from the QP's state.
 func (qp *QP) apply(t qpstate.Transition) error {
 	if t.From() == qpstate.Reset && t.To() == qpstate.Reset {
 		return nil // there is nothing to undo, and some devices would refuse INIT afterwards
@@ -102,12 +116,11 @@ func (qp *QP) apply(t qpstate.Transition) error {
 		return refuse(opModify, err)
 	}
 	attrs, mask := t.Attributes(), t.Mask()
-	path, err := qp.checkAgainstDevice(&attrs, mask)
+	limits, err := qp.checkAgainstDevice(&attrs, mask)
 	if err != nil {
 		return refuse(opModify, err)
 	}
-	// No post may slip into the QP's next life, or behind a flush that would miss it. Other moves
-	// can block, and hold nobody up.
+	// A post must not reach the device just after a RESET, or after a flush that would miss it.
 	stopsPosts := t.To() == qpstate.Reset || qp.neverFlushesIn(t.To())
 	if stopsPosts {
 		qp.lockQueues()
@@ -120,7 +133,7 @@ func (qp *QP) apply(t qpstate.Transition) error {
 		qp.lockQueues()
 	}
 	if err == nil {
-		qp.recordTransition(&attrs, mask, path)
+		qp.recordTransition(&attrs, mask, limits)
 		qp.setState(t.To())
 	}
 	qp.unlockQueues()
@@ -130,8 +143,99 @@ func (qp *QP) apply(t qpstate.Transition) error {
 	return nil
 }
 
-func (qp *QP) recordTransition(attrs *qpstate.Attributes, mask qpstate.Mask, path sendLimits) {
-	qp.send.limits = path
+// needsPort are the attributes whose values depend on the port.
+const needsPort = qpstate.MaskPort | qpstate.MaskPKeyIndex | qpstate.MaskAddressVector | qpstate.MaskPathMTU
+
+// checkAgainstDevice checks the values of a transition against the device and the port, and completes its
+// addresses. It returns the limits that sends will have after the transition.
+func (qp *QP) checkAgainstDevice(attrs *qpstate.Attributes, mask qpstate.Mask) (sendLimits, error) {
+	dev := qp.pd.dev
+	limits := qp.send.limits
+	var bad problems
+	if mask&qpstate.MaskMaxReadAtomic != 0 {
+		bad = bad.atMost("MaxReadAtomic", int(attrs.MaxReadAtomic), dev.attrs.Limits.MaxReadAtomic, dev)
+		limits.noReads = attrs.MaxReadAtomic == 0
+	}
+	if mask&qpstate.MaskMaxDestReadAtomic != 0 {
+		bad = bad.atMost("MaxDestReadAtomic", int(attrs.MaxDestReadAtomic), dev.attrs.Limits.MaxDestReadAtomic, dev)
+	}
+	if mask&qpstate.MaskAltPath != 0 {
+		bad = bad.with(dev.checkAltPath(&attrs.AltPath))
+	}
+	if mask&needsPort != 0 {
+		limits.port = qp.epoch.port
+		if mask&qpstate.MaskPort != 0 {
+			limits.port = attrs.Port
+		}
+		bad = bad.with(dev.withPort(limits.port, func(p *portFacts) error {
+			limits.maxLen = p.MaxMessageSize
+			if qp.transport == qpstate.UD {
+				limits.maxLen = int64(p.ActiveMTU.Bytes())
+			}
+			return dev.checkOnPort(p, attrs, mask)
+		}))
+	}
+	if len(bad) > 0 {
+		return limits, bad
+	}
+	return limits, nil
+}
+
+// checkOnPort checks the attributes that depend on the port. It changes attrs only if it finds nothing
+// wrong, because withPort runs it again after a failure.
+func (d *Device) checkOnPort(p *portFacts, attrs *qpstate.Attributes, mask qpstate.Mask) error {
+	var bad problems
+	if mask&qpstate.MaskPKeyIndex != 0 {
+		bad = bad.with(p.checkPKeyIndex(attrs.PKeyIndex))
+	}
+	if mask&qpstate.MaskPathMTU != 0 && attrs.PathMTU > p.ActiveMTU {
+		bad = bad.withf("PathMTU is %d bytes, but the active MTU of port %d is %d; use the smaller of the two sides' active MTUs",
+			attrs.PathMTU.Bytes(), p.Num, p.ActiveMTU.Bytes())
+	}
+	addr := attrs.AddressVector
+	if mask&qpstate.MaskAddressVector != 0 {
+		err := p.checkActive(d.Name())
+		if err == nil {
+			addr, err = p.resolve(addr)
+		}
+		bad = bad.with(err)
+	}
+	if len(bad) > 0 {
+		return bad
+	}
+	attrs.AddressVector = addr
+	return nil
+}
+
+func (p *portFacts) checkPKeyIndex(index uint16) error {
+	if int(index) < max(p.PKeyTableLen, 1) { // iWARP has no table, and ignores index 0
+		return nil
+	}
+	return problems{}.withf("PKeyIndex is %d, but the P_Key table of port %d has a length of %d; 0 is the default partition", index, p.Num, p.PKeyTableLen)
+}
+
+// checkAltPath checks and completes an alternate path. Its port need not be active, since it may be needed
+// only later.
+func (d *Device) checkAltPath(alt *qpstate.AltPath) error {
+	return d.withPort(alt.Port, func(p *portFacts) error {
+		if p.LinkLayer == Ethernet {
+			return errors.New("AltPath is set, but RoCE has no alternate paths; leave it out, and bond the interfaces instead")
+		}
+		if err := p.checkPKeyIndex(alt.PKeyIndex); err != nil {
+			return err
+		}
+		addr, err := p.resolve(alt.Address)
+		if err == nil {
+			alt.Address = addr
+		}
+		return err
+	})
+}
+
+// recordTransition keeps the values that the device has accepted. The caller holds QP.mu and the queues'
+// locks.
+func (qp *QP) recordTransition(attrs *qpstate.Attributes, mask qpstate.Mask, limits sendLimits) {
+	qp.send.limits = limits
 	qp.epoch.attrs = qp.epoch.attrs.Merge(*attrs, mask)
 	if mask&qpstate.MaskPort != 0 {
 		qp.epoch.port = attrs.Port
@@ -141,6 +245,7 @@ func (qp *QP) recordTransition(attrs *qpstate.Attributes, mask qpstate.Mask, pat
 	}
 }
 
+// modifyHints returns the likely causes for which the driver refused a transition.
 func (qp *QP) modifyHints(t qpstate.Transition, attrs *qpstate.Attributes) hints {
 	likely := hints{}
 	if t.Mask()&qpstate.MaskAddressVector != 0 {

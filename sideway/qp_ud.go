@@ -21,23 +21,24 @@ func (qp *QP) lockUD(op string) error {
 	return nil
 }
 
-// ReplyTo makes the way back to the sender of a datagram that this QP received, with
-// this QP's own Q_Key. The caller closes its AH, and does well to keep one per peer.
+// ReplyTo returns the Destination of the sender of a datagram that this QP received, with this QP's own
+// Q_Key. The caller closes its AH. Making one is slow, so keep one for each peer.
 func (qp *QP) ReplyTo(d Datagram) (Destination, error) {
 	const op = "reply"
 	if err := qp.lockUD(op); err != nil {
 		return Destination{}, err
 	}
-	life := qp.epoch
+	epoch := qp.epoch
 	qp.unlock()
-	if life.port == 0 {
+	if epoch.port == 0 {
 		return Destination{}, refusef(op, "QP %d is in RESET, and so on no port", qp.num)
 	}
 	var addr ah.Address
-	err := qp.pd.dev.withPort(life.port, func(p *portFacts) (err error) {
+	err := qp.pd.dev.withPort(epoch.port, func(p *portFacts) (err error) {
 		back := ah.NewAddressHandleAttribute().Port(p.Num)
 		if d.HasHeader {
-			if back, err = d.Header.Reply(p.gids, p.Num); err != nil {
+			back, err = d.Header.Reply(p.gids, p.Num)
+			if err != nil {
 				return err
 			}
 		}
@@ -50,11 +51,11 @@ func (qp *QP) ReplyTo(d Datagram) (Destination, error) {
 	if err != nil {
 		return Destination{}, refuse(op, err)
 	}
-	return qp.pd.destination(addr, d.SourceQPNum, life.qkey)
+	return qp.pd.destination(addr, d.SourceQPNum, epoch.qkey)
 }
 
-// DestinationOf makes the way to a peer, for a UD queue pair that Prepare has set up.
-// The caller closes its AH.
+// DestinationOf returns the Destination of a peer, for a UD queue pair that Prepare has set up. The caller
+// closes its AH.
 func (qp *QP) DestinationOf(peer QPAddress) (Destination, error) {
 	const op = "address the peer"
 	if err := qp.lockUD(op); err != nil {

@@ -33,6 +33,7 @@ func NewRemoteBuffer(addr uint64, length int, key RKey) RemoteBuffer {
 
 // Range returns length bytes of the buffer, from offset on.
 func (r RemoteBuffer) Range(offset, length int) RemoteBuffer {
+	// For a range that does not fit, the OR makes the length -1.
 	return RemoteBuffer{r.addr + uint64(offset), length | outside(offset, length, r.length), r.key}
 }
 

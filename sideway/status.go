@@ -37,6 +37,7 @@ const (
 	StatusGeneralError          = Status(driver.GeneralError)
 )
 
+// reliableDatagram is the cause of the statuses that belong to the RD transport.
 const reliableDatagram = "only the reliable datagram transport gives this, and no current device has it; suspect the driver or firmware"
 
 // statuses holds each status's name, its name in C less IBV_WC_, and its likely cause.

@@ -72,7 +72,8 @@ func transitions() string {
 }
 
 func cell(mask qpstate.Mask) string {
-	if mask &^= qpstate.MaskState; mask == 0 {
+	mask &^= qpstate.MaskState
+	if mask == 0 {
 		return "none"
 	}
 	return strings.ReplaceAll(mask.String(), "|", ", ")

@@ -163,7 +163,9 @@ func stepFiles(dir string) (map[string][]byte, error) {
 				required |= e.Required
 			}
 		}
-		if files["steps_"+strings.ToLower(t.String())+"_gen.go"], err = render("steps", steps); err != nil {
+		name := "steps_" + strings.ToLower(t.String()) + "_gen.go"
+		files[name], err = render("steps", steps)
+		if err != nil {
 			return nil, err
 		}
 	}

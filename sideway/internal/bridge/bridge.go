@@ -1,5 +1,6 @@
-// Package bridge lets the packages over sideway reach what it does not export, such as
-// the driver behind a Device. Package sideway sets the functions when it loads.
+// Package bridge lets the packages above sideway reach what it does not export, such as the driver
+// behind a Device. It holds function variables, which package sideway sets in its init (sideway/bridge.go).
+// Since sideway imports this package, the types here are interfaces that stand for those of sideway.
 package bridge
 
 import (
@@ -33,7 +34,7 @@ var (
 	Open func(name string, open driver.Opener) (Device, error)
 	// DriverOf returns the driver behind a device.
 	DriverOf func(Device) driver.Device
-	// QuirksOf returns the habits of a device.
+	// QuirksOf returns the quirks of a device.
 	QuirksOf func(Device) driver.Quirks
 	// InlineUpTo returns wish, or less if an RC QP of the device cannot have that much inline
 	// data. It makes trial QPs only until it knows the answer, which the device remembers.
@@ -80,7 +81,8 @@ func CanProbe(qp QP) bool {
 
 // Attached returns the device's one value of type T, which it makes on first use.
 func Attached[T any](dev Device, create func() *T) *T {
-	attachments, key := Attachments(dev), reflect.TypeFor[T]()
+	attachments := Attachments(dev)
+	key := reflect.TypeFor[T]()
 	once, ok := attachments.Load(key)
 	if !ok {
 		once, _ = attachments.LoadOrStore(key, sync.OnceValue(create))

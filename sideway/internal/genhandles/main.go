@@ -24,18 +24,21 @@ var states = []string{
 	qpstate.SQD: "SQD", qpstate.SQE: "SQE", qpstate.Err: "Err",
 }
 
+// transport is what the template needs to write the handles of one transport.
 type transport struct {
 	Name    string
 	Base    string // the type that all its handles embed
 	Handles []handle
 }
 
+// handle is the typed handle of one state.
 type handle struct {
 	State   string
 	Printed qpstate.State
 	Moves   []move
 }
 
+// move is a method of a handle that takes a typed step.
 type move struct {
 	To          string
 	Printed     qpstate.State
@@ -79,10 +82,13 @@ func describeMove(t qpstate.Transport, edge qpstate.Edge) move {
 	from, to := states[edge.From], states[edge.To]
 	m := move{To: to, Printed: edge.To, Constructor: t.String() + from + "To" + to}
 	m.Step = m.Constructor + "Step"
-	if onMainPath := edge.To == edge.From+1 && edge.To <= qpstate.RTS; onMainPath {
-		m.Constructor, m.Step = t.String()+"To"+to, t.String()+to+"Step"
+	onMainPath := edge.To == edge.From+1 && edge.To <= qpstate.RTS
+	if onMainPath {
+		m.Constructor = t.String() + "To" + to
+		m.Step = t.String() + to + "Step"
 	}
-	if required := bits.OnesCount32(uint32(edge.Required &^ qpstate.MaskState)); required > 0 {
+	required := bits.OnesCount32(uint32(edge.Required &^ qpstate.MaskState))
+	if required > 0 {
 		m.Step += "[" + strings.Join(slices.Repeat([]string{"qpstate.Set"}, required), ", ") + "]"
 	}
 	return m
