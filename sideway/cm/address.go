@@ -2,7 +2,6 @@ package cm
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -18,11 +17,11 @@ import (
 // PortAddr returns an IP address that leads to a device's port, to listen on or to dial from. On
 // RoCE it is that of the GID that the filters select, with its zone if it is link-local. On
 // InfiniBand it is that of the port's IPoIB interface, and on iWARP that of its own interface.
-// If the port has no address in this network
-// namespace, the error matches syscall.EADDRNOTAVAIL.
+// If the port has no address in this network namespace, the error
+// matches syscall.EADDRNOTAVAIL.
 func PortAddr(dev *sideway.Device, port uint8, filters ...gid.Filter) (netip.Addr, error) {
 	addr, err := portAddr(dev, port, filters)
-	return addr, failure(fmt.Sprintf("find the address of port %d", port), netip.AddrPort{}, err)
+	return addr, newError(fmt.Sprintf("find the address of port %d", port), netip.AddrPort{}, err)
 }
 
 func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr, error) {
@@ -47,7 +46,7 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 		return m.interfaceAddr(port, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
 			"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
 	case entry.Netdev == "" && !m.soft && !m.leadsTo(addr, port):
-		return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
+		return netip.Addr{}, withHint(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
 			"use the host's network, or move in a macvlan or a virtual function of that interface", entry.GID.Addr()))
 	}
 	return addr, nil
@@ -63,14 +62,14 @@ func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	defer probe.Close() // until then it keeps the event channel open
+	defer probe.Close() // it keeps the event channel open between the ids of leadsTo
 	for _, local := range localAddrs() {
 		addr := withZone(local.addr, local.link)
 		if m.leadsTo(addr, port) {
 			return addr, nil
 		}
 	}
-	return netip.Addr{}, hinted(syscall.EADDRNOTAVAIL, hint)
+	return netip.Addr{}, withHint(syscall.EADDRNOTAVAIL, hint)
 }
 
 // leadsTo reports whether an id that is bound to addr is tied to that port of the manager's device.
@@ -91,7 +90,8 @@ type localAddr struct {
 	index int // of the link
 }
 
-// localAddrs lists them with IPv4 first and link-local ones last. What cannot be read is left out.
+// localAddrs lists the addresses of this machine, with IPv4 first and link-local ones last.
+// What cannot be read is left out.
 func localAddrs() (all []localAddr) {
 	links, _ := net.Interfaces()
 	for _, link := range links {
@@ -104,7 +104,10 @@ func localAddrs() (all []localAddr) {
 		}
 	}
 	slices.SortStableFunc(all, func(a, b localAddr) int {
-		return cmp.Or(flag(a.addr.IsLinkLocalUnicast())-flag(b.addr.IsLinkLocalUnicast()), a.addr.BitLen()-b.addr.BitLen())
+		return cmp.Or(
+			cmp.Compare(boolToInt(a.addr.IsLinkLocalUnicast()), boolToInt(b.addr.IsLinkLocalUnicast())),
+			cmp.Compare(a.addr.BitLen(), b.addr.BitLen()),
+		)
 	})
 	return all
 }
@@ -128,15 +131,16 @@ func withZone(addr netip.Addr, zone string) netip.Addr {
 	return addr
 }
 
-// zoned gives a route's link-local addresses their zone. A driver reports an interface's number
-// for some of them, and no zone for the others.
-func zoned(route driver.CMRoute, zone string) driver.CMRoute {
+// routeWithZone gives a route's link-local addresses their zone. A driver reports an interface's
+// number for some of them, and no zone for the others.
+func routeWithZone(route driver.CMRoute, zone string) driver.CMRoute {
 	route.Local = netip.AddrPortFrom(withZone(route.Local.Addr(), zone), route.Local.Port())
 	route.Remote = netip.AddrPortFrom(withZone(route.Remote.Addr(), zone), route.Remote.Port())
 	return route
 }
 
-// findZone completes the addresses of a request, so that they can be dialed. The caller holds id.op.
+// findZone gives the link-local addresses of a request their zone, so that they can be dialed.
+// The caller holds id.callMu.
 func (id *ID) findZone(listener netip.Addr) {
 	route := id.currentRoute()
 	if !needsZone(route.Local.Addr()) && !needsZone(route.Remote.Addr()) {
@@ -152,17 +156,20 @@ func (id *ID) findZone(listener netip.Addr) {
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	id.route = zoned(route, zone)
+	id.route = routeWithZone(route, zone)
 }
 
 // interfaceOfGID names the interface of the GID that a request came to, or returns "".
 func (id *ID) interfaceOfGID() string {
-	if id.datagram() || id.onIWARP() {
+	if id.isDatagram() || id.onIWARP() {
 		return ""
 	}
 	given, err := id.drv.QPAttributes(qpstate.RTR)
-	table, unread := id.Device().QueryGIDs(id.Port())
-	if errors.Join(err, unread) != nil {
+	if err != nil {
+		return ""
+	}
+	table, err := id.Device().QueryGIDs(id.Port())
+	if err != nil {
 		return ""
 	}
 	entry, _ := table.Lookup(id.Port(), given.AddressVector.SourceGIDIndex)

@@ -2,7 +2,7 @@ package cm
 
 import (
 	"context"
-	stderrors "errors"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -19,8 +19,8 @@ var errChannelClosed = fmt.Errorf("the channel is %w", sideway.ErrClosed)
 type Channel struct {
 	mu      sync.Mutex
 	closed  bool
-	ids     map[*ID]int // to the number of their events that are queued
-	events  []Event
+	ids     map[*ID]int   // its ids, each with the number of its events that are queued
+	events  []Event       // oldest first
 	arrival chan struct{} // closed at the next event; nil while nobody waits
 }
 
@@ -37,7 +37,7 @@ func (ch *Channel) NewID(cfg Config) (*ID, error) { return cfg.newID(ch) }
 // When a peer accepts, it is Next that moves the id's QP to RTS, so keep calling it.
 func (ch *Channel) Next(ctx context.Context) (Event, error) {
 	event, err := ch.next(ctx)
-	return event, failure("wait for event", netip.AddrPort{}, err)
+	return event, newError("wait for event", netip.AddrPort{}, err)
 }
 
 func (ch *Channel) next(ctx context.Context) (Event, error) {
@@ -53,16 +53,18 @@ func (ch *Channel) next(ctx context.Context) (Event, error) {
 			}
 			continue
 		}
-		if show, err := event.ID.deliver(ctx, &event); err != nil {
+		forProgram, err := event.ID.deliver(ctx, &event)
+		if err != nil {
 			return Event{}, err
-		} else if show {
+		}
+		if forProgram {
 			return event, nil
 		}
 	}
 	return Event{}, ctx.Err()
 }
 
-// pop returns an event, or else something to wait on.
+// pop takes the oldest event. If there is none, it returns a Go channel that is closed at the next one.
 func (ch *Channel) pop() (event Event, arrival <-chan struct{}, err error) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -75,13 +77,14 @@ func (ch *Channel) pop() (event Event, arrival <-chan struct{}, err error) {
 		}
 		return event, ch.arrival, nil
 	}
-	event, ch.events[0] = ch.events[0], Event{}
+	event = ch.events[0]
+	ch.events[0] = Event{} // so that the slice does not keep its id alive
 	ch.events = ch.events[1:]
 	ch.ids[event.source()]--
 	return event, nil, nil
 }
 
-// source returns the id on whose behalf an event is queued.
+// source returns the id that an event is counted for. That of a request is its listener.
 func (e *Event) source() *ID {
 	if e.Listener != nil {
 		return e.Listener
@@ -89,6 +92,7 @@ func (e *Event) source() *ID {
 	return e.ID
 }
 
+// push queues an event, unless its id has been closed.
 func (ch *Channel) push(event Event) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -119,7 +123,7 @@ func (ch *Channel) add(id *ID) error {
 	return nil
 }
 
-// remove drops an id and its events. An id of the blocking style takes its channel with it.
+// remove drops an id and its events. It closes the private channel of an id of the blocking style.
 func (ch *Channel) remove(id *ID) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
@@ -147,5 +151,5 @@ func (ch *Channel) Close() error {
 	for _, id := range ids {
 		errs = append(errs, id.Close())
 	}
-	return stderrors.Join(errs...)
+	return errors.Join(errs...)
 }

@@ -2,6 +2,7 @@ package cm
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"math"
 	"net"
@@ -18,7 +19,8 @@ const (
 	maxResolveTimeout     = math.MaxInt32 * time.Millisecond
 )
 
-// PortSpace says what an id is for. Each space has its own ports, apart from those of sockets.
+// PortSpace says what an id is for. Each space has its own ports. They are separate from those of
+// sockets, except on iWARP.
 type PortSpace uint8
 
 // The port spaces.
@@ -128,4 +130,64 @@ func checkAckTimeout(timeout qpstate.Timeout) error {
 		return fmt.Errorf("the ACK timeout is a code from 0 to %d, not %d", qpstate.MaxTimeout, uint8(timeout))
 	}
 	return nil
+}
+
+// applyOptions passes on the options of the Config. A request has its path from the peer,
+// and takes only the ACK timeout.
+func (id *ID) applyOptions() error {
+	cfg := &id.cfg
+	for _, o := range []struct {
+		option driver.CMOption
+		value  int
+		wanted bool
+	}{
+		{driver.OptionAckTimeout, int(cfg.AckTimeout), cfg.AckTimeout != 0 && !id.isDatagram()},
+		{driver.OptionTOS, int(cfg.TOS), cfg.TOS != 0 && !id.passive},
+		{driver.OptionReuseAddr, 1, cfg.ReuseAddr && !id.passive},
+	} {
+		if !o.wanted {
+			continue
+		}
+		if err := id.drv.SetOption(o.option, o.value); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// statesBeforeConnecting are those in which an id has sent neither a request nor a reply.
+var statesBeforeConnecting = []idState{
+	stateRouteResolved, stateRequested, stateIdle, stateBound, stateResolvingAddr, stateAddrResolved, stateResolvingRoute,
+}
+
+// SetAckTimeout is Config.AckTimeout for one id, before it connects or accepts. Here 0 means for ever.
+func (id *ID) SetAckTimeout(timeout qpstate.Timeout) error {
+	return id.do("set ACK timeout", func() error {
+		if id.isDatagram() {
+			return errors.New("datagrams are not acknowledged; this is for the TCP port space")
+		}
+		if err := checkAckTimeout(timeout); err != nil {
+			return err
+		}
+		return id.drv.SetOption(driver.OptionAckTimeout, int(timeout))
+	}, statesBeforeConnecting...)
+}
+
+// SetTOS is Config.TOS for one id, before it resolves its route.
+func (id *ID) SetTOS(tos uint8) error {
+	return id.do("set type of service", func() error {
+		return id.drv.SetOption(driver.OptionTOS, int(tos))
+	}, stateAddrResolved, stateIdle, stateBound, stateResolvingAddr)
+}
+
+// SetReuseAddr is Config.ReuseAddr for one id, before it binds.
+func (id *ID) SetReuseAddr(on bool) error {
+	return id.do("set address reuse", func() error { return id.drv.SetOption(driver.OptionReuseAddr, boolToInt(on)) }, stateIdle)
+}
+
+func boolToInt(on bool) int {
+	if on {
+		return 1
+	}
+	return 0
 }

@@ -2,11 +2,9 @@ package cm
 
 import (
 	"context"
-	stderrors "errors"
+	"errors"
 	"fmt"
 	"net/netip"
-
-	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/sideway"
@@ -14,13 +12,13 @@ import (
 
 const opJoin = "join"
 
-// Destination makes the way to a peer of the UDP port space: to the one that answered Connect, which
-// is ID.Peer, or to a multicast group. Its AH is in the id's PD, and closes with that at the latest.
-// A listener's side learns the way back from the first datagram, with QP.ReplyTo.
+// Destination returns where to send datagrams for a peer of the UDP port space: the one that answered
+// Connect, which is ID.Peer, or a multicast group. Its AH is in the id's PD, and closes with that at
+// the latest. A listener's side learns its destination from the first datagram, with QP.ReplyTo.
 func (id *ID) Destination(peer Peer) (sideway.Destination, error) {
 	const op = "make a destination for"
 	if peer.Address == (ah.Address{}) {
-		return sideway.Destination{}, id.failure(op, errors.New("the Peer has no address; it comes from Connect or Join in the UDP port space"))
+		return sideway.Destination{}, id.wrapError(op, errors.New("the Peer has no address; it comes from Connect or Join in the UDP port space"))
 	}
 	pd, err := id.PD()
 	if err != nil {
@@ -28,7 +26,7 @@ func (id *ID) Destination(peer Peer) (sideway.Destination, error) {
 	}
 	handle, err := pd.CreateAH(peer.Address)
 	if err != nil {
-		return sideway.Destination{}, id.failure(op, err)
+		return sideway.Destination{}, id.wrapError(op, err)
 	}
 	return sideway.Destination{AH: handle, QPNum: peer.QPNum, QKey: peer.QKey}, nil
 }
@@ -44,13 +42,14 @@ const (
 	SendOnly
 )
 
-// membership is an id's place in one group.
+// membership is an id's part in one multicast group.
 type membership struct {
 	sendOnly bool
 	address  optional[ah.Address] // once it has joined
 	attached *sideway.QP
 }
 
+// attach attaches the QP of a full member to the group, once there is a QP and the join is complete.
 func (m *membership) attach(qp *sideway.QP) error {
 	if qp == nil || m.sendOnly || !m.address.set {
 		return nil
@@ -67,7 +66,7 @@ func (m *membership) attach(qp *sideway.QP) error {
 // member's QP is attached to the group, now or when it is made.
 func (id *ID) Join(ctx context.Context, group netip.Addr, as Membership) (Peer, error) {
 	group = group.Unmap()
-	event, err := id.await(ctx, opJoin, func() error { return id.join(group, as) }, func(e Event) bool { return e.Group == group })
+	event, err := id.runBlocking(ctx, opJoin, func() error { return id.join(group, as) }, func(e Event) bool { return e.Group == group })
 	if err != nil {
 		return Peer{}, err
 	}
@@ -76,17 +75,17 @@ func (id *ID) Join(ctx context.Context, group netip.Addr, as Membership) (Peer, 
 
 // StartJoin is Join in the event style. It ends in MulticastJoin or MulticastError.
 func (id *ID) StartJoin(group netip.Addr, as Membership) error {
-	return id.start(opJoin, func() error { return id.join(group.Unmap(), as) })
+	return id.runAsync(opJoin, func() error { return id.join(group.Unmap(), as) })
 }
 
 func (id *ID) join(group netip.Addr, as Membership) error {
-	return id.call(opJoin, func() error { return groupFailure(opJoin, group, id.tryJoin(group, as)) }, addrResolved, bound)
+	return id.do(opJoin, func() error { return groupError(opJoin, group, id.tryJoin(group, as)) }, stateAddrResolved, stateBound)
 }
 
 func (id *ID) tryJoin(group netip.Addr, as Membership) error {
-	_, err := id.needDevice()
+	_, err := id.requireDevice()
 	switch {
-	case !id.datagram():
+	case !id.isDatagram():
 		return errors.New("multicast needs an id of the UDP port space; set Config.PortSpace")
 	case !group.IsMulticast():
 		return errors.New("that is no multicast address; use one in 224.0.0.0/4 or ff00::/8")
@@ -107,19 +106,20 @@ func (id *ID) tryJoin(group netip.Addr, as Membership) error {
 	return nil
 }
 
-func groupFailure(op string, group netip.Addr, err error) error {
-	return failure(op+" "+group.String(), netip.AddrPort{}, err)
+func groupError(op string, group netip.Addr, err error) error {
+	return newError(op+" "+group.String(), netip.AddrPort{}, err)
 }
 
-// deliverGroup attaches the QP to a group that was joined, and forgets one that was not.
+// deliverGroup is deliver for a multicast event. It attaches the QP to a group that was joined, and
+// forgets one that was not.
 func (id *ID) deliverGroup(event *Event) bool {
 	m := id.groups[event.Group]
 	if m == nil {
-		return false // left meanwhile
+		return false // the id has left the group meanwhile
 	}
 	if event.Err == nil {
 		m.address = some(event.Peer.Address)
-		event.Err = groupFailure(opJoin, event.Group, m.attach(id.QP()))
+		event.Err = groupError(opJoin, event.Group, m.attach(id.QP()))
 	}
 	if event.Err != nil {
 		event.Type = MulticastError
@@ -132,24 +132,27 @@ func (id *ID) deliverGroup(event *Event) bool {
 func (id *ID) Leave(group netip.Addr) error {
 	const op = "leave"
 	group = group.Unmap()
-	return id.call(op, func() error {
-		switch m := id.groups[group]; {
+	return id.do(op, func() error {
+		m := id.groups[group]
+		switch {
 		case m == nil:
-			return groupFailure(op, group, errors.New("the id is not in that group"))
+			return groupError(op, group, errors.New("the id is not in that group"))
 		case !m.address.set && id.blocking:
-			return groupFailure(op, group, errors.New("a Join of that group is waiting; cancel its context instead"))
+			return groupError(op, group, errors.New("a Join of that group is waiting; cancel its context instead"))
 		}
-		return groupFailure(op, group, id.leave(group))
+		return groupError(op, group, id.leave(group))
 	})
 }
 
-func (id *ID) leave(group netip.Addr) (err error) {
+func (id *ID) leave(group netip.Addr) error {
 	m := id.groups[group]
 	delete(id.groups, group)
+	var detachErr error
 	if m.attached != nil {
-		if err = m.attached.DetachMulticast(m.address.value.DestGID, m.address.value.DestLID); errors.Is(err, sideway.ErrClosed) {
-			err = nil // which detached it
-		}
+		detachErr = m.attached.DetachMulticast(m.address.value.DestGID, m.address.value.DestLID)
 	}
-	return stderrors.Join(err, id.drv.Leave(group))
+	if errors.Is(detachErr, sideway.ErrClosed) {
+		detachErr = nil // closing the QP has detached it
+	}
+	return errors.Join(detachErr, id.drv.Leave(group))
 }

@@ -1,9 +1,13 @@
 package cm
 
+// This file chooses an id's connection manager, and opens the device that its address leads to.
+// Ids that were given no device share one Device for each, which is counted by references.
+
 import (
-	stderrors "errors"
+	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"sync"
 
@@ -13,52 +17,43 @@ import (
 	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
-// manager is the connection manager that an id belongs to.
+// manager is the connection manager that an id belongs to: the kernel's, or a software device's.
 type manager struct {
 	driver.CM
 	soft   bool
 	device *sideway.Device // the only one that the id may use, or nil for any
 }
 
-// findManager chooses the connection manager for a Config. The hold is nil unless that took a device.
-func findManager(dev *sideway.Device) (m manager, hold *sharedDevice, err error) {
+// findManager chooses the connection manager for a Config's device, which may be nil. If it opens
+// the software device for that, it returns a reference, which the caller must release.
+func findManager(dev *sideway.Device) (m manager, ref *sharedDevice, err error) {
 	if dev == nil {
 		if !strings.EqualFold(strings.TrimSpace(os.Getenv(sideway.DeviceEnv)), sideway.SoftDevice) {
 			return manager{CM: ibverbs.CM{}}, nil, nil
 		}
-		if hold, err = holdDevice(deviceKey{name: sideway.SoftDevice}); err != nil {
+		ref, err = acquireDevice(deviceKey{name: sideway.SoftDevice})
+		if err != nil {
 			return m, nil, err
 		}
-		dev = hold.dev
+		dev = ref.dev
 	}
 	err = bridge.Use(dev, func(drv driver.Device) error {
 		provider, ok := drv.(driver.CMDevice)
 		if !ok {
-			return fmt.Errorf("%w: %s has no connection manager", stderrors.ErrUnsupported, dev.Name())
+			return fmt.Errorf("%w: %s has no connection manager", errors.ErrUnsupported, dev.Name())
 		}
 		_, isReal := provider.CM().(ibverbs.CM)
 		m = manager{CM: provider.CM(), soft: !isReal, device: dev}
 		return nil
 	})
-	if err != nil && hold != nil {
-		return m, nil, stderrors.Join(err, hold.release())
+	if err != nil && ref != nil {
+		return m, nil, errors.Join(err, ref.release())
 	}
-	return m, hold, err
+	return m, ref, err
 }
 
-// explainNewID says why there can be no id.
-func (m manager) explainNewID(err error) error {
-	if m.device != nil {
-		return err
-	}
-	if _, none := sideway.Devices(); none != nil {
-		return none
-	}
-	return err
-}
-
-// allows refuses a route through another device than the caller's.
-func (m manager) allows(route driver.CMRoute) error {
+// checkDevice refuses a route through another device than the caller's.
+func (m manager) checkDevice(route driver.CMRoute) error {
 	if m.device == nil || isDevice(m.device, route) {
 		return nil
 	}
@@ -66,9 +61,39 @@ func (m manager) allows(route driver.CMRoute) error {
 		route.Local.Addr(), route.Device, m.device.Name())
 }
 
-// isDevice goes by GUID, which survives a renaming. Virtual functions may all have GUID 0.
+// isDevice reports whether a route goes through dev. It compares GUIDs, which survive a renaming.
+// Virtual functions may all have GUID 0, and then the names decide.
 func isDevice(dev *sideway.Device, route driver.CMRoute) bool {
 	return uint64(dev.Info().GUID) == route.GUID && (route.GUID != 0 || dev.Name() == route.Device)
+}
+
+// attachDevice gives the id the device that its address has led to, if there is one.
+// The caller holds id.callMu.
+func (id *ID) attachDevice() error {
+	route := id.currentRoute()
+	if route.Device == "" || id.Device() != nil {
+		return nil
+	}
+	if err := id.manager.checkDevice(route); err != nil {
+		return err
+	}
+	dev := id.manager.device
+	if dev == nil {
+		ref, err := acquireDevice(deviceKey{route.Device, route.GUID})
+		if err != nil {
+			return err
+		}
+		id.deviceRefs = append(id.deviceRefs, ref)
+		dev = ref.dev
+		if !isDevice(dev, route) {
+			return fmt.Errorf("%s was replaced by another device of that name: %w", route.Device, sideway.ErrDeviceFailed)
+		}
+	}
+	if id.cfg.PortSpace != TCP && isIWARP(dev) {
+		return fmt.Errorf("%w: %s is an iWARP device, which has no %v port space; use the TCP one", errors.ErrUnsupported, dev.Name(), id.cfg.PortSpace)
+	}
+	id.dev.Store(dev)
+	return nil
 }
 
 type deviceKey struct {
@@ -78,22 +103,24 @@ type deviceKey struct {
 
 // sharedDevice is a device that was opened for ids that were given none.
 type sharedDevice struct {
-	key   deviceKey
-	dev   *sideway.Device
-	users int // under shared.mu
+	key  deviceKey
+	dev  *sideway.Device
+	refs int // guarded by shared.mu
 }
 
+// shared has the devices that new ids may share.
 var shared = struct {
 	mu      sync.Mutex
 	devices map[deviceKey]*sharedDevice
 }{devices: map[deviceKey]*sharedDevice{}}
 
-func holdDevice(key deviceKey) (*sharedDevice, error) {
+// acquireDevice returns a new reference to a device, which it opens if nobody has.
+func acquireDevice(key deviceKey) (*sharedDevice, error) {
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
 	s := shared.devices[key]
-	// Ids may go on holding a device that is closed or has failed: a listener on every address
-	// never hears of a removal. Later ids open its successor.
+	// Ids may still refer to a device that is closed or has failed, since a listener on every
+	// address never hears of a removal. Later ids open it anew.
 	if s == nil || !bridge.Works(s.dev) {
 		dev, err := sideway.Open(key.name)
 		if err != nil {
@@ -102,68 +129,48 @@ func holdDevice(key deviceKey) (*sharedDevice, error) {
 		s = &sharedDevice{key: key, dev: dev}
 		shared.devices[key] = s
 	}
-	s.users++
+	s.refs++
 	return s, nil
 }
 
-// again takes one more hold on a device that the caller holds.
-func (s *sharedDevice) again() *sharedDevice {
+// copyDeviceRef gives one id a reference to dev, if the other has one and it has none itself.
+// The caller holds the callMu of both.
+func copyDeviceRef(from, to *ID, dev *sideway.Device) {
+	isDev := func(s *sharedDevice) bool { return s.dev == dev }
+	i := slices.IndexFunc(from.deviceRefs, isDev)
+	if i < 0 || slices.ContainsFunc(to.deviceRefs, isDev) {
+		return
+	}
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
-	s.users++
-	return s
+	from.deviceRefs[i].refs++
+	to.deviceRefs = append(to.deviceRefs, from.deviceRefs[i])
 }
 
-// retire keeps later ids from the device, so that they open its successor.
-func (s *sharedDevice) retire() {
+// stopSharing makes later ids open the device anew.
+func (s *sharedDevice) stopSharing() {
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
-	s.retireLocked()
+	s.stopSharingLocked()
 }
 
-func (s *sharedDevice) retireLocked() {
+func (s *sharedDevice) stopSharingLocked() {
 	if shared.devices[s.key] == s {
 		delete(shared.devices, s.key)
 	}
 }
 
+// release drops one reference, and closes the device with the last.
 func (s *sharedDevice) release() error {
 	shared.mu.Lock()
-	s.users--
-	last := s.users == 0
+	s.refs--
+	last := s.refs == 0
 	if last {
-		s.retireLocked()
+		s.stopSharingLocked()
 	}
 	shared.mu.Unlock()
 	if last {
 		return s.dev.Close()
 	}
-	return nil
-}
-
-// takeDevice opens the device that the id's address has led to. The caller holds id.op.
-func (id *ID) takeDevice() error {
-	route := id.currentRoute()
-	if route.Device == "" || id.Device() != nil {
-		return nil
-	}
-	if err := id.manager.allows(route); err != nil {
-		return err
-	}
-	dev := id.manager.device
-	if dev == nil {
-		hold, err := holdDevice(deviceKey{route.Device, route.GUID})
-		if err != nil {
-			return err
-		}
-		id.holds = append(id.holds, hold)
-		if dev = hold.dev; !isDevice(dev, route) {
-			return fmt.Errorf("%s was replaced by another device of that name: %w", route.Device, sideway.ErrDeviceFailed)
-		}
-	}
-	if id.cfg.PortSpace != TCP && isIWARP(dev) {
-		return fmt.Errorf("%w: %s is an iWARP device, which has no %v port space; use the TCP one", stderrors.ErrUnsupported, dev.Name(), id.cfg.PortSpace)
-	}
-	id.dev.Store(dev)
 	return nil
 }

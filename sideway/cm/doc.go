@@ -1,5 +1,6 @@
 // Package cm connects queue pairs by IP address and port, through the RDMA connection
-// manager. It talks to any program that uses librdmacm, and runs on the software device too.
+// manager. It talks to any program that uses librdmacm, on InfiniBand, RoCE and iWARP, and runs on
+// the software device too.
 //
 // An [ID] is to RDMA what a socket is to TCP. It finds the device and the path that lead to
 // an address, swaps QP numbers and a few bytes of private data with the peer, takes its QP
@@ -19,7 +20,8 @@
 //	// register memory, post receives
 //	err = id.Connect(ctx, cm.Params{}.PrivateData(hello))
 //
-// A request from a listener is at the same point as a resolved id.
+// A request from a listener is at the same point as a resolved id. On iWARP, always post receives
+// before the peer can send: a message that finds none ends the connection.
 //
 // # The event style
 //
@@ -52,4 +54,11 @@
 // of ResolveAddr, ResolveRoute, Connect, Accept and Join at a time. Waiting holds no thread,
 // and an id has no goroutine or descriptor of its own. Every id must be closed, even one that
 // has failed or ended.
+//
+// # Reading the source
+//
+// dial.go has the steps of the side that dials, and listen.go and accept.go those of the side
+// that accepts. Each step ends with an event, which event.go handles, and close.go ends the id.
+// id.go has the states and the locking rules, qp.go the QP's attributes, and iwarp.go what differs
+// on iWARP.
 package cm

@@ -31,7 +31,7 @@ type ECE struct {
 // options to a QP is then up to the caller, through QP.Raw. On iWARP, and with rdma-core before 31, the error
 // matches errors.ErrUnsupported.
 func (id *ID) SetECE(ece ECE) error {
-	return id.call("set ECE", func() error {
+	return id.do("set ECE", func() error {
 		if id.onIWARP() {
 			return fmt.Errorf("%w: iWARP's connection messages do not carry ECE", errors.ErrUnsupported)
 		}
@@ -43,7 +43,7 @@ func (id *ID) SetECE(ece ECE) error {
 		}
 		id.callerSetsECE = true
 		return nil
-	}, beforeConnecting...)
+	}, statesBeforeConnecting...)
 }
 
 // offerECE puts the options that qp has now into the id's request or reply.
@@ -54,9 +54,9 @@ func (id *ID) offerECE(qp *sideway.QP) error {
 	return id.useECE(qp, func(_ driver.ECEQP, own driver.ECE) error { return id.drv.SetECE(own) })
 }
 
-// takeECE asks qp's device for the peer's options, which apply from the next modify. A peer of
-// another vendor, or one that made no offer, gets none.
-func (id *ID) takeECE(qp *sideway.QP) error {
+// applyPeerECE asks qp's device for the peer's options, which apply from the next modify. A peer
+// of another vendor, or one that made no offer, gets none.
+func (id *ID) applyPeerECE(qp *sideway.QP) error {
 	peer := id.Peer().ECE
 	return id.useECE(qp, func(drv driver.ECEQP, own driver.ECE) error {
 		wanted := driver.ECE{VendorID: own.VendorID}
@@ -69,7 +69,7 @@ func (id *ID) takeECE(qp *sideway.QP) error {
 
 // useECE calls f with the QP's driver and options, if the id negotiates and the device has ECE.
 func (id *ID) useECE(qp *sideway.QP, f func(drv driver.ECEQP, own driver.ECE) error) error {
-	if id.callerSetsECE || id.datagram() {
+	if id.callerSetsECE || id.isDatagram() {
 		return nil
 	}
 	err := bridge.UseQP(qp, func(plain driver.QP) error {

@@ -3,8 +3,6 @@ package cm
 import (
 	"fmt"
 	"net/netip"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
@@ -20,15 +18,15 @@ import (
 // error, and errnos such as syscall.ETIMEDOUT.
 var (
 	// ErrDisconnected is the cause when either side has disconnected, or the peer has closed or died.
-	ErrDisconnected error = cause("disconnected")
+	ErrDisconnected error = sentinelError("disconnected")
 	// ErrAddrChanged is the cause when the id's address has moved to another device.
-	ErrAddrChanged error = cause("the local address moved to another device; connect or listen again")
+	ErrAddrChanged error = sentinelError("the local address moved to another device; connect or listen again")
 )
 
-// cause is a sentinel without a stack, which would only point at package initialisation.
-type cause string
+// sentinelError is an error without a stack, which would only point at package initialisation.
+type sentinelError string
 
-func (c cause) Error() string { return string(c) }
+func (e sentinelError) Error() string { return string(e) }
 
 var (
 	errClosed   = fmt.Errorf("the id is %w", sideway.ErrClosed)
@@ -36,7 +34,7 @@ var (
 	errPeerLeft = fmt.Errorf("the peer gave up before the connection was made: %w", syscall.ECONNABORTED)
 )
 
-// noAnswerError ends a step of which the driver has said nothing for this long.
+// noAnswerError ends a step that has had no event for this long.
 type noAnswerError time.Duration
 
 func (e noAnswerError) Error() string {
@@ -63,21 +61,13 @@ func (e *Error) Error() string {
 // Unwrap returns the cause.
 func (e *Error) Unwrap() error { return e.Err }
 
-// failure makes the Error of a cause, unless that is nil or an Error already.
-func failure(op string, addr netip.AddrPort, err error) error {
-	if _, wrapped := errors.Cause(err).(*Error); wrapped || err == nil { //nolint:errorlint // only the outermost counts
+// newError makes an Error with a stack. It returns err itself if that is nil, or an Error already.
+func newError(op string, addr netip.AddrPort, err error) error {
+	_, isError := errors.Cause(err).(*Error) //nolint:errorlint // only the outermost counts
+	if isError || err == nil {
 		return err
 	}
 	return errors.WithStack(&Error{Op: op, Addr: addr, Err: explainAccess(err)})
-}
-
-// explainAccess adds its usual cause to an EACCES that has none yet.
-func explainAccess(err error) error {
-	if err != syscall.EACCES { //nolint:errorlint // a wrapped one has its cause
-		return err
-	}
-	return hinted(err, "the kernel takes these calls only from threads that share the credentials of the one that opened rdma_cm, "+
-		"which none do after Setuid, Setgid or Setgroups; start the process as its final user, or call syscall.Exec after the change")
 }
 
 // RejectReason is why a request was rejected, with its number in the InfiniBand specification.
@@ -113,25 +103,7 @@ func (r RejectReason) String() string {
 	return fmt.Sprintf("reason %d", uint16(r))
 }
 
-// RejectError reports a rejected request. With RejectNoListener it matches syscall.ECONNREFUSED.
-type RejectError struct {
-	Reason RejectReason
-	// PrivateData is what the peer passed to Reject, padded with zeros to the full size.
-	PrivateData []byte
-	// Refusal is set, with RejectByPeer, if the peer uses this package and could not take the connection.
-	Refusal Refusal
-
-	portMTU, pathMTU mtu.MTU // with RefusedMTU
-}
-
-// Unwrap returns syscall.ECONNREFUSED if nobody listens, and otherwise nil.
-func (e *RejectError) Unwrap() error {
-	if e.Reason == RejectNoListener {
-		return syscall.ECONNREFUSED
-	}
-	return nil
-}
-
+// datagramReason maps the status of a rejection in the UDP port space.
 func datagramReason(status int) RejectReason {
 	switch status {
 	case driver.DatagramNoListener:
@@ -144,120 +116,31 @@ func datagramReason(status int) RejectReason {
 	return RejectUnsupported
 }
 
-func hinted(err error, hint string) error { return fmt.Errorf("%w: %s", err, hint) }
+// RejectError reports a rejected request. With RejectNoListener it matches syscall.ECONNREFUSED.
+type RejectError struct {
+	Reason RejectReason
+	// PrivateData is what the peer passed to Reject, padded with zeros to the full size.
+	PrivateData []byte
+	// Refusal is set, with RejectByPeer, if the peer uses this package and could not take the connection.
+	Refusal Refusal
 
-// explainBind adds cause and remedy to a failure to take a local address.
-func (m manager) explainBind(local netip.AddrPort, err error) error {
-	addr := local.Addr()
-	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
-	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || addr.IsLoopback() || interfaceOf(addr) != "")
+	portMTU, pathMTU mtu.MTU // with RefusedMTU
+}
+
+func (e *RejectError) Error() string {
 	switch {
-	case taken || errors.Is(err, syscall.EADDRINUSE):
-		return hinted(syscall.EADDRINUSE, "another id holds the port, or on iWARP a TCP socket; close it or choose another")
-	case errors.Is(err, syscall.EACCES) && local.Port() > 0 && local.Port() < 1024:
-		return hinted(err, "ports below 1024 need CAP_NET_BIND_SERVICE")
-	case errors.Is(err, syscall.EADDRNOTAVAIL), errors.Is(err, syscall.ENODEV):
-		return hinted(err, fmt.Sprintf("%v is no address of an RDMA device; %s", addr, m.whatToUse()))
+	case e.Refusal == RefusedMTU && e.portMTU.Valid() && e.pathMTU.Valid():
+		return fmt.Sprintf("rejected: this side's MTU is %v, but that of the peer's port is %v; give both interfaces the same MTU", e.pathMTU, e.portMTU)
+	case e.Refusal != 0:
+		return "rejected: " + e.Refusal.String()
 	}
-	return explainZone(addr, err)
+	return "rejected: " + e.Reason.String()
 }
 
-// explainResolve adds cause and remedy to a failure to find the way to dest.
-func (m manager) explainResolve(dest netip.Addr, err error) error {
-	switch {
-	case !m.soft && (dest.IsLoopback() || dest.IsUnspecified()) && !errors.Is(err, syscall.ETIMEDOUT):
-		return hinted(err, fmt.Sprintf("%v does not lead to an RDMA device; %s", dest, m.whatToUse()))
-	case errors.Is(err, syscall.ENODEV) && m.soft:
-		return hinted(err, "the software device never leaves this machine; "+m.whatToUse())
-	case errors.Is(err, syscall.ENODEV) && m.onInfiniBand():
-		return hinted(err, "the route there leaves by an interface with no RDMA device; on InfiniBand both sides need an IPoIB address, "+
-			"and it is the peer's that must be dialed")
-	case errors.Is(err, syscall.ENODEV):
-		return hinted(err, "the route there leaves by an interface with no RDMA device; compare `ip route get` with `rdma link`")
-	case errors.Is(err, syscall.ETIMEDOUT) && m.onInfiniBand():
-		return hinted(err, "the peer does not answer ARP or neighbour discovery; check that this is its IPoIB address, "+
-			"that a subnet manager runs, and that ping reaches it")
-	case errors.Is(err, syscall.ETIMEDOUT):
-		return hinted(err, "the peer does not answer ARP or neighbour discovery; check that ping reaches it")
-	case errors.Is(err, syscall.ENETUNREACH), errors.Is(err, syscall.EHOSTUNREACH), errors.Is(err, syscall.EADDRNOTAVAIL):
-		return hinted(err, "there is no route; check the address, and that the link is up")
+// Unwrap returns syscall.ECONNREFUSED if nobody listens, and otherwise nil.
+func (e *RejectError) Unwrap() error {
+	if e.Reason == RejectNoListener {
+		return syscall.ECONNREFUSED
 	}
-	return explainZone(dest, err)
-}
-
-// explainRoute adds cause and remedy to a failure to find the path to an address that is resolved.
-// On InfiniBand that step is a query to the subnet manager.
-func (id *ID) explainRoute(err error) error {
-	switch {
-	case !isInfiniBand(id.Device(), id.Port()):
-		return id.manager.explainResolve(id.RemoteAddr().Addr(), err)
-	case errors.Is(err, syscall.ETIMEDOUT):
-		return hinted(err, "the subnet manager did not answer the query for a path; check it with `sminfo`, or on a busy fabric raise ResolveTimeout")
-	}
-	return hinted(err, "the subnet manager gave no path to the peer; check that both ports are active, and that one is a full member of their partition")
-}
-
-func explainZone(addr netip.Addr, err error) error {
-	if needsZone(addr) && addr.Zone() == "" {
-		return hinted(err, "a link-local address needs its interface, as in fe80::1%eth0")
-	}
-	return err
-}
-
-func isInfiniBand(dev *sideway.Device, port uint8) bool {
-	attrs, err := dev.QueryPort(port)
-	return err == nil && attrs.LinkLayer == sideway.InfiniBand
-}
-
-// inspect calls f with the manager's device, or else the default one, and its first active port.
-// It does nothing if there is none.
-func (m manager) inspect(f func(dev *sideway.Device, port uint8)) {
-	dev := m.device
-	if dev == nil {
-		var err error
-		dev, err = sideway.Open("")
-		if err != nil {
-			return
-		}
-		defer dev.Close()
-	}
-	for i := range dev.Attributes().Ports {
-		attrs, err := dev.QueryPort(i + 1)
-		if err == nil && attrs.State == sideway.PortActive {
-			f(dev, i+1)
-			return
-		}
-	}
-}
-
-func (m manager) onInfiniBand() (is bool) {
-	m.inspect(func(dev *sideway.Device, port uint8) { is = isInfiniBand(dev, port) })
-	return is
-}
-
-// whatToUse names an address that would do, or says why there is none.
-func (m manager) whatToUse() string {
-	if m.soft {
-		return "use 127.0.0.1 or ::1, or a real device to reach other machines"
-	}
-	advice := "use the address of the device's interface"
-	m.inspect(func(dev *sideway.Device, port uint8) {
-		addr, err := portAddr(dev, port, nil)
-		switch {
-		case err != nil:
-			advice = dev.Name() + ": " + strings.TrimPrefix(err.Error(), syscall.EADDRNOTAVAIL.Error()+": ")
-		case isInfiniBand(dev, port):
-			advice = fmt.Sprintf("use the port's IPoIB address, such as %v", addr)
-		default:
-			advice += fmt.Sprintf(", such as %v", addr)
-		}
-	})
-	return fmt.Sprintf("%s, or set %s=%s", advice, sideway.DeviceEnv, sideway.SoftDevice)
-}
-
-// refusedByPeer reports whether a program heard the request and said why not. A rejection without
-// data is also what the kernel gives when the port's listener is on another address.
-func refusedByPeer(err error) bool {
-	var rejected *RejectError
-	return errors.As(err, &rejected) && slices.ContainsFunc(rejected.PrivateData, func(b byte) bool { return b != 0 })
+	return nil
 }

@@ -1,5 +1,16 @@
 package cm
 
+// An event of the driver's reaches the program in two stages:
+//
+//  1. onEvent runs on the driver's goroutine, which serves every id. It changes the id's state and
+//     queues an Event on the id's Channel. It must not block or call the driver.
+//  2. deliver runs on the goroutine that takes the Event from the Channel, which is the caller of
+//     Next or of a blocking step. It does what takes calls into the driver, such as opening the
+//     device or moving the QP.
+//
+// An event that ends the id must take effect even if nobody takes it, so stage 1 also has the id
+// torn down in the background (close.go).
+
 import (
 	"cmp"
 	"context"
@@ -78,11 +89,10 @@ type Event struct {
 	// Group is set with MulticastJoin and MulticastError.
 	Group netip.Addr
 
-	errno syscall.Errno // of an AddrError or RouteError; explaining it is too slow for a callback
+	errno syscall.Errno // of an AddrError or RouteError; deliver explains it, which is too slow for onEvent
 }
 
-// onEvent is the driver's callback. It notes the event and queues it; whatever takes a call
-// to the driver is left to Channel.Next and the janitor.
+// onEvent is the driver's callback.
 func (id *ID) onEvent(e driver.CMEvent) {
 	if e.Type == driver.CMConnectRequest {
 		id.onRequest(&e)
@@ -90,20 +100,23 @@ func (id *ID) onEvent(e driver.CMEvent) {
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	if id.closed || id.onIWARP() && !id.translateIWARP(&e) {
-		return
+	switch {
+	case id.closed:
+	case id.onIWARP():
+		id.recordIWARPEvent(&e)
+	default:
+		id.recordEvent(&e)
 	}
-	id.record(&e)
 }
 
-// record applies an event to the id's state, and queues it. The caller holds id.mu.
-func (id *ID) record(e *driver.CMEvent) {
+// recordEvent applies an event to the id's state, and queues it. The caller holds id.mu.
+func (id *ID) recordEvent(e *driver.CMEvent) {
 	event := Event{Type: EventType(e.Type), ID: id, Group: e.Group}
 	switch event.Type {
 	case AddrResolved:
-		id.route = zoned(e.Route, cmp.Or(id.route.Remote.Addr().Zone(), id.route.Local.Addr().Zone()))
+		id.route = routeWithZone(e.Route, cmp.Or(id.route.Remote.Addr().Zone(), id.route.Local.Addr().Zone()))
 	case RouteResolved:
-		id.phase = routeResolved
+		id.state = stateRouteResolved
 	case AddrError, RouteError:
 		event.errno = cmp.Or(e.Errno, syscall.EHOSTUNREACH)
 	case ConnectResponse:
@@ -112,119 +125,123 @@ func (id *ID) record(e *driver.CMEvent) {
 		event.Peer = id.peer
 	case Established:
 		id.stopAnswerTimer()
-		if id.datagram() {
+		if id.isDatagram() {
 			id.peer = peerOf(e)
 		}
-		id.phase, event.Peer = established, id.peer
+		id.state = stateEstablished
+		event.Peer = id.peer
 		if errors.Is(id.err, ErrDisconnected) {
-			// Disconnect came too early to tell the peer, which hears none until it is ready.
-			janitor.add(id, id.tellDisconnect)
+			// Disconnect was called before the peer was ready, when the driver could not send it yet.
+			background.add(id, id.sendDisconnect)
 		}
 	case MulticastJoin:
 		event.Peer = peerOf(e)
 	case MulticastError:
-		event.Err = groupFailure(opJoin, e.Group, cmp.Or(e.Errno, syscall.EIO))
+		event.Err = groupError(opJoin, e.Group, cmp.Or(e.Errno, syscall.EIO))
 	case TimewaitExit:
 	default:
-		op, why := id.ending(e)
-		if why == nil {
-			return // from a newer library, and nothing that we asked for
-		}
-		if event.Type == Disconnected && id.phase == accepting {
-			// Only a peer that was connected disconnects. Its last word was lost, but its data may be here.
-			id.phase = established
-			id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
-		}
-		event.Err = id.endLocked(op, why)
-		janitor.add(id, id.settle)
+		id.recordEnd(e)
+		return
 	}
 	id.channel.push(event)
 }
 
-// setUpOp names the step by which this side connects.
-func (id *ID) setUpOp() string {
-	if id.passive {
-		return opAccept
+// recordEnd is recordEvent for the events that end the id.
+func (id *ID) recordEnd(e *driver.CMEvent) {
+	op, why := id.causeOfEnd(e)
+	if why == nil {
+		return // the event is from a newer library, and is nothing that we asked for
 	}
-	return opConnect
+	if e.Type == driver.CMDisconnected && id.state == stateAccepting {
+		// Only a peer that was connected disconnects. Its "ready to use" message was lost, but its
+		// data may have arrived, so Accept must succeed.
+		id.state = stateEstablished
+		id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
+	}
+	id.endWithEvent(EventType(e.Type), op, why)
 }
 
-// endWithEvent ends the id for a reason of our own, as an event of the driver's would. The caller holds id.mu.
-func (id *ID) endWithEvent(as EventType, op string, why error) {
-	id.channel.push(Event{Type: as, ID: id, Err: id.endLocked(op, why)})
-	janitor.add(id, id.settle)
-}
-
-// ending returns the cause of an event that ends the id.
-func (id *ID) ending(e *driver.CMEvent) (op string, why error) {
-	op = id.setUpOp()
+// causeOfEnd returns the Op and the cause of the error with which an event ends the id.
+func (id *ID) causeOfEnd(e *driver.CMEvent) (op string, why error) {
 	switch EventType(e.Type) {
 	case Rejected:
-		return op, rejection(RejectReason(e.Reason), e.Params.PrivateData)
+		return id.setUpOp(), newRejectError(RejectReason(e.Reason), e.Params.PrivateData)
 	case Unreachable:
-		if e.Errno == 0 {
-			return op, rejection(datagramReason(e.Reason), e.Params.PrivateData)
+		if e.Errno == 0 { // which is how the UDP port space rejects
+			return id.setUpOp(), newRejectError(datagramReason(e.Reason), e.Params.PrivateData)
 		}
-		return op, hinted(e.Errno, "the peer does not answer; check that its host is up and has an RDMA device on that address")
+		return id.setUpOp(), withHint(e.Errno, "the peer does not answer; check that its host is up and has an RDMA device on that address")
 	case ConnectError:
 		if e.Errno == syscall.EINVAL && id.onIWARP() && !id.passive {
-			return op, hinted(e.Errno, "the device got no valid iWARP reply; check that it is not a plain TCP server that holds the port")
+			return opConnect, withHint(e.Errno, "the device got no valid iWARP reply; check that it is not a plain TCP server that holds the port")
 		}
-		return op, cmp.Or(e.Errno, syscall.ECONNABORTED)
+		return id.setUpOp(), cmp.Or(e.Errno, syscall.ECONNABORTED)
 	case Disconnected:
 		return opConnection, ErrDisconnected
 	case DeviceRemoval:
 		if e.Errno != 0 {
-			return id.role(), fmt.Errorf("the connection manager's events can no longer be read: %w; close the id and make a new one", explainAccess(e.Errno))
+			return id.idleOp(), fmt.Errorf("the connection manager's events can no longer be read: %w; close the id and make a new one", explainAccess(e.Errno))
 		}
-		return id.role(), errRemoved
+		return id.idleOp(), errRemoved
 	case AddrChange:
-		return id.role(), ErrAddrChanged
+		return id.idleOp(), ErrAddrChanged
 	}
 	return "", nil
 }
 
-// deliver does what is due before the caller of Next sees an event, and reports whether it should.
+// deliver finishes an event that has been taken from the channel, and reports whether the program
+// should get it. If the work fails, it ends the id and turns the event into the matching error.
 func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 	if event.Type == ConnectRequest {
-		return event.Listener.handOver(id)
+		return event.Listener.takeRequest(id)
 	}
-	id.op.Lock()
-	defer id.op.Unlock()
+	id.callMu.Lock()
+	defer id.callMu.Unlock()
 	if id.isClosed() {
 		return false, nil
 	}
-	fail := func(as EventType, op string, why error) {
-		if why != nil {
-			event.Type, event.Err = as, id.fail(op, why)
-		}
-	}
 	switch event.Type {
 	case AddrResolved:
-		fail(AddrError, opResolve, id.takeDevice())
-		id.setPhase(addrResolved)
+		if err := id.attachDevice(); err != nil {
+			event.Type = AddrError
+			event.Err = id.abort(opResolve, err)
+		}
+		id.setState(stateAddrResolved)
 	case AddrError:
-		fail(AddrError, opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
+		event.Err = id.abort(opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
 	case RouteError:
-		fail(RouteError, opResolve, id.explainRoute(event.errno))
+		event.Err = id.abort(opResolve, id.explainRoute(event.errno))
 	case ConnectResponse:
-		// On iWARP the peer may have sent its data and left already.
-		if id.ended() != nil && !(id.onIWARP() && errors.Is(id.ended(), ErrDisconnected)) {
-			return false, nil // the event that ended it comes next
-		}
-		id.setPhase(responded)
-		if id.queues.Load() != nil {
-			event.Type = Established
-			if !id.blocking {
-				ctx = context.WithoutCancel(ctx) // it bounds Channel.Next, and not the id
-			}
-			fail(ConnectError, opConnect, throttle.Do(ctx, id.Device(), id.finishConnect))
-		}
+		return id.deliverResponse(ctx, event), nil
 	case MulticastJoin, MulticastError:
 		return id.deliverGroup(event), nil
 	case Established, RouteResolved, TimewaitExit:
-	default:
-		id.settle()
+	default: // the id has ended, and its QP must be in ERR before the program hears of it
+		id.tearDown()
 	}
 	return true, nil
+}
+
+// deliverResponse is deliver for the peer's reply. If the id has a QP, it completes the connection,
+// and the program gets Established.
+func (id *ID) deliverResponse(ctx context.Context, event *Event) bool {
+	ended := id.Err()
+	// On iWARP the peer may have sent its data and left already, and the connection still counts.
+	connectedAndLeft := id.onIWARP() && errors.Is(ended, ErrDisconnected)
+	if ended != nil && !connectedAndLeft {
+		return false // the event that ended it comes next
+	}
+	id.setState(stateResponded)
+	if id.QP() == nil {
+		return true
+	}
+	if !id.blocking {
+		ctx = context.WithoutCancel(ctx) // it bounds Channel.Next, and not the id
+	}
+	event.Type = Established
+	if err := throttle.Do(ctx, id.Device(), id.finishConnect); err != nil {
+		event.Type = ConnectError
+		event.Err = id.abort(opConnect, err)
+	}
+	return true
 }

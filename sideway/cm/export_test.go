@@ -16,11 +16,11 @@ func SetAnswerLimit(t testing.TB, limit time.Duration) {
 
 // ShareAsSoft makes dev the software device of ids that are given none, as if another id held it.
 func ShareAsSoft(t testing.TB, dev *sideway.Device) {
-	s := &sharedDevice{key: deviceKey{name: sideway.SoftDevice}, dev: dev, users: 1}
+	s := &sharedDevice{key: deviceKey{name: sideway.SoftDevice}, dev: dev, refs: 1}
 	shared.mu.Lock()
 	defer shared.mu.Unlock()
 	shared.devices[s.key] = s
-	t.Cleanup(s.retire)
+	t.Cleanup(s.stopSharing)
 }
 
 // ExplainRoute gives what a failure to resolve the id's route would say.

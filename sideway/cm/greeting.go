@@ -73,20 +73,11 @@ func (g *greeting) arrived() bool {
 	return word.Load() != 0
 }
 
-// readOffer takes the peer's offer, if there is one, from the end of its private data. It returns
-// the program's own data, padded to size.
-func (g *greeting) readOffer(data []byte, size int) []byte {
-	data = padded(data, size)
-	region, found := bytes.CutPrefix(data[size:], []byte(greetingMagic))
-	if !found || g.peer.UnmarshalBinary(region) != nil {
-		return data
-	}
-	return data[:size:size]
-}
-
-// padded fills data up to the size that it has on the other transports.
-func padded(data []byte, size int) []byte {
-	return slices.Concat(data, make([]byte, max(size-len(data), 0)))
+// currentGreeting returns a copy of the id's greeting.
+func (id *ID) currentGreeting() greeting {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	return id.iwarp.greeting
 }
 
 // offerGreeting registers our control region, and returns the private data that announces it.
@@ -102,11 +93,20 @@ func (id *ID) offerGreeting(data []byte, size int) ([]byte, error) {
 	return control.Remote().AppendBinary(append(padded(data, size), greetingMagic...))
 }
 
-// currentGreeting returns a copy of the id's greeting.
-func (id *ID) currentGreeting() greeting {
-	id.mu.Lock()
-	defer id.mu.Unlock()
-	return id.iwarp.greeting
+// readOffer takes the peer's offer, if there is one, from the end of its private data. It returns
+// the program's own data, padded to size.
+func (g *greeting) readOffer(data []byte, size int) []byte {
+	data = padded(data, size)
+	region, found := bytes.CutPrefix(data[size:], []byte(greetingMagic))
+	if !found || g.peer.UnmarshalBinary(region) != nil {
+		return data
+	}
+	return data[:size:size]
+}
+
+// padded fills data up to the size that it has on the other transports.
+func padded(data []byte, size int) []byte {
+	return slices.Concat(data, make([]byte, max(size-len(data), 0)))
 }
 
 // startGreeting holds the event of the new connection back, and runs steps 3 to 5 on a goroutine.
@@ -134,22 +134,13 @@ func (id *ID) startGreeting(connected *driver.CMEvent) {
 	}()
 }
 
-// releaseHeldEvent reports the connection, unless that has been done. The caller holds id.mu.
-func (id *ID) releaseHeldEvent() {
-	held := id.iwarp.greeting.held
-	id.iwarp.greeting.held = nil
-	if held != nil {
-		id.record(held)
-	}
-}
-
 func (id *ID) exchangeGreetings(g *greeting) error {
 	qp := id.QP()
 	if _, err := qp.QueryState(); err != nil { // so that the QP learns that the device has moved it to RTS
 		return err
 	}
 	write := func() error {
-		return bridge.WriteUnseen(id.life, qp, g.control, outgoingWordOffset, wordSize, g.peer.Addr()+incomingWordOffset, uint32(g.peer.Key()))
+		return bridge.WriteUnseen(id.ctx, qp, g.control, outgoingWordOffset, wordSize, g.peer.Addr()+incomingWordOffset, uint32(g.peer.Key()))
 	}
 	if id.passive {
 		if err := id.awaitGreeting(g, nil); err != nil {
@@ -175,11 +166,20 @@ func (id *ID) awaitGreeting(g *greeting, timeout <-chan time.Time) error {
 		case <-time.After(pause):
 		case <-timeout:
 			return nil
-		case <-id.life.Done():
-			return id.life.Err()
+		case <-id.ctx.Done():
+			return id.ctx.Err()
 		}
 	}
 	return nil
+}
+
+// releaseHeldEvent reports the connection, unless that has been done. The caller holds id.mu.
+func (id *ID) releaseHeldEvent() {
+	held := id.iwarp.greeting.held
+	id.iwarp.greeting.held = nil
+	if held != nil {
+		id.recordEvent(held)
+	}
 }
 
 // setUpProbe readies the QP for its user. If both sides have a control region, the QP will read

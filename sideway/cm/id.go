@@ -1,8 +1,17 @@
 package cm
 
+// An id has two locks.
+//
+//   - callMu is held for the whole of each call into the driver, so that these come one at a time.
+//     The driver's event callback never takes it.
+//   - mu guards what that callback changes: the state, the addresses, the peer and the error. It is
+//     never held across a call into the driver.
+//
+// callMu is taken before mu, and a listener's locks before those of its requests.
+
 import (
 	"context"
-	stderrors "errors"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -10,120 +19,140 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/pkg/errors"
-
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
 
-// phase is how far an id has come. It stays as it was when the id ends.
-type phase uint8
+// idState is how far an id has come. It stays as it was when the id ends; ID.err tells that.
+type idState uint8
 
 const (
-	idle phase = iota
-	bound
-	listening
-	resolvingAddr
-	addrResolved
-	resolvingRoute
-	routeResolved
-	connecting
-	responded
-	requested
-	accepting
-	established
+	stateIdle idState = iota
+	stateBound
+	stateListening
+
+	// The side that dials goes through these.
+	stateResolvingAddr
+	stateAddrResolved
+	stateResolvingRoute
+	stateRouteResolved
+	stateConnecting // the request has been sent
+	stateResponded  // the peer has accepted, and waits to hear that our QP is ready
+
+	// The side that accepts goes through these.
+	stateRequested // the request has come, and has no answer yet
+	stateAccepting // the reply has been sent, and the peer is not ready yet
+
+	stateEstablished
 )
 
-func (p phase) String() string {
+// String completes the sentence "the id ...".
+func (s idState) String() string {
 	return [...]string{
-		"is new", "is bound", "is listening", "is resolving its address", "has resolved its address but no route",
-		"is resolving its route", "has resolved its route", "is connecting", "has the peer's answer",
-		"is a request", "is accepting", "is connected",
-	}[p]
+		stateIdle:           "is new",
+		stateBound:          "is bound",
+		stateListening:      "is listening",
+		stateResolvingAddr:  "is resolving its address",
+		stateAddrResolved:   "has resolved its address but no route",
+		stateResolvingRoute: "is resolving its route",
+		stateRouteResolved:  "has resolved its route",
+		stateConnecting:     "is connecting",
+		stateResponded:      "has the peer's answer",
+		stateRequested:      "is a request",
+		stateAccepting:      "is accepting",
+		stateEstablished:    "is connected",
+	}[s]
 }
 
+// These are the values of Error.Op that several methods use.
 const (
-	opConnection = "connection with"
+	opListen     = "listen on"
 	opResolve    = "resolve"
+	opConnect    = "connect to"
+	opAccept     = "accept from"
+	opConnection = "connection with"
 )
 
 // ID is one end of a connection, a listener, or a member of multicast groups. All its methods
 // may be called concurrently.
 type ID struct {
+	// These never change.
 	cfg      Config
 	manager  manager
-	channel  *Channel // its own in the blocking style
-	blocking bool
-	passive  bool // made by a listener
-	life     context.Context
-	die      context.CancelCauseFunc
-	waiting  atomic.Bool // in a blocking call
-	dev      atomic.Pointer[sideway.Device]
-	queues   atomic.Pointer[queues]
+	channel  *Channel // where its events queue; in the blocking style, one of its own
+	blocking bool     // it is of the blocking style, not of the event style
+	passive  bool     // a listener made it for a request
+	ctx      context.Context
+	cancel   context.CancelCauseFunc
 
-	// op puts calls to the driver in turn. Callbacks never take it, and it comes before mu.
-	op       sync.Mutex
-	drv      driver.CMID // nil once released
-	ipv4Twin driver.CMID // see bindIPv4Too
-	holds    []*sharedDevice
-	ownPD    *sideway.PD
-	asked    optional[driver.CMParams]
-	groups   map[netip.Addr]*membership
-	settled  bool
-	// callerSetsECE turns the id's own negotiation off.
-	callerSetsECE bool
+	inBlockingCall atomic.Bool
+	dev            atomic.Pointer[sideway.Device]
+	qp             atomic.Pointer[managedQP]
 
-	// mu guards what callbacks touch, and is never held across a call to the driver.
+	// callMu guards these.
+	callMu        sync.Mutex
+	drv           driver.CMID // nil once it is closed
+	ipv4Listener  driver.CMID // a second one, for a listener on iWARP; see bindIPv4Too
+	deviceRefs    []*sharedDevice
+	ownPD         *sideway.PD
+	ownParams     optional[driver.CMParams] // what this side has told the peer
+	groups        map[netip.Addr]*membership
+	callerSetsECE bool // SetECE has turned the id's own negotiation off
+	tornDown      bool // see tearDown
+
+	// mu guards these.
 	mu          sync.Mutex
-	phase       phase
+	state       idState
 	route       driver.CMRoute
 	peer        Peer
 	iwarp       iwarpState
-	err         error
-	lastFailure error       // of a call of this side's, for sendRefusal
-	answerTimer *time.Timer // see limitWait
-	closed      bool
-	backlog     int
-	unclaimed   map[*ID]struct{} // a listener's requests that Next has yet to hand over
+	err         error            // why the id has ended; nil until then
+	closed      bool             // Close has been called, which also ends it
+	lastFailure error            // that of the latest call, for sendRefusal
+	answerTimer *time.Timer      // see startAnswerTimer
+	backlog     int              // the most that pending may hold
+	pending     map[*ID]struct{} // a listener's requests that Next has not returned yet
 }
 
 // NewID makes an id for the blocking style, to take step by step. Dial, Resolve and Listen
 // cover the usual steps.
 func (c Config) NewID() (*ID, error) { return c.newID(nil) }
 
+// newID makes an id of the event style on ch, or of the blocking style if that is nil.
 func (c Config) newID(ch *Channel) (*ID, error) {
 	const op = "create id"
 	c, err := c.complete()
 	if err != nil {
-		return nil, failure(op, netip.AddrPort{}, err)
+		return nil, newError(op, netip.AddrPort{}, err)
 	}
-	m, hold, err := findManager(c.Device)
+	m, ref, err := findManager(c.Device)
 	if err != nil {
-		return nil, failure(op, netip.AddrPort{}, err)
+		return nil, newError(op, netip.AddrPort{}, err)
 	}
-	id := blankID(c, m, ch)
-	if hold != nil {
-		id.holds = append(id.holds, hold)
+	id := allocID(c, m, ch)
+	if ref != nil {
+		id.deviceRefs = append(id.deviceRefs, ref)
 	}
 	if err := id.open(); err != nil {
 		_ = id.Close() // the first error says more
-		return nil, failure(op, netip.AddrPort{}, err)
+		return nil, newError(op, netip.AddrPort{}, err)
 	}
 	return id, nil
 }
 
-func blankID(cfg Config, m manager, ch *Channel) *ID {
+// allocID makes an id that has no id of the driver's yet.
+func allocID(cfg Config, m manager, ch *Channel) *ID {
 	id := &ID{cfg: cfg, manager: m, channel: ch, blocking: ch == nil}
 	if id.blocking {
 		id.channel = NewChannel()
 	}
-	id.life, id.die = context.WithCancelCause(context.Background())
+	id.ctx, id.cancel = context.WithCancelCause(context.Background())
 	return id
 }
 
 func (id *ID) open() error {
-	id.op.Lock()
-	defer id.op.Unlock()
+	id.callMu.Lock()
+	defer id.callMu.Unlock()
 	if err := id.channel.add(id); err != nil {
 		return err
 	}
@@ -161,17 +190,21 @@ func (id *ID) Peer() Peer {
 // Context returns a context that ends when the id does, with Err as its cause. By then the id's
 // QP is in ERR or closed. Pass it to waits, or to context.AfterFunc to be called with no goroutine
 // waiting meanwhile.
-func (id *ID) Context() context.Context { return id.life }
+func (id *ID) Context() context.Context { return id.ctx }
 
 // Done returns the Done channel of Context.
-func (id *ID) Done() <-chan struct{} { return id.life.Done() }
+func (id *ID) Done() <-chan struct{} { return id.ctx.Done() }
 
 // Err returns why the id has ended, or nil. It is set before the QP goes to ERR, so a caller
 // that meets a flushed request can ask here whether the connection's end is the reason. On iWARP
 // the device flushes first, so wait for Done.
-func (id *ID) Err() error { return id.ended() }
+func (id *ID) Err() error {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	return id.err
+}
 
-func (id *ID) datagram() bool { return id.cfg.PortSpace == UDP }
+func (id *ID) isDatagram() bool { return id.cfg.PortSpace == UDP }
 
 func (id *ID) currentRoute() driver.CMRoute {
 	id.mu.Lock()
@@ -179,16 +212,16 @@ func (id *ID) currentRoute() driver.CMRoute {
 	return id.route
 }
 
-func (id *ID) currentPhase() phase {
+func (id *ID) currentState() idState {
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	return id.phase
+	return id.state
 }
 
-func (id *ID) setPhase(p phase) {
+func (id *ID) setState(state idState) {
 	id.mu.Lock()
 	defer id.mu.Unlock()
-	id.phase = p
+	id.state = state
 }
 
 func (id *ID) isClosed() bool {
@@ -197,53 +230,21 @@ func (id *ID) isClosed() bool {
 	return id.closed
 }
 
-func (id *ID) ended() error {
-	id.mu.Lock()
-	defer id.mu.Unlock()
-	return id.err
-}
-
-// role names the id in errors that no call caused. The caller holds id.mu.
-func (id *ID) role() string {
-	if id.route.Remote.IsValid() {
-		return opConnection
-	}
-	if id.phase == listening {
-		return opListen
-	}
-	return "id"
-}
-
-// subject returns the address that errors name. The caller holds id.mu.
-func (id *ID) subject() netip.AddrPort {
-	if id.route.Remote.IsValid() {
-		return id.route.Remote
-	}
-	return id.route.Local
-}
-
-func (id *ID) failure(op string, why error) error {
-	if why == nil {
-		return nil
-	}
-	id.mu.Lock()
-	defer id.mu.Unlock()
-	return failure(op, id.subject(), why)
-}
-
-// call runs f under id.op if the id is alive and, if any are given, in one of the phases.
-func (id *ID) call(op string, f func() error, phases ...phase) error {
-	id.op.Lock()
-	defer id.op.Unlock()
-	if err := id.check(phases); err != nil {
-		return id.failure(op, err)
+// do is the frame of nearly every method. It runs f under callMu, if the id has not ended and is in
+// one of the allowed states, and makes an Error of a failure. With no states given, all are allowed.
+func (id *ID) do(op string, f func() error, allowed ...idState) error {
+	id.callMu.Lock()
+	defer id.callMu.Unlock()
+	if err := id.checkState(allowed); err != nil {
+		return id.wrapError(op, err)
 	}
 	err := f()
 	id.noteFailure(err)
-	return id.failure(op, err)
+	return id.wrapError(op, err)
 }
 
-func (id *ID) check(phases []phase) error {
+// checkState refuses a call. Its error names the first of the allowed states, which is the usual one.
+func (id *ID) checkState(allowed []idState) error {
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	switch {
@@ -253,124 +254,57 @@ func (id *ID) check(phases []phase) error {
 		return id.err
 	case id.drv == nil:
 		return errors.New("the id is a zero value; make it with NewID, Dial or Listen")
-	case len(phases) > 0 && !slices.Contains(phases, id.phase):
-		return fmt.Errorf("the id %v, and this takes one that %v", id.phase, phases[0])
+	case len(allowed) > 0 && !slices.Contains(allowed, id.state):
+		return fmt.Errorf("the id %v, and this takes one that %v", id.state, allowed[0])
 	}
 	return nil
 }
 
-// advance makes a driver call whose event may come before it returns.
-func (id *ID) advance(to phase, call func() error) error {
-	from := id.currentPhase()
-	id.setPhase(to)
+// enterState makes the driver call that leads to a state. It sets the state first, because the
+// call's event may arrive before the call returns, and sets it back if the call fails.
+func (id *ID) enterState(next idState, call func() error) error {
+	previous := id.currentState()
+	id.setState(next)
 	err := call()
 	if err != nil {
-		id.setPhase(from)
+		id.setState(previous)
 	}
 	return err
 }
 
-// endLocked records why the id ends, and returns the first such reason.
-func (id *ID) endLocked(op string, why error) error {
-	id.stopAnswerTimer()
-	if id.err == nil {
-		id.err = failure(op, id.subject(), why)
-	}
-	return id.err
-}
-
-// fail ends the id. The caller holds id.op.
-func (id *ID) fail(op string, why error) error {
-	id.mu.Lock()
-	err := id.endLocked(op, why)
-	id.lastFailure = why
-	id.mu.Unlock()
-	id.settle()
-	return err
-}
-
-// settle stops the QP of an id that has ended, and tells the peer. Nobody could act on a
-// failure here: the device is gone, or the caller has closed the QP. The caller holds id.op.
-func (id *ID) settle() {
-	if id.settled {
-		return
-	}
-	id.settled = true
-	why := id.ended()
-	if id.onIWARP() && errors.Is(why, ErrDisconnected) {
-		id.tellDisconnect() // first, since the move to ERR may reset the TCP connection
-	}
-	id.queues.Load().stop()
-	if errors.Is(why, ErrDisconnected) {
-		id.tellDisconnect()
-	} else {
-		_ = id.release()
-	}
-	if errors.Is(why, sideway.ErrDeviceFailed) {
-		for _, hold := range id.holds {
-			hold.retire()
-		}
-	}
-	id.die(why)
-}
-
-func (id *ID) tellDisconnect() {
-	if id.drv != nil {
-		_ = id.drv.Disconnect() // it fails only if the peer or the device is gone
-	}
-}
-
-// release gives up the driver's id, which rejects or disconnects the peer and frees the port.
-func (id *ID) release() error {
-	if id.drv == nil {
-		return nil
-	}
-	for group := range id.groups {
-		_ = id.leave(group) // closing the id leaves them in any case
-	}
-	id.sendRefusal()
-	err := id.letGo(id.drv.Close)
-	if id.ipv4Twin != nil {
-		err = stderrors.Join(err, id.ipv4Twin.Close())
-	}
-	id.drv, id.ipv4Twin = nil, nil
-	id.rejectUnclaimed()
-	return err
-}
-
-// Close ends the id, and closes the QP, CQs and PD that it made, with all that was made on
-// that PD. It rejects or disconnects the peer, but does not wait for it; sends that have not
-// completed may be lost. Calls that wait on the id return.
-func (id *ID) Close() error {
-	if id == nil || id.channel == nil {
+// wrapError makes an Error with the id's address, unless why is nil.
+func (id *ID) wrapError(op string, why error) error {
+	if why == nil {
 		return nil
 	}
 	id.mu.Lock()
-	id.closed = true
-	why := id.endLocked(id.role(), errClosed)
-	id.mu.Unlock()
-	id.channel.remove(id)
+	defer id.mu.Unlock()
+	return newError(op, id.errorAddr(), why)
+}
 
-	id.op.Lock()
-	defer id.op.Unlock()
-	q := id.queues.Load()
-	if !id.settled && q != nil && !q.owned {
-		q.stop()
+// errorAddr returns the address that errors name. The caller holds id.mu.
+func (id *ID) errorAddr() netip.AddrPort {
+	if id.route.Remote.IsValid() {
+		return id.route.Remote
 	}
-	id.settled = true
-	pd, holds := id.ownPD, id.holds
-	control := id.currentGreeting().control
-	id.holds = nil
-	err := stderrors.Join(id.release(), id.letGo(func() error {
-		errs := []error{q.close(), control.Close()}
-		if pd != nil {
-			errs = append(errs, pd.Close())
-		}
-		for _, hold := range holds {
-			errs = append(errs, hold.release())
-		}
-		return stderrors.Join(errs...)
-	}))
-	id.die(why)
-	return id.failure("close", err)
+	return id.route.Local
+}
+
+// idleOp is the Op of an error that no call caused. The caller holds id.mu.
+func (id *ID) idleOp() string {
+	switch {
+	case id.route.Remote.IsValid():
+		return opConnection
+	case id.state == stateListening:
+		return opListen
+	}
+	return "id"
+}
+
+// setUpOp is the Op of the step by which this side connects.
+func (id *ID) setUpOp() string {
+	if id.passive {
+		return opAccept
+	}
+	return opConnect
 }

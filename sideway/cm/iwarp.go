@@ -1,9 +1,15 @@
 package cm
 
 // On iWARP the device makes the connection, over TCP, and itself moves the QP to RTS. This file
-// makes that look as it does on InfiniBand and RoCE: private data is padded, the side that dials
-// gets a response, and a rejection has a reason.
-// The greeting, by which either side may speak first, is in greeting.go.
+// makes that look as it does on InfiniBand and RoCE:
+//
+//   - The driver's Connect may block while TCP connects, so it runs on a goroutine of its own.
+//   - The side that dials gets an Established event with the peer's reply, where InfiniBand gives
+//     a ConnectResponse. A rejection has an errno and no reason. Private data is not padded.
+//   - A request cannot be taken back, so an id that is closed while it dials is freed later.
+//   - Ports are TCP's, and an IPv6 listener takes no IPv4 requests.
+//
+// The greeting, by which either side may send first, is in greeting.go.
 
 import (
 	"errors"
@@ -21,9 +27,9 @@ import (
 type iwarpState struct {
 	greeting greeting
 
-	// The side that dials:
-	connectReturned chan struct{} // closed when the driver's Connect has
-	unanswered      bool
+	// These are for the side that dials.
+	connectReturned chan struct{} // closed when the driver's Connect has returned
+	unanswered      bool          // the request has been sent, and no event has ended it
 }
 
 func isIWARP(dev *sideway.Device) bool {
@@ -32,59 +38,32 @@ func isIWARP(dev *sideway.Device) bool {
 
 func (id *ID) onIWARP() bool { return isIWARP(id.Device()) }
 
-// readRequest completes the private data of a request, on any transport. Nobody else has the id yet.
-func (id *ID) readRequest() {
-	if !id.datagram() {
-		id.peer.PrivateData = id.iwarp.greeting.readOffer(id.peer.PrivateData, MaxConnectData)
+// hasIWARP reports whether one of the devices that the manager's ids may use is an iWARP device.
+func (m manager) hasIWARP() bool {
+	if m.device != nil {
+		return isIWARP(m.device)
 	}
+	return ibverbs.HasIWARP()
 }
 
-// translateIWARP turns an event of iWARP's into the one that InfiniBand would give, and reports
-// whether there is one. The caller holds id.mu.
-func (id *ID) translateIWARP(e *driver.CMEvent) bool {
-	p, g := &e.Params, &id.iwarp.greeting
-	id.iwarp.unanswered = false
-	switch {
-	case e.Type == driver.CMDisconnected && g.held != nil && g.arrived():
-		id.releaseHeldEvent() // the peer may have sent data before it left
-	case e.Type == driver.CMDisconnected && g.held != nil:
-		e.Type, e.Errno = driver.CMConnectError, syscall.ECONNABORTED
-	case e.Type == driver.CMEstablished && !id.passive:
-		e.Type = driver.CMConnectResponse
-		p.PrivateData = id.iwarp.greeting.readOffer(p.PrivateData, MaxAcceptData)
-		if bridge.QuirksOf(id.Device()).SwapsReadDepths {
-			p.InitiatorDepth, p.ResponderResources = p.ResponderResources, p.InitiatorDepth
-		}
-	case e.Type == driver.CMRejected:
-		e.Reason = driver.RejectByPeer
-		if e.Errno == syscall.ECONNREFUSED && len(p.PrivateData) == 0 {
-			e.Reason = driver.RejectNoListener
-		}
-		p.PrivateData = padded(p.PrivateData, MaxRejectData)
-	}
-	if (e.Type == driver.CMEstablished || e.Type == driver.CMConnectResponse) && g.agreed() {
-		id.startGreeting(e)
-		return false
-	}
-	return true
-}
-
-// connectIWARP is the driver's Connect. A device may open the TCP connection within that call,
-// which no context can end. So it runs aside, and its failure becomes an event.
-func (id *ID) connectIWARP(asked driver.CMParams) error {
-	drv, qp, returned := id.drv, id.QP(), make(chan struct{})
-	connect := func() error { return drv.Connect(asked) }
-	if qp != nil {
+// connectIWARP sends the request. The driver's Connect may open the TCP connection before it
+// returns, and no context can end that. So it runs on a goroutine, and its failure becomes an event.
+func (id *ID) connectIWARP(request driver.CMParams) error {
+	drv := id.drv
+	connect := func() error { return drv.Connect(request) }
+	if qp := id.QP(); qp != nil {
 		var err error
-		asked.PrivateData, err = id.offerGreeting(asked.PrivateData, MaxConnectData)
+		request.PrivateData, err = id.offerGreeting(request.PrivateData, MaxConnectData)
 		if err != nil {
 			return err
 		}
 		// The QP is kept open meanwhile, or its number could come to name another.
-		connect = func() error { return bridge.UseQP(qp, func(driver.QP) error { return drv.Connect(asked) }) }
+		connect = func() error { return bridge.UseQP(qp, func(driver.QP) error { return drv.Connect(request) }) }
 	}
+	returned := make(chan struct{})
 	id.mu.Lock()
-	id.iwarp.connectReturned, id.iwarp.unanswered = returned, true
+	id.iwarp.connectReturned = returned
+	id.iwarp.unanswered = true
 	id.mu.Unlock()
 	go func() {
 		err := connect()
@@ -114,49 +93,105 @@ func (id *ID) onConnectFailed(err error) {
 	}
 }
 
-// letGo runs f, which frees objects of the id. iWARP cannot take a request back, and the kernel
-// frees neither the id nor its QP until the peer answers or the request times out. So while the
-// request is unanswered, f runs in the background.
-func (id *ID) letGo(f func() error) error {
-	id.mu.Lock()
-	returned, unanswered := id.iwarp.connectReturned, id.iwarp.unanswered
-	id.mu.Unlock()
-	free := func() error {
-		if returned != nil {
-			<-returned
+// acceptIWARP sends the reply, with our half of the greeting if the dialer has offered its own.
+func (id *ID) acceptIWARP(reply driver.CMParams) (err error) {
+	qp := id.QP()
+	g := id.currentGreeting()
+	if qp != nil && g.peerOffered() {
+		reply.PrivateData, err = id.offerGreeting(reply.PrivateData, MaxAcceptData)
+		if err != nil {
+			return err
 		}
-		return f()
+		if err := id.setUpProbe(); err != nil {
+			return err
+		}
 	}
-	if !unanswered {
+	err = id.drv.Accept(reply)
+	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {
+		return errPeerLeft
+	}
+	if err == nil && qp != nil {
+		_, err = qp.QueryState() // so that the QP learns that the device has moved it to RTS
+	}
+	return err
+}
+
+// recordIWARPEvent turns an event of iWARP's into the one that InfiniBand would give, and records
+// that. The event of a new connection waits for the greeting, if there is one. The caller holds id.mu.
+func (id *ID) recordIWARPEvent(e *driver.CMEvent) {
+	id.iwarp.unanswered = false
+	g := &id.iwarp.greeting
+	params := &e.Params
+	switch e.Type {
+	case driver.CMEstablished:
+		if !id.passive {
+			e.Type = driver.CMConnectResponse
+			params.PrivateData = g.readOffer(params.PrivateData, MaxAcceptData)
+			if bridge.QuirksOf(id.Device()).SwapsReadDepths {
+				params.InitiatorDepth, params.ResponderResources = params.ResponderResources, params.InitiatorDepth
+			}
+		}
+		if g.agreed() {
+			id.startGreeting(e)
+			return
+		}
+	case driver.CMRejected:
+		e.Reason = driver.RejectByPeer
+		if e.Errno == syscall.ECONNREFUSED && len(params.PrivateData) == 0 {
+			e.Reason = driver.RejectNoListener
+		}
+		params.PrivateData = padded(params.PrivateData, MaxRejectData)
+	case driver.CMDisconnected:
+		switch {
+		case g.held == nil:
+		case g.arrived():
+			id.releaseHeldEvent() // the peer was connected, and may have sent data before it left
+		default: // the peer gave up during the greeting
+			e.Type = driver.CMConnectError
+			e.Errno = syscall.ECONNABORTED
+		}
+	default:
+	}
+	id.recordEvent(e)
+}
+
+// freeWhenAnswered runs free, which closes objects of the id. On iWARP the kernel frees neither an
+// id nor its QP until the peer answers the request or that times out. So while the request is
+// unanswered, free runs in the background.
+func (id *ID) freeWhenAnswered(free func() error) error {
+	id.mu.Lock()
+	state := id.iwarp
+	id.mu.Unlock()
+	freeAfterConnect := func() error {
+		if state.connectReturned != nil {
+			<-state.connectReturned
+		}
 		return free()
 	}
-	go func() { _ = free() }() // there is nobody left to tell of a failure
+	if !state.unanswered {
+		return freeAfterConnect()
+	}
+	go func() { _ = freeAfterConnect() }() // there is nobody left to tell of a failure
 	return nil
 }
 
-// portTries is how often a free port is chosen, since iWARP may then find it taken in TCP.
-const portTries = 8
+// maxPortTries is how often Dial and Listen have the kernel choose a free port. It chooses among
+// the connection manager's ports, and iWARP may then find that one taken by a TCP socket.
+const maxPortTries = 8
 
-// metTCPSocket reports whether the id has failed on iWARP for want of its local TCP port.
-func (id *ID) metTCPSocket(err error) bool {
+// localPortTakenInTCP reports whether a dial has failed on iWARP because a TCP socket has its local port.
+func (id *ID) localPortTakenInTCP(err error) bool {
 	return id.onIWARP() && (errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL))
 }
 
-// hasIWARP reports whether one of the devices that the manager's ids may use is an iWARP device.
-func (m manager) hasIWARP() bool {
-	if m.device != nil {
-		return isIWARP(m.device)
-	}
-	return ibverbs.HasIWARP()
-}
-
-// bindIPv4Too gives an id on every IPv6 address a twin for IPv4, which iWARP does not map to IPv6.
+// bindIPv4Too gives an id that is bound to every IPv6 address a second id of the driver's, for
+// IPv4. The requests of both go to the same callback.
 func (id *ID) bindIPv4Too(port uint16) (err error) {
-	id.ipv4Twin, err = id.manager.NewID(driver.PortSpaceTCP, id.onEvent)
+	id.ipv4Listener, err = id.manager.NewID(driver.PortSpaceTCP, id.onEvent)
 	if err != nil {
 		return err
 	}
-	_, err = id.ipv4Twin.Bind(netip.AddrPortFrom(netip.IPv4Unspecified(), port))
+	_, err = id.ipv4Listener.Bind(netip.AddrPortFrom(netip.IPv4Unspecified(), port))
 	return err
 }
 
@@ -169,37 +204,4 @@ func linkLocalSource(zone string) netip.AddrPort {
 		}
 	}
 	return netip.AddrPort{}
-}
-
-// finishConnectIWARP follows the peer's answer.
-func (id *ID) finishConnectIWARP() error {
-	if err := id.bringUp(); err != nil {
-		return err
-	}
-	if err := id.setUpProbe(); err != nil {
-		return err
-	}
-	return id.establish()
-}
-
-// acceptIWARP is the driver's Accept.
-func (id *ID) acceptIWARP(asked driver.CMParams) (err error) {
-	g := id.currentGreeting()
-	if g.peerOffered() && id.QP() != nil {
-		asked.PrivateData, err = id.offerGreeting(asked.PrivateData, MaxAcceptData)
-		if err != nil {
-			return err
-		}
-		if err := id.setUpProbe(); err != nil {
-			return err
-		}
-	}
-	err = id.drv.Accept(asked)
-	if errors.Is(err, syscall.ECONNRESET) || errors.Is(err, syscall.EPIPE) {
-		return errPeerLeft
-	}
-	if err == nil && id.QP() != nil {
-		_, err = id.QP().QueryState() // which the device has changed
-	}
-	return err
 }

@@ -3,13 +3,12 @@ package cm
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
 	"slices"
 	"strings"
-
-	"github.com/pkg/errors"
 )
 
 // Query is what Lookup looks for. Hosts are names, or IPv4 or IPv6 addresses; services are
@@ -36,7 +35,7 @@ type AddrInfo struct {
 // IPv4 first, and only pairs of one family.
 func Lookup(ctx context.Context, q Query) ([]AddrInfo, error) {
 	infos, err := q.lookup(ctx)
-	return infos, failure("look up", netip.AddrPort{}, err)
+	return infos, newError("look up", netip.AddrPort{}, err)
 }
 
 func (q Query) lookup(ctx context.Context) (infos []AddrInfo, err error) {
@@ -70,7 +69,8 @@ func (q Query) lookup(ctx context.Context) (infos []AddrInfo, err error) {
 		return nil, err
 	}
 	for _, dest := range dests {
-		if i := slices.IndexFunc(sources, func(source netip.AddrPort) bool { return canReach(source, dest) }); i >= 0 {
+		i := slices.IndexFunc(sources, func(source netip.AddrPort) bool { return canReach(source, dest) })
+		if i >= 0 {
 			infos = append(infos, AddrInfo{Source: sources[i], Destination: dest})
 		}
 	}
@@ -80,6 +80,7 @@ func (q Query) lookup(ctx context.Context) (infos []AddrInfo, err error) {
 	return infos, nil
 }
 
+// canReach reports whether source is of the IP family of dest, or is left open.
 func canReach(source, dest netip.AddrPort) bool {
 	return !source.IsValid() || source.Addr().Is4() == dest.Addr().Is4()
 }
@@ -93,6 +94,7 @@ func (q Query) port(ctx context.Context, service string) (uint16, error) {
 	return uint16(port), err
 }
 
+// addresses looks a host and a service up, and puts IPv4 first.
 func (q Query) addresses(ctx context.Context, host, service string) ([]netip.AddrPort, error) {
 	port, err := q.port(ctx, service)
 	if err != nil {
@@ -116,7 +118,7 @@ func (q Query) addresses(ctx context.Context, host, service string) ([]netip.Add
 func (c Config) lookup(ctx context.Context, address string, passive bool) ([]AddrInfo, error) {
 	host, service, err := net.SplitHostPort(strings.TrimSpace(address))
 	if err != nil {
-		return nil, failure("look up", netip.AddrPort{}, fmt.Errorf("%w; write host:port, or [host]:port for IPv6", err))
+		return nil, newError("look up", netip.AddrPort{}, fmt.Errorf("%w; write host:port, or [host]:port for IPv6", err))
 	}
 	q := Query{Service: service, Passive: passive, PortSpace: c.PortSpace, Resolver: c.Resolver}
 	if passive {
@@ -124,7 +126,8 @@ func (c Config) lookup(ctx context.Context, address string, passive bool) ([]Add
 		return Lookup(ctx, q)
 	}
 	q.Destination = host
-	if q.Source, q.SourceService, err = net.SplitHostPort(strings.TrimSpace(c.Source)); err != nil {
+	q.Source, q.SourceService, err = net.SplitHostPort(strings.TrimSpace(c.Source))
+	if err != nil {
 		q.Source = strings.TrimSpace(c.Source) // it has no port
 	}
 	return Lookup(ctx, q)

@@ -3,6 +3,7 @@ package cm
 import (
 	"bytes"
 	"cmp"
+	"errors"
 	"fmt"
 
 	"github.com/rdma/rdma/ah"
@@ -42,6 +43,7 @@ type Params struct {
 	srq                bool
 }
 
+// optional is a value that tells whether it has been set.
 type optional[T any] struct {
 	value T
 	set   bool
@@ -86,7 +88,7 @@ func (p Params) RetryCount(n qpstate.RetryCount) Params {
 }
 
 // RNRRetry is how often, from 0 to 7, the peer's QP sends again when this side has posted
-// no receive. The default, 7, means for ever.
+// no receive. The default, 7, means for ever. iWARP never does: there such a send ends the connection.
 func (p Params) RNRRetry(n qpstate.RNRRetry) Params {
 	p.rnrRetry = some(n)
 	return p
@@ -111,8 +113,41 @@ func (p Params) SRQ(on bool) Params {
 	return p
 }
 
-// resolve checks p and fills in its defaults. The request is nil on the side that connects.
-func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver.CMParams, error) {
+// dataLimit returns the one of two limits on private data that applies in the id's port space.
+func (id *ID) dataLimit(connected, datagram int) int {
+	if id.isDatagram() {
+		return datagram
+	}
+	return connected
+}
+
+// prepareMessage returns the content of the id's request or reply. It first makes a QP, unless the
+// id has one or the caller moves its own. The peer's request is nil on the side that dials.
+func (id *ID) prepareMessage(params Params, maxData int, request *Peer) (driver.CMParams, error) {
+	if err := params.check(id.Device(), maxData); err != nil {
+		return driver.CMParams{}, err
+	}
+	message := params.withDefaults(id.Device(), request)
+	if id.QP() == nil && !params.qpNum.set {
+		if err := id.createQP(id.cfg.QP); err != nil {
+			return message, err
+		}
+	}
+	if qp := id.QP(); qp != nil {
+		if params.qpNum.or(qp.Num()) != qp.Num() {
+			return message, errors.New("QPNum names another QP than the id's own; leave it out")
+		}
+		message.QPNum = qp.Num()
+		message.SRQ = qp.SRQ() != nil
+		if err := id.offerECE(qp); err != nil {
+			return message, err
+		}
+	}
+	id.ownParams = some(message)
+	return message, nil
+}
+
+func (p Params) check(dev *sideway.Device, maxData int) error {
 	maxResponder, maxInitiator := readLimits(dev)
 	err := cmp.Or(
 		checkData(p.data, maxData),
@@ -122,14 +157,23 @@ func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver
 		inRange("RNRRetry", p.rnrRetry, qpstate.RNRRetryForever, "the protocol"),
 	)
 	if err == nil && p.qpNum.value > qpstate.MaxQPNum {
-		err = fmt.Errorf("QPNum is %d, but QP numbers have 24 bits", uint32(p.qpNum.value))
+		return fmt.Errorf("QPNum is %d, but QP numbers have 24 bits", uint32(p.qpNum.value))
 	}
+	return err
+}
+
+// withDefaults fills in what p leaves open. The read depths are cut to what the device has and,
+// on the side that accepts, to what the request asks for.
+func (p Params) withDefaults(dev *sideway.Device, request *Peer) driver.CMParams {
+	maxResponder, maxInitiator := readLimits(dev)
 	depth := defaultReadDepth
-	if request != nil || bridge.QuirksOf(dev).StallsAtReadDepth {
-		depth = maxReadDepth
-	}
 	if request != nil {
-		maxResponder, maxInitiator = min(maxResponder, request.InitiatorDepth), min(maxInitiator, request.ResponderResources)
+		depth = maxReadDepth
+		maxResponder = min(maxResponder, request.InitiatorDepth)
+		maxInitiator = min(maxInitiator, request.ResponderResources)
+	}
+	if bridge.QuirksOf(dev).StallsAtReadDepth {
+		depth = maxReadDepth
 	}
 	return driver.CMParams{
 		PrivateData:        p.data,
@@ -140,9 +184,10 @@ func (p Params) resolve(dev *sideway.Device, maxData int, request *Peer) (driver
 		RNRRetry:           uint8(p.rnrRetry.or(qpstate.RNRRetryForever)),
 		SRQ:                p.srq,
 		QPNum:              p.qpNum.value,
-	}, err
+	}
 }
 
+// readLimits returns the largest read depths that the device and the protocol allow.
 func readLimits(dev *sideway.Device) (responder, initiator int) {
 	limits := dev.Attributes().Limits
 	return min(limits.MaxDestReadAtomic, maxReadDepth), min(limits.MaxReadAtomic, maxReadDepth)
@@ -163,12 +208,13 @@ func checkData(data []byte, limit int) error {
 }
 
 // Peer is what the other side said in its request or its answer, in the words of its own Params.
+// iWARP carries only PrivateData and the two read depths.
 type Peer struct {
 	// PrivateData is padded with zeros to the full size of its message.
 	PrivateData []byte
 	QPNum       qpstate.QPNum
 
-	// In the TCP port space:
+	// In the TCP and IB port spaces:
 	ResponderResources int                // how many of our reads and atomics it serves at once
 	InitiatorDepth     int                // how many of its own it has in flight
 	RetryCount         qpstate.RetryCount // in a request only
@@ -182,6 +228,8 @@ type Peer struct {
 	QKey    qpstate.QKey
 }
 
+// peerOf returns what the peer says in an event. The driver gives the two read depths as this
+// side should set its own, so they are swapped back here.
 func peerOf(e *driver.CMEvent) Peer {
 	return Peer{
 		PrivateData:        e.Params.PrivateData,

@@ -1,12 +1,13 @@
 package cm
 
+// This file makes an id's QP, and moves it to INIT, RTR and RTS with the attributes that the
+// connection manager has found.
+
 import (
 	"cmp"
-	stderrors "errors"
+	"errors"
 	"fmt"
 	"sync"
-
-	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
@@ -18,8 +19,8 @@ const (
 	defaultMinRNRTimer = qpstate.RNRTimer(12) // 0.64 ms; the kernel says 0, which is 655 ms
 )
 
-// hasDevice are the phases in which an id may have a device and can still take a QP.
-var hasDevice = []phase{routeResolved, requested, addrResolved, resolvingRoute, bound}
+// statesWithDevice are those in which an id may have a device and can still take a QP.
+var statesWithDevice = []idState{stateRouteResolved, stateRequested, stateAddrResolved, stateResolvingRoute, stateBound}
 
 // QPConfig describes the QP that an id makes. The zero value works.
 type QPConfig struct {
@@ -49,27 +50,29 @@ func (c QPConfig) device() *sideway.Device {
 	return nil
 }
 
-// queues is an id's QP, and what came with it. Its methods take nil as no QP.
-type queues struct {
+// managedQP is the QP that an id moves, and what came with it.
+type managedQP struct {
 	qp    *sideway.QP
-	owned bool
+	owned bool          // the id made the QP, and closes it
 	cqs   []*sideway.CQ // those that the id made
 
-	// The batches of the short forms, made on first use.
+	// These are the batches of PostSend, PostRecv and the like, made on first use.
 	sendMu sync.Mutex
 	sends  *sideway.Batch
 	recvMu sync.Mutex
 	recvs  *sideway.RecvBatch
 }
 
-// stop moves the QP to ERR. That fails only if the caller has closed or reset it, or the device is gone.
-func (q *queues) stop() {
+// moveToErr does nothing on nil. The move fails only if the caller has closed or reset the QP, or
+// the device is gone.
+func (q *managedQP) moveToErr() {
 	if q != nil {
 		_ = q.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
 	}
 }
 
-func (q *queues) close() error {
+// close closes what the id made. It does nothing on nil.
+func (q *managedQP) close() error {
 	if q == nil || !q.owned {
 		return nil
 	}
@@ -80,12 +83,12 @@ func (q *queues) close() error {
 	for _, cq := range q.cqs {
 		errs = append(errs, cq.Close())
 	}
-	return stderrors.Join(errs...)
+	return errors.Join(errs...)
 }
 
 // QP returns the id's queue pair, or nil. Its Query tells what the two sides agreed on.
 func (id *ID) QP() *sideway.QP {
-	if q := id.queues.Load(); q != nil {
+	if q := id.qp.Load(); q != nil {
 		return q.qp
 	}
 	return nil
@@ -97,22 +100,23 @@ func (id *ID) PD() (pd *sideway.PD, err error) {
 	if qp := id.QP(); qp != nil {
 		return qp.PD(), nil
 	}
-	err = id.call("get PD", func() error {
+	err = id.do("get PD", func() error {
 		pd, err = id.defaultPD(QPConfig{})
 		return err
 	})
 	return pd, err
 }
 
-func (id *ID) needDevice() (*sideway.Device, error) {
+func (id *ID) requireDevice() (*sideway.Device, error) {
 	if dev := id.Device(); dev != nil {
 		return dev, nil
 	}
 	return nil, errors.New("the id has no device yet; resolve an address, or bind to one of a device")
 }
 
+// defaultPD returns the PD that cfg or the id's Config names, or else the id's own.
 func (id *ID) defaultPD(cfg QPConfig) (*sideway.PD, error) {
-	dev, err := id.needDevice()
+	dev, err := id.requireDevice()
 	if err != nil {
 		return nil, err
 	}
@@ -133,7 +137,7 @@ func (id *ID) defaultPD(cfg QPConfig) (*sideway.PD, error) {
 // CreateQP makes the id's queue pair: RC and in INIT, where it takes receives, or UD and in RTS.
 // The id moves it from then on, and closes it.
 func (id *ID) CreateQP(cfg QPConfig) (*sideway.QP, error) {
-	if err := id.call("create QP", func() error { return id.createQP(cfg) }, hasDevice...); err != nil {
+	if err := id.do("create QP", func() error { return id.createQP(cfg) }, statesWithDevice...); err != nil {
 		return nil, err
 	}
 	return id.QP(), nil
@@ -147,9 +151,10 @@ func (id *ID) createQP(cfg QPConfig) error {
 	if err != nil {
 		return err
 	}
-	q := &queues{owned: true}
-	if err = q.build(pd, id.cfg.PortSpace.transport(), cfg); err == nil {
-		err = id.adopt(q)
+	q := &managedQP{owned: true}
+	err = q.build(pd, id.cfg.PortSpace.transport(), cfg)
+	if err == nil {
+		err = id.initQP(q)
 	}
 	if err != nil {
 		_ = q.close() // the first error says more
@@ -157,10 +162,12 @@ func (id *ID) createQP(cfg QPConfig) error {
 	return err
 }
 
-func (q *queues) build(pd *sideway.PD, transport qpstate.Transport, cfg QPConfig) (err error) {
+// build makes the QP, and the CQs that cfg does not give.
+func (q *managedQP) build(pd *sideway.PD, transport qpstate.Transport, cfg QPConfig) error {
 	limits := pd.Device().Attributes().Limits
 	depth := min(defaultQueueDepth, limits.MaxWR, limits.MaxCQEntries)
-	sends, recvs := cmp.Or(cfg.MaxSendWR, depth), cmp.Or(cfg.MaxRecvWR, depth)
+	sends := cmp.Or(cfg.MaxSendWR, depth)
+	recvs := cmp.Or(cfg.MaxRecvWR, depth)
 	b := pd.QPBuilder().Transport(transport).MaxInlineData(cfg.MaxInlineData).
 		MaxSendWR(sends).MaxSendSGE(cmp.Or(cfg.MaxSendSGE, 1)).
 		MaxRecvWR(recvs).MaxRecvSGE(cmp.Or(cfg.MaxRecvSGE, 1))
@@ -169,29 +176,40 @@ func (q *queues) build(pd *sideway.PD, transport qpstate.Transport, cfg QPConfig
 		if err != nil {
 			return err
 		}
-		b, recvs = b.SRQ(cfg.SRQ), attrs.MaxWR
+		b = b.SRQ(cfg.SRQ)
+		recvs = attrs.MaxWR
 	}
-	orNew := func(cq *sideway.CQ, entries int) *sideway.CQ {
-		if cq == nil && err == nil {
-			// A wrong depth is for the QP's builder to report, under its own name.
-			if cq, err = pd.Device().CQBuilder().Entries(min(max(entries, 1), limits.MaxCQEntries)).Build(); err == nil {
-				q.cqs = append(q.cqs, cq)
-			}
-		}
-		return cq
-	}
-	if b = b.SendCQ(orNew(cfg.SendCQ, sends)).RecvCQ(orNew(cfg.RecvCQ, recvs)); err != nil {
+	sendCQ, err := q.givenOrNewCQ(cfg.SendCQ, pd.Device(), sends)
+	if err != nil {
 		return err
 	}
-	q.qp, err = b.Build()
+	recvCQ, err := q.givenOrNewCQ(cfg.RecvCQ, pd.Device(), recvs)
+	if err != nil {
+		return err
+	}
+	q.qp, err = b.SendCQ(sendCQ).RecvCQ(recvCQ).Build()
 	return err
+}
+
+func (q *managedQP) givenOrNewCQ(given *sideway.CQ, dev *sideway.Device, entries int) (*sideway.CQ, error) {
+	if given != nil {
+		return given, nil
+	}
+	// A wrong depth is cut to fit here, so that the QP's builder reports it under the name of its setting.
+	entries = min(max(entries, 1), dev.Attributes().Limits.MaxCQEntries)
+	cq, err := dev.CQBuilder().Entries(entries).Build()
+	if err != nil {
+		return nil, err
+	}
+	q.cqs = append(q.cqs, cq)
+	return cq, nil
 }
 
 // AttachQP makes the caller's queue pair the id's. It must be in RESET, on the id's Device, and
 // RC or UD as the port space says. The id moves it as it does one from CreateQP, and leaves it in ERR
 // when it ends, but never closes it.
 func (id *ID) AttachQP(qp *sideway.QP) error {
-	return id.call("attach QP", func() error {
+	return id.do("attach QP", func() error {
 		if qp == nil || qp.PD() == nil {
 			return errors.New("the QP is nil or a zero value; check the error of its Build")
 		}
@@ -205,16 +223,17 @@ func (id *ID) AttachQP(qp *sideway.QP) error {
 			state, err := qp.QueryState()
 			return cmp.Or(err, fmt.Errorf("the QP is in %v; move it to RESET first", state))
 		}
-		return id.adopt(&queues{qp: qp})
-	}, hasDevice...)
+		return id.initQP(&managedQP{qp: qp})
+	}, statesWithDevice...)
 }
 
+// checkNewQP refuses a second QP, or one on another device. A nil device stands for the id's own.
 func (id *ID) checkNewQP(on *sideway.Device) error {
-	dev, err := id.needDevice()
+	dev, err := id.requireDevice()
 	switch {
 	case err != nil:
 		return err
-	case id.queues.Load() != nil:
+	case id.qp.Load() != nil:
 		return errors.New("the id has a QP already")
 	case on != nil && on != dev:
 		return errors.New("the QP's objects are of another Device than the id's; make them on ID.Device, or set Config.Device")
@@ -222,14 +241,14 @@ func (id *ID) checkNewQP(on *sideway.Device) error {
 	return nil
 }
 
-// adopt takes a new QP as far as it can go without a peer.
-func (id *ID) adopt(q *queues) error {
+// initQP makes a new QP the id's, and takes it as far as it can go without a peer.
+func (id *ID) initQP(q *managedQP) error {
 	states := []qpstate.State{qpstate.Init}
-	if id.datagram() {
+	if id.isDatagram() {
 		states = append(states, qpstate.RTR, qpstate.RTS)
 	}
 	if id.passive {
-		if err := id.takeECE(q.qp); err != nil {
+		if err := id.applyPeerECE(q.qp); err != nil {
 			return err
 		}
 	}
@@ -241,18 +260,19 @@ func (id *ID) adopt(q *queues) error {
 			return err
 		}
 	}
-	id.queues.Store(q)
+	id.qp.Store(q)
 	return nil
 }
 
-// bringUp takes the id's QP, if it has one, from INIT to RTS.
-func (id *ID) bringUp() error {
+// moveToRTS takes the id's QP, if it has one, from INIT to RTS. On iWARP the device does that as
+// it connects, and the QP only has to learn its state.
+func (id *ID) moveToRTS() error {
 	qp := id.QP()
 	switch {
 	case qp == nil:
 		return nil
 	case id.onIWARP():
-		_, err := qp.QueryState() // the device moves it
+		_, err := qp.QueryState()
 		return err
 	}
 	return id.move(qp, qpstate.RTR, qpstate.RTS)
@@ -276,15 +296,16 @@ func (id *ID) move(qp *sideway.QP, states ...qpstate.State) error {
 // known in a request, and after the peer has answered Connect. On iWARP those two are empty, and
 // change nothing: the device moves the QP as it connects.
 func (id *ID) QPAttributes(state qpstate.State) (attr qpstate.QueuePairAttribute, err error) {
-	err = id.call("get QP attributes", func() error {
-		if _, err := id.needDevice(); err != nil {
+	err = id.do("get QP attributes", func() error {
+		if _, err := id.requireDevice(); err != nil {
 			return err
 		}
 		if state != qpstate.Init && state != qpstate.RTR && state != qpstate.RTS {
 			return fmt.Errorf("there are none for %v, only for INIT, RTR and RTS", state)
 		}
-		if p := id.currentPhase(); state != qpstate.Init && !id.datagram() && p < responded {
-			return fmt.Errorf("those for %v need the peer's answer, but the id %v", state, p)
+		reached := id.currentState()
+		if state != qpstate.Init && !id.isDatagram() && reached < stateResponded {
+			return fmt.Errorf("those for %v need the peer's answer, but the id %v", state, reached)
 		}
 		attr, err = id.attributes(state)
 		return err
@@ -292,45 +313,70 @@ func (id *ID) QPAttributes(state qpstate.State) (attr qpstate.QueuePairAttribute
 	return attr, err
 }
 
+// attributes returns the move of a QP to INIT, RTR or RTS.
 func (id *ID) attributes(state qpstate.State) (qpstate.QueuePairAttribute, error) {
+	switch {
+	case id.onIWARP():
+		return id.iwarpAttributes(state), nil
+	case id.isDatagram():
+		return id.udAttributes(state)
+	}
+	return id.rcAttributes(state)
+}
+
+func (id *ID) rcAttributes(state qpstate.State) (qpstate.QueuePairAttribute, error) {
 	attr := qpstate.NewQueuePairAttribute().State(state)
-	if id.datagram() && state != qpstate.Init { // the kernel would repeat those of INIT, and then refuse them
-		if state == qpstate.RTS {
-			attr = attr.SQPSN(qpstate.RandomPSN())
-		}
-		return attr, nil
-	}
-	if id.onIWARP() && state == qpstate.Init {
-		return attr.PKeyIndex(0).Port(id.Port()).Access(sideway.RemoteWrite | sideway.RemoteRead), nil
-	}
-	if id.onIWARP() {
-		return qpstate.NewQueuePairAttribute(), nil
-	}
 	given, err := id.drv.QPAttributes(state)
 	if err != nil {
-		return attr, id.orPeerLeft(err)
+		return attr, id.explainEINVAL(err)
 	}
 	responder, initiator := id.readDepths()
-	switch {
-	case id.datagram():
-		return attr.PKeyIndex(given.PKeyIndex).Port(given.Port).QKey(given.QKey), nil
-	case state == qpstate.Init:
+	switch state {
+	case qpstate.Init:
 		return attr.PKeyIndex(given.PKeyIndex).Port(given.Port).Access(0), nil
-	case state == qpstate.RTR:
+	case qpstate.RTR:
 		// The rights follow from the read depth. Granting them here spares a second move to INIT.
 		responder = min(responder, given.MaxDestReadAtomic)
 		return attr.Access(id.access(responder)).AddressVector(given.AddressVector).PathMTU(given.PathMTU).
 			DestQPNum(given.DestQPNum).RQPSN(given.RQPSN & qpstate.MaxPSN).
 			MaxDestReadAtomic(responder).MinRNRTimer(defaultMinRNRTimer), nil
+	default:
+		return attr.SQPSN(given.SQPSN & qpstate.MaxPSN).Timeout(given.Timeout).RetryCount(given.RetryCount).
+			RNRRetry(given.RNRRetry).MaxReadAtomic(min(initiator, given.MaxReadAtomic)), nil
 	}
-	return attr.SQPSN(given.SQPSN & qpstate.MaxPSN).Timeout(given.Timeout).RetryCount(given.RetryCount).
-		RNRRetry(given.RNRRetry).MaxReadAtomic(min(initiator, given.MaxReadAtomic)), nil
 }
 
-// readDepths returns the most that this side will have, whatever the peer says.
+// udAttributes asks the driver only for INIT. For the other states the kernel would give those of
+// INIT again, and then refuse them.
+func (id *ID) udAttributes(state qpstate.State) (qpstate.QueuePairAttribute, error) {
+	attr := qpstate.NewQueuePairAttribute().State(state)
+	switch state {
+	case qpstate.Init:
+		given, err := id.drv.QPAttributes(state)
+		if err != nil {
+			return attr, id.explainEINVAL(err)
+		}
+		return attr.PKeyIndex(given.PKeyIndex).Port(given.Port).QKey(given.QKey), nil
+	case qpstate.RTS:
+		return attr.SQPSN(qpstate.RandomPSN()), nil
+	default:
+		return attr, nil
+	}
+}
+
+// iwarpAttributes grants the QP's rights at INIT, since the device makes the other moves itself.
+func (id *ID) iwarpAttributes(state qpstate.State) qpstate.QueuePairAttribute {
+	attr := qpstate.NewQueuePairAttribute()
+	if state != qpstate.Init {
+		return attr
+	}
+	return attr.State(state).PKeyIndex(0).Port(id.Port()).Access(sideway.RemoteWrite | sideway.RemoteRead)
+}
+
+// readDepths returns the largest read depths that this side will have, whatever the peer says.
 func (id *ID) readDepths() (responder, initiator uint8) {
-	if id.asked.set {
-		return id.asked.value.ResponderResources, id.asked.value.InitiatorDepth
+	if id.ownParams.set {
+		return id.ownParams.value.ResponderResources, id.ownParams.value.InitiatorDepth
 	}
 	r, i := readLimits(id.Device())
 	return uint8(r), uint8(i)

@@ -1,9 +1,13 @@
 package cm
 
+// The kernel lets a program reject with one reason only, RejectByPeer. So a side that cannot take
+// a connection puts its cause into the rejection's private data: refusalMagic, the Refusal, and
+// for RefusedMTU the codes of its port's MTU and of the path's. No text is sent, since the peer
+// may be a stranger.
+
 import (
 	"bytes"
 	"errors"
-	"fmt"
 	"syscall"
 
 	"github.com/rdma/rdma/mtu"
@@ -11,10 +15,6 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// The kernel lets a program reject with one reason only, RejectByPeer. So a side that cannot take
-// a connection puts its cause into the rejection's private data: refusalMagic, the Refusal, and
-// for RefusedMTU the codes of its port's MTU and of the path's. No text is sent, since the peer
-// may be a stranger.
 const refusalMagic = "\xffsideway-cm\x00"
 
 // Refusal is why a peer that uses this package could not take a connection.
@@ -52,9 +52,9 @@ func (r Refusal) String() string {
 }
 
 // ErrBacklogFull is the cause to pass to Refuse when too many requests wait.
-var ErrBacklogFull error = cause("the backlog is full")
+var ErrBacklogFull error = sentinelError("the backlog is full")
 
-var errOtherDevice error = cause("the request came in on another device")
+var errOtherDevice error = sentinelError("the request came in on another device")
 
 // Refuse rejects a request that this side cannot serve because of why, and closes the id. The
 // peer's RejectError has the Refusal that why amounts to, and none of its text. Close does the
@@ -64,18 +64,19 @@ func (id *ID) Refuse(why error) error {
 	return id.Close()
 }
 
-// noteFailure keeps a failure for the peer, in case the id is closed before it has answered.
+// noteFailure remembers the outcome of the latest call, for sendRefusal.
 func (id *ID) noteFailure(why error) {
 	id.mu.Lock()
 	defer id.mu.Unlock()
 	id.lastFailure = why
 }
 
-// sendRefusal tells a peer that waits for our answer why none will come. The caller holds id.op.
+// sendRefusal rejects a peer that still waits for our answer, if the latest call has failed.
+// The caller holds id.callMu.
 func (id *ID) sendRefusal() {
 	id.mu.Lock()
 	why := id.lastFailure
-	peerWaits := id.phase == requested || id.phase == responded
+	peerWaits := id.state == stateRequested || id.state == stateResponded
 	id.mu.Unlock()
 	if why != nil && peerWaits {
 		_ = id.drv.Reject(id.encodeRefusal(why)) // it fails only if the peer or the device is gone
@@ -90,7 +91,7 @@ func (id *ID) encodeRefusal(why error) []byte {
 		return encode(RefusedBacklog)
 	case errors.Is(why, errOtherDevice):
 		return encode(RefusedDevice)
-	case errors.Is(why, syscall.ENOMEM), byDriver && errors.Is(why, syscall.EPERM): // a limit of 0 gives EPERM
+	case errors.Is(why, syscall.ENOMEM), byDriver && errors.Is(why, syscall.EPERM): // a locked-memory limit of 0 gives EPERM
 		return encode(RefusedMemory)
 	}
 	port, path := id.mtus()
@@ -103,7 +104,7 @@ func (id *ID) encodeRefusal(why error) []byte {
 // mtus returns the MTU of the id's port and that of its path, or zeros if either is not known.
 func (id *ID) mtus() (port, path mtu.MTU) {
 	dev := id.Device()
-	if dev == nil || id.datagram() || id.onIWARP() {
+	if dev == nil || id.isDatagram() || id.onIWARP() {
 		return 0, 0
 	}
 	given, err := id.drv.QPAttributes(qpstate.RTR)
@@ -117,9 +118,9 @@ func (id *ID) mtus() (port, path mtu.MTU) {
 	return attrs.ActiveMTU, given.PathMTU
 }
 
-// rejection makes the error of a rejection. A refusal is no data of the peer's program, so it is
-// taken out of the private data.
-func rejection(reason RejectReason, data []byte) *RejectError {
+// newRejectError makes the error of a rejection. A refusal is no data of the peer's program, so it
+// is taken out of the private data.
+func newRejectError(reason RejectReason, data []byte) *RejectError {
 	e := &RejectError{Reason: reason, PrivateData: data}
 	fields, found := bytes.CutPrefix(data, []byte(refusalMagic))
 	if !found || len(fields) < 3 || reason != RejectByPeer {
@@ -127,16 +128,7 @@ func rejection(reason RejectReason, data []byte) *RejectError {
 	}
 	e.PrivateData = make([]byte, len(data))
 	e.Refusal = Refusal(fields[0])
-	e.portMTU, e.pathMTU = mtu.MTU(fields[1]), mtu.MTU(fields[2])
+	e.portMTU = mtu.MTU(fields[1])
+	e.pathMTU = mtu.MTU(fields[2])
 	return e
-}
-
-func (e *RejectError) Error() string {
-	switch {
-	case e.Refusal == RefusedMTU && e.portMTU.Valid() && e.pathMTU.Valid():
-		return fmt.Sprintf("rejected: this side's MTU is %v, but that of the peer's port is %v; give both interfaces the same MTU", e.pathMTU, e.portMTU)
-	case e.Refusal != 0:
-		return "rejected: " + e.Refusal.String()
-	}
-	return "rejected: " + e.Reason.String()
 }

@@ -1,16 +1,15 @@
 package cm
 
+// These are the helpers of librdmacm's rdma_verbs.h. Each is one call into package sideway; for
+// batches, inline data and the rest, use ID.QP.
+
 import (
 	"context"
+	"errors"
 	"sync"
-
-	"github.com/pkg/errors"
 
 	"github.com/rdma/rdma/sideway"
 )
-
-// The short forms, after librdmacm's rdma_verbs.h. Each is one call into package sideway; for
-// batches, inline data and the rest, use ID.QP.
 
 // RegisterMessages registers p for sends and receives, and as the local side of reads and writes.
 // Like the two below it uses the id's PD, and the MR closes with that at the latest.
@@ -34,20 +33,21 @@ func (id *ID) register(p []byte, remote sideway.Access) (*sideway.MR, error) {
 	return mr, err
 }
 
-// needQP returns the QP of an id that has not ended. Some devices never complete a request posted in ERR.
-func (id *ID) needQP(op string) (*queues, error) {
-	if err := id.ended(); err != nil {
+// requireQP returns the QP of an id that has not ended. Some devices never complete a request posted in ERR.
+func (id *ID) requireQP(op string) (*managedQP, error) {
+	if err := id.Err(); err != nil {
 		return nil, err
 	}
-	if q := id.queues.Load(); q != nil {
+	if q := id.qp.Load(); q != nil {
 		return q, nil
 	}
-	return nil, id.failure(op, errors.New("the id has no QP; call CreateQP first"))
+	return nil, id.wrapError(op, errors.New("the id has no QP; call CreateQP first"))
 }
 
 // PostRecv posts one receive, to the QP or its SRQ. Its completion will carry request as its ID.
+// On iWARP it must be posted before the peer sends, or the connection ends.
 func (id *ID) PostRecv(request uint64, buf sideway.Buffer) error {
-	q, err := id.needQP("receive from")
+	q, err := id.requireQP("receive from")
 	if err != nil {
 		return err
 	}
@@ -86,7 +86,7 @@ func (id *ID) PostSendTo(request uint64, buf sideway.Buffer, to sideway.Destinat
 }
 
 func (id *ID) post(add func(*sideway.Batch)) error {
-	q, err := id.needQP("send to")
+	q, err := id.requireQP("send to")
 	if err != nil {
 		return err
 	}
@@ -113,12 +113,13 @@ func (id *ID) WaitRecv(ctx context.Context) (sideway.Completion, error) {
 	return id.wait(ctx, (*sideway.QP).RecvCQ)
 }
 
+// completions keeps wait from allocating, since a slice that is passed to Poll escapes to the heap.
 var completions = sync.Pool{New: func() any { return new([1]sideway.Completion) }}
 
 func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sideway.Completion, error) {
 	qp := id.QP()
 	if qp == nil {
-		_, err := id.needQP("wait on")
+		_, err := id.requireQP("wait on")
 		return sideway.Completion{}, err
 	}
 	done := completions.Get().(*[1]sideway.Completion)
@@ -126,34 +127,35 @@ func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sid
 	cq := cqOf(qp)
 	n, err := cq.Poll(done[:])
 	if n == 0 && err == nil {
-		_, err = id.sleepOn(ctx, cq, done[:])
+		_, err = id.waitOnCQ(ctx, cq, done[:])
 	}
 	if err != nil {
-		if ended := id.ended(); ended != nil && ctx.Err() == nil {
+		if ended := id.Err(); ended != nil && ctx.Err() == nil {
 			err = ended
 		}
 		return sideway.Completion{}, err
 	}
 	flushed := done[0].Status() == sideway.StatusFlushed && done[0].QPNum() == qp.Num()
-	if flushed && id.onIWARP() && id.currentPhase() >= responded {
-		// There a QP that stops always ends its connection, but the event comes after the flush.
+	if flushed && id.onIWARP() && id.currentState() >= stateResponded {
+		// On iWARP a QP in ERR always ends its connection, but that event comes after the flush.
 		select {
 		case <-id.Done():
 		case <-ctx.Done():
 		}
 	}
-	if flushed && id.ended() != nil {
-		return done[0], id.ended()
+	if flushed && id.Err() != nil {
+		return done[0], id.Err()
 	}
 	return done[0], done[0].Err()
 }
 
-func (id *ID) sleepOn(ctx context.Context, cq *sideway.CQ, done []sideway.Completion) (int, error) {
-	wait, stop := id.whileAlive(ctx)
+// waitOnCQ waits for a completion, until the context or the id ends.
+func (id *ID) waitOnCQ(ctx context.Context, cq *sideway.CQ, done []sideway.Completion) (int, error) {
+	wait, stop := id.untilEnd(ctx)
 	defer stop()
 	n, err := cq.Wait(wait, done)
-	if err != nil && id.life.Err() != nil {
-		if n, _ := cq.Poll(done); n > 0 { // it came with the end
+	if err != nil && id.ctx.Err() != nil {
+		if n, _ := cq.Poll(done); n > 0 { // it arrived just before the id ended
 			return n, nil
 		}
 	}
@@ -161,14 +163,4 @@ func (id *ID) sleepOn(ctx context.Context, cq *sideway.CQ, done []sideway.Comple
 		err = ctx.Err()
 	}
 	return n, err
-}
-
-// whileAlive returns a context that also ends with the id.
-func (id *ID) whileAlive(ctx context.Context) (_ context.Context, stop func()) {
-	if ctx.Done() == nil {
-		return id.life, func() {}
-	}
-	both, cancel := context.WithCancel(ctx)
-	unlink := context.AfterFunc(id.life, cancel)
-	return both, func() { unlink(); cancel() }
 }
