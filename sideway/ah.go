@@ -58,7 +58,7 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 		// Later posts see the mark and refuse the AH, so only those in progress must be waited for.
 		handle.closed.Store(true)
 		pd.udQueues.waitForPosts()
-		err := pd.dev.closeDriver(kindAH, drv, nil)
+		err := pd.dev.closeDriver(kindAH, drv)
 		handle.closed.Store(err == nil)
 		return err
 	})

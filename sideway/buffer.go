@@ -70,12 +70,10 @@ func (b Buffer) Err() error {
 	return nil
 }
 
-func (b Buffer) fits() bool { return within(b.offset, b.length, b.mr.length) }
+func (b Buffer) fits() bool { return outside(b.offset, b.length, b.mr.length) == 0 }
 
-// within reports whether a range lies in size bytes. Negative values do not.
-func within(offset, length, size int) bool { return outside(offset, length, size) == 0 }
-
-// outside is -1 for a range that does not lie in size bytes, and else 0. It takes no branch.
+// outside returns 0 if a range lies within size bytes, and else -1. It takes no branch: a range is wrong
+// if any of four numbers is negative, and the shift spreads the sign bit of their OR.
 func outside(offset, length, size int) int {
 	rest := size - offset
 	return (offset | length | rest | (rest - length)) >> (bits.UintSize - 1)

@@ -137,7 +137,7 @@ func (ch *CompletionChannel) Raw() (unsafe.Pointer, error) { return ch.object().
 func (ch *CompletionChannel) Close() error { return ch.object().close() }
 
 func (ch *CompletionChannel) destroy() error {
-	if err := ch.dev.closeDriver(kindChannel, ch.drv, nil); err != nil {
+	if err := ch.dev.closeDriver(kindChannel, ch.drv); err != nil {
 		return err
 	}
 	ch.mu.Lock()

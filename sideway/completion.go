@@ -121,8 +121,8 @@ func (c Completion) String() string {
 		return err.Error()
 	}
 	text := fmt.Sprintf("request %d on QP %d: %v", c.ID, c.QPNum(), c.Opcode())
-	if n := c.Len(); n > 0 {
-		text += fmt.Sprintf(", %d bytes", n)
+	if c.Len() > 0 {
+		text += fmt.Sprintf(", %d bytes", c.Len())
 	}
 	if imm, ok := c.Imm(); ok {
 		text += fmt.Sprintf(", immediate %#x", imm)
@@ -130,7 +130,7 @@ func (c Completion) String() string {
 	return text
 }
 
-// Datagram is a UD receive, taken apart. QP.ReplyTo turns it into a way back.
+// Datagram is a UD receive, taken apart. QP.ReplyTo gives the Destination of its sender.
 type Datagram struct {
 	// Payload is what the sender sent, still in the receive buffer.
 	Payload []byte
@@ -169,7 +169,8 @@ func (c *Completion) Datagram(buf []byte) (Datagram, error) {
 	}
 	if d.HasHeader {
 		var err error
-		if d.Header, err = ah.ParseGRH(buf[:ah.GRHLen]); err != nil {
+		d.Header, err = ah.ParseGRH(buf[:ah.GRHLen])
+		if err != nil {
 			return Datagram{}, refuse(op, err)
 		}
 	}

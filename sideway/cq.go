@@ -79,7 +79,8 @@ func (d *Device) CQBuilder() CQBuilder { return CQBuilder{dev: d} }
 // Entries sets how many completions the CQ holds at least. It needs one for each request
 // that its QPs can have outstanding.
 func (b CQBuilder) Entries(n int) CQBuilder {
-	b.entries, b.bad = n, b.bad.atLeast("Entries", n, 1)
+	b.entries = n
+	b.bad = b.bad.atLeast("Entries", n, 1)
 	return b
 }
 
@@ -102,7 +103,8 @@ func foreign(setter string) error {
 // CompletionVector chooses the interrupt that announces completions, and so the CPU that
 // takes it: from 0, the default, to below Limits.CompletionVectors.
 func (b CQBuilder) CompletionVector(vector int) CQBuilder {
-	b.vector, b.bad = vector, b.bad.atLeast("CompletionVector", vector, 0)
+	b.vector = vector
+	b.bad = b.bad.atLeast("CompletionVector", vector, 0)
 	return b
 }
 
@@ -263,7 +265,7 @@ func (cq *CQ) Close() error { return cq.object().close() }
 func (cq *CQ) destroy() error {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if err := cq.dev.closeDriver(kindCQ, cq.drv, nil); err != nil {
+	if err := cq.dev.closeDriver(kindCQ, cq.drv); err != nil {
 		return err
 	}
 	cq.closed = true

@@ -7,7 +7,8 @@ import (
 
 // This file keeps a CQ large enough for its QPs, since an overrun is fatal to a CQ. Each work queue
 // reserves as many entries as it is deep when its QP is made, and releases them at Close. A QP whose
-// depths do not fit is refused. Everything here is guarded by CQ.mu.
+// depths do not fit is refused. An SRQ counts once in each receive CQ of its QPs, and SRQ.Resize
+// changes that count before it changes the queue. Everything here is guarded by CQ.mu.
 
 // depth is the size of a work queue. Devices may grant more than was asked for.
 type depth struct{ asked, granted int }
@@ -36,6 +37,53 @@ func (e *reservedEntries) add(r reservation, sign int) {
 	e.total.asked += sign * r.asked
 	e.total.granted += sign * r.granted
 	e.splitReads += sign * r.splitReads
+}
+
+// srqReservation is the room that an SRQ has in one CQ.
+type srqReservation struct {
+	qps   int // the number of the SRQ's QPs that have this receive CQ
+	depth depth
+}
+
+// addSRQ adds a QP that uses an SRQ if sign is 1, and removes it if sign is -1.
+func (e *reservedEntries) addSRQ(srq *SRQ, size depth, sign int) {
+	if e.srqs == nil {
+		e.srqs = map[*SRQ]*srqReservation{}
+	}
+	if e.srqs[srq] == nil {
+		e.srqs[srq] = &srqReservation{}
+		e.setSRQDepth(srq, size)
+	}
+	e.srqs[srq].qps += sign
+	if e.srqs[srq].qps == 0 {
+		e.setSRQDepth(srq, depth{})
+		delete(e.srqs, srq)
+	}
+}
+
+// setSRQDepth changes the depth that is counted for an SRQ, and reports whether that has a reservation here.
+func (e *reservedEntries) setSRQDepth(srq *SRQ, size depth) bool {
+	counted := e.srqs[srq]
+	if counted == nil {
+		return false
+	}
+	e.total.asked += size.asked - counted.depth.asked
+	e.total.granted += size.granted - counted.depth.granted
+	counted.depth = size
+	return true
+}
+
+// countInCQs makes the CQs in which the SRQ has a reservation count another depth, and returns them.
+func (s *SRQ) countInCQs(size depth) (counting []*CQ) {
+	for key := range s.PD().dev.cqs.Range {
+		cq := key.(*CQ)
+		cq.mu.Lock()
+		if cq.reserved.setSRQDepth(s, size) {
+			counting = append(counting, cq)
+		}
+		cq.mu.Unlock()
+	}
+	return counting
 }
 
 func (r reservation) addToCQ(sign int) {

@@ -25,7 +25,7 @@ type Device struct {
 	inline    inlineLimit
 	ports     portCache
 	events    eventQueue
-	cqs       sync.Map    // of *CQ, to fail them when the device fails
+	cqs       sync.Map    // its keys are the open CQs
 	fatal     atomic.Bool // it has had its fatal event
 
 	// For the packages over this one, through the bridge.
@@ -33,7 +33,7 @@ type Device struct {
 	watcher     atomic.Pointer[func(driver.EventType, uint8)]
 
 	channelMu sync.Mutex
-	channel   *CompletionChannel // of the CQs that were given none; made on first use
+	channel   *CompletionChannel // the default channel, for CQs that were given none; made on first use
 }
 
 // openDevices keeps every open object reachable: the garbage collector would panic
@@ -112,7 +112,9 @@ func openDriver(name string, open driver.Opener) (*Device, error) {
 	if raw.IWARP {
 		drv = iwarp.Wrap(drv.(iwarp.Device), raw.Quirks)
 	}
-	d.drv, d.info, d.quirks = drv, deviceInfo(drv.Info()), raw.Quirks
+	d.drv = drv
+	d.info = deviceInfo(drv.Info())
+	d.quirks = raw.Quirks
 	d.attrs = DeviceAttributes{
 		Firmware:        raw.Firmware,
 		Isolation:       raw.Isolation,
@@ -148,7 +150,7 @@ func (d *Device) Raw() (unsafe.Pointer, error) { return d.object().raw() }
 func (d *Device) Close() error { return d.object().close() }
 
 func (d *Device) destroy() error {
-	if err := d.closeDriver(kindDevice, d.drv, nil); err != nil {
+	if err := d.closeDriver(kindDevice, d.drv); err != nil {
 		return err
 	}
 	d.events.close()
@@ -156,9 +158,9 @@ func (d *Device) destroy() error {
 	return nil
 }
 
-func (d *Device) closeDriver(k kind, drv driver.Object, likely hints) error {
+func (d *Device) closeDriver(k kind, drv driver.Object) error {
 	if err := drv.Close(); err != nil {
-		return d.failed("close "+k.String(), err, "", likely)
+		return d.failed("close "+k.String(), err, "", nil)
 	}
 	return nil
 }

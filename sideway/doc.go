@@ -56,4 +56,10 @@
 //
 // The device named [SoftDevice] is built in, and works on any system. Package sidewaytest
 // makes more of them, in any shape and with faults on demand.
+//
+// # Reading the source
+//
+// Each of these files opens with its stages and its locking rules: send.go, recv.go and poll.go
+// for the data path, qp_modify.go and connect.go for setting a QP up, and object.go for Close.
+// docs/architecture.md is the map of the whole module.
 package sideway

@@ -54,23 +54,23 @@ type MR struct {
 	guard  guard
 	origin origin
 
-	received atomic.Bool // a receive has named it
+	received atomic.Bool // a receive has been added with a buffer of this MR
 
 	bytes []byte
 	rkey  RKey
 	drv   driver.MR
 	obj   object
 
-	windows driver.Table[MW] // those bound to it; guarded by PD.windowsMu
+	windows driver.Table[MW] // the windows that are bound to it; guarded by PD.windowsMu
 }
 
-// origin says how far an MR's memory can be trusted.
+// origin says whose an MR's memory is, and so whether the CPU can safely read it for inline data.
 type origin uint8
 
 const (
-	allocated origin = iota // ours, and never unmapped while a request can name it
+	allocated origin = iota // the library's, which never unmaps it while a request can use it
 	borrowed                // the caller's, who may unmap it after Close
-	unchecked               // perhaps not even readable by the CPU
+	unchecked               // the caller's, and perhaps not readable by the CPU at all
 )
 
 // AllocMR allocates size bytes of zeroed, page-aligned memory, and registers them.
@@ -128,7 +128,8 @@ func (pd *PD) allocMR(size int, iova *uint64, access Access, alloc func(size int
 		mem.discard()
 		return nil, err
 	}
-	mr.length, mr.bytes = size, mr.bytes[:size:size]
+	mr.length = size
+	mr.bytes = mr.bytes[:size:size]
 	return mr, nil
 }
 
@@ -145,7 +146,7 @@ func (pd *PD) RegisterMR(p []byte, access Access) (*MR, error) {
 	return pd.registerMR(driver.MRConfig{Addr: unsafe.Pointer(unsafe.SliceData(p)), Len: len(p), Access: access}, borrowed)
 }
 
-// RegisterUncheckedMR registers size bytes at an address that nothing vouches for, such
+// RegisterUncheckedMR registers size bytes at an address that the library cannot check, such
 // as GPU memory. The MR has no Bytes, and is never sent inline.
 func (pd *PD) RegisterUncheckedMR(addr unsafe.Pointer, size int, access Access) (*MR, error) {
 	return pd.registerMR(driver.MRConfig{Addr: addr, Len: size, Access: access}, unchecked)
@@ -181,7 +182,7 @@ func (pd *PD) registerMR(cfg driver.MRConfig, from origin) (*MR, error) {
 	return pd.register(op, cfg, from, func() {})
 }
 
-// enterMR enters the PD if it can have such an MR.
+// enterMR starts a control call on the PD, unless the device cannot have an MR of that size and access.
 func (pd *PD) enterMR(op string, size int, access Access) error {
 	if err := pd.object().enter(op); err != nil {
 		return err
@@ -189,7 +190,8 @@ func (pd *PD) enterMR(op string, size int, access Access) error {
 	dev := pd.dev
 	bad := problems{}.atLeast("the size", size, 1)
 	bad = bad.atMost("the size", size, int(min(dev.attrs.Limits.MaxMRSize, math.MaxInt)), dev)
-	if wrong := access &^ mrAccess; wrong != 0 {
+	wrong := access &^ mrAccess
+	if wrong != 0 {
 		bad = bad.withf("access %v does not apply to an MR", wrong)
 	}
 	if access&OnDemand != 0 && !dev.attrs.Features.OnDemandPaging {
@@ -209,6 +211,7 @@ func (d *Device) lacks(feature string) error {
 	return fmt.Errorf("%w: %s has no %s", errors.ErrUnsupported, d.Name(), feature)
 }
 
+// register is the last step of every way to make an MR. afterClose runs once the MR has been deregistered.
 func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose func()) (*MR, error) {
 	if cfg.Access&(RemoteWrite|RemoteAtomic) != 0 {
 		cfg.Access |= LocalWrite
@@ -236,25 +239,24 @@ func (pd *PD) register(op string, cfg driver.MRConfig, from origin, afterClose f
 	if from != unchecked {
 		mr.bytes = unsafe.Slice((*byte)(cfg.Addr), cfg.Len)
 	}
-	pd.obj.adopt(&mr.obj, kindMR, drv, func() error {
-		return mr.guard.close(func() error {
-			mr.holdKeyIfNeeded()
-			if err := mr.deregister(); err != nil {
-				return err
-			}
-			if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {
-				pd.recvCQs.pollIntoBacklogs()
-			}
-			pinner.Unpin()
-			afterClose()
-			return nil
-		})
-	})
+	destroy := func() error {
+		mr.holdKeyIfNeeded()
+		if err := mr.deregister(); err != nil {
+			return err
+		}
+		if pd.dev.quirks.CopiesOnPoll && mr.received.Load() {
+			pd.recvCQs.pollIntoBacklogs()
+		}
+		pinner.Unpin()
+		afterClose()
+		return nil
+	}
+	pd.obj.adopt(&mr.obj, kindMR, drv, func() error { return mr.guard.close(destroy) })
 	return mr, nil
 }
 
-// holdKeyIfNeeded comes before deregistration. A peer, or a receive that is still posted, may
-// have the region's key, and must not reach the next region with it.
+// holdKeyIfNeeded keeps a device with the quirk ReusesKeys from giving this MR's key to the next one. A
+// peer, or a receive that is still posted, may have the key, and must not reach the next MR with it.
 func (mr *MR) holdKeyIfNeeded() {
 	holder, canHold := mr.drv.(driver.KeyHolder)
 	mayBeUsed := mr.access&(RemoteRead|RemoteWrite|RemoteAtomic) != 0 || mr.received.Load()

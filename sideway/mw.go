@@ -128,7 +128,7 @@ func (mw *MW) deallocate() error {
 	if mw.drv == nil {
 		return nil
 	}
-	if err := mw.pd.dev.closeDriver(kindMW, mw.drv, nil); err != nil {
+	if err := mw.pd.dev.closeDriver(kindMW, mw.drv); err != nil {
 		return err
 	}
 	mw.pd.windowsMu.Lock()
@@ -168,7 +168,7 @@ func (mr *MR) deregister() error {
 	if err := pd.revokeWindowsExcept(&mr.windows, (*MW).isBeingRebound); err != nil {
 		return err
 	}
-	err := pd.dev.closeDriver(kindMR, mr.drv, nil)
+	err := pd.dev.closeDriver(kindMR, mr.drv)
 	pd.windowsMu.Lock()
 	spared := mr.windows.Len()
 	pd.windowsMu.Unlock()
@@ -178,7 +178,7 @@ func (mr *MR) deregister() error {
 	if err := pd.revokeWindows(&mr.windows); err != nil {
 		return err
 	}
-	return pd.dev.closeDriver(kindMR, mr.drv, nil)
+	return pd.dev.closeDriver(kindMR, mr.drv)
 }
 
 func (pd *PD) revokeWindowsExcept(bound *driver.Table[MW], spare func(*MW) bool) error {

@@ -83,7 +83,8 @@ func (b *connectedBatch) checkBind(mw *MW, buf Buffer, access Access) error {
 		return errNotWritable
 	}
 	dev := b.pd.dev
-	if limit := dev.quirks.MaxBindLength; limit > 0 && int64(buf.length) > limit {
+	limit := dev.quirks.MaxBindLength
+	if limit > 0 && int64(buf.length) > limit {
 		return fmt.Errorf("a window of %d bytes exceeds the %d that %s can bind; register the range as an MR of its own", buf.length, limit, dev.Name())
 	}
 	if dev.quirks.LooseWindows && buf.length < buf.mr.length && !mw.allowsWholeRegion() {

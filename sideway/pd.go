@@ -68,7 +68,7 @@ func (d *Device) AllocPD() (*PD, error) {
 		return nil, d.failed(op, err, "", nil)
 	}
 	pd := &PD{dev: d, drv: drv}
-	d.obj.adopt(&pd.obj, kindPD, drv, func() error { return d.closeDriver(kindPD, drv, nil) })
+	d.obj.adopt(&pd.obj, kindPD, drv, func() error { return d.closeDriver(kindPD, drv) })
 	return pd, nil
 }
 

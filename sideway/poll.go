@@ -13,13 +13,17 @@ import (
 //  1. Poll locks the CQ, and has its driver.Poller write completions straight into the caller's
 //     slice. Nothing else looks at them.
 //  2. While CQ.slow is set, Poll takes the slow path instead. It first returns the backlog, and then
-//     polls the device and filters what it gets. There are three reasons for that:
-//     a QP is watched, and must see each of its completions before the caller does, because its
-//     slots are counted (slots.go) or a window was bound through it (mw.go);
-//     a Drain waits for a marker, a request of its own whose completion no caller may see;
-//     or the library has had to empty the device's queue, and the completions wait in the backlog.
+//     polls the device and filters what it gets. The reasons for that are below.
 //  3. Wait polls, arms the CQ, polls again, and then parks. The driver's event goroutine calls
 //     onCompletionEvent, which wakes it.
+//
+// A CQ is on the slow path while any of these holds:
+//
+//   - One of its QPs is watched. Such a QP must see each of its completions before the caller does,
+//     because its slots are counted (slots.go) or a window was bound through it (mw.go).
+//   - The library waits for a marker, which is a request of its own whose completion no caller may
+//     see. Drain posts those (qp_drain.go).
+//   - The library has had to empty the device's queue, and the completions wait in the backlog.
 //
 // Locking: CQ.mu is held across each poll, and guards the backlog and the watched QPs. It is not
 // held while a goroutine is parked. queue.go has the order of all the locks.
@@ -32,7 +36,7 @@ var errNoRoom error = &RefusedError{Op: "poll", Err: errors.New("the slice for c
 // A request that failed is no error here: see Completion.Err. The error is for a CQ
 // that is closed, or that has failed and given what it had.
 func (cq *CQ) Poll(done []Completion) (int, error) {
-	if !cq.mu.TryLock() {
+	if !cq.mu.TryLock() { // unlike Lock, this is inlined
 		cq.mu.Lock()
 	}
 	if cq.slow || len(done) == 0 {
@@ -129,6 +133,7 @@ func (cq *CQ) pollSlow(done []Completion, at []Ticks) (int, error) {
 		n := copy(done, b.done[b.next:])
 		copy(at, b.at[b.next:][:n])
 		b.next += n
+		// Moving the rest to the front only once half has been given keeps the total cost linear.
 		if 2*b.next >= len(b.done) {
 			b.done, b.at = slices.Delete(b.done, 0, b.next), slices.Delete(b.at, 0, b.next)
 			b.next = 0
@@ -189,11 +194,11 @@ func (cq *CQ) filter(done []Completion, at []Ticks) int {
 
 // onCompletion shows a watched QP one of its completions, and reports whether that is for the caller.
 func (qp *QP) onCompletion(c *Completion) bool {
-	if slots := qp.send.slots; slots != nil && slots.owns(c) {
-		return slots.complete(c)
+	if qp.send.slots != nil && qp.send.slots.owns(c) {
+		return qp.send.slots.complete(c)
 	}
-	if slots := qp.recv.slots; slots != nil {
-		slots.free()
+	if qp.recv.slots != nil {
+		qp.recv.slots.free()
 	}
 	if key, invalidated := c.Invalidated(); invalidated {
 		qp.invalidatedByPeer(key)

@@ -11,7 +11,7 @@ import (
 )
 
 // QP is a queue pair whose transport and state are checked at run time. The typed
-// handles, such as RCInit, are views of one: their QP method leads here, and As leads back.
+// handles, such as RCInit, are views of one: their QP method returns it, and As does the reverse.
 // All its methods may be called concurrently.
 type QP struct {
 	send sendQueue
@@ -26,9 +26,9 @@ type QP struct {
 	recvCQ       *CQ
 	srq          *SRQ
 	reservations []reservation
-	rings        *mlx5.QP // set if one of its CQs is direct
+	rings        *mlx5.QP // set if one of its CQs is on the direct path
 	obj          object
-	windows      driver.Table[MW] // those bound through it; guarded by PD.windowsMu
+	windows      driver.Table[MW] // the windows that are bound through it; guarded by PD.windowsMu
 
 	// mu orders control calls, and is taken before the queues' locks. It may be held for
 	// the second that address resolution takes, so the data path never asks for it.
@@ -38,15 +38,17 @@ type QP struct {
 	groups map[multicastGroup]struct{}
 }
 
-// qpEpoch is what a QP has been told since it was last in RESET.
+// qpEpoch is what has been set on a QP since its last RESET. Each RESET starts a new epoch, in which the
+// QP may have another peer, so handles and batches from an earlier one are refused.
 type qpEpoch struct {
-	number   uint64 // counts the returns to RESET
+	number   uint64 // counts the RESETs
 	port     uint8
 	qkey     qpstate.QKey
-	prepared *preparation
+	prepared *preparation       // set by Prepare
 	attrs    qpstate.Attributes // the answer to Query on a device that has none
 }
 
+// init sets up the queues of a QP that the driver has just made.
 func (qp *QP) init(drv driver.QP) {
 	c := drv.Capacity()
 	if qp.srq != nil {
@@ -58,7 +60,9 @@ func (qp *QP) init(drv driver.QP) {
 	if qp.pd.dev.quirks.IgnoresInline {
 		c.MaxInlineData = 0
 	}
-	qp.drv, qp.num, qp.capacity = drv, drv.Num(), c
+	qp.drv = drv
+	qp.num = drv.Num()
+	qp.capacity = c
 	qp.send = sendQueue{sender: drv, cq: qp.sendCQ, workQueue: workQueue{pd: qp.pd, qp: qp, depth: c.MaxSendWR, maxSGE: c.MaxSendSGE}}
 	qp.send.signalEvery = c.MaxSendWR
 	if qp.pd.dev.quirks.NoUnsignaled {
@@ -131,7 +135,7 @@ func (qp *QP) Batch() *Batch {
 // RecvBatch returns a new batch of receives. It can be posted from INIT on, until the next RESET.
 func (qp *QP) RecvBatch() *RecvBatch { return qp.handle().recvBatch() }
 
-// handle returns a handle for the QP's present life.
+// handle returns a handle for the QP's present epoch.
 func (qp *QP) handle() handle {
 	if qp == nil {
 		return handle{}
@@ -151,7 +155,8 @@ func (qp *QP) Query() (qpstate.Attributes, error) {
 	defer qp.unlock()
 	if qp.pd.dev.quirks.NoQPQuery {
 		attrs := qp.epoch.attrs
-		attrs.State, attrs.Capacity = qp.state, qp.capacity
+		attrs.State = qp.state
+		attrs.Capacity = qp.capacity
 		return attrs, nil
 	}
 	attrs, err := qp.drv.Query()
@@ -165,7 +170,7 @@ func (qp *QP) Query() (qpstate.Attributes, error) {
 	return attrs, nil
 }
 
-// QueryState asks the device for the QP's state, which a failure changes without a call of ours.
+// QueryState asks the device for the QP's state, which a failure can change at any time.
 func (qp *QP) QueryState() (qpstate.State, error) {
 	if err := qp.lock("query QP"); err != nil {
 		return 0, err
@@ -173,78 +178,6 @@ func (qp *QP) QueryState() (qpstate.State, error) {
 	defer qp.unlock()
 	err := qp.refreshState()
 	return qp.state, err
-}
-
-func (qp *QP) refreshState() error {
-	if qp.pd.dev.quirks.NoQPQuery {
-		return nil
-	}
-	state, err := qp.drv.QueryState()
-	if err != nil {
-		return qp.pd.dev.failed("query QP", err, "", nil)
-	}
-	qp.updateState(state)
-	return nil
-}
-
-func (qp *QP) updateState(state qpstate.State) {
-	if state != qp.state {
-		qp.lockQueues()
-		defer qp.unlockQueues()
-		qp.setState(state)
-	}
-}
-
-// setState opens or shuts the queues to suit a state. The caller holds all three locks.
-func (qp *QP) setState(state qpstate.State) {
-	if state == qpstate.Reset && qp.state != qpstate.Reset {
-		qp.epoch = qpEpoch{number: qp.epoch.number + 1}
-		qp.send.epoch, qp.recv.epoch = qp.epoch.number, qp.epoch.number
-		qp.send.unsignaled, qp.send.limits = 0, sendLimits{}
-		qp.send.reachedRTS = false
-		qp.emptyQueues()
-	}
-	qp.state = state
-	if takesSends(state) && state != qpstate.Err {
-		qp.send.reachedRTS = true
-	}
-	qp.send.ready = takesSends(state) && !qp.send.refusesSendsInErr()
-	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
-	strands := qp.neverFlushesIn(state)
-	qp.send.neverFlushes, qp.recv.neverFlushes = strands, strands
-	if strands {
-		qp.send.ready, qp.recv.ready = false, false
-	}
-}
-
-// neverFlushesIn reports whether the device takes a post in that state, and may never complete it.
-func (qp *QP) neverFlushesIn(state qpstate.State) bool {
-	return state == qpstate.Err && qp.pd.dev.quirks.MayNotFlushPostInErr
-}
-
-// beforeTransition does what must come before the device is told to move the QP to a state.
-// For RESET, the caller has locked the queues.
-func (qp *QP) beforeTransition(state qpstate.State) error {
-	switch {
-	case state == qpstate.Reset:
-		return qp.pd.revokeWindows(&qp.windows)
-	case state == qpstate.Err && qp.send.slots != nil:
-		qp.send.slots.flushing.Store(true)
-	}
-	return nil
-}
-
-// emptyQueues empties the queues after the device has reset or destroyed the QP.
-func (qp *QP) emptyQueues() {
-	qp.purgeRings()
-	qp.sendCQ.saveCompletions(qp)
-	qp.recvCQ.saveCompletions(qp)
-	qp.freeSlots()
-}
-
-// takesSends includes the states in which a send waits or is flushed.
-func takesSends(state qpstate.State) bool {
-	return state != qpstate.Reset && state != qpstate.Init && state != qpstate.RTR
 }
 
 func (qp *QP) lockQueues() {
@@ -258,8 +191,8 @@ func (qp *QP) unlockQueues() {
 }
 
 // Raw returns the struct ibv_qp*, on the terms of Device.Raw. After changing its state
-// that way, call QueryState. Requests may then be posted behind our back, so the QP gives up
-// what relies on seeing them all; see docs/verbs.md.
+// that way, call QueryState. Other code may then post to the QP, so it stops counting
+// its slots; see docs/verbs.md.
 func (qp *QP) Raw() (unsafe.Pointer, error) {
 	raw, err := qp.object().raw()
 	if err == nil {
@@ -283,7 +216,7 @@ func (qp *QP) destroy() error {
 	if err := qp.pd.revokeWindows(&qp.windows); err != nil {
 		return err
 	}
-	if err := qp.pd.dev.closeDriver(kindQP, qp.drv, nil); err != nil {
+	if err := qp.pd.dev.closeDriver(kindQP, qp.drv); err != nil {
 		return err
 	}
 	qp.send.markClosed(kindQP)
@@ -298,10 +231,12 @@ func (qp *QP) destroy() error {
 	return nil
 }
 
+// countRecvCQ adds the QP's receive CQ to the recvCQSet of the PD that holds its receive buffers if sign
+// is 1, and removes it if sign is -1.
 func (qp *QP) countRecvCQ(sign int) {
-	buffers := qp.pd
+	pd := qp.pd
 	if qp.srq != nil {
-		buffers = qp.srq.PD()
+		pd = qp.srq.PD()
 	}
-	buffers.recvCQs.count(qp.recvCQ, sign)
+	pd.recvCQs.count(qp.recvCQ, sign)
 }

@@ -45,13 +45,15 @@ func (b QPBuilder) Transport(t qpstate.Transport) QPBuilder {
 
 // SendCQ sets where the completions of sends go.
 func (b QPBuilder) SendCQ(cq *CQ) QPBuilder {
-	b.sendCQ, b.bad = cq, b.bad.with(b.checkCQ("SendCQ", cq))
+	b.sendCQ = cq
+	b.bad = b.bad.with(b.checkCQ("SendCQ", cq))
 	return b
 }
 
 // RecvCQ sets where the completions of receives go. It may be the send CQ.
 func (b QPBuilder) RecvCQ(cq *CQ) QPBuilder {
-	b.recvCQ, b.bad = cq, b.bad.with(b.checkCQ("RecvCQ", cq))
+	b.recvCQ = cq
+	b.bad = b.bad.with(b.checkCQ("RecvCQ", cq))
 	return b
 }
 
@@ -79,31 +81,36 @@ func (b QPBuilder) SRQ(srq *SRQ) QPBuilder {
 
 // MaxSendWR sets how many sends may be outstanding.
 func (b QPBuilder) MaxSendWR(n int) QPBuilder {
-	b.capacity.MaxSendWR, b.bad = n, b.bad.atLeast("MaxSendWR", n, 1)
+	b.capacity.MaxSendWR = n
+	b.bad = b.bad.atLeast("MaxSendWR", n, 1)
 	return b
 }
 
 // MaxRecvWR sets how many receives may be posted at once.
 func (b QPBuilder) MaxRecvWR(n int) QPBuilder {
-	b.capacity.MaxRecvWR, b.bad = n, b.bad.atLeast("MaxRecvWR", n, 1)
+	b.capacity.MaxRecvWR = n
+	b.bad = b.bad.atLeast("MaxRecvWR", n, 1)
 	return b
 }
 
 // MaxSendSGE sets how many buffers one send, write or read may have.
 func (b QPBuilder) MaxSendSGE(n int) QPBuilder {
-	b.capacity.MaxSendSGE, b.bad = n, b.bad.atLeast("MaxSendSGE", n, 1)
+	b.capacity.MaxSendSGE = n
+	b.bad = b.bad.atLeast("MaxSendSGE", n, 1)
 	return b
 }
 
 // MaxRecvSGE sets how many buffers one receive may scatter to.
 func (b QPBuilder) MaxRecvSGE(n int) QPBuilder {
-	b.capacity.MaxRecvSGE, b.bad = n, b.bad.atLeast("MaxRecvSGE", n, 1)
+	b.capacity.MaxRecvSGE = n
+	b.bad = b.bad.atLeast("MaxRecvSGE", n, 1)
 	return b
 }
 
 // MaxInlineData sets how many bytes Request.Inline may carry. Devices allow a few hundred.
 func (b QPBuilder) MaxInlineData(n int) QPBuilder {
-	b.capacity.MaxInlineData, b.bad = n, b.bad.atLeast("MaxInlineData", n, 0)
+	b.capacity.MaxInlineData = n
+	b.bad = b.bad.atLeast("MaxInlineData", n, 0)
 	return b
 }
 
@@ -138,13 +145,15 @@ func (b QPBuilder) Build() (*QP, error) {
 		return nil, refusef(op, "the builder has no PD; start from PD.QPBuilder")
 	}
 	b = b.withDefaults()
-	if bad := b.check(); len(bad) > 0 {
+	bad := b.check()
+	if len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
 	needed := []*object{b.pd.object(), b.sendCQ.object(), b.recvCQ.object()}
 	cfg := driver.QPConfig{Transport: b.transport, SendCQ: b.sendCQ.drv, RecvCQ: b.recvCQ.drv, Capacity: b.capacity, Extended: b.extended}
 	if b.srq != nil {
-		needed, cfg.SRQ = append(needed, b.srq.object()), b.srq.drv
+		needed = append(needed, b.srq.object())
+		cfg.SRQ = b.srq.drv
 	}
 	if err := enterAll(op, needed); err != nil {
 		return nil, err
@@ -158,7 +167,8 @@ func (b QPBuilder) Build() (*QP, error) {
 		cfg.Capacity.MaxSendWR *= 2
 	}
 	if b.sendCQ.direct {
-		cfg.Extended, cfg.OwnRegister = false, true
+		cfg.Extended = false // the direct path never calls ibv_wr_*
+		cfg.OwnRegister = true
 	}
 	drv, err := b.pd.drv.CreateQP(cfg)
 	if err != nil {
@@ -175,7 +185,7 @@ func (b QPBuilder) Build() (*QP, error) {
 		err = reserveCQEntries(qp.reservations)
 	}
 	if err != nil {
-		_ = drv.Close() // a QP that was never used has nothing to keep it
+		_ = drv.Close() // closing a QP that was never used cannot fail
 		return nil, refuse(op, err)
 	}
 	qp.joinDirectCQs()
@@ -192,8 +202,10 @@ func (b QPBuilder) withDefaults() QPBuilder {
 	c := &b.capacity
 	depth := min(defaultDepth, b.pd.dev.attrs.Limits.MaxWR)
 	b.transport = cmp.Or(b.transport, qpstate.RC)
-	c.MaxSendWR, c.MaxSendSGE = cmp.Or(c.MaxSendWR, depth), cmp.Or(c.MaxSendSGE, 1)
-	c.MaxRecvWR, c.MaxRecvSGE = cmp.Or(c.MaxRecvWR, depth), cmp.Or(c.MaxRecvSGE, 1)
+	c.MaxSendWR = cmp.Or(c.MaxSendWR, depth)
+	c.MaxSendSGE = cmp.Or(c.MaxSendSGE, 1)
+	c.MaxRecvWR = cmp.Or(c.MaxRecvWR, depth)
+	c.MaxRecvSGE = cmp.Or(c.MaxRecvSGE, 1)
 	if b.srq != nil {
 		c.MaxRecvWR, c.MaxRecvSGE = 0, 0
 	}
@@ -201,7 +213,9 @@ func (b QPBuilder) withDefaults() QPBuilder {
 }
 
 func (b QPBuilder) check() problems {
-	dev, c, bad := b.pd.dev, &b.capacity, b.bad
+	dev := b.pd.dev
+	c := &b.capacity
+	bad := b.bad
 	limits := &dev.attrs.Limits
 	if b.sendCQ == nil {
 		bad = bad.withf("SendCQ is missing")
@@ -228,6 +242,7 @@ func (b QPBuilder) check() problems {
 		atMost("MaxRecvSGE", c.MaxRecvSGE, limits.MaxSGE, dev)
 }
 
+// reservations returns the entries that the new QP needs in its CQs; see cq_size.go.
 func (b QPBuilder) reservations(granted qpstate.Capacity) []reservation {
 	send := reservation{cq: b.sendCQ}
 	if splitsReads(&b.pd.dev.quirks, b.transport) {
@@ -239,13 +254,15 @@ func (b QPBuilder) reservations(granted qpstate.Capacity) []reservation {
 	send.depth = depth{b.capacity.MaxSendWR, granted.MaxSendWR}
 	recv := reservation{cq: b.recvCQ, depth: depth{b.capacity.MaxRecvWR, granted.MaxRecvWR}}
 	if b.srq != nil {
-		recv.srq, recv.depth = b.srq, b.srq.depth
+		recv.srq = b.srq
+		recv.depth = b.srq.depth
 	}
 	return []reservation{send, recv}
 }
 
-// createHints finds the field that the driver refused, by trying smaller QPs: the inline
-// limit cannot be queried, and the others depend on each other.
+// createHints returns the likely causes for which the driver refused a QP. After EINVAL it finds the size
+// that was too large by making smaller QPs, since the inline limit cannot be queried and the other limits
+// depend on each other.
 func (b QPBuilder) createHints(cfg driver.QPConfig, err error) hints {
 	likely := lockedMemoryHints("the queues' memory")
 	if !errors.Is(err, syscall.EINVAL) {

@@ -245,6 +245,83 @@ func (qp *QP) recordTransition(attrs *qpstate.Attributes, mask qpstate.Mask, lim
 	}
 }
 
+// refreshState asks the device for the QP's state, and records it. The caller holds qp.mu.
+func (qp *QP) refreshState() error {
+	if qp.pd.dev.quirks.NoQPQuery {
+		return nil
+	}
+	state, err := qp.drv.QueryState()
+	if err != nil {
+		return qp.pd.dev.failed("query QP", err, "", nil)
+	}
+	qp.updateState(state)
+	return nil
+}
+
+func (qp *QP) updateState(state qpstate.State) {
+	if state != qp.state {
+		qp.lockQueues()
+		defer qp.unlockQueues()
+		qp.setState(state)
+	}
+}
+
+// setState records a state, and makes the queues take or refuse posts to suit it. A move to RESET starts a
+// new epoch. The caller holds qp.mu and the queues' locks.
+func (qp *QP) setState(state qpstate.State) {
+	if state == qpstate.Reset && qp.state != qpstate.Reset {
+		qp.epoch = qpEpoch{number: qp.epoch.number + 1}
+		qp.send.epoch, qp.recv.epoch = qp.epoch.number, qp.epoch.number
+		qp.send.unsignaled = 0
+		qp.send.limits = sendLimits{}
+		qp.send.reachedRTS = false
+		qp.emptyQueues()
+	}
+	qp.state = state
+	if takesSends(state) && state != qpstate.Err {
+		qp.send.reachedRTS = true
+	}
+	qp.send.ready = takesSends(state) && !qp.send.refusesSendsInErr()
+	qp.recv.ready = state != qpstate.Reset && qp.srq == nil
+	neverFlushes := qp.neverFlushesIn(state)
+	qp.send.neverFlushes, qp.recv.neverFlushes = neverFlushes, neverFlushes
+	if neverFlushes {
+		qp.send.ready, qp.recv.ready = false, false
+	}
+}
+
+// neverFlushesIn reports whether the device takes a post in that state, and may never complete it.
+func (qp *QP) neverFlushesIn(state qpstate.State) bool {
+	return state == qpstate.Err && qp.pd.dev.quirks.MayNotFlushPostInErr
+}
+
+// takesSends reports whether sends can be posted in a state. That includes the states in which they wait
+// or are flushed.
+func takesSends(state qpstate.State) bool {
+	return state != qpstate.Reset && state != qpstate.Init && state != qpstate.RTR
+}
+
+// beforeTransition does what must come before the device is told to move the QP to a state.
+// For RESET, the caller has locked the queues.
+func (qp *QP) beforeTransition(state qpstate.State) error {
+	switch {
+	case state == qpstate.Reset:
+		return qp.pd.revokeWindows(&qp.windows)
+	case state == qpstate.Err && qp.send.slots != nil:
+		qp.send.slots.flushing.Store(true)
+	}
+	return nil
+}
+
+// emptyQueues drops what the library knows of the posted requests, after the device has reset or destroyed
+// the QP.
+func (qp *QP) emptyQueues() {
+	qp.purgeRings()
+	qp.sendCQ.saveCompletions(qp)
+	qp.recvCQ.saveCompletions(qp)
+	qp.freeSlots()
+}
+
 // modifyHints returns the likely causes for which the driver refused a transition.
 func (qp *QP) modifyHints(t qpstate.Transition, attrs *qpstate.Attributes) hints {
 	likely := hints{}

@@ -346,11 +346,12 @@ func (b *sendBatch) unsupportedOp(op driver.SendOp) error {
 	if b.queue == nil {
 		return errNoQueue
 	}
-	qp, name := b.queue.qp, operationNames[op]
+	qp := b.queue.qp
+	name := operationNames[op]
 	switch {
-	case atomics.has(op) && b.ops&reads != 0:
+	case atomics.has(op) && qp.transport == qpstate.RC:
 		return b.pd.dev.lacks("atomics")
-	case placements.has(op) && b.ops&reads != 0:
+	case placements.has(op) && qp.transport == qpstate.RC:
 		return qp.lacksPlacement(op)
 	case op == driver.OpSend:
 		name += " without a destination"
@@ -390,7 +391,8 @@ func (r Request) workRequest() *driver.SendWR {
 	if b == nil {
 		return nil
 	}
-	if i := r.serial - b.firstSerial; i+1 == uint64(len(b.list.WRs)) {
+	i := r.serial - b.firstSerial
+	if i+1 == uint64(len(b.list.WRs)) {
 		return &b.list.WRs[i]
 	}
 	b.flags |= flagLateChange
@@ -818,6 +820,8 @@ func (b *sendBatch) PostAndPoll(done []Completion) (int, error) {
 	if !q.usesCQLock || cq.slow || !b.canPostFast(q) {
 		return b.postAndPollSlow(done)
 	}
+	// The CQ's lock protects the queue too, and the CQ has no QP with counted slots, so no sendSlots
+	// stands in front of the driver.
 	var posted, polled int
 	var err error
 	if cq.direct {

@@ -62,17 +62,18 @@ func (qp *QP) stopCounting() {
 
 // freeSlots frees all the slots after a RESET or Close, once the QP's last completions have been seen.
 func (qp *QP) freeSlots() {
-	if slots := qp.send.slots; slots != nil {
-		atomic.StoreUint32(&slots.polled, slots.posted)
-		slots.flushing.Store(false)
+	send, recv := qp.send.slots, qp.recv.slots
+	if send != nil {
+		atomic.StoreUint32(&send.polled, send.posted)
+		send.flushing.Store(false)
 	}
-	switch slots := qp.recv.slots; {
-	case slots == nil:
+	switch {
+	case recv == nil:
 	case qp.srq != nil:
 		// The QP may have taken a receive for a message that will never end.
-		slots.free()
+		recv.free()
 	default:
-		slots.inUse.Store(0)
+		recv.inUse.Store(0)
 	}
 }
 
@@ -146,10 +147,13 @@ func (s *sendSlots) PostSend(list *driver.SendList) (posted int, err error) {
 	if s.parts != nil {
 		posted, err = s.postSplit(fitting, list.SGEs)
 	} else {
-		list.WRs, list.Fits = fitting, true
+		list.WRs = fitting
+		list.Fits = true
 		posted, err = s.device.PostSend(list)
-		list.WRs, list.Fits = all, false
+		list.WRs = all
+		list.Fits = false
 	}
+	// The requests that the device did not take get the caller's ids back, for PostRest.
 	for i := posted; i < len(fitting); i++ {
 		fitting[i].ID = s.slotAt(s.posted + uint32(i)).id
 	}
@@ -266,7 +270,8 @@ const smallestPacket = 256
 // postSplit posts requests that have slots and our ids, and returns how many were taken whole.
 func (s *sendSlots) postSplit(wrs []driver.SendWR, sges []driver.SGE) (int, error) {
 	parts := s.parts
-	parts.WRs, parts.SGEs, parts.Linked = parts.WRs[:0], parts.SGEs[:0], 0
+	parts.WRs, parts.SGEs = parts.WRs[:0], parts.SGEs[:0]
+	parts.Linked = 0
 	for i := range wrs {
 		wr := &wrs[i]
 		own := sges[:wr.NumSGE]

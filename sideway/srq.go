@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"fmt"
 	"sync"
+	"syscall"
 	"unsafe"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -25,13 +26,15 @@ func (pd *PD) SRQBuilder() SRQBuilder { return SRQBuilder{pd: pd} }
 
 // MaxWR sets how many receives may be posted at once.
 func (b SRQBuilder) MaxWR(n int) SRQBuilder {
-	b.maxWR, b.bad = n, b.bad.atLeast("MaxWR", n, 1)
+	b.maxWR = n
+	b.bad = b.bad.atLeast("MaxWR", n, 1)
 	return b
 }
 
 // MaxSGE sets how many buffers one receive may scatter to.
 func (b SRQBuilder) MaxSGE(n int) SRQBuilder {
-	b.maxSGE, b.bad = n, b.bad.atLeast("MaxSGE", n, 1)
+	b.maxSGE = n
+	b.bad = b.bad.atLeast("MaxSGE", n, 1)
 	return b
 }
 
@@ -52,12 +55,14 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 		return nil, err
 	}
 	defer pd.obj.leave()
-	dev, limits := pd.dev, &pd.dev.attrs.Limits
+	dev := pd.dev
+	limits := &dev.attrs.Limits
 	if limits.MaxSRQ <= 0 {
 		return nil, refuse(op, dev.lacks("shared receive queues"))
 	}
 	cfg := driver.SRQConfig{MaxWR: cmp.Or(b.maxWR, min(defaultDepth, limits.MaxSRQWR)), MaxSGE: cmp.Or(b.maxSGE, 1)}
-	if bad := b.bad.atMost("MaxWR", cfg.MaxWR, limits.MaxSRQWR, dev).atMost("MaxSGE", cfg.MaxSGE, limits.MaxSRQSGE, dev); len(bad) > 0 {
+	bad := b.bad.atMost("MaxWR", cfg.MaxWR, limits.MaxSRQWR, dev).atMost("MaxSGE", cfg.MaxSGE, limits.MaxSRQSGE, dev)
+	if len(bad) > 0 {
 		return nil, refuse(op, bad)
 	}
 	direct, err := b.direct.resolve(dev)
@@ -76,11 +81,12 @@ func (b SRQBuilder) Build() (*SRQ, error) {
 		_ = drv.Close() // the query's error says more
 		return nil, dev.failed("query SRQ", err, "", nil)
 	}
-	srq.drv, srq.depth = drv, depth{asked: cfg.MaxWR, granted: granted.MaxWR}
+	srq.drv = drv
+	srq.depth = depth{asked: cfg.MaxWR, granted: granted.MaxWR}
 	srq.queue = recvQueue{receiver: drv, workQueue: workQueue{pd: pd, ready: true, depth: granted.MaxWR, maxSGE: granted.MaxSGE}}
 	if direct {
 		if err := srq.takeOverRing(); err != nil {
-			_ = drv.Close() // an SRQ that was never used has nothing to keep it
+			_ = drv.Close() // closing an SRQ that was never used cannot fail
 			return nil, refuse(op, noDirectPath(dev, err))
 		}
 	}
@@ -151,6 +157,63 @@ func (s *SRQ) Query() (SRQAttributes, error) {
 	return SRQAttributes(attrs), nil
 }
 
+// Resize makes the SRQ hold exactly maxWR receives, and keeps those that are posted. It cannot go
+// below their number or below the limit, and the receive CQs of its QPs must have room for the
+// new size. The device needs Features.SRQResize, which ConnectX NICs lack.
+func (s *SRQ) Resize(maxWR int) error {
+	const op = "resize SRQ"
+	if err := s.object().enter(op); err != nil {
+		return err
+	}
+	defer s.obj.leave()
+	dev := s.PD().dev
+	if !dev.attrs.Features.SRQResize || s.ring != nil {
+		return refuse(op, dev.lacks("way to resize an SRQ; build it with the largest MaxWR that it will need"))
+	}
+	bad := problems{}.atLeast("MaxWR", maxWR, 1).atMost("MaxWR", maxWR, dev.attrs.Limits.MaxSRQWR, dev)
+	if len(bad) > 0 {
+		return refuse(op, bad)
+	}
+
+	s.depthMu.Lock()
+	defer s.depthMu.Unlock()
+	// In the end the CQs count the depth that the SRQ has, whether that is the new one or the old.
+	defer func() { s.countInCQs(s.depth) }()
+	size := depth{asked: maxWR, granted: maxWR}
+	if maxWR > s.depth.granted {
+		for _, cq := range s.countInCQs(size) {
+			if cq.fitReservations() != nil {
+				return refusef(op, "with %d receives in the SRQ, the receive CQ of one of its QPs could overrun its %d entries; "+
+					"resize that CQ first", maxWR, cq.Entries())
+			}
+		}
+	}
+	if err := s.resizeQueue(op, maxWR); err != nil {
+		return err
+	}
+	s.depth = size
+	return nil
+}
+
+// resizeQueue resizes the device's queue, while no receive can be posted.
+func (s *SRQ) resizeQueue(op string, maxWR int) error {
+	q := &s.queue
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.slots != nil && int(q.slots.inUse.Load()) > maxWR {
+		return refusef(op, "%w: MaxWR is %d, but %d receives are posted or not yet polled", syscall.EINVAL, maxWR, q.slots.inUse.Load())
+	}
+	if err := s.drv.Resize(maxWR); err != nil {
+		likely := hints{syscall.EINVAL: "more receives than that may be posted or not yet polled, or the SRQ's limit may be higher"}
+		return q.pd.dev.failed(op, err, fmt.Sprintf("MaxWR %d", maxWR), likely)
+	}
+	q.depth = maxWR
+	if q.slots != nil {
+		q.slots.depth = int32(maxWR)
+	}
+	return nil
+}
+
 // PD returns the protection domain that the SRQ's buffers must be of.
 func (s *SRQ) PD() *PD { return s.queue.pd }
 
@@ -164,7 +227,7 @@ func (s *SRQ) Close() error { return s.object().close() }
 func (s *SRQ) destroy() error {
 	s.queue.mu.Lock()
 	defer s.queue.mu.Unlock()
-	if err := s.PD().dev.closeDriver(kindSRQ, s.drv, nil); err != nil {
+	if err := s.PD().dev.closeDriver(kindSRQ, s.drv); err != nil {
 		return err
 	}
 	s.queue.markClosed(kindSRQ)
