@@ -45,6 +45,9 @@ func (pd *PD) createAH(addr ah.Address, resolve func(*Device, ah.Address) (ah.Ad
 		return nil, err
 	}
 	defer pd.obj.leave()
+	if pd.dev.transport == TransportIWARP {
+		return nil, refuse(op, pd.dev.lacks("address handles, since iWARP has only RC queue pairs"))
+	}
 	addr, err := resolve(pd.dev, addr)
 	if err != nil {
 		return nil, refuse(op, err)

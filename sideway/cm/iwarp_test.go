@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
@@ -126,6 +127,8 @@ func TestWhatIWARPLacksIsRefusedBeforeTheDriver(t *testing.T) {
 
 	builder := qp.PD().QPBuilder().SendCQ(qp.SendCQ()).RecvCQ(qp.RecvCQ()).AllowCQOverrun(true)
 	_, err := builder.BuildUD()
+	refused(err, "only RC")
+	_, err = qp.PD().CreateAH(ah.Address{})
 	refused(err, "only RC")
 	fresh := keep(builder.Build())(t)
 	assert.Equal(t, qpstate.Reset, must(fresh.QueryState()))

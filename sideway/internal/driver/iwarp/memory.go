@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"errors"
 	"fmt"
 	"sync"
 	"unsafe"
@@ -35,8 +36,7 @@ type readKey struct {
 func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	inner, err := p.PD.RegisterMR(config)
 	onlyLocal := config.Access&(qpstate.LocalWrite|qpstate.RemoteWrite) == qpstate.LocalWrite
-	// A dma-buf cannot be registered again, since its descriptor may be closed by then.
-	if err != nil || !onlyLocal || config.DMABuf != nil {
+	if err != nil || !onlyLocal {
 		return inner, err
 	}
 	region := &mr{MR: inner, pd: p, config: config, readKeys: map[*readKey]struct{}{}}
@@ -72,9 +72,7 @@ func (p *pd) openForRead(sges []driver.SGE) ([]*readKey, error) {
 		key, err := p.newReadKey(sges[i])
 		if err != nil {
 			p.revoke(keys)
-			// The errno is left out of the chain, where ENOMEM would pass for a full queue.
-			return nil, fmt.Errorf("iWARP needs the %d bytes of a read registered with RemoteWrite, which failed: %s; "+
-				"check the locked-memory limit, or read into an MR that has that access", sges[i].Len, err.Error())
+			return nil, err
 		}
 		if key != nil {
 			keys = append(keys, key)
@@ -84,6 +82,9 @@ func (p *pd) openForRead(sges []driver.SGE) ([]*readKey, error) {
 	return keys, nil
 }
 
+// A dma-buf cannot be registered again, since its descriptor may be closed by then.
+var errReadIntoDMABuf = fmt.Errorf("%w: on iWARP a dma-buf can be read into only if it is registered with RemoteWrite", errors.ErrUnsupported)
+
 // newReadKey returns nil for a buffer that needs none.
 func (p *pd) newReadKey(sge driver.SGE) (*readKey, error) {
 	p.mu.Lock()
@@ -92,6 +93,9 @@ func (p *pd) newReadKey(sge driver.SGE) (*readKey, error) {
 	if region == nil {
 		return nil, nil
 	}
+	if region.config.DMABuf != nil {
+		return nil, errReadIntoDMABuf
+	}
 	inner, err := p.PD.RegisterMR(driver.MRConfig{
 		Addr:   unsafe.Add(region.config.Addr, sge.Addr-region.config.Start()),
 		IOVA:   new(sge.Addr),
@@ -99,7 +103,9 @@ func (p *pd) newReadKey(sge driver.SGE) (*readKey, error) {
 		Access: qpstate.LocalWrite | qpstate.RemoteWrite | region.config.Access&qpstate.OnDemand,
 	})
 	if err != nil {
-		return nil, err
+		// The errno is left out of the chain, where ENOMEM would pass for a full queue.
+		return nil, fmt.Errorf("iWARP needs the %d bytes of a read registered with RemoteWrite, which failed: %s; "+
+			"check the locked-memory limit, or read into an MR that has that access", sge.Len, err.Error())
 	}
 	key := &readKey{MR: inner, lkey: inner.LKey(), region: region}
 	region.readKeys[key] = struct{}{}

@@ -1,6 +1,7 @@
 package iwarp
 
 import (
+	"errors"
 	"testing"
 	"unsafe"
 
@@ -42,4 +43,16 @@ func TestKeyOfAReadKeepsTheChosenAddressOfItsRegion(t *testing.T) {
 	key := inner.registered[1]
 	require.Equal(t, unsafe.Pointer(&memory[40]), key.Addr)
 	require.Equal(t, driver.SGE{Addr: key.Start(), Len: 8, LKey: 1}, sges[0])
+}
+
+func TestReadIntoADMABufNeedsRemoteWrite(t *testing.T) {
+	p := &pd{PD: &recordingPD{}, unwritable: map[uint32]*mr{}}
+	read := func(access qpstate.Access) error {
+		region, err := p.RegisterMR(driver.MRConfig{DMABuf: &driver.DMABuf{}, Len: 100, Access: access})
+		require.NoError(t, err)
+		_, err = p.openForRead([]driver.SGE{{Len: 8, LKey: region.LKey()}})
+		return err
+	}
+	require.ErrorIs(t, read(qpstate.LocalWrite), errors.ErrUnsupported)
+	require.NoError(t, read(qpstate.LocalWrite|qpstate.RemoteWrite))
 }
