@@ -20,8 +20,10 @@ func IDPair(t testing.TB) (client, server *cm.ID) {
 // IDPairOn is IDPair on given devices. Both ends take cfg, but for its Device.
 func IDPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg cm.Config) (client, server *cm.ID) {
 	t.Helper()
-	clientCfg, serverCfg := cfg, cfg
-	clientCfg.Device, serverCfg.Device = clientDev, serverDev
+	clientCfg := cfg
+	serverCfg := cfg
+	clientCfg.Device = clientDev
+	serverCfg.Device = serverDev
 	clientCfg.Source = source(t, cfg.Source, clientDev, serverDev)
 	listener, err := serverCfg.Listen(context.Background(), HostPort(t, serverDev))
 	check(t, err)
@@ -37,7 +39,7 @@ func IDPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg cm.Config)
 		}
 		return id, id.Accept(ctx, cm.Params{})
 	}
-	return connect(t, dial, accept, func(id *cm.ID) { check(t, id.Close()) })
+	return handshake(t, dial, accept, func(id *cm.ID) { check(t, id.Close()) })
 }
 
 // StreamPair returns two streams that are connected to each other, on the device of Open.
@@ -50,8 +52,10 @@ func StreamPair(t testing.TB) (client, server *rsocket.Conn) {
 // StreamPairOn is StreamPair on given devices. Both ends take cfg, but for its Device.
 func StreamPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg rsocket.Config) (client, server *rsocket.Conn) {
 	t.Helper()
-	clientCfg, serverCfg := cfg, cfg
-	clientCfg.Device, serverCfg.Device = clientDev, serverDev
+	clientCfg := cfg
+	serverCfg := cfg
+	clientCfg.Device = clientDev
+	serverCfg.Device = serverDev
 	clientCfg.Source = source(t, cfg.Source, clientDev, serverDev)
 	listener, err := serverCfg.Listen(context.Background(), HostPort(t, serverDev))
 	check(t, err)
@@ -60,7 +64,7 @@ func StreamPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg rsocke
 	dial := func(ctx context.Context) (*rsocket.Conn, error) {
 		return clientCfg.Dial(ctx, listener.Addr().String())
 	}
-	return connect(t, dial, listener.AcceptContext, func(c *rsocket.Conn) {
+	return handshake(t, dial, listener.AcceptContext, func(c *rsocket.Conn) {
 		// Both fail if the test has closed the stream, or broken it on purpose.
 		_ = c.SetLinger(0)
 		_ = c.Close()
@@ -77,8 +81,10 @@ func EndpointPair(t testing.TB) (client, server *endpoint.Endpoint) {
 // EndpointPairOn is EndpointPair on given devices. Both ends take cfg, but for its Device.
 func EndpointPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg endpoint.Config) (client, server *endpoint.Endpoint) {
 	t.Helper()
-	clientCfg, serverCfg := cfg, cfg
-	clientCfg.Device, serverCfg.Device = clientDev, serverDev
+	clientCfg := cfg
+	serverCfg := cfg
+	clientCfg.Device = clientDev
+	serverCfg.Device = serverDev
 	clientCfg.Source = source(t, cfg.Source, clientDev, serverDev)
 	listener, err := serverCfg.Listen(context.Background(), HostPort(t, serverDev))
 	check(t, err)
@@ -87,7 +93,7 @@ func EndpointPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg endp
 	dial := func(ctx context.Context) (*endpoint.Endpoint, error) {
 		return clientCfg.Dial(ctx, listener.Addr().String(), nil)
 	}
-	return connect(t, dial, listener.Accept, func(e *endpoint.Endpoint) {
+	return handshake(t, dial, listener.Accept, func(e *endpoint.Endpoint) {
 		// A Shutdown that runs out of time breaks the connection, so Close does not linger
 		// for a peer that the test has silenced.
 		ended, cancel := context.WithCancel(context.Background())
@@ -97,8 +103,8 @@ func EndpointPairOn(t testing.TB, clientDev, serverDev *sideway.Device, cfg endp
 	})
 }
 
-// source returns what to dial from. Between two devices of one host, the routing table
-// would choose the server's.
+// source returns the local address to dial from, or "" to leave that to the routing table. Between two
+// devices of one host, the table would choose the server's device.
 func source(t testing.TB, given string, clientDev, serverDev *sideway.Device) string {
 	t.Helper()
 	if given != "" || clientDev.Name() == serverDev.Name() {
@@ -107,12 +113,13 @@ func source(t testing.TB, given string, clientDev, serverDev *sideway.Device) st
 	return HostPort(t, clientDev)
 }
 
-// connect runs both halves of a handshake, and has what they return closed when the test ends.
-func connect[T any](t testing.TB, dial, accept func(context.Context) (*T, error), discard func(*T)) (client, server *T) {
+// handshake runs dial and accept at once. If one fails, it ends the other and fails the test. What they
+// return is closed by closeEnd when the test ends.
+func handshake[T any](t testing.TB, dial, accept func(context.Context) (*T, error), closeEnd func(*T)) (client, server *T) {
 	t.Helper()
-	patient, stop := context.WithTimeout(context.Background(), patience)
+	limited, stop := context.WithTimeout(context.Background(), waitTimeout)
 	defer stop()
-	ctx, fail := context.WithCancelCause(patient)
+	ctx, fail := context.WithCancelCause(limited)
 	defer fail(nil)
 
 	accepted := make(chan error)
@@ -132,11 +139,11 @@ func connect[T any](t testing.TB, dial, accept func(context.Context) (*T, error)
 
 	for _, end := range []*T{server, client} {
 		if end != nil {
-			t.Cleanup(func() { discard(end) })
+			t.Cleanup(func() { closeEnd(end) })
 		}
 	}
 	if dialErr != nil || acceptErr != nil {
-		check(t, context.Cause(ctx)) // the first of the two
+		check(t, context.Cause(ctx)) // the error that came first
 	}
 	return client, server
 }

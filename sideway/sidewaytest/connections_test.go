@@ -108,8 +108,8 @@ func TestAddressIsOfAnActivePort(t *testing.T) {
 func TestASilentDeviceAnswersNoDial(t *testing.T) {
 	near, far := twoDevices(t, sidewaytest.Shape{})
 	unused := netip.AddrPortFrom(sidewaytest.Address(t, far.Device), 9).String()
-	dial := func(patience time.Duration) error {
-		ctx, cancel := context.WithTimeout(t.Context(), patience)
+	dial := func(waitTimeout time.Duration) error {
+		ctx, cancel := context.WithTimeout(t.Context(), waitTimeout)
 		defer cancel()
 		_, err := cm.Config{Device: near.Device}.Dial(ctx, unused, cm.Params{})
 		return err

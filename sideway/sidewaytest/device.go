@@ -19,10 +19,9 @@ import (
 type Shape struct {
 	Name    string
 	Profile Profile
-	// Lenient turns off the checks of buffers that the package's overview lists, as it is
-	// for every benchmark.
+	// Lenient turns off the checks of buffers that the package's overview lists. A benchmark never has them.
 	Lenient bool
-	// Limits are taken field by field.
+	// Limits replace the default limits. A field that is zero keeps its default.
 	Limits sideway.Limits
 	// Features can take away atomics, memory windows, atomic write, flush and SRQ resize; nil gives them all.
 	Features      *sideway.Features

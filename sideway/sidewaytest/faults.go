@@ -31,8 +31,8 @@ const (
 	Close           = Call(soft.CallClose) // of any object
 )
 
-// FailNext makes the next such call fail with errno, and do nothing. Several calls of
-// FailNext fail as many.
+// FailNext makes the next such call fail with errno, and do nothing. Calling it n times makes the next n
+// calls fail.
 func (d *Device) FailNext(call Call, errno syscall.Errno) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -46,6 +46,7 @@ func (d *Device) Calls(call Call) int {
 	return d.calls[call]
 }
 
+// intercept counts a call, and returns the error that FailNext has set for it, if any.
 func (d *Device) intercept(reached soft.Call) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
@@ -65,20 +66,20 @@ func (d *Device) SetLink(port uint8, up bool) error { return d.soft.SetLink(port
 // SetGIDs replaces a port's GID table, with its event, as a change of IP address does.
 func (d *Device) SetGIDs(port uint8, table gid.Table) error { return d.soft.SetGIDs(port, table) }
 
-// SetSilent makes the device look to its peers like a host that has died: nothing goes
-// in or out, and no event tells of it. Their sends end as StatusRetryExceeded, and their
-// dials get no answer.
+// SetSilent makes the device look to its peers like a host that has died: nothing goes in or out, and no
+// event tells of it. Their dials get no answer. Their sends end as StatusRetryExceeded, or on iWARP wait for
+// ever.
 func (d *Device) SetSilent(silent bool) { d.soft.SetSilent(silent) }
 
-// SetLoss makes a port lose each packet, in or out, with the given probability. RC sends
-// them again, and UC and UD lose the message. The same seed and the same sequence of
-// posts lose the same packets. The connection manager's messages are spared.
+// SetLoss makes a port lose each packet, in or out, with the given probability. RC sends a lost packet again,
+// and UC and UD lose the message. The same seed and the same sequence of posts lose the same packets. The
+// connection manager's messages are never lost.
 func (d *Device) SetLoss(port uint8, rate float64, seed uint64) error {
 	return d.soft.SetLoss(port, rate, seed)
 }
 
-// SetDelay makes each packet take so long to get in or out of a port. A message arrives
-// after one delay, and on RC it completes after two. The connection manager is spared.
+// SetDelay sets how long each packet takes to get in or out of a port. A message arrives after one delay, and
+// on RC it completes after two. The connection manager's messages are not delayed.
 func (d *Device) SetDelay(port uint8, delay time.Duration) error { return d.soft.SetDelay(port, delay) }
 
 // SetSpeed limits the payload that a port carries in each direction, in megabits a second,
@@ -88,8 +89,8 @@ func (d *Device) SetDelay(port uint8, delay time.Duration) error { return d.soft
 // a millisecond, it takes a few milliseconds' worth of posted data to fill the port.
 func (d *Device) SetSpeed(port uint8, mbps int) error { return d.soft.SetSpeed(port, mbps) }
 
-// Hold keeps the device from starting on the sends posted to it, and so holds their
-// completions back, until release is called. It reads their buffers only then.
+// Hold keeps the device from starting the sends that are posted to it, until release is called. Until then it
+// does not read their buffers, and they do not complete.
 func (d *Device) Hold() (release func()) { return d.soft.Hold() }
 
 // Fail breaks the device for good, as a fatal error or its removal does. Waiters fail

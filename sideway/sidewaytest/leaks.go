@@ -26,7 +26,7 @@ func CheckLeaks(t testing.TB, dev *sideway.Device) {
 	})
 }
 
-// origin lists the calls that led into package sideway.
+// origin formats a call stack, without the frames of package sideway, the drivers and the test runner.
 func origin(callers []uintptr) string {
 	const (
 		library = "github.com/rdma/rdma/sideway."

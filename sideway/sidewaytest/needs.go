@@ -99,7 +99,8 @@ func has(t testing.TB, dev *sideway.Device, ability Ability) bool {
 	return false
 }
 
-// hasTransport tries, since no attribute tells. What it makes is closed with the device.
+// hasTransport tries to build a queue pair, since no attribute lists the transports. What it makes is closed
+// with the device.
 func hasTransport(t testing.TB, dev *sideway.Device, transport qpstate.Transport) bool {
 	t.Helper()
 	pd, err := dev.AllocPD()

@@ -4,15 +4,12 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"os"
-	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/driver/soft"
 )
 
 // The sizes of an End.
@@ -23,8 +20,9 @@ const (
 	endInline = 64
 )
 
-// patience is how long a completion may take before the test fails; emulated machines are slow.
-const patience = time.Minute
+// waitTimeout is how long a completion or a connection may take before the test fails. Emulated machines are
+// slow.
+const waitTimeout = time.Minute
 
 // remoteAccess returns all the remote rights that a device has.
 func remoteAccess(dev *sideway.Device) sideway.Access {
@@ -32,26 +30,6 @@ func remoteAccess(dev *sideway.Device) sideway.Access {
 		return sideway.RemoteRead | sideway.RemoteWrite | sideway.RemoteAtomic
 	}
 	return sideway.RemoteRead | sideway.RemoteWrite
-}
-
-// Open opens the device that $SIDEWAY_DEVICE names, or else the software device, which is
-// then strict. sideway.Open gives the same device without the checks.
-func Open(t testing.TB) *sideway.Device {
-	t.Helper()
-	dev := open(t)
-	t.Cleanup(func() { check(t, dev.Close()) })
-	return dev
-}
-
-func open(t testing.TB) *sideway.Device {
-	t.Helper()
-	name := strings.TrimSpace(os.Getenv(sideway.DeviceEnv))
-	if name == "" || strings.EqualFold(name, sideway.SoftDevice) {
-		return openSoft(t, soft.Default(), false)
-	}
-	dev, err := sideway.Open(name)
-	check(t, err)
-	return dev
 }
 
 // End is one side of a connected pair, in a PD of its own.
@@ -88,49 +66,50 @@ func PairOn(t testing.TB, devA, devB *sideway.Device, opts sideway.ConnectOption
 	return a, b
 }
 
-// Connect takes two queue pairs from RESET to RTS, connected to each other. It is
-// sideway.ConnectPair, but for iWARP: there it uses package cm, and ignores opts.
+// Connect takes two queue pairs from RESET to RTS, connected to each other. On InfiniBand and RoCE it calls
+// sideway.ConnectPair. On iWARP it uses package cm, and ignores opts.
 func Connect(t testing.TB, a, b *sideway.QP, opts sideway.ConnectOptions) {
 	t.Helper()
-	devA, devB := a.PD().Device(), b.PD().Device()
+	devA := a.PD().Device()
+	devB := b.PD().Device()
 	if devA.Transport() != sideway.TransportIWARP {
 		check(t, sideway.ConnectPair(a, b, opts))
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
-	listener, err := cm.Config{Device: devB}.Listen(ctx, HostPort(t, devB))
+	listener, err := cm.Config{Device: devB}.Listen(context.Background(), HostPort(t, devB))
 	check(t, err)
 	defer listener.Close()
-	var server *cm.ID
-	accepted := make(chan error, 1)
-	go func() {
-		var err error
-		server, err = listener.Next(ctx)
-		if err == nil {
-			err = server.AttachQP(b)
-		}
-		if err == nil {
-			err = server.Accept(ctx, cm.Params{})
-		}
+
+	clientCfg := cm.Config{Device: devA, Source: source(t, "", devA, devB)}
+	dial := func(ctx context.Context) (*cm.ID, error) {
+		id, err := clientCfg.Resolve(ctx, listener.Addr().String())
 		if err != nil {
-			_ = server.Close() // which ends the dial
+			return nil, err
 		}
-		accepted <- err
-	}()
-	client, err := cm.Config{Device: devA}.Resolve(ctx, listener.Addr().String())
-	check(t, err)
-	t.Cleanup(func() { check(t, client.Close()) })
-	check(t, client.AttachQP(a))
-	check(t, client.Connect(ctx, cm.Params{}))
-	check(t, <-accepted)
-	t.Cleanup(func() { check(t, server.Close()) })
+		if err := id.AttachQP(a); err != nil {
+			return id, err
+		}
+		return id, id.Connect(ctx, cm.Params{})
+	}
+	accept := func(ctx context.Context) (*cm.ID, error) {
+		id, err := listener.Next(ctx)
+		if err != nil {
+			return nil, err
+		}
+		if err := id.AttachQP(b); err != nil {
+			return id, err
+		}
+		return id, id.Accept(ctx, cm.Params{})
+	}
+	handshake(t, dial, accept, func(id *cm.ID) { check(t, id.Close()) })
 }
 
+// newEnd makes the parts of an End. It returns the queue pair separately, since that is still in RESET.
 func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {
 	t.Helper()
 	limits := dev.Attributes().Limits
-	depth, sges := min(endDepth, limits.MaxWR, limits.MaxCQEntries/2), min(endSGEs, limits.MaxSGE)
+	depth := min(endDepth, limits.MaxWR, limits.MaxCQEntries/2)
+	sges := min(endSGEs, limits.MaxSGE)
 	cq, err := dev.CQBuilder().Entries(2 * depth).Build()
 	check(t, err)
 	t.Cleanup(func() { check(t, cq.Close()) })
@@ -142,7 +121,7 @@ func newEnd(t testing.TB, dev *sideway.Device) (*End, *sideway.QP) {
 	b := pd.QPBuilder().SendCQ(cq).RecvCQ(cq).MaxSendWR(depth).MaxRecvWR(depth).MaxSendSGE(sges).MaxRecvSGE(sges)
 	qp, err := b.MaxInlineData(endInline).Build()
 	if errors.Is(err, syscall.EINVAL) {
-		qp, err = b.Build() // the inline limit is the one that cannot be queried
+		qp, err = b.Build() // the device allows less inline data, and no query gives that limit
 	}
 	check(t, err)
 	return &End{PD: pd, CQ: cq, MR: mr}, qp
@@ -158,7 +137,7 @@ func (e *End) Next(t testing.TB) *sideway.Completion {
 // not. It fails the test if none comes within a minute.
 func Next(t testing.TB, cq *sideway.CQ) *sideway.Completion {
 	t.Helper()
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	var done [1]sideway.Completion
 	if _, err := cq.Wait(ctx, done[:]); err != nil {

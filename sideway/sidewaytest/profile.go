@@ -2,9 +2,8 @@ package sidewaytest
 
 import "github.com/rdma/rdma/sideway/internal/driver/soft"
 
-// Profile names a NIC whose limits, rounding and refusals a software device takes on. They
-// follow the source of its provider and kernel driver, and have not been compared with
-// hardware. docs/soft-device.md lists them.
+// Profile names a NIC whose limits, rounding and refusals a software device takes on. They follow the source
+// of its provider and kernel driver. docs/soft-device.md lists them.
 type Profile string
 
 // The profiles.

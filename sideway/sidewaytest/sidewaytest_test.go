@@ -80,6 +80,7 @@ func TestFailNextFailsOnlyTheNextCall(t *testing.T) {
 }
 
 func TestDeadPeerAndDeadLinkExhaustTheRetries(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.Retries)
 	for name, cut := range map[string]func(*sidewaytest.Device){
 		"peer": func(d *sidewaytest.Device) { d.SetSilent(true) },
 		"link": func(d *sidewaytest.Device) { require.NoError(t, d.SetLink(1, false)) },
