@@ -58,7 +58,8 @@ func forEachStep(t *testing.T, visit func(qpstate.Transport, qpstate.Edge, typed
 
 // callSetters calls the setter of each attribute in order, with its value from attr.
 func callSetters[B any](builder B, attr qpstate.Attributes, order []qpstate.Mask) B {
-	b, values := reflect.ValueOf(builder), reflect.ValueOf(attr)
+	b := reflect.ValueOf(builder)
+	values := reflect.ValueOf(attr)
 	for _, bit := range order {
 		b = b.MethodByName(bit.String()).Call([]reflect.Value{values.FieldByName(bit.String())})[0]
 	}
@@ -124,7 +125,8 @@ func TestTypedAndDynamicBuildersAgreeInAnyOrder(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		values := genAttributes(0, 0).Draw(t, "values")
 		for _, c := range cases {
-			values.CurrentState, values.State = c.edge.From, c.edge.To
+			values.CurrentState = c.edge.From
+			values.State = c.edge.To
 			mask := genSubmask(c.edge.Allowed()).Draw(t, "mask") | qpstate.MaskState
 			if rapid.Bool().Draw(t, "complete") {
 				mask |= c.edge.Required
@@ -168,7 +170,8 @@ func requireOnlyMasked(t *rapid.T, values qpstate.Attributes, mask qpstate.Mask,
 func TestEverySetterSetsItsOwnAttributeAndWithoutUndoesIt(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		values := genAttributes(genState.Draw(t, "from"), genState.Draw(t, "to")).Draw(t, "values")
-		set, removed := genSubmask(qpstate.MaskAll).Draw(t, "set"), genSubmask(qpstate.MaskAll).Draw(t, "removed")
+		set := genSubmask(qpstate.MaskAll).Draw(t, "set")
+		removed := genSubmask(qpstate.MaskAll).Draw(t, "removed")
 		builder := callSetters(qpstate.NewQueuePairAttribute(), values, genOrder(set).Draw(t, "order"))
 		smaller := builder.Without(removed)
 
@@ -212,7 +215,8 @@ func TestSuggestedRoutesAreLegal(t *testing.T) {
 	for _, transport := range qpstate.Transports() {
 		for _, from := range qpstate.States() {
 			for _, to := range qpstate.States() {
-				if _, legal := qpstate.Lookup(transport, from, to); legal {
+				_, legal := qpstate.Lookup(transport, from, to)
+				if legal {
 					require.Equal(t, []qpstate.State{from, to}, qpstate.Route(transport, from, to))
 					continue
 				}

@@ -25,9 +25,9 @@ var cComment = regexp.MustCompile(`(?s)/\*.*?\*/`)
 // requireEnumMatchesC parses each constant of a C enum by name, but those left out, and compares the values.
 func requireEnumMatchesC[T ~uint8 | ~uint32](t *testing.T, header, enum string, parse func(string) (T, error), leftOut ...string) {
 	t.Helper()
-	_, rest, found := strings.Cut(header, "enum "+enum+" {")
+	_, waitIdle, found := strings.Cut(header, "enum "+enum+" {")
 	require.True(t, found, enum)
-	body, _, _ := strings.Cut(rest, "}")
+	body, _, _ := strings.Cut(waitIdle, "}")
 	// The header takes this one value from the kernel's.
 	body = strings.ReplaceAll(cComment.ReplaceAllString(body, ""), "IBV_ACCESS_OPTIONAL_FIRST", "1<<20")
 
@@ -40,7 +40,8 @@ func requireEnumMatchesC[T ~uint8 | ~uint32](t *testing.T, header, enum string, 
 			require.NoError(t, err, item)
 			want, _ = constant.Int64Val(result.Value)
 		}
-		if name = strings.TrimSpace(name); !slices.Contains(leftOut, name) {
+		name = strings.TrimSpace(name)
+		if !slices.Contains(leftOut, name) {
 			got, err := parse(name)
 			require.NoError(t, err)
 			require.Equal(t, want, int64(got), name)

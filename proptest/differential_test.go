@@ -28,16 +28,18 @@ func TestSoftDeviceEqualsTheKernel(t *testing.T) {
 	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	soft := newMachine(t, openDevice(t, softDevice))
 	kernel := newMachine(t, openDevice(t, testbed.Device))
-	rest := newQuiet(t, kernel.site)
+	kernel.ignoreWireLen = kernel.port.LinkLayer == sideway.InfiniBand
+	soft.ignoreWireLen = kernel.ignoreWireLen
+	waitIdle := newIdleWaiter(t, kernel.testDevice)
 	logExceptions(t)
 	tally := programTally{outcomes: map[string]int{}}
 	checkScripts(t, *programCount, func(sc script) error {
 		var p program
 		var err error
 		// In a bubble, soft0's timers run out at once and in order.
-		synctest.Test(t, func(*testing.T) { p, err = soft.write(sc) })
+		synctest.Test(t, func(*testing.T) { p, err = soft.generate(sc) })
 		if err == nil {
-			err = kernel.replay(p, rest)
+			err = kernel.replay(p, waitIdle)
 		}
 		tally.add(p)
 		return err
@@ -61,13 +63,14 @@ func (p program) explain(device string, steps int, err error) error {
 // allTimers is longer than any retries that a program allows, unless they go on for ever.
 const allTimers = 4 * time.Millisecond
 
-// write makes up a program while it runs it, and notes what the kernel must show after each step.
-func (m *machine) write(sc script) (p program, err error) {
-	a := newAuthor(sc.setupDice())
+// generate makes up a program step by step while it runs it. It records what the real device must show after
+// each step.
+func (m *machine) generate(sc script) (p program, err error) {
+	g := newGenerator(sc.setupChooser())
 	if m.dev.Transport() == sideway.TransportIWARP {
-		a = newIWARPAuthor(sc.setupDice())
+		g = newIWARPGenerator(sc.setupChooser())
 	}
-	p.layout = a.layout
+	p.layout = g.layout
 	if err := m.start(p.layout); err != nil {
 		return p, err
 	}
@@ -75,58 +78,60 @@ func (m *machine) write(sc script) (p program, err error) {
 	for i := 0; i <= len(sc.steps); i++ {
 		var s step
 		if i == 0 {
-			s.op = a.connect()
+			s.op = g.connect()
 		} else {
-			s.op = a.next(sc.dice(sc.steps[i-1]))
+			s.op = g.next(sc.chooser(sc.steps[i-1]))
 		}
-		before := a.sides
-		if err = s.op.run(m); err == nil {
+		before := g.sides
+		err = s.op.run(m)
+		if err == nil {
 			time.Sleep(allTimers)
 			synctest.Wait()
-			err = m.look(&s.want)
+			err = m.observe(&s.want)
 		}
 		for i := range s.want {
 			s.want[i].memory = bytes.Clone(s.want[i].memory)
 		}
-		if p.steps = append(p.steps, s); err != nil {
+		p.steps = append(p.steps, s)
+		if err != nil {
 			return p, p.explain(softDevice, i+1, err)
 		}
-		a.learn(s.want)
-		switch a.translate(before, &p.steps[i].want) {
-		case partBefore:
+		g.update(s.want)
+		switch g.translate(before, &p.steps[i].want) {
+		case endBeforeStep:
 			p.steps = p.steps[:i]
 			return p, nil
-		case partAfter:
+		case endAfterStep:
 			return p, nil
 		}
 	}
 	return p, nil
 }
 
-// replay runs a program, and compares after each step.
-func (m *machine) replay(p program, rest quiet) (err error) {
+// replay runs a program, and after each step compares what the device shows with the record.
+func (m *machine) replay(p program, waitIdle idleWaiter) (err error) {
 	if err := m.start(p.layout); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, m.finish()) }()
 	for i, s := range p.steps {
-		if err := m.replayStep(s, rest); err != nil {
+		if err := m.replayStep(s, waitIdle); err != nil {
 			return p.explain(testbed.Device, i+1, err)
 		}
 	}
 	return nil
 }
 
-// timerPatience is how long a completion may take that waits for a few ticks of the kernel's clock.
-const timerPatience = 2 * time.Second
+// timerTimeout is how long a completion may take that waits for a few ticks of the kernel's clock.
+const timerTimeout = 2 * time.Second
 
-func (m *machine) replayStep(s step, rest quiet) error {
+func (m *machine) replayStep(s step, waitIdle idleWaiter) error {
 	if err := s.op.run(m); err != nil {
 		return err
 	}
-	var got [2]sight
-	for limit := newLimit(timerPatience); limit.allows(); time.Sleep(time.Millisecond) {
-		if err := errors.Join(rest(), m.poll(&got)); err != nil {
+	var got [2]observation
+	for limit := newLoopLimit(timerTimeout); limit.allows(); time.Sleep(time.Millisecond) {
+		if err := errors.Join(waitIdle(), m.poll(&got)); err != nil {
 			return err
 		}
 		// The library hears of the end of a connection on a goroutine of its own.
@@ -135,20 +140,20 @@ func (m *machine) replayStep(s step, rest quiet) error {
 			break
 		}
 	}
-	if err := errors.Join(rest(), m.look(&got)); err != nil {
+	if err := errors.Join(waitIdle(), m.observe(&got)); err != nil {
 		return err
 	}
 	return errors.Join(differences(0, got[0], s.want[0]), differences(1, got[1], s.want[1]))
 }
 
-func countDone(seen [2]sight) (n int) {
+func countDone(seen [2]observation) (n int) {
 	for _, s := range seen {
 		n += len(s.done[sendQueue]) + len(s.done[recvQueue])
 	}
 	return n
 }
 
-func differences(s side, got, want sight) (err error) {
+func differences(s side, got, want observation) (err error) {
 	for q, name := range []string{sendQueue: "sends", recvQueue: "receives"} {
 		if !slices.Equal(got.done[q], want.done[q]) {
 			err = errors.Join(err, fmt.Errorf("side %d completes the %s %v, not %v", s, name, got.done[q], want.done[q]))
@@ -211,41 +216,47 @@ func shortReceiveStatus() sideway.Status {
 	return sideway.StatusLocalLengthError
 }
 
-// parting says whether the two devices can go on together after a step.
-type parting int
+// divergence says whether the two devices are still in the same state after a step, so that the program can
+// go on.
+type divergence int
 
 const (
-	together   parting = iota
-	partAfter          // the step is compared, and ends the program
-	partBefore         // the program ends without it
+	noDivergence  divergence = iota
+	endAfterStep             // the step is compared, and ends the program
+	endBeforeStep            // the program ends without it
 )
 
-// translate turns what soft0 showed into what the other device shows, where an exception says that they differ.
-func (a *author) translate(before [2]record, want *[2]sight) (p parting) {
+// translate changes what soft0 showed into what the real device must show, where an exception says that they
+// differ.
+func (g *generator) translate(before [2]sideState, want *[2]observation) (p divergence) {
 	for s := range want {
 		want[s].done = [2][]outcome{slices.Clone(want[s].done[sendQueue]), slices.Clone(want[s].done[recvQueue])}
 	}
 	for s := range side(2) {
 		own := &want[s]
-		if o := firstFailure(own.done[sendQueue]); o != nil {
+		o := firstFailure(own.done[sendQueue])
+		if o != nil {
 			translateSend(o)
 			isRead := slices.ContainsFunc(before[s].sends, func(r request) bool { return r.id == o.ID && r.verb == verbRead })
 			if splitRead.covers(isRead && o.Status == sideway.StatusRemoteAccessError) {
-				own.memory, p = nil, max(p, partAfter)
+				own.memory = nil
+				p = max(p, endAfterStep)
 			}
 		}
 		if neverSQE.covers(own.state == qpstate.SQE) {
-			own.state, p = qpstate.Err, max(p, partAfter)
-			for _, r := range a.sides[s].receives {
-				if !a.shared {
+			own.state = qpstate.Err
+			p = max(p, endAfterStep)
+			for _, r := range g.sides[s].receives {
+				if !g.shared {
 					own.done[recvQueue] = append(own.done[recvQueue], failure(r.id, sideway.StatusFlushed))
 				}
 			}
 		}
 	}
 	for s := range side(2) {
-		if o := firstFailure(want[s].done[recvQueue]); o != nil {
-			p = max(p, a.translateReceive(o, s, before, want))
+		o := firstFailure(want[s].done[recvQueue])
+		if o != nil {
+			p = max(p, g.translateReceive(o, s, before, want))
 		}
 	}
 	return p
@@ -272,23 +283,25 @@ func translateSend(o *outcome) {
 	}
 }
 
-func (a *author) translateReceive(o *outcome, s side, before [2]record, want *[2]sight) parting {
+func (g *generator) translateReceive(o *outcome, s side, before [2]sideState, want *[2]observation) divergence {
 	short := o.Status == sideway.StatusLocalLengthError
 	switch {
-	case shortDatagram.covers(short && a.transport == qpstate.UD):
+	case shortDatagram.covers(short && g.transport == qpstate.UD):
 		own := &want[s]
 		arrived := slices.Index(own.done[recvQueue], *o)
 		if len(before[s.peer()].sends) > arrived+1 {
-			return partBefore // a later datagram may land where soft0 has flushed
+			return endBeforeStep // a later datagram may land where soft0 has flushed
 		}
-		own.state, own.done = before[s].state, [2][]outcome{recvQueue: own.done[recvQueue][:arrived]}
-		if a.shared {
+		own.state = before[s].state
+		own.done = [2][]outcome{recvQueue: own.done[recvQueue][:arrived]}
+		if g.shared {
 			own.done[recvQueue] = append(own.done[recvQueue], failure(o.ID, sideway.StatusRemoteInvalidRequest))
 		}
-		return partAfter
+		return endAfterStep
 	case shortReceive.covers(short):
 		o.Status = sideway.StatusLocalQPOperationError
-		if sent := firstFailure(want[s.peer()].done[sendQueue]); a.transport == qpstate.RC && sent != nil && sent.Status == sideway.StatusRemoteInvalidRequest {
+		sent := firstFailure(want[s.peer()].done[sendQueue])
+		if g.transport == qpstate.RC && sent != nil && sent.Status == sideway.StatusRemoteInvalidRequest {
 			sent.Status = sideway.StatusRemoteOperationError
 		}
 	case badLocalKey.covers(o.Status == sideway.StatusLocalProtectionError):
@@ -297,7 +310,7 @@ func (a *author) translateReceive(o *outcome, s side, before [2]record, want *[2
 		o.Status = sideway.StatusRemoteAccessError
 	case wholeReceives.covers(short || o.Status == sideway.StatusLocalProtectionError):
 		want[s].memory = nil
-		return partAfter
+		return endAfterStep
 	}
-	return together
+	return noDivergence
 }

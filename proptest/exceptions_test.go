@@ -13,8 +13,8 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 )
 
-// exception is a case in which the kernel is not the oracle. The properties allow no difference that
-// does not name one, and docs/property-tests.md is written from their list.
+// exception is a case in which the real device is not the reference. The properties allow no difference that
+// is not one of these, and docs/property-tests.md is written from their list.
 type exception int
 
 const (
@@ -293,21 +293,25 @@ func (e exception) applies() bool {
 		return false
 	}
 	here := onRXE
-	if testbed.OnModel() {
+	if onConnectX() {
 		here = onMLX5
 	}
 	entry := exceptions[e]
 	return e != noException && (entry.device == here || entry.device == onBoth) && (entry.kernel == "" || entry.kernel == testbed.Kernel())
 }
 
-// onIWARP says that the other device is Soft-iWARP, for which there is no exception.
-var onIWARP = sync.OnceValue(testbed.IWARP)
+// These say which device the tests run on. There is no exception for Soft-iWARP.
+var (
+	onIWARP    = sync.OnceValue(testbed.IWARP)
+	onConnectX = sync.OnceValue(testbed.ConnectX)
+)
 
 var timesMet [firstUnreached]int
 
-// covers reports whether e holds here and its case has come up, and counts it if so.
+// covers reports whether the case of e has come up and e applies to this device. If so, it counts that.
 func (e exception) covers(cameUp bool) bool {
-	if cameUp = cameUp && e.applies(); cameUp {
+	cameUp = cameUp && e.applies()
+	if cameUp {
 		timesMet[e]++
 	}
 	return cameUp

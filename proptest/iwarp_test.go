@@ -41,7 +41,8 @@ func onProfile(t *testing.T, f func(*machine)) {
 
 func TestIWARPProfileReportsWhatTheKernelReports(t *testing.T) {
 	report := func(m *machine) []any {
-		attrs, port := m.dev.Attributes(), m.port
+		attrs := m.dev.Attributes()
+		port := m.port
 		attrs.Limits.CompletionVectors = 0 // siw has one for each processor
 		_, inlineErr := m.pd.QPBuilder().SendCQ(m.cq).RecvCQ(m.cq).MaxInlineData(81).Build()
 		qp := must(m.pd.QPBuilder().SendCQ(m.cq).RecvCQ(m.cq).MaxSendWR(5).MaxRecvWR(3).MaxInlineData(80).Build())(t)
@@ -58,12 +59,12 @@ func TestIWARPProfileReportsWhatTheKernelReports(t *testing.T) {
 
 func TestIWARPProfileRunsProgramsAsTheKernelDoes(t *testing.T) {
 	kernel := openIWARPMachine(t)
-	waitIdle := newQuiet(t, kernel.site)
+	waitIdle := newIdleWaiter(t, kernel.testDevice)
 	tally := programTally{outcomes: map[string]int{}}
 	checkScripts(t, *programCount/3, func(sc script) error {
 		var p program
 		var err error
-		onProfile(t, func(m *machine) { p, err = m.write(sc) })
+		onProfile(t, func(m *machine) { p, err = m.generate(sc) })
 		if err == nil {
 			err = kernel.replay(p, waitIdle)
 		}
@@ -111,7 +112,7 @@ func (m *machine) walkIWARP(sc script, tally *walkTally) (trace []string, err er
 	defer func() { err = errors.Join(err, m.finish()) }()
 	state := closed
 	for _, seed := range sc.steps {
-		d := sc.dice(seed)
+		d := sc.chooser(seed)
 		var did any
 		switch {
 		case state == closed, state == qpstate.Err && d.oneIn(2):
@@ -140,14 +141,15 @@ func (m *machine) walkIWARP(sc script, tally *walkTally) (trace []string, err er
 
 // tryIWARPMove tries a random transition. The device must take it if iWARP's rules allow it,
 // and the library must refuse it if they do not.
-func (m *machine) tryIWARPMove(d dice, from qpstate.State, tally *walkTally) (did string, err error) {
+func (m *machine) tryIWARPMove(d chooser, from qpstate.State, tally *walkTally) (did string, err error) {
 	attempt := m.randomMove(d, qpstate.RC, from)
 	if d.oneIn(3) { // most of InfiniBand's moves are wrong here
 		to := pick(d, from, from, qpstate.Init, qpstate.Err)
 		rule, _ := qpstate.LookupIWARP(from, to)
 		attempt = m.move(d, from, to, qpstate.MaskState|rule.Required|rule.Optional&qpstate.Mask(d.Uint32()))
 	}
-	to, qp := attempt.attr.State, m.ends[0].qp
+	to := attempt.attr.State
+	qp := m.ends[0].qp
 	did = fmt.Sprintf("to %v with %v", to, attempt.mask)
 	answer := qp.Modify(qpstate.FromAttributes(attempt.attr, attempt.mask))
 	_, refused := errors.AsType[*sideway.RefusedError](answer)
@@ -181,7 +183,7 @@ type (
 	disconnect struct{ side }
 )
 
-func randomDial(d dice) dial {
+func randomDial(d chooser) dial {
 	return dial{dialer: side(d.IntN(2)), reads: [2]int{pick(d, 1, 3, 16), pick(d, 1, 3, 16)}}
 }
 
@@ -196,7 +198,7 @@ func (o disconnect) run(m *machine) error {
 	if err := m.ends[o.side].id.Disconnect(); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	for _, e := range m.ends {
 		select {
@@ -224,7 +226,7 @@ func (m *machine) replaceQPs() error {
 }
 
 func (m *machine) connectIDs(o dial) error {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	params := func(s side) cm.Params {
 		return cm.Params{}.InitiatorDepth(o.reads[s]).ResponderResources(o.reads[s.peer()])
@@ -235,7 +237,8 @@ func (m *machine) connectIDs(o dial) error {
 		return err
 	}
 	defer listener.Close()
-	client, server := &m.ends[o.dialer], &m.ends[o.dialer.peer()]
+	client := &m.ends[o.dialer]
+	server := &m.ends[o.dialer.peer()]
 	client.id, err = config.Resolve(ctx, listener.Addr().String())
 	if err != nil {
 		return err
@@ -258,34 +261,35 @@ func (m *machine) connectIDs(o dial) error {
 	return errors.Join(err, <-connected)
 }
 
-// newIWARPAuthor returns a generator of programs that iWARP can run.
-func newIWARPAuthor(d dice) *author {
-	a := &author{dice: d, iwarp: true}
-	a.layout = layout{transport: qpstate.RC, shared: d.oneIn(5), pollLen: pick(d, 1, 3, 32)}
-	a.mtu = mtu.MTU1024 // only for the choice of sizes
-	return a
+// newIWARPGenerator returns a generator of programs that iWARP can run.
+func newIWARPGenerator(d chooser) *generator {
+	g := &generator{chooser: d, iwarp: true}
+	g.layout = layout{transport: qpstate.RC, shared: d.oneIn(5), pollLen: pick(d, 1, 3, 32)}
+	g.mtu = mtu.MTU1024 // only for the choice of sizes
+	return g
 }
 
-func (a *author) dial() op {
-	a.forget(0)
-	a.forget(1)
-	return randomDial(a.dice)
+func (g *generator) dial() op {
+	g.dropQueues(0)
+	g.dropQueues(1)
+	return randomDial(g.chooser)
 }
 
 // attemptIWARP is attempt on iWARP.
-func (a *author) attemptIWARP(s side) op {
-	own := &a.sides[s]
+func (g *generator) attemptIWARP(s side) op {
+	own := &g.sides[s]
 	connected := own.state == qpstate.RTS
-	switch roll := a.IntN(100); {
-	case !connected && a.oneIn(2):
-		return a.dial()
+	roll := g.IntN(100)
+	switch {
+	case !connected && g.oneIn(2):
+		return g.dial()
 	case own.state == closed:
 	case roll < 45:
-		return a.safeBatch(s)
+		return g.safeBatch(s)
 	case roll < 58:
-		return a.riskyRequest(s)
+		return g.riskyRequest(s)
 	case roll < 90:
-		return a.postReceives(s)
+		return g.postReceives(s)
 	case roll < 95:
 		return replaceSpare{s}
 	case roll < 97 && connected:
@@ -293,40 +297,40 @@ func (a *author) attemptIWARP(s side) op {
 	case roll == 98:
 		return modify{s, qpstate.Err}
 	case roll == 99:
-		a.forget(s)
+		g.dropQueues(s)
 		return closeQP{s}
 	}
 	return nil
 }
 
 // iwarpRequest returns a request with a right key and range.
-func (a *author) iwarpRequest(s side) request {
-	r := request{id: a.id(s, sendQueue), verb: pick(a.dice, verbSend, verbWrite, verbRead), key: pick(a.dice, keyRight, keySpare)}
-	size := a.size(areaLen - 32)
-	r.offset = upTo(a.dice, areaLen-size)
-	r.fence = a.oneIn(6)
+func (g *generator) iwarpRequest(s side) request {
+	r := request{id: g.id(s, sendQueue), verb: pick(g.chooser, verbSend, verbWrite, verbRead), key: pick(g.chooser, keyRight, keySpare)}
+	size := g.size(areaLen - 32)
+	r.offset = upTo(g.chooser, areaLen-size)
+	r.fence = g.oneIn(6)
 	switch {
 	case r.verb == verbRead: // it has at most one buffer
-		r.spare = a.oneIn(4)
+		r.spare = g.oneIn(4)
 		if size > 0 {
-			r.pieces = []piece{{sinkAt + upTo(a.dice, areaLen-size), size}}
+			r.pieces = []piece{{sinkAt + upTo(g.chooser, areaLen-size), size}}
 		}
-	case r.fence && a.oneIn(2): // only a fence makes it safe to send what a read brings
-		r.buffers = a.scatter(size, piece{sinkAt, areaLen})
+	case r.fence && g.oneIn(2): // only a fence makes it safe to send what a read brings
+		r.buffers = g.scatter(size, piece{sinkAt, areaLen})
 	default:
-		r.buffers = a.scatter(size, piece{sourceAt, areaLen})
-		r.inline = size <= maxInline && a.oneIn(2)
+		r.buffers = g.scatter(size, piece{sourceAt, areaLen})
+		r.inline = size <= maxInline && g.oneIn(2)
 	}
 	return r
 }
 
 // safeBatch returns a batch that the peer will accept whole.
-func (a *author) safeBatch(s side) op {
+func (g *generator) safeBatch(s side) op {
 	o := postSends{side: s}
-	receives := a.sides[s.peer()].receives
+	receives := g.sides[s.peer()].receives
 	afterRead := false
-	for left := 1 + a.IntN(queueDepth); left > 0; {
-		r := a.iwarpRequest(s)
+	for left := 1 + g.IntN(queueDepth); left > 0; {
+		r := g.iwarpRequest(s)
 		switch r.verb {
 		case verbSend:
 			// The spare MR of a receive may have been closed since it was posted.
@@ -340,7 +344,7 @@ func (a *author) safeBatch(s side) op {
 			afterRead = true
 		}
 		left--
-		r.unsignaled = left > 0 && a.oneIn(3)
+		r.unsignaled = left > 0 && g.oneIn(3)
 		o.requests = append(o.requests, r)
 	}
 	return o
@@ -348,11 +352,11 @@ func (a *author) safeBatch(s side) op {
 
 // riskyRequest returns one request that may end the connection. It is alone in its batch, since
 // whether its neighbours would succeed or be flushed is a race.
-func (a *author) riskyRequest(s side) op {
-	r := a.iwarpRequest(s)
-	r.key = pick(a.dice, keyRight, keyWrong, keyReadOnly, keyWriteOnly, keyOtherPD, keyClosed)
-	if r.key == keyRight && r.total() <= a.mtu.Bytes() { // a longer write would land in part
-		r.offset = pick(a.dice, -1, areaLen-r.total()+1)
+func (g *generator) riskyRequest(s side) op {
+	r := g.iwarpRequest(s)
+	r.key = pick(g.chooser, keyRight, keyWrong, keyReadOnly, keyWriteOnly, keyOtherPD, keyClosed)
+	if r.key == keyRight && r.total() <= g.mtu.Bytes() { // a longer write would land in part
+		r.offset = pick(g.chooser, -1, areaLen-r.total()+1)
 	}
 	return postSends{side: s, requests: []request{r}}
 }

@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"github.com/rdma/rdma/ah"
-	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
@@ -35,10 +34,13 @@ var freshMemory = func() (memory [2][3 * areaLen]byte) {
 
 // machine runs programs on a device, one after another.
 type machine struct {
-	*site
+	*testDevice
 	extendedCQ *sideway.CQ
 	ends       [2]end
 	rights     qpstate.Access // all the remote ones that the device has
+
+	// ignoreWireLen is set if the real device is on InfiniBand, whose header is not the IPv4 one that soft0 writes.
+	ignoreWireLen bool
 
 	layout
 	link
@@ -59,7 +61,7 @@ type end struct {
 }
 
 func newMachine(t *testing.T, dev *sideway.Device) *machine {
-	m := &machine{site: newSite(t, dev), rights: remoteRights}
+	m := &machine{testDevice: newTestDevice(t, dev), rights: remoteRights}
 	bindRight := qpstate.WindowBind
 	if dev.Transport() == sideway.TransportIWARP {
 		m.rights &^= qpstate.RemoteAtomic
@@ -95,16 +97,19 @@ func (m *machine) completions() *sideway.CQ {
 
 // start readies the machine for a program, whose first step must connect. finish must follow.
 func (m *machine) start(l layout) (err error) {
-	m.layout, m.receives = l, map[uint64]receive{}
+	m.layout = l
+	m.receives = map[uint64]receive{}
 	for s := range m.ends {
 		e := &m.ends[s]
 		copy(e.memory, freshMemory[s][:])
 		if l.shared {
-			if e.srq, err = m.pd.SRQBuilder().MaxWR(queueDepth).MaxSGE(maxPieces).Build(); err != nil {
+			e.srq, err = m.pd.SRQBuilder().MaxWR(queueDepth).MaxSGE(maxPieces).Build()
+			if err != nil {
 				return err
 			}
 		}
-		if e.window, err = m.newWindow(); err != nil {
+		e.window, err = m.newWindow()
+		if err != nil {
 			return err
 		}
 	}
@@ -149,7 +154,8 @@ func (m *machine) closeQPs() (err error) {
 		e.qp = nil
 	}
 	for done := make([]sideway.Completion, queueDepth); ; {
-		if n, pollErr := m.completions().Poll(done); n == 0 {
+		n, pollErr := m.completions().Poll(done)
+		if n == 0 {
 			return errors.Join(err, pollErr)
 		}
 	}
@@ -169,7 +175,7 @@ func (o connect) run(m *machine) (err error) {
 		}
 		e.num = e.qp.Num()
 	}
-	if o.linger {
+	if o.waitInReset {
 		time.Sleep(threeTicks)
 	}
 	for s, last := range o.upTo {
@@ -207,7 +213,7 @@ func (o modify) run(m *machine) error {
 	if err := m.moveTo(o.side, o.to); err != nil || o.to != qpstate.SQD {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	return m.ends[o.side].qp.WaitPaused(ctx)
 }
@@ -246,8 +252,9 @@ func (o postReceives) run(m *machine) error {
 		batch = e.qp.RecvBatch()
 	}
 	for _, r := range o.receives {
-		if m.receives[r.id] = r; m.transport == qpstate.UD {
-			e.takeHeader(r) // so that it makes no odds whether the receive completes
+		m.receives[r.id] = r
+		if m.transport == qpstate.UD {
+			e.takeHeader(r) // so that the memory is the same whether or not the receive completes
 		}
 		added := batch.Recv(r.id, e.buffer(r.buffers, 0))
 		for i := 1; i < len(r.pieces); i++ {
@@ -257,14 +264,16 @@ func (o postReceives) run(m *machine) error {
 	if err := batch.Post(); err != nil || !o.flush {
 		return err
 	}
-	if state, err := e.qp.QueryState(); err != nil || state != qpstate.Err {
+	state, err := e.qp.QueryState()
+	if err != nil || state != qpstate.Err {
 		return err
 	}
 	return m.moveTo(o.side, qpstate.Err)
 }
 
 func (o postSends) run(m *machine) (err error) {
-	qp, attr := m.ends[o.side].qp, qpstate.NewQueuePairAttribute()
+	qp := m.ends[o.side].qp
+	attr := qpstate.NewQueuePairAttribute()
 	if o.giveUp {
 		err = errors.Join(modify{o.side, qpstate.SQD}.run(m), qp.Modify(attr.Timeout(1).RetryCount(o.retries)))
 	}
@@ -290,11 +299,12 @@ func (o postSends) run(m *machine) (err error) {
 }
 
 func (m *machine) add(batch *sideway.Batch, s side, r request) (added sideway.Request) {
-	own, peer := &m.ends[s], &m.ends[s.peer()]
+	own := &m.ends[s]
+	peer := &m.ends[s.peer()]
 	buf := own.buffer(r.buffers, 0)
 	switch {
 	case m.transport == qpstate.UD:
-		to := sideway.Destination{AH: m.home, QPNum: peer.num, QKey: programQKey}
+		to := sideway.Destination{AH: m.selfAH, QPNum: peer.num, QKey: programQKey}
 		if r.key == keyWrong {
 			to.QKey++
 		}
@@ -334,16 +344,16 @@ func (e *end) buffer(b buffers, i int) sideway.Buffer {
 
 // remote is the range of e that a request names. It is made up, so only the device can refuse it.
 func (e *end) remote(r request) sideway.RemoteBuffer {
-	const spoilt = 0x80 // in the byte that a bind counts up
+	const flippedBit = 0x80 // in the byte that a bind counts up
 	from := e.regions[keyRight].Remote()
-	key := from.Key() ^ spoilt
+	key := from.Key() ^ flippedBit
 	switch r.key {
 	case keyWrong:
 	case keyWindow:
 		from = e.window.Remote()
 		key = from.Key()
 	case keyWrongWindow:
-		key = e.window.Remote().Key() ^ spoilt
+		key = e.window.Remote().Key() ^ flippedBit
 	default:
 		key = e.regions[r.key].Remote().Key()
 	}
@@ -351,7 +361,7 @@ func (e *end) remote(r request) sideway.RemoteBuffer {
 }
 
 // poll adds all the completions that there are to seen.
-func (m *machine) poll(seen *[2]sight) error {
+func (m *machine) poll(seen *[2]observation) error {
 	for done := make([]sideway.Completion, m.pollLen); ; {
 		n, err := m.completions().Poll(done)
 		if n == 0 {
@@ -374,7 +384,8 @@ func (m *machine) outcome(c sideway.Completion, s side, q queue) (outcome, error
 	o := outcome{ID: c.ID, Status: c.Status(), Opcode: c.Opcode(), Len: c.Len()}
 	o.Imm, o.HasImm = c.Imm()
 	key, invalidated := c.Invalidated()
-	switch o.Invalidated = invalidated; {
+	o.Invalidated = invalidated
+	switch {
 	case c.QPNum() != e.num:
 		return o, fmt.Errorf("it is not of QP %d", e.num)
 	case invalidated && key != e.window.Remote().Key():
@@ -387,10 +398,11 @@ func (m *machine) outcome(c sideway.Completion, s side, q queue) (outcome, error
 		return o, nil
 	}
 	d, err := c.Datagram(buf)
-	if own := m.self.DestGID; err == nil && (d.SourceQPNum != m.ends[s.peer()].num || d.Header.SourceGID != own || d.Header.DestGID != own) {
+	own := m.self.DestGID
+	if err == nil && (d.SourceQPNum != m.ends[s.peer()].num || d.Header.SourceGID != own || d.Header.DestGID != own) {
 		err = fmt.Errorf("it is from QP %d with header %+v", d.SourceQPNum, d.Header)
 	}
-	if !testbed.InfiniBand() { // whose header is not the IPv4 one that soft0 writes
+	if !m.ignoreWireLen {
 		o.WireLen = d.Header.PayloadLength
 	}
 	return o, err
@@ -399,7 +411,8 @@ func (m *machine) outcome(c sideway.Completion, s side, q queue) (outcome, error
 // takeHeader returns the bytes of a UD receive, and wipes the header with its addresses from memory.
 func (e *end) takeHeader(r receive) (buf []byte) {
 	for _, p := range r.pieces {
-		memory, header := e.memory[p.at:][:p.len], max(0, ah.GRHLen-len(buf))
+		memory := e.memory[p.at:][:p.len]
+		header := max(0, ah.GRHLen-len(buf))
 		buf = append(buf, memory...)
 		clear(memory[:min(header, p.len)])
 	}
@@ -408,8 +421,8 @@ func (e *end) takeHeader(r receive) (buf []byte) {
 
 func (m *machine) connected(s side) bool { return m.ends[s].id != nil && m.ends[s].id.Err() == nil }
 
-// look completes a sight. Its memory is the machine's own.
-func (m *machine) look(seen *[2]sight) error {
+// observe records the completions, states and memory of both sides. The memory is not copied.
+func (m *machine) observe(seen *[2]observation) error {
 	err := m.poll(seen)
 	for s, e := range m.ends {
 		seen[s].state = closed

@@ -37,7 +37,7 @@ func (m move) String() string {
 }
 
 // randomMove mostly follows an edge, with a valid mask or one that is a bit or two away.
-func (s *site) randomMove(d dice, transport qpstate.Transport, from qpstate.State) move {
+func (s *testDevice) randomMove(d chooser, transport qpstate.Transport, from qpstate.State) move {
 	to := pick(d, qpstate.States()...)
 	if !d.oneIn(5) {
 		to = pick(d, onward[from]...)
@@ -52,8 +52,9 @@ func (s *site) randomMove(d dice, transport qpstate.Transport, from qpstate.Stat
 		mask ^= pick(d, attributeBits...)
 	}
 	m := s.move(d, from, to, mask)
-	if bad := &badValues[d.IntN(len(badValues))]; mask.Has(bad.attribute) && d.oneIn(2) {
-		m.spoil(s, bad)
+	bad := &badValues[d.IntN(len(badValues))]
+	if mask.Has(bad.attribute) && d.oneIn(2) {
+		m.makeBad(s, bad)
 	}
 	return m
 }
@@ -70,7 +71,7 @@ var onward = map[qpstate.State][]qpstate.State{
 }
 
 // move gives every attribute a good value, most often at an end of its range.
-func (s *site) move(d dice, from, to qpstate.State, mask qpstate.Mask) move {
+func (s *testDevice) move(d chooser, from, to qpstate.State, mask qpstate.Mask) move {
 	if !mask.Has(qpstate.MaskState) {
 		to = from
 	}
@@ -108,10 +109,10 @@ func (s *site) move(d dice, from, to qpstate.State, mask qpstate.Mask) move {
 }
 
 // pkeys returns how many P_Key indices the library takes. On iWARP, which has no table, it takes index 0.
-func (s *site) pkeys() int { return max(1, s.port.PKeyTableLen) }
+func (s *testDevice) pkeys() int { return max(1, s.port.PKeyTableLen) }
 
 // address leads to one of the port's own GIDs, which needs no answer to ARP.
-func (s *site) address(d dice) (given, complete ah.Address) {
+func (s *testDevice) address(d chooser) (given, complete ah.Address) {
 	own := pick(d, s.gids...)
 	complete = ah.Address{
 		Port: s.port.Num, DestLID: s.port.LID, Global: true, DestGID: own.GID, DestGIDType: own.Type,
@@ -121,8 +122,12 @@ func (s *site) address(d dice) (given, complete ah.Address) {
 	}
 	given = complete
 	if d.oneIn(2) {
-		given.Port, given.HopLimit, complete.HopLimit = 0, 0, ah.DefaultHopLimit
-		given.SourceGIDSet, given.SourceGIDIndex, given.SourceGID = false, 0, gid.GID{}
+		given.Port = 0
+		given.HopLimit = 0
+		complete.HopLimit = ah.DefaultHopLimit
+		given.SourceGIDSet = false
+		given.SourceGIDIndex = 0
+		given.SourceGID = gid.GID{}
 	}
 	return given, complete
 }
@@ -131,55 +136,57 @@ func (s *site) address(d dice) (given, complete ah.Address) {
 type badValue struct {
 	name      string
 	attribute qpstate.Mask
-	set       func(*site, *qpstate.Attributes)
-	// excuse says why Soft-RoCE takes it all the same.
-	excuse exception
+	set       func(*testDevice, *qpstate.Attributes)
+	// exception says why Soft-RoCE takes the value all the same.
+	exception exception
 }
 
-func (m *move) spoil(s *site, bad *badValue) {
+func (m *move) makeBad(s *testDevice, bad *badValue) {
 	good := m.complete
-	if bad.set(s, &m.complete); m.complete != good { // else it is not wrong on this port
-		m.attr, m.bad = m.complete, bad
+	bad.set(s, &m.complete)
+	if m.complete != good { // else it is not wrong on this port
+		m.attr = m.complete
+		m.bad = bad
 	}
 }
 
 var badValues = []badValue{
-	{"a false current state", qpstate.MaskCurrentState, func(_ *site, a *qpstate.Attributes) {
+	{"a false current state", qpstate.MaskCurrentState, func(_ *testDevice, a *qpstate.Attributes) {
 		a.CurrentState = map[bool]qpstate.State{false: qpstate.RTS, true: qpstate.SQD}[a.CurrentState == qpstate.RTS]
 	}, falseCurrentState},
-	{"a region's access flag", qpstate.MaskAccess, func(_ *site, a *qpstate.Attributes) { a.Access |= qpstate.ZeroBased }, regionAccessOnQP},
-	{"an unknown access flag", qpstate.MaskAccess, func(_ *site, a *qpstate.Attributes) { a.Access |= 1 << 12 }, regionAccessOnQP},
-	{"a P_Key past the table", qpstate.MaskPKeyIndex, func(s *site, a *qpstate.Attributes) { a.PKeyIndex = uint16(s.pkeys()) }, beyondTheDevice},
-	{"port 0", qpstate.MaskPort, func(_ *site, a *qpstate.Attributes) { a.Port = 0 }, noException},
-	{"a port too many", qpstate.MaskPort, func(s *site, a *qpstate.Attributes) { a.Port = s.dev.Attributes().Ports + 1 }, noException},
-	{"MTU code 0", qpstate.MaskPathMTU, func(_ *site, a *qpstate.Attributes) { a.PathMTU = 0 }, beyondTheField},
-	{"MTU code 6", qpstate.MaskPathMTU, func(_ *site, a *qpstate.Attributes) { a.PathMTU = mtu.MTU4096 + 1 }, noException},
-	{"an MTU above the port's", qpstate.MaskPathMTU, func(s *site, a *qpstate.Attributes) { a.PathMTU = s.port.ActiveMTU + 1 }, beyondTheDevice},
-	{"timeout 32", qpstate.MaskTimeout, func(_ *site, a *qpstate.Attributes) { a.Timeout = 32 }, noException},
-	{"8 retries", qpstate.MaskRetryCount, func(_ *site, a *qpstate.Attributes) { a.RetryCount = 8 }, beyondTheField},
-	{"8 RNR retries", qpstate.MaskRNRRetry, func(_ *site, a *qpstate.Attributes) { a.RNRRetry = 8 }, beyondTheField},
-	{"RNR timer 32", qpstate.MaskMinRNRTimer, func(_ *site, a *qpstate.Attributes) { a.MinRNRTimer = 32 }, beyondTheField},
-	{"a 25-bit receive PSN", qpstate.MaskRQPSN, func(_ *site, a *qpstate.Attributes) { a.RQPSN = 1 << 24 }, beyondTheField},
-	{"a 25-bit send PSN", qpstate.MaskSQPSN, func(_ *site, a *qpstate.Attributes) { a.SQPSN = 1 << 24 }, beyondTheField},
-	{"a 25-bit QP number", qpstate.MaskDestQPNum, func(_ *site, a *qpstate.Attributes) { a.DestQPNum = 1 << 24 }, beyondTheField},
-	{"migration state 3", qpstate.MaskPathMigrationState, func(_ *site, a *qpstate.Attributes) { a.PathMigrationState = 3 }, beyondTheField},
-	{"too many reads", qpstate.MaskMaxReadAtomic, func(s *site, a *qpstate.Attributes) {
+	{"a region's access flag", qpstate.MaskAccess, func(_ *testDevice, a *qpstate.Attributes) { a.Access |= qpstate.ZeroBased }, regionAccessOnQP},
+	{"an unknown access flag", qpstate.MaskAccess, func(_ *testDevice, a *qpstate.Attributes) { a.Access |= 1 << 12 }, regionAccessOnQP},
+	{"a P_Key past the table", qpstate.MaskPKeyIndex, func(s *testDevice, a *qpstate.Attributes) { a.PKeyIndex = uint16(s.pkeys()) }, beyondTheDevice},
+	{"port 0", qpstate.MaskPort, func(_ *testDevice, a *qpstate.Attributes) { a.Port = 0 }, noException},
+	{"a port too many", qpstate.MaskPort, func(s *testDevice, a *qpstate.Attributes) { a.Port = s.dev.Attributes().Ports + 1 }, noException},
+	{"MTU code 0", qpstate.MaskPathMTU, func(_ *testDevice, a *qpstate.Attributes) { a.PathMTU = 0 }, beyondTheField},
+	{"MTU code 6", qpstate.MaskPathMTU, func(_ *testDevice, a *qpstate.Attributes) { a.PathMTU = mtu.MTU4096 + 1 }, noException},
+	{"an MTU above the port's", qpstate.MaskPathMTU, func(s *testDevice, a *qpstate.Attributes) { a.PathMTU = s.port.ActiveMTU + 1 }, beyondTheDevice},
+	{"timeout 32", qpstate.MaskTimeout, func(_ *testDevice, a *qpstate.Attributes) { a.Timeout = 32 }, noException},
+	{"8 retries", qpstate.MaskRetryCount, func(_ *testDevice, a *qpstate.Attributes) { a.RetryCount = 8 }, beyondTheField},
+	{"8 RNR retries", qpstate.MaskRNRRetry, func(_ *testDevice, a *qpstate.Attributes) { a.RNRRetry = 8 }, beyondTheField},
+	{"RNR timer 32", qpstate.MaskMinRNRTimer, func(_ *testDevice, a *qpstate.Attributes) { a.MinRNRTimer = 32 }, beyondTheField},
+	{"a 25-bit receive PSN", qpstate.MaskRQPSN, func(_ *testDevice, a *qpstate.Attributes) { a.RQPSN = 1 << 24 }, beyondTheField},
+	{"a 25-bit send PSN", qpstate.MaskSQPSN, func(_ *testDevice, a *qpstate.Attributes) { a.SQPSN = 1 << 24 }, beyondTheField},
+	{"a 25-bit QP number", qpstate.MaskDestQPNum, func(_ *testDevice, a *qpstate.Attributes) { a.DestQPNum = 1 << 24 }, beyondTheField},
+	{"migration state 3", qpstate.MaskPathMigrationState, func(_ *testDevice, a *qpstate.Attributes) { a.PathMigrationState = 3 }, beyondTheField},
+	{"too many reads", qpstate.MaskMaxReadAtomic, func(s *testDevice, a *qpstate.Attributes) {
 		a.MaxReadAtomic = uint8(s.dev.Attributes().Limits.MaxReadAtomic + 1)
 	}, noException},
-	{"too many reads to serve", qpstate.MaskMaxDestReadAtomic, func(s *site, a *qpstate.Attributes) {
+	{"too many reads to serve", qpstate.MaskMaxDestReadAtomic, func(s *testDevice, a *qpstate.Attributes) {
 		a.MaxDestReadAtomic = uint8(s.dev.Attributes().Limits.MaxDestReadAtomic + 1)
 	}, beyondTheDevice},
-	{"service level 16", qpstate.MaskAddressVector, func(_ *site, a *qpstate.Attributes) { a.AddressVector.ServiceLevel = 16 }, beyondTheField},
-	{"a 21-bit flow label", qpstate.MaskAddressVector, func(_ *site, a *qpstate.Attributes) { a.AddressVector.FlowLabel = 1 << 20 }, beyondTheField},
-	{"an unknown rate", qpstate.MaskAddressVector, func(_ *site, a *qpstate.Attributes) { a.AddressVector.StaticRate = 200 }, beyondTheField},
-	{"an address of another port", qpstate.MaskAddressVector, func(_ *site, a *qpstate.Attributes) { a.AddressVector.Port++ }, noException},
-	{"an empty source slot", qpstate.MaskAddressVector, func(_ *site, a *qpstate.Attributes) { a.AddressVector.SourceGIDIndex = 255 }, noException},
-	{"a LID alone on RoCE", qpstate.MaskAddressVector, func(s *site, a *qpstate.Attributes) {
+	{"service level 16", qpstate.MaskAddressVector, func(_ *testDevice, a *qpstate.Attributes) { a.AddressVector.ServiceLevel = 16 }, beyondTheField},
+	{"a 21-bit flow label", qpstate.MaskAddressVector, func(_ *testDevice, a *qpstate.Attributes) { a.AddressVector.FlowLabel = 1 << 20 }, beyondTheField},
+	{"an unknown rate", qpstate.MaskAddressVector, func(_ *testDevice, a *qpstate.Attributes) { a.AddressVector.StaticRate = 200 }, beyondTheField},
+	{"an address of another port", qpstate.MaskAddressVector, func(_ *testDevice, a *qpstate.Attributes) { a.AddressVector.Port++ }, noException},
+	{"an empty source slot", qpstate.MaskAddressVector, func(_ *testDevice, a *qpstate.Attributes) { a.AddressVector.SourceGIDIndex = 255 }, noException},
+	{"a LID alone on RoCE", qpstate.MaskAddressVector, func(s *testDevice, a *qpstate.Attributes) {
 		if s.port.LinkLayer == sideway.Ethernet {
 			a.AddressVector = ah.Address{Port: s.port.Num, DestLID: 1}
 		}
 	}, noException},
-	{"two IP families", qpstate.MaskAddressVector, func(s *site, a *qpstate.Attributes) {
+	{"two IP families", qpstate.MaskAddressVector, func(s *testDevice, a *qpstate.Attributes) {
 		for _, own := range s.gids {
 			if own.GID.IsIPv4() != a.AddressVector.SourceGID.IsIPv4() {
 				a.AddressVector.DestGID = own.GID

@@ -21,13 +21,13 @@ func TestWalksGetTheKernelsVerdicts(t *testing.T) {
 	o := openOracle(t)
 	logExceptions(t)
 	checkScripts(t, *walkCount, func(sc script) error {
-		twin, err := o.newTwin(walkTransport(sc))
+		raw, err := o.newRawQP(walkTransport(sc))
 		if err != nil {
 			return err
 		}
-		return errors.Join(o.walk(sc, twin, &o.tally), twin.qp.Close())
+		return errors.Join(o.walk(sc, raw, &o.tally), raw.qp.Close())
 	})
-	o.tally.check(t, o.site)
+	o.tally.check(t, o.testDevice)
 }
 
 // Walks meet a given bit of a given edge only now and then. This meets each one.
@@ -40,17 +40,18 @@ func TestEveryBitOfEveryEdgeGetsTheKernelsVerdict(t *testing.T) {
 			}
 		}
 	}
-	o.tally.check(t, o.site)
+	o.tally.check(t, o.testDevice)
 }
 
 func TestEveryBadValueGetsTheKernelsVerdict(t *testing.T) {
-	o, d := openOracle(t), script{}.setupDice()
+	o := openOracle(t)
+	d := script{}.setupChooser()
 	for _, edge := range qpstate.Edges(qpstate.RC) {
 		var moves []move
 		for i, bad := range badValues {
 			if edge.From != qpstate.SQE && edge.Allowed().Has(bad.attribute) {
 				m := o.move(d, edge.From, edge.To, edge.Required|qpstate.MaskState|bad.attribute)
-				m.spoil(o.site, &badValues[i])
+				m.makeBad(o.testDevice, &badValues[i])
 				require.NotNil(t, m.bad, bad.name)
 				moves = append(moves, m)
 			}
@@ -64,13 +65,13 @@ var kernelStates = []qpstate.State{qpstate.Reset, qpstate.Init, qpstate.RTR, qps
 
 // oracle is the kernel's device, opened through the library and through the probe.
 type oracle struct {
-	*site
+	*testDevice
 	raw   *probe.Device
 	tally walkTally
 }
 
 func openOracle(t *testing.T) *oracle {
-	o := &oracle{site: openSite(t, testbed.Device), raw: must(probe.Open(testbed.Device))(t)}
+	o := &oracle{testDevice: openTestDevice(t, testbed.Device), raw: must(probe.Open(testbed.Device))(t)}
 	oneProcessor(t)
 	t.Cleanup(func() { require.NoError(t, o.raw.Close()) })
 	return o
@@ -86,14 +87,15 @@ var bringUp = map[qpstate.Transport]map[qpstate.State]qpstate.Mask{
 
 // neighbours returns moves with the least mask of a transition, and that mask with each of bits flipped.
 func (o *oracle) neighbours(transport qpstate.Transport, from, to qpstate.State, bits ...qpstate.Mask) []move {
-	d := script{}.setupDice()
+	d := script{}.setupChooser()
 	rule, _ := qpstate.Lookup(transport, from, to)
 	least := rule.Required | qpstate.MaskState
 	moves := []move{o.move(d, from, to, least)}
 	for _, bit := range bits {
 		moves = append(moves, o.move(d, from, to, least^bit))
 	}
-	if mask, ok := bringUp[transport][to]; ok {
+	mask, ok := bringUp[transport][to]
+	if ok {
 		moves = append(moves, o.move(d, from, to, mask))
 	}
 	return moves
@@ -101,23 +103,24 @@ func (o *oracle) neighbours(transport qpstate.Transport, from, to qpstate.State,
 
 // tryEach tries each move from the same state.
 func (o *oracle) tryEach(transport qpstate.Transport, from qpstate.State, moves []move) error {
-	twin, err := o.newTwin(transport)
+	raw, err := o.newRawQP(transport)
 	if err != nil {
 		return err
 	}
-	w, err := o.newWalker(transport, twin, &o.tally)
+	w, err := o.newWalker(transport, raw, &o.tally)
 	if err != nil {
 		return err
 	}
 	for _, m := range moves {
-		if err = w.goTo(from); err == nil {
+		err = w.goTo(from)
+		if err == nil {
 			err = w.step(m)
 		}
 		if err != nil {
 			break
 		}
 	}
-	return errors.Join(w.explain(err), w.qp.Close(), twin.qp.Close())
+	return errors.Join(w.explain(err), w.qp.Close(), raw.qp.Close())
 }
 
 func (w *walker) goTo(state qpstate.State) error {
@@ -130,7 +133,7 @@ func (w *walker) goTo(state qpstate.State) error {
 	}
 	for i, to := range route[1:] {
 		rule, _ := qpstate.Lookup(w.qp.Transport(), route[i], to)
-		if err := w.step(w.move(script{}.setupDice(), route[i], to, rule.Required)); err != nil {
+		if err := w.step(w.move(script{}.setupChooser(), route[i], to, rule.Required)); err != nil {
 			return err
 		}
 	}
@@ -140,34 +143,35 @@ func (w *walker) goTo(state qpstate.State) error {
 // errVerdict marks the failures in which the kernel itself contradicts the library.
 var errVerdict = errors.New("the library and the kernel disagree")
 
-// twin is a queue pair of the probe's, which is sent every move of a walk, right or wrong.
-type twin struct {
+// rawQP is a queue pair of the probe, which sends every move of a walk to the kernel, right or wrong.
+type rawQP struct {
 	qp        probe.QP
 	transport qpstate.Transport
 	since     []move // the accepted moves since RESET
-	// strayed is set once it has taken a move that the walk has not: RESET clears no attribute.
-	strayed bool
+	// diverged is set once the kernel has taken a move that the library refused. RESET clears no attribute,
+	// so from then on only the states are compared.
+	diverged bool
 }
 
-func (o *oracle) newTwin(transport qpstate.Transport) (*twin, error) {
+func (o *oracle) newRawQP(transport qpstate.Transport) (*rawQP, error) {
 	qp, err := o.raw.NewQP(transport.String())
-	return &twin{qp: qp, transport: transport}, err
+	return &rawQP{qp: qp, transport: transport}, err
 }
 
-func (tw *twin) judge(from qpstate.State, m move, answer error, queried qpstate.Attributes) error {
-	verdict := tw.send(m)
+func (r *rawQP) checkMove(from qpstate.State, m move, answer error, queried qpstate.Attributes) error {
+	verdict := r.send(m)
 	_, refused := errors.AsType[*sideway.RefusedError](answer)
 	switch {
 	case !refused && (answer != nil || verdict != nil):
 		return errors.Join(fmt.Errorf("%w: it refuses what the library passes", errVerdict), answer, verdict)
 	case !refused:
-		return tw.accept(m, queried)
+		return r.accept(m, queried)
 	}
 	// A wrong value is judged alone only when the rest of the move is right.
 	skipsTable := unjudgedWithoutState.applies() && !m.mask.Has(qpstate.MaskState)
-	believed := m.bad != nil && m.bad.excuse == falseCurrentState
-	fits := qpstate.Check(tw.transport, from, m.attr.State, m.mask) == nil && !m.mask.Has(qpstate.MaskAltPath)
-	lenient := m.bad != nil && m.bad.excuse.applies()
+	believed := m.bad != nil && m.bad.exception == falseCurrentState
+	fits := qpstate.Check(r.transport, from, m.attr.State, m.mask) == nil && !m.mask.Has(qpstate.MaskAltPath)
+	lenient := m.bad != nil && m.bad.exception.applies()
 	switch {
 	case verdict != nil && fits && lenient && !believed:
 		return fmt.Errorf("an exception says that the kernel takes %s, but: %w", m.bad.name, verdict)
@@ -175,21 +179,22 @@ func (tw *twin) judge(from qpstate.State, m move, answer error, queried qpstate.
 		return nil
 	case falseCurrentState.covers(believed):
 	case fits && lenient:
-		m.bad.excuse.covers(true)
+		m.bad.exception.covers(true)
 	case unjudgedWithoutState.covers(!fits && skipsTable):
 	default:
 		return fmt.Errorf("%w: it takes what the library refuses: %w", errVerdict, answer)
 	}
-	return tw.retrace()
+	return r.undo()
 }
 
 // send returns the kernel's verdict, once the queue pair is ready for the next move.
-func (tw *twin) send(m move) error {
-	if err := tw.qp.Modify(rawAttr(m.complete), uint32(m.mask)); err != nil || m.attr.State != qpstate.SQD {
+func (r *rawQP) send(m move) error {
+	if err := r.qp.Modify(rawAttr(m.complete), uint32(m.mask)); err != nil || m.attr.State != qpstate.SQD {
 		return err
 	}
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); yield() {
-		if attr, err := tw.qp.Query(); err != nil || !attr.SQDraining {
+	for deadline := time.Now().Add(waitTimeout); time.Now().Before(deadline); yield() {
+		attr, err := r.qp.Query()
+		if err != nil || !attr.SQDraining {
 			return err
 		}
 	}
@@ -197,15 +202,17 @@ func (tw *twin) send(m move) error {
 }
 
 // accept notes a move that both took, and has the probe confirm the library's query.
-func (tw *twin) accept(m move, queried qpstate.Attributes) error {
-	if tw.since = append(tw.since, m); m.attr.State == qpstate.Reset {
-		tw.since = nil
+func (r *rawQP) accept(m move, queried qpstate.Attributes) error {
+	r.since = append(r.since, m)
+	if m.attr.State == qpstate.Reset {
+		r.since = nil
 	}
-	got, err := tw.qp.Query()
+	got, err := r.qp.Query()
 	want := rawAttr(queried)
 	want.AltAH = probe.AH{}
-	if tw.strayed {
-		got, want = probe.Attr{State: got.State}, probe.Attr{State: want.State}
+	if r.diverged {
+		got = probe.Attr{State: got.State}
+		want = probe.Attr{State: want.State}
 	}
 	if err == nil && got != want {
 		err = fmt.Errorf("the probe's query gives\n%+v, but the library's\n%+v", got, want)
@@ -213,18 +220,18 @@ func (tw *twin) accept(m move, queried qpstate.Attributes) error {
 	return err
 }
 
-func (tw *twin) follow(to qpstate.State) error {
+func (r *rawQP) follow(to qpstate.State) error {
 	m := move{mask: qpstate.MaskState, attr: qpstate.Attributes{State: to}, complete: qpstate.Attributes{State: to}}
-	tw.since = append(tw.since, m)
-	return tw.send(m)
+	r.since = append(r.since, m)
+	return r.send(m)
 }
 
-// retrace undoes a move that only the kernel took.
-func (tw *twin) retrace() error {
-	tw.strayed = true
-	err := tw.send(move{mask: qpstate.MaskState})
-	for _, m := range tw.since {
-		err = errors.Join(err, tw.send(m))
+// undo takes back a move that only the kernel took, by going through RESET and repeating the others.
+func (r *rawQP) undo() error {
+	r.diverged = true
+	err := r.send(move{mask: qpstate.MaskState})
+	for _, m := range r.since {
+		err = errors.Join(err, r.send(m))
 	}
 	return err
 }

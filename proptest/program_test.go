@@ -60,8 +60,8 @@ type (
 	// connect takes both sides through RESET up to a state, and replaces a closed queue pair.
 	connect struct {
 		link
-		upTo   [2]qpstate.State
-		linger bool // in RESET, until a timer that was running has run out
+		upTo        [2]qpstate.State
+		waitInReset bool // in RESET, until a timer that was running has run out
 	}
 	// modify moves one side to a state, with what that edge requires.
 	modify struct {
@@ -217,18 +217,18 @@ func failure(id uint64, status sideway.Status) outcome {
 // closed stands for the state of a queue pair that is closed.
 const closed = qpstate.Err + 1
 
-// sight is all that can be seen of one side after a step.
-type sight struct {
+// observation is all that can be seen of one side after a step.
+type observation struct {
 	done   [2][]outcome // by queue, since the step before
 	state  qpstate.State
-	memory []byte // nil where it cannot be foretold
+	memory []byte // nil if the two devices may differ in it
 
 	connected bool // on iWARP, whether its id has not ended
 }
 
 type step struct {
 	op   op
-	want [2]sight
+	want [2]observation
 }
 
 func (s step) String() string {

@@ -38,7 +38,8 @@ func textProperty[T fmt.Stringer](values *rapid.Generator[T], parse func(string)
 		requireJSONRoundTrip(t, v)
 
 		cut := rapid.IntRange(0, len(v.String())).Draw(t, "cut")
-		if other, err := parse(v.String()[:cut] + rapid.String().Draw(t, "junk")); err == nil {
+		other, err := parse(v.String()[:cut] + rapid.String().Draw(t, "junk"))
+		if err == nil {
 			requireJSONRoundTrip(t, other)
 		} else {
 			require.NotContains(t, err.Error(), "\n")

@@ -21,9 +21,11 @@ type filterCase struct {
 }
 
 var genFilterCases = rapid.Custom(func(t *rapid.T) []filterCase {
-	peer, version := genHostGID.Draw(t, "peer"), genUpTo(gid.RoCEv1, gid.RoCEv2).Draw(t, "type")
+	peer := genHostGID.Draw(t, "peer")
+	version := genUpTo(gid.RoCEv1, gid.RoCEv2).Draw(t, "type")
 	subnet := netip.MustParsePrefix(rapid.SampledFrom([]string{"192.0.2.0/24", "fd00::/8"}).Draw(t, "subnet"))
-	index, port := rapid.IntRange(0, 7).Draw(t, "index"), rapid.ByteRange(1, 2).Draw(t, "port")
+	index := rapid.IntRange(0, 7).Draw(t, "index")
+	port := rapid.ByteRange(1, 2).Draw(t, "port")
 	all := []filterCase{
 		{gid.ForPeer(peer), func(e gid.Entry) bool { return e.GID.IsIPv4() == peer.IsIPv4() }},
 		{gid.OfType(version), func(e gid.Entry) bool { return e.Type == version }},
@@ -61,8 +63,10 @@ func TestSelectionObeysItsFiltersInAnyOrderOfTheTable(t *testing.T) {
 func TestResolveSucceedsExactlyWhenASourceSuitsTheDestination(t *testing.T) {
 	rapid.Check(t, func(t *rapid.T) {
 		port := ah.PortFacts{Num: 1, Ethernet: true, GIDs: genRoCETable.Draw(t, "table")}
-		dest, version := genHostGID.Draw(t, "dest"), genGIDType.Draw(t, "type")
-		builder, index := ah.NewAddressHandleAttribute().DestGID(dest).DestGIDType(version), rapid.IntRange(-8, 7).Draw(t, "index")
+		dest := genHostGID.Draw(t, "dest")
+		version := genGIDType.Draw(t, "type")
+		builder := ah.NewAddressHandleAttribute().DestGID(dest).DestGIDType(version)
+		index := rapid.IntRange(-8, 7).Draw(t, "index")
 		if index >= 0 {
 			builder = builder.SourceGIDIndex(index)
 		}

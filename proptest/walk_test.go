@@ -20,7 +20,8 @@ import (
 var walkCount = flag.Int("walks", 200, "random walks in each test that takes them; one has about 25 transitions")
 
 func TestWalksKeepTheDeviceEqualToTheModel(t *testing.T) {
-	s, seen := openSite(t, deviceName()), walkTally{}
+	s := openTestDevice(t, deviceName())
+	seen := walkTally{}
 	logExceptions(t)
 	checkScripts(t, *walkCount, func(sc script) error { return s.walk(sc, nil, &seen) })
 	seen.check(t, s)
@@ -29,10 +30,11 @@ func TestWalksKeepTheDeviceEqualToTheModel(t *testing.T) {
 // walkTally counts what walks have tried, by the state that they tried it in.
 type walkTally struct{ accepted, refused [qpstate.Err + 1]int }
 
-func (c *walkTally) check(t *testing.T, s *site) {
+func (c *walkTally) check(t *testing.T, s *testDevice) {
 	var accepted, refused int
 	for _, state := range qpstate.States() {
-		accepted, refused = accepted+c.accepted[state], refused+c.refused[state]
+		accepted = accepted + c.accepted[state]
+		refused = refused + c.refused[state]
 		unreachable := state == qpstate.SQE || state == qpstate.SQD && noPause.applies()
 		if s.isSoft() || !unreachable {
 			require.Positive(t, min(c.accepted[state], c.refused[state]), "too few walks reach %v", state)
@@ -41,19 +43,19 @@ func (c *walkTally) check(t *testing.T, s *site) {
 	t.Logf("%d transitions on %s: %d accepted, %d refused", accepted+refused, s.dev.Name(), accepted, refused)
 }
 
-// witness has its own say on each step of a walk.
-type witness interface {
-	// judge is told of a move, the library's answer and its query afterwards.
-	judge(from qpstate.State, m move, answer error, queried qpstate.Attributes) error
+// checker is a second judge of each step of a walk.
+type checker interface {
+	// checkMove gets a move, the library's answer to it, and what the library's query gave afterwards.
+	checkMove(from qpstate.State, m move, answer error, queried qpstate.Attributes) error
 	// follow is told of a change of state that no move made.
 	follow(to qpstate.State) error
 }
 
 // walker is a queue pair and the model of it.
 type walker struct {
-	*site
+	*testDevice
 	qp      *sideway.QP
-	witness witness // may be nil
+	checker checker // may be nil
 	tally   *walkTally
 
 	model   qpstate.Attributes
@@ -62,24 +64,25 @@ type walker struct {
 	history []fmt.Stringer
 }
 
-func (s *site) newWalker(transport qpstate.Transport, witness witness, tally *walkTally) (*walker, error) {
+func (s *testDevice) newWalker(transport qpstate.Transport, checker checker, tally *walkTally) (*walker, error) {
 	qp, err := s.pd.QPBuilder().Transport(transport).SendCQ(s.cq).RecvCQ(s.cq).MaxSendWR(2).MaxRecvWR(1).Build()
 	if err != nil {
 		return nil, err
 	}
-	w := &walker{site: s, qp: qp, witness: witness, tally: tally}
+	w := &walker{testDevice: s, qp: qp, checker: checker, tally: tally}
 	return w, w.compare()
 }
 
-func walkTransport(sc script) qpstate.Transport { return pick(sc.setupDice(), walkTransports...) }
+func walkTransport(sc script) qpstate.Transport { return pick(sc.setupChooser(), walkTransports...) }
 
-func (s *site) walk(sc script, witness witness, tally *walkTally) error {
-	w, err := s.newWalker(walkTransport(sc), witness, tally)
+func (s *testDevice) walk(sc script, checker checker, tally *walkTally) error {
+	w, err := s.newWalker(walkTransport(sc), checker, tally)
 	if err != nil {
 		return err
 	}
 	for _, step := range sc.steps {
-		if d := sc.dice(step); w.model.State == qpstate.SQD && d.oneIn(6) {
+		d := sc.chooser(step)
+		if w.model.State == qpstate.SQD && d.oneIn(6) {
 			err = w.failASend(s.move(d, qpstate.SQD, qpstate.RTS, qpstate.MaskState))
 		} else {
 			err = w.step(s.randomMove(d, w.qp.Transport(), w.model.State))
@@ -106,21 +109,24 @@ func lines[T any](items []T) string {
 	return text.String()
 }
 
-// step tries a move, and holds the library, the device and the witness to the model.
+// step tries a move, and checks the library, the device and the checker against the model.
 func (w *walker) step(m move) error {
-	from, before := w.model.State, w.queried
+	from := w.model.State
+	before := w.queried
 	answer := w.try(m)
 	var err error
 	if answer == nil && m.attr.State == qpstate.SQD {
-		ctx, cancel := context.WithTimeout(context.Background(), patience)
+		ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 		err = w.qp.WaitPaused(ctx)
 		cancel()
 	}
-	if err = errors.Join(err, w.compare()); w.witness != nil {
-		err = errors.Join(err, w.witness.judge(from, m, answer, w.queried))
+	err = errors.Join(err, w.compare())
+	if w.checker != nil {
+		err = errors.Join(err, w.checker.checkMove(from, m, answer, w.queried))
 	}
 	_, refused := errors.AsType[*sideway.RefusedError](answer)
-	switch valid := w.valid(from, m); {
+	valid := w.valid(from, m)
+	switch {
 	case noPause.covers(valid && m.attr.State == qpstate.SQD && !w.isSoft()):
 		if answer == nil {
 			return errors.Join(err, errors.New("the device took a move to SQD"))
@@ -148,7 +154,8 @@ func (w *walker) try(m move) error {
 		return err
 	}
 	w.tally.accepted[w.model.State]++
-	w.model, w.known = w.model.Merge(m.complete, m.mask), w.known|m.mask
+	w.model = w.model.Merge(m.complete, m.mask)
+	w.known = w.known | m.mask
 	if w.model.State == qpstate.Reset {
 		w.known = 0
 	}
@@ -157,12 +164,14 @@ func (w *walker) try(m move) error {
 
 // compare queries the queue pair.
 func (w *walker) compare() (err error) {
-	if w.queried, err = w.qp.Query(); err != nil {
+	w.queried, err = w.qp.Query()
+	if err != nil {
 		return err
 	}
 	// These two are requests, and no part of the queue pair's state.
 	mask := (w.known | qpstate.MaskState) &^ (qpstate.MaskCurrentState | qpstate.MaskSQDAsyncNotify)
-	want, got := qpstate.Attributes{}.Merge(w.model, mask), qpstate.Attributes{}.Merge(w.queried, mask)
+	want := qpstate.Attributes{}.Merge(w.model, mask)
+	got := qpstate.Attributes{}.Merge(w.queried, mask)
 	if !w.isSoft() {
 		want = asTheKernelReports(want, mask)
 	}
@@ -189,10 +198,12 @@ func asTheKernelReports(a qpstate.Attributes, known qpstate.Mask) qpstate.Attrib
 	}
 	for _, v := range []*ah.Address{&a.AddressVector, &a.AltPath.Address} {
 		if noSourceGID.covers(v.Global) {
-			v.SourceGID, v.DestGIDType = gid.GID{}, 0
+			v.SourceGID = gid.GID{}
+			v.DestGIDType = 0
 		}
 	}
-	if v := a.AddressVector; partialAddress.covers(v.Global) {
+	v := a.AddressVector
+	if partialAddress.covers(v.Global) {
 		const routeHopLimit = 64
 		a.AddressVector = ah.Address{
 			Port: v.Port, Global: true, DestGID: v.DestGID, SourceGIDSet: true, SourceGIDIndex: v.SourceGIDIndex,
@@ -213,28 +224,29 @@ func (w *walker) failASend(resume move) error {
 	if err := errors.Join(w.send(mr.All()), mr.Close(), w.try(resume), w.send(sideway.Buffer{})); err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	ctx, cancel := context.WithTimeout(context.Background(), waitTimeout)
 	defer cancel()
 	for pending := 2; pending > 0; pending-- {
 		if _, err := w.cq.Wait(ctx, make([]sideway.Completion, 1)); err != nil {
 			return err
 		}
 	}
-	w.model.State, w.known = qpstate.SQE, w.known&^qpstate.MaskSQPSN
+	w.model.State = qpstate.SQE
+	w.known = w.known &^ qpstate.MaskSQPSN
 	if w.qp.Transport() == qpstate.RC || neverSQE.covers(!w.isSoft()) {
 		w.model.State = qpstate.Err
 	}
 	w.history = append(w.history, w.model.State)
-	if err := w.compare(); err != nil || w.witness == nil {
+	if err := w.compare(); err != nil || w.checker == nil {
 		return err
 	}
-	return w.witness.follow(w.model.State)
+	return w.checker.follow(w.model.State)
 }
 
 func (w *walker) send(buf sideway.Buffer) error {
 	batch := w.qp.Batch()
 	if w.qp.Transport() == qpstate.UD {
-		batch.SendTo(0, buf, sideway.Destination{AH: w.home, QPNum: w.qp.Num()})
+		batch.SendTo(0, buf, sideway.Destination{AH: w.selfAH, QPNum: w.qp.Num()})
 	} else {
 		batch.Send(0, buf)
 	}

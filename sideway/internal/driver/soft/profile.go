@@ -47,6 +47,7 @@ type nic struct {
 	features     driver.Features
 	maxInline    int
 	port         PortShape
+	minRecvSGE   int // the fewest buffers that a receive may have
 	reportedMbps int
 	transports   []qpstate.Transport
 	// refusedRights is the access flags for which a registration fails, with refusalOfRight.
@@ -264,6 +265,7 @@ func softIWARP() *nic {
 			CompletionVectors: 2,
 		},
 		maxInline:  80,
+		minRecvSGE: 1,
 		transports: []qpstate.Transport{qpstate.RC},
 		grantCQ:    powerOfTwo,
 		postInErr:  neverFlushed,

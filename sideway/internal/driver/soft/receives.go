@@ -35,7 +35,7 @@ func (r *postedReceives) post(list *driver.RecvList) (posted int, err error) {
 			err = syscall.ENOMEM
 			break
 		}
-		if !within(int(wr.NumSGE), 0, min(r.maxSGE, len(sges))) {
+		if !within(int(wr.NumSGE), r.pd.dev.nic.minRecvSGE, min(r.maxSGE, len(sges))) {
 			err = syscall.EINVAL
 			break
 		}

@@ -16,21 +16,21 @@ import (
 
 const (
 	softDevice = "soft0"
-	// patience bounds every wait. Emulation on a busy host is slow.
-	patience = 30 * time.Second
+	// waitTimeout bounds every wait. Emulation on a busy host is slow.
+	waitTimeout = 30 * time.Second
 )
 
-// site is an open device and its first port. All the cases of a test share it.
-type site struct {
-	dev  *sideway.Device
-	pd   *sideway.PD
-	cq   *sideway.CQ
-	port sideway.PortAttributes
-	gids gid.Table
-	self ah.Address // leads back to the port
-	home *sideway.AH
+// testDevice is an open device and its first port. All the cases of a test share it.
+type testDevice struct {
+	dev    *sideway.Device
+	pd     *sideway.PD
+	cq     *sideway.CQ
+	port   sideway.PortAttributes
+	gids   gid.Table
+	self   ah.Address // leads back to the port
+	selfAH *sideway.AH
 
-	listenAddr string // on iWARP, which has no use for self and home
+	listenAddr string // on iWARP, which has no use for self and selfAH
 }
 
 func deviceName() string { return cmp.Or(os.Getenv("SIDEWAY_DEVICE"), softDevice) }
@@ -41,14 +41,14 @@ func openDevice(t *testing.T, name string) *sideway.Device {
 	return dev
 }
 
-// openSite is for the tests that connect by hand. It skips them on a device that cannot.
-func openSite(t *testing.T, name string) *site {
+// openTestDevice is for the tests that connect by hand. It skips them on a device that cannot.
+func openTestDevice(t *testing.T, name string) *testDevice {
 	sidewaytest.Needs(t, sidewaytest.ManualConnect)
-	return newSite(t, openDevice(t, name))
+	return newTestDevice(t, openDevice(t, name))
 }
 
-func newSite(t *testing.T, dev *sideway.Device) *site {
-	s := &site{dev: dev}
+func newTestDevice(t *testing.T, dev *sideway.Device) *testDevice {
+	s := &testDevice{dev: dev}
 	s.pd = must(s.dev.AllocPD())(t)
 	s.cq = must(s.dev.CQBuilder().Entries(1024).Build())(t)
 	s.port = must(s.dev.QueryPort(1))(t)
@@ -59,11 +59,11 @@ func newSite(t *testing.T, dev *sideway.Device) *site {
 	}
 	own := must(s.gids.Select())(t)
 	s.self = must(ah.NewAddressHandleAttribute().SourceGID(own).DestGID(own.GID).DestLID(s.port.LID).Build())(t)
-	s.home = must(s.pd.CreateAH(s.self))(t)
+	s.selfAH = must(s.pd.CreateAH(s.self))(t)
 	return s
 }
 
-func (s *site) isSoft() bool { return s.dev.Name() == softDevice }
+func (s *testDevice) isSoft() bool { return s.dev.Name() == softDevice }
 
 func must[T any](v T, err error) func(*testing.T) T {
 	return func(t *testing.T) T {

@@ -17,11 +17,11 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 )
 
-// quiet waits until a device has nothing left to do but wait for timers. Completions cannot tell: a
-// dropped datagram has none, and nor has the far end of a write.
-type quiet func() error
+// idleWaiter waits until a device has nothing left to do but wait for timers. Completions cannot show that,
+// since a dropped datagram has none, and nor has the receiving end of a write.
+type idleWaiter func() error
 
-func newQuiet(t *testing.T, s *site) quiet {
+func newIdleWaiter(t *testing.T, s *testDevice) idleWaiter {
 	if testbed.OnModel() {
 		// The model does the work of every doorbell before it answers a command.
 		return func() error {
@@ -35,8 +35,8 @@ func newQuiet(t *testing.T, s *site) quiet {
 	return func() error { return awaitIdleKernel(loadavg) }
 }
 
-// oneProcessor takes the guest's others away for the length of the test. On a busy host that is
-// faster too, as none waits for another.
+// oneProcessor turns off all but one of the guest's processors until the test ends. On a busy host that is
+// faster too, since no processor waits for another.
 func oneProcessor(t *testing.T) {
 	testbed.RequireVM(t)
 	threads := runtime.GOMAXPROCS(1)
@@ -45,7 +45,8 @@ func oneProcessor(t *testing.T) {
 		require.NoError(t, os.WriteFile(online, []byte("0"), 0))
 		t.Cleanup(func() { require.NoError(t, os.WriteFile(online, []byte("1"), 0)) })
 	}
-	// Go's monitor thread naps for 20 µs, which under emulation is over before we can look.
+	// Go's monitor thread sleeps for only 20 µs, so under emulation it would always be ready to run.
+	// A larger timer slack makes its sleeps longer.
 	for _, task := range must(os.ReadDir("/proc/self/task"))(t) {
 		slack := filepath.Join("/proc", task.Name(), "timerslack_ns")
 		old := must(os.ReadFile(slack))(t)
@@ -54,11 +55,11 @@ func oneProcessor(t *testing.T) {
 	}
 }
 
-// Each piece of rxe's work wakes the kernel thread for the next before it ends. So, on one
-// processor, all of it is over as soon as no thread but ours is ready to run.
+// awaitIdleKernel waits until no thread but ours is ready to run. Each piece of the driver's work wakes the
+// thread for the next piece before it ends. So, on one processor, all the work is then done.
 func awaitIdleKernel(loadavg *os.File) error {
 	var line [64]byte // "0.10 0.20 0.30 1/70 123", where 1 of 70 threads is ready
-	for limit := newLimit(patience); limit.allows(); {
+	for limit := newLoopLimit(waitTimeout); limit.allows(); {
 		yield()
 		n, err := syscall.Pread(int(loadavg.Fd()), line[:], 0)
 		if err != nil {
@@ -78,22 +79,24 @@ func readyThreads() (names []string) {
 	files, _ := filepath.Glob("/proc/[0-9]*/task/*/stat") // the pattern is valid
 	for _, file := range files {
 		stat, _ := os.ReadFile(file) // the thread may have ended
-		if name, _, ready := bytes.Cut(stat, []byte(" R ")); ready {
+		name, _, ready := bytes.Cut(stat, []byte(" R "))
+		if ready {
 			names = append(names, string(name))
 		}
 	}
 	return names
 }
 
-// limit bounds a loop by time and by rounds, as the host can stop the whole guest for seconds.
-type limit struct {
+// loopLimit ends a loop only when both its time and its rounds are used up, since the host can stop the whole
+// guest for seconds.
+type loopLimit struct {
 	deadline time.Time
 	rounds   int
 }
 
-func newLimit(d time.Duration) limit { return limit{time.Now().Add(d), 200} }
+func newLoopLimit(d time.Duration) loopLimit { return loopLimit{time.Now().Add(d), 200} }
 
-func (l *limit) allows() bool {
+func (l *loopLimit) allows() bool {
 	l.rounds--
 	return l.rounds > 0 || time.Now().Before(l.deadline)
 }

@@ -11,14 +11,14 @@ import (
 	"pgregory.net/rapid"
 )
 
-// script is a case for a device: a seed for its set-up, and one for each step. What a step does
-// depends on the state that it meets, so rapid can leave any of them out while it shrinks a failure.
+// script is one test case: a seed for its set-up, and a seed for each step. What a step does depends on the
+// state that it finds, so rapid can drop any step while it shrinks a failure.
 type script struct {
 	setup uint64
 	steps []uint64
 }
 
-// genScript draws about 25 steps. Lists of rapid's have 5 elements on average.
+// genScript draws about 25 steps. It nests two lists, since one of rapid's has 5 elements on average.
 var genScript = rapid.Custom(func(t *rapid.T) script {
 	sc := script{rapid.Uint64().Draw(t, "setup"), slices.Concat(rapid.SliceOf(rapid.SliceOf(rapid.Uint64())).Draw(t, "steps")...)}
 	for i := range sc.steps { // rapid often repeats a small number
@@ -41,19 +41,19 @@ func checkScripts(t *testing.T, count int, property func(script) error) {
 	})
 }
 
-// dice make the choices of one step. Unlike rapid's draws, they do not favour small values.
-type dice struct{ *rand.Rand }
+// chooser makes the random choices of one step. Unlike rapid's draws, they do not favour small values.
+type chooser struct{ *rand.Rand }
 
-func (s script) dice(step uint64) dice { return dice{rand.New(rand.NewPCG(s.setup, step))} }
+func (s script) chooser(step uint64) chooser { return chooser{rand.New(rand.NewPCG(s.setup, step))} }
 
-func (s script) setupDice() dice { return s.dice(^s.setup) }
+func (s script) setupChooser() chooser { return s.chooser(^s.setup) }
 
-func (d dice) oneIn(n int) bool { return d.IntN(n) == 0 }
+func (d chooser) oneIn(n int) bool { return d.IntN(n) == 0 }
 
-func pick[T any](d dice, from ...T) T { return from[d.IntN(len(from))] }
+func pick[T any](d chooser, from ...T) T { return from[d.IntN(len(from))] }
 
 // upTo returns a value from 0 to limit, most often at or beside one of the ends.
-func upTo[T ~uint8 | ~uint16 | ~uint32 | ~int](d dice, limit T) T {
+func upTo[T ~uint8 | ~uint16 | ~uint32 | ~int](d chooser, limit T) T {
 	near := min(1, limit)
 	return pick(d, 0, near, limit-near, limit, T(d.Uint64N(uint64(limit)+1)))
 }
