@@ -64,6 +64,10 @@ const (
 	wholeReceives
 	wrongKeyFailsSender
 
+	closeFlushes
+	racingNeighbours
+	writeLandsInPart
+
 	firstUnreached
 )
 
@@ -83,7 +87,8 @@ type deviceKind int
 const (
 	onRXE deviceKind = iota
 	onMLX5
-	onBoth
+	onBoth // rxe and mlx5
+	onSIW
 )
 
 // handling is what the properties do about an exception.
@@ -270,6 +275,20 @@ var exceptions = append([]entry{
 		when: "A send that invalidates a wrong key", device: onMLX5, handling: avoided,
 		ours: "Succeeds, and fails the receiver", linux: "Fails both", why: "The model answers after the invalidation, and soft0 before it",
 	},
+
+	closeFlushes: {
+		heading: "Where Soft-iWARP differs from the `iwarp` profile", device: onSIW, handling: avoided,
+		when: "A QP is closed while it has receives posted",
+		ours: "They are dropped", linux: "They are flushed", why: "`siw_destroy_qp` moves the QP to ERR first",
+	},
+	racingNeighbours: {
+		when: "Other requests in the batch of one that ends the connection", device: onSIW, handling: avoided,
+		ours: "Earlier ones succeed, and later ones are flushed", linux: "Either may succeed or be flushed", why: "They race with the close of the TCP connection",
+	},
+	writeLandsInPart: {
+		when: "A long write that runs past the end of its region", device: onSIW, handling: avoided,
+		ours: "Nothing is written", linux: "The start may be written", why: "`siw_proc_write` checks each piece as it arrives",
+	},
 }, unreached...)
 
 // unreached are the differences that lie outside what the properties compare.
@@ -289,18 +308,19 @@ var unreached = []entry{
 
 // applies reports whether e holds on the device and the kernel that run the test.
 func (e exception) applies() bool {
-	if onIWARP() {
-		return false
-	}
 	here := onRXE
-	if onConnectX() {
+	switch {
+	case onIWARP():
+		here = onSIW
+	case onConnectX():
 		here = onMLX5
 	}
 	entry := exceptions[e]
-	return e != noException && (entry.device == here || entry.device == onBoth) && (entry.kernel == "" || entry.kernel == testbed.Kernel())
+	holdsHere := entry.device == here || entry.device == onBoth && here != onSIW
+	return e != noException && holdsHere && (entry.kernel == "" || entry.kernel == testbed.Kernel())
 }
 
-// These say which device the tests run on. There is no exception for Soft-iWARP.
+// These say which device the tests run on.
 var (
 	onIWARP    = sync.OnceValue(testbed.IWARP)
 	onConnectX = sync.OnceValue(testbed.ConnectX)
@@ -356,10 +376,7 @@ func exceptionTables() string {
 		}
 		if e.heading != "" {
 			fmt.Fprintf(&text, "\n### %s\n\n", e.heading)
-			other := "`rxe`"
-			if e.device == onMLX5 {
-				other = "The mlx5 model"
-			}
+			other := map[deviceKind]string{onRXE: "`rxe`", onBoth: "`rxe`", onMLX5: "The mlx5 model", onSIW: "`siw`"}[e.device]
 			row([]string{"Case", "Library and `soft0`", other, "Reason", "In the tests"}[:columns]...)
 			text.WriteString(strings.Repeat("|---", columns) + "|\n")
 		}

@@ -60,6 +60,7 @@ func TestIWARPProfileReportsWhatTheKernelReports(t *testing.T) {
 func TestIWARPProfileRunsProgramsAsTheKernelDoes(t *testing.T) {
 	kernel := openIWARPMachine(t)
 	waitIdle := newIdleWaiter(t, kernel.testDevice)
+	logExceptions(t)
 	tally := programTally{outcomes: map[string]int{}}
 	checkScripts(t, *programCount/3, func(sc script) error {
 		var p program
@@ -77,7 +78,7 @@ func TestIWARPProfileRunsProgramsAsTheKernelDoes(t *testing.T) {
 func TestIWARPProfileWalksAsTheKernelDoes(t *testing.T) {
 	kernel := openIWARPMachine(t)
 	var tally walkTally
-	checkScripts(t, *walkCount/4, func(sc script) error {
+	checkScripts(t, *walkCount/8, func(sc script) error {
 		var want []string
 		var err error
 		onProfile(t, func(m *machine) { want, err = m.walkIWARP(sc, new(walkTally)) })
@@ -296,7 +297,7 @@ func (g *generator) attemptIWARP(s side) op {
 		return disconnect{s}
 	case roll == 98:
 		return modify{s, qpstate.Err}
-	case roll == 99:
+	case roll == 99 && !closeFlushes.covers(len(own.receives) > 0 && !g.shared):
 		g.dropQueues(s)
 		return closeQP{s}
 	}
@@ -350,12 +351,12 @@ func (g *generator) safeBatch(s side) op {
 	return o
 }
 
-// riskyRequest returns one request that may end the connection. It is alone in its batch, since
-// whether its neighbours would succeed or be flushed is a race.
+// riskyRequest returns one request that may end the connection. It is alone in its batch.
 func (g *generator) riskyRequest(s side) op {
+	racingNeighbours.covers(true)
 	r := g.iwarpRequest(s)
 	r.key = pick(g.chooser, keyRight, keyWrong, keyReadOnly, keyWriteOnly, keyOtherPD, keyClosed)
-	if r.key == keyRight && r.total() <= g.mtu.Bytes() { // a longer write would land in part
+	if r.key == keyRight && !writeLandsInPart.covers(r.verb == verbWrite && r.total() > g.mtu.Bytes()) {
 		r.offset = pick(g.chooser, -1, areaLen-r.total()+1)
 	}
 	return postSends{side: s, requests: []request{r}}

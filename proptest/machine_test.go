@@ -419,7 +419,11 @@ func (e *end) takeHeader(r receive) (buf []byte) {
 	return buf
 }
 
-func (m *machine) connected(s side) bool { return m.ends[s].id != nil && m.ends[s].id.Err() == nil }
+// connected asks the context of the id, which ends only after the library has stopped the queue pair.
+func (m *machine) connected(s side) bool {
+	id := m.ends[s].id
+	return id != nil && id.Context().Err() == nil
+}
 
 // observe records the completions, states and memory of both sides. The memory is not copied.
 func (m *machine) observe(seen *[2]observation) error {

@@ -256,6 +256,9 @@ func (q *qp) refuse(p *packet, f fault, deferred *deferredWork) reply {
 	if q.transport != qpstate.RC && !f.local {
 		return p.answer(replyLost)
 	}
+	if q.dev.nic.iwarp && f == badReceive {
+		f.receive = driver.GeneralError // siw says no more than that
+	}
 	if q.rq.holding {
 		q.completeReceive(driver.Outcome{Status: f.receive}, false, deferred)
 	} else {
@@ -396,6 +399,9 @@ func (q *qp) receive(p *packet, deferred *deferredWork) reply {
 	wqe := &q.rq.wqe
 	data := p.data
 	if uint64(p.total) > wqe.total {
+		if q.dev.nic.iwarp { // whose segments can be far longer than the MTU
+			return q.refuse(p, shortReceive, deferred)
+		}
 		// A real device finds out at the first MTU of data that does not fit.
 		size := uint32(p.mtu.Bytes())
 		data = p.before(uint32(wqe.total) / size * size)
