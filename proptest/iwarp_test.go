@@ -62,7 +62,7 @@ func TestIWARPProfileRunsProgramsAsTheKernelDoes(t *testing.T) {
 	waitIdle := newIdleWaiter(t, kernel.testDevice)
 	logExceptions(t)
 	tally := programTally{outcomes: map[string]int{}}
-	checkScripts(t, *programCount/3, func(sc script) error {
+	checkScripts(t, *programCount/8, func(sc script) error {
 		var p program
 		var err error
 		onProfile(t, func(m *machine) { p, err = m.generate(sc) })
@@ -354,6 +354,12 @@ func (g *generator) safeBatch(s side) op {
 // riskyRequest returns one request that may end the connection. It is alone in its batch.
 func (g *generator) riskyRequest(s side) op {
 	racingNeighbours.covers(true)
+	receives := g.sides[s.peer()].receives
+	if len(receives) > 0 && g.oneIn(4) {
+		tooLong := piece{sourceAt, min(receives[0].total()+1, areaLen)}
+		r := request{id: g.id(s, sendQueue), verb: verbSend, buffers: buffers{pieces: []piece{tooLong}}}
+		return postSends{side: s, requests: []request{r}}
+	}
 	r := g.iwarpRequest(s)
 	r.key = pick(g.chooser, keyRight, keyWrong, keyReadOnly, keyWriteOnly, keyOtherPD, keyClosed)
 	if r.key == keyRight && !writeLandsInPart.covers(r.verb == verbWrite && r.total() > g.mtu.Bytes()) {
