@@ -12,7 +12,7 @@ KERNELS ?= 6.1 6.12
 VM_SETUPS ?= $(KERNELS) siw
 MODEL_SETUPS ?= roce infiniband direct
 # The NICs whose shape soft0 takes for the upper layers' tests.
-PROFILES ?= connectx connectx-ib e810 broadcom mana
+PROFILES ?= connectx connectx-ib e810 broadcom mana iwarp
 # Extra flags for go test, such as TESTFLAGS='-v -run Drain'.
 TESTFLAGS ?=
 # Machines at once. Each has two processors, but most tests keep only one busy.
