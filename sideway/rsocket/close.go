@@ -33,7 +33,8 @@ func (c *Conn) CloseWrite() error {
 // taken are in the peer's memory, and frees the connection. The process may exit right after it.
 //
 // It fails if some bytes may not have arrived; the peer then never sees io.EOF in their place.
-// That bytes have arrived does not mean that the peer has read them.
+// That bytes have arrived does not mean that the peer has read them. With a C peer on iWARP, only
+// its own close shows that they have arrived, so Close waits for that.
 func (c *Conn) Close() error {
 	if c == nil {
 		return nil

@@ -7,7 +7,7 @@
 // one port, and a [DualDialer] falls back from one to the other. The address picks the
 // device, unless $SIDEWAY_DEVICE is soft0 or [Config.Device] is set.
 //
-// # The model
+// # How it works
 //
 // Each end has a receive buffer that its peer writes into directly, and offers it half by half as
 // the reader frees it. Write takes only bytes for which the peer has room, so a slow reader slows
@@ -27,6 +27,6 @@
 //
 // # Concurrency
 //
-// Every method may be called from any goroutine. Reads take turns, and so do writes: the bytes of
-// two calls of Write never mix. Close and deadlines end calls that are waiting.
+// Every method may be called from any goroutine. One read and one write proceed at a time, so the
+// bytes of two calls of Write never mix. Close and deadlines end calls that are waiting.
 package rsocket

@@ -53,7 +53,7 @@ func threads() int {
 // process of its own, which earlier tests have left none, and with two processors on any machine.
 func TestManyConnectionsTakeFewThreads(t *testing.T) {
 	count := scaled(1000, 200)
-	if testbed.IWARP() { // which gives each request 10 s for its reply, and emulation is slow
+	if testbed.IWARP() { // which gives each request 5 s for its reply, and emulation is slow
 		count = 50
 	}
 	// On the mlx5 model a doorbell can sleep in a page fault, and libmlx5's other posts then spin on
