@@ -24,12 +24,14 @@ import (
 )
 
 var (
-	duration = flag.Duration("soak", 2*time.Second, "how long to go on")
-	seed     = flag.Uint64("seed", 1, "seeds the sizes, the data and the faults")
+	duration     = flag.Duration("soak", 2*time.Second, "how long to go on")
+	longestRound = flag.Duration("round", 30*time.Second, "how long to go on between two measurements of what is held")
+	seed         = flag.Uint64("seed", 1, "seeds the sizes, the data and the faults")
 )
 
 const (
-	longestRound = 30 * time.Second
+	// slow is how long a session may take before it is logged.
+	slow = 15 * time.Second
 	// hang is how long one session may take. The slowest honest end is the connection manager's own timeout.
 	hang = 3 * time.Minute
 	// The Go heap and the resident set may end this far above where the second round left them.
@@ -93,7 +95,7 @@ func TestSoak(t *testing.T) {
 		total    tally
 		baseline usage
 	)
-	length := min(*duration/2, longestRound)
+	length := min(*duration/2, *longestRound)
 	for round, start := uint64(1), time.Now(); !net.lastRound && !t.Failed(); round++ {
 		net.lastRound = round >= 2 && time.Since(start)+length >= *duration
 		runRound(t, net, home, rand.New(rand.NewPCG(*seed, round)), length, &total)
@@ -178,7 +180,7 @@ func repeat(over context.Context, t *testing.T, to *target, name string, run ses
 		n, err := run(over, to.dev, *to.ports.Load(), random)
 		watchdog.Stop()
 		took := time.Since(start)
-		if took > longestRound/2 {
+		if took > slow {
 			t.Logf("%s %s took %v: %v", name, to.name, took.Round(time.Second), err)
 		}
 		total.bytes.Add(int64(n))
