@@ -120,12 +120,16 @@ mutants: deps rxevm ## break the transition table and soft0, and require that th
 	proptest/testdata/mutants/run "$(RXEVM)" $(KERNELS)
 
 SOAK ?= 20m
-soak: deps rxevm mlx5model ## SOAK of mixed traffic, kills, loss and flaps, on soft0, the model and rxe0 at once
-	SIDEWAY_DEVICE=soft0 go test -count=1 -timeout 0 -v ./sideway/internal/rig/soak -soak $(SOAK) & soft=$$!; \
-	go test -count=1 -timeout 0 -v -tags model -exec "'$(MLX5MODEL)'" ./sideway/internal/rig/soak -soak $(SOAK) & model=$$!; \
-	SIDEWAY_DEVICE=rxe0 go test -count=1 -timeout 0 -v -tags rxe -exec "'$(RXEVM)' -kernel $(lastword $(KERNELS)) -timeout 0" \
-		./sideway/internal/rig/soak -soak $(SOAK); rxe=$$?; \
-	wait $$soft; soft=$$?; wait $$model && exit $$((soft | rxe))
+SOAK_ON ?= soft0 model direct rxe0 siw0
+soak_soft0 = SIDEWAY_DEVICE=soft0 go test
+soak_model = SIDEWAY_DIRECT= go test -tags model -exec "'$(MLX5MODEL)'"
+soak_direct = SIDEWAY_DIRECT=1 go test -tags model -exec "'$(MLX5MODEL)'"
+soak_rxe0 = SIDEWAY_DEVICE=rxe0 go test -tags rxe -exec "'$(RXEVM)' -kernel $(lastword $(KERNELS)) -timeout 0"
+soak_siw0 = SIDEWAY_DEVICE=siw0 go test -tags rxe -exec "'$(RXEVM)' -device siw0 -timeout 0"
+soak: deps rxevm mlx5model ## SOAK of mixed traffic, kills, loss and flaps, on all of SOAK_ON at once; logs in bin/
+	@$(foreach on,$(SOAK_ON),$(if $(soak_$(on)),,$(error SOAK_ON takes soft0, model, direct, rxe0 and siw0, not $(on))) \
+		$(soak_$(on)) -count=1 -timeout 0 -v -run TestSoak ./sideway/internal/rig/soak -soak $(SOAK) >bin/soak-$(on).log 2>&1 & $(on)=$$!;) \
+	status=0; $(foreach on,$(SOAK_ON),wait $$$(on) || status=1; sed 's/^/$(on): /' bin/soak-$(on).log;) exit $$status
 
 check-install: ## go get and go install the module from outside, by git and by a file proxy
 	.ci/check-install

@@ -104,8 +104,6 @@ func TestSoak(t *testing.T) {
 		if round == 1 || round == 2 && !net.lastRound {
 			baseline = now
 		}
-		require.Less(t, now.heap, baseline.heap+heapSlack, "the heap grows")
-		require.Less(t, now.resident, baseline.resident+residentSlack, "the resident set grows")
 	}
 	t.Logf("%d sessions were whole and %d met a fault; %d MiB verified; %d kills, %d flaps, %d spells of loss, %d drops counted",
 		total.sessions.Load(), total.broken.Load(), total.bytes.Load()>>20, total.kills.Load(), total.flaps.Load(), total.losses.Load(), net.dropped())
@@ -209,24 +207,34 @@ type usage struct {
 	heap, resident uint64
 }
 
-func (h usage) String() string {
+func (u usage) String() string {
 	return fmt.Sprintf("%d goroutines, %d descriptors, heap %d KiB, resident %d KiB, kernel %s",
-		h.goroutines, h.descriptors, h.heap>>10, h.resident>>10, h.kernel)
+		u.goroutines, u.descriptors, u.heap>>10, u.resident>>10, u.kernel)
 }
 
-// awaitUsage waits until the counts are steady, and back at the baseline if there is one. It then
-// measures the memory.
-func awaitUsage(t *testing.T, net *network, baseline usage, haveBaseline bool) (h usage) {
+func (u usage) isWithin(baseline usage) bool {
+	return u.goroutines <= baseline.goroutines && u.descriptors <= baseline.descriptors && u.kernel == baseline.kernel &&
+		u.heap < baseline.heap+heapSlack && u.resident < baseline.resident+residentSlack
+}
+
+// awaitUsage waits until the counts are steady, and all is back at the baseline if there is one.
+// The heap takes time too, since a stopped timer can keep a closed connection's buffers for a while.
+func awaitUsage(t *testing.T, net *network, baseline usage, haveBaseline bool) usage {
+	var before usage
 	for start := time.Now(); ; time.Sleep(200 * time.Millisecond) {
-		before := h.counts
-		descriptors, err := os.ReadDir("/proc/self/fd")
-		require.NoError(t, err)
-		h.counts = counts{runtime.NumGoroutine(), len(descriptors), net.kernel()}
-		if h.counts == before && (!haveBaseline || h.goroutines <= baseline.goroutines && h.descriptors <= baseline.descriptors && h.kernel == baseline.kernel) {
-			break
+		now := measureUsage(t, net)
+		if now.counts == before.counts && (!haveBaseline || now.isWithin(baseline)) {
+			return now
 		}
-		require.Less(t, time.Since(start), hang/2, "still %v, after %v", h, baseline)
+		require.Less(t, time.Since(start), hang/2, "still %v, after %v", now, baseline)
+		before = now
 	}
+}
+
+func measureUsage(t *testing.T, net *network) usage {
+	descriptors, err := os.ReadDir("/proc/self/fd")
+	require.NoError(t, err)
+	held := counts{runtime.NumGoroutine(), len(descriptors), net.kernel()}
 	debug.FreeOSMemory()
 	var stats runtime.MemStats
 	runtime.ReadMemStats(&stats)
@@ -235,7 +243,5 @@ func awaitUsage(t *testing.T, net *network, baseline usage, haveBaseline bool) (
 	var size, pages uint64
 	_, err = fmt.Sscan(string(statm), &size, &pages)
 	require.NoError(t, err)
-	h.heap = stats.HeapAlloc
-	h.resident = pages * uint64(os.Getpagesize())
-	return h
+	return usage{counts: held, heap: stats.HeapAlloc, resident: pages * uint64(os.Getpagesize())}
 }
