@@ -3,8 +3,10 @@ package sidewaytest
 import (
 	"fmt"
 	"runtime"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
@@ -18,12 +20,23 @@ func CheckLeaks(t testing.TB, dev *sideway.Device) {
 	bridge.Track(dev)
 	t.Cleanup(func() {
 		t.Helper()
-		for _, object := range bridge.OpenObjects(dev) {
-			if object.Callers != nil {
-				t.Errorf("sidewaytest: this %s was never closed; it was made at%s", object.Kind, origin(object.Callers))
-			}
+		// On iWARP a dial that was given up frees its queues in the background, once the peer has answered.
+		deadline := time.Now().Add(abandonedDialWait)
+		for dev.Transport() == sideway.TransportIWARP && len(leaks(dev)) > 0 && time.Now().Before(deadline) {
+			time.Sleep(time.Millisecond)
+		}
+		for _, object := range leaks(dev) {
+			t.Errorf("sidewaytest: this %s was never closed; it was made at%s", object.Kind, origin(object.Callers))
 		}
 	})
+}
+
+// abandonedDialWait is how long CheckLeaks waits on iWARP before it reports an object.
+const abandonedDialWait = 2 * time.Second
+
+// leaks returns the open objects that were made since CheckLeaks was called.
+func leaks(dev *sideway.Device) []bridge.Object {
+	return slices.DeleteFunc(bridge.OpenObjects(dev), func(object bridge.Object) bool { return object.Callers == nil })
 }
 
 // origin formats a call stack, without the frames of package sideway, the drivers and the test runner.
