@@ -41,9 +41,9 @@ func spellings(m MTU) spell.Name[MTU] {
 		size + "[B]",                           // perftest
 		fmt.Sprintf("%s (%d)", size, uint8(m)), // ibv_devinfo
 	}
-	if k := m.Bytes() / 1024; k > 0 {
+	if m >= MTU1024 {
 		for _, unit := range []string{"K", "KB", "KiB"} {
-			also = append(also, strconv.Itoa(k)+unit)
+			also = append(also, strconv.Itoa(m.Bytes()/1024)+unit)
 		}
 	}
 	return spell.Name[MTU]{Value: m, Text: size, Also: also}

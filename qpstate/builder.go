@@ -93,7 +93,8 @@ func (t Transition) String() string {
 		return "zero Transition"
 	}
 	name := edgeName(t.transport, t.from, t.To())
-	if values := t.attr.Describe(t.mask &^ MaskState); values != "" {
+	values := t.attr.Describe(t.mask &^ MaskState)
+	if values != "" {
 		return name + ": " + values
 	}
 	return name

@@ -112,7 +112,8 @@ func (d *Device) onEvent(event driver.EventType, port uint8) {
 		})
 	}
 	d.events.push(Event{Type: EventType(event), Port: port})
-	if watcher := d.watcher.Load(); watcher != nil {
+	watcher := d.watcher.Load()
+	if watcher != nil {
 		(*watcher)(event, port)
 	}
 }

@@ -106,7 +106,8 @@ func (cq *CQ) pollDriver(done []Completion, at []Ticks) (int, error) {
 
 // pollError returns the error, if any, of a poll that found no completion. err is the driver's.
 func (cq *CQ) pollError(err error) error {
-	if failure := cq.failure.Load(); failure != nil {
+	failure := cq.failure.Load()
+	if failure != nil {
 		return *failure
 	}
 	if err != nil {

@@ -167,7 +167,8 @@ func (b *RecvBatch) checkAll() error {
 	}
 	sges := b.list.SGEs
 	for _, wr := range b.list.WRs {
-		if total := totalLen(sges[:wr.NumSGE]); total < int64(b.minLen) {
+		total := totalLen(sges[:wr.NumSGE])
+		if total < int64(b.minLen) {
 			return fmt.Errorf("a UD receive of %d bytes has no room for the header, which takes the first %d; add those to the payload's size", total, b.minLen)
 		}
 		sges = sges[wr.NumSGE:]

@@ -557,7 +557,8 @@ func (r Request) Solicited() Request {
 
 // Fence holds the request back until the reads and atomics before it have completed.
 func (r Request) Fence() Request {
-	if wr := r.workRequest(); wr != nil {
+	wr := r.workRequest()
+	if wr != nil {
 		wr.Flags |= driver.Fence
 	}
 	return r
@@ -566,7 +567,8 @@ func (r Request) Fence() Request {
 // Unsignaled spares the request its completion, unless it fails. Its buffers, and its
 // place in the queue, are free once a later request of the same QP has completed.
 func (r Request) Unsignaled() Request {
-	if wr := r.workRequest(); wr != nil {
+	wr := r.workRequest()
+	if wr != nil {
 		wr.Flags &^= driver.Signaled
 		r.batch.flags |= flagUnsignaled
 	}
