@@ -85,6 +85,21 @@ func TestREADMEQuotesTheCompiler(t *testing.T) {
 	require.Contains(t, string(out), strings.ReplaceAll(quoted[1], "\n", " "))
 }
 
+func TestTroubleshootingQuotesRealMessages(t *testing.T) {
+	var product strings.Builder
+	for path, source := range files(t, ".go") {
+		if !strings.HasSuffix(path, "_test.go") {
+			product.WriteString(source)
+		}
+	}
+	page := files(t, ".md")[filepath.Join("..", "docs", "troubleshooting.md")]
+	quotes := regexp.MustCompile(`(?m)^\| "([^"]+)" \|`).FindAllStringSubmatch(page, -1)
+	require.NotEmpty(t, quotes)
+	for _, quote := range quotes {
+		assert.True(t, strings.Contains(product.String(), quote[1]), "no error says %s", quote[1])
+	}
+}
+
 func TestLinksLeadSomewhere(t *testing.T) {
 	pages := files(t, ".md")
 	for page, text := range pages {
