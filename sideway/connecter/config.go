@@ -33,16 +33,16 @@ type Config struct {
 	Timeout time.Duration
 }
 
-// limit bounds one wait for the peer.
-func (cfg Config) limit(ctx context.Context) (context.Context, context.CancelFunc) {
+// withTimeout bounds one wait for the peer.
+func (cfg Config) withTimeout(ctx context.Context) (context.Context, context.CancelFunc) {
 	if cfg.Timeout < 0 {
 		return context.WithCancel(ctx)
 	}
 	timeout := cmp.Or(cfg.Timeout, DefaultTimeout)
-	return context.WithTimeoutCause(ctx, timeout, silence(timeout))
+	return context.WithTimeoutCause(ctx, timeout, timeoutError(timeout))
 }
 
-// readAddress is splitAddress that also checks the zone, which the kernel refuses with a bare EINVAL.
+// readAddress splits an address and checks its zone. The kernel would refuse a wrong one with a bare EINVAL.
 func readAddress(ctx context.Context, address string) (host string, port int, err error) {
 	host, port, err = splitAddress(ctx, address)
 	if err != nil {
@@ -59,9 +59,9 @@ func checkZone(host string) error {
 	if ip.Zone() == "" {
 		return errors.New("a link-local address needs its interface, as in [fe80::1%eth0]:13337")
 	}
-	_, unnamed := net.InterfaceByName(ip.Zone())
-	_, unnumbered := strconv.ParseUint(ip.Zone(), 10, 32)
-	if unnamed != nil && unnumbered != nil {
+	_, nameErr := net.InterfaceByName(ip.Zone())
+	_, numberErr := strconv.ParseUint(ip.Zone(), 10, 32)
+	if nameErr != nil && numberErr != nil {
 		return errors.Errorf("there is no interface %s; write a zone and a port as in [fe80::1%%eth0]:13337", spell.Quote(ip.Zone()))
 	}
 	return nil

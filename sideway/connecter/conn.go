@@ -14,8 +14,8 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// farewell bounds the sending, or the reading, of the reason for a failure.
-const farewell = 500 * time.Millisecond
+// reasonTimeout bounds the time to send the reason for a failure to the peer, or to read the peer's.
+const reasonTimeout = 500 * time.Millisecond
 
 // Conn is a connection to one peer, over which queue pairs are set up. It takes one call at
 // a time, besides Close. The first call that fails closes it.
@@ -25,9 +25,9 @@ type Conn struct {
 	listening bool // this side sends first
 	closed    atomic.Bool
 
-	busy   sync.Mutex
-	failed error // why the Conn was closed, if not by Close
-	torn   bool  // a write stopped within a frame
+	callMu       sync.Mutex // held for the length of a call; it guards what follows
+	failed       error      // why the Conn was closed, if not by Close
+	partialWrite bool       // a write stopped within a frame, so no other frame can follow
 }
 
 // Server makes the listening side of a Conn from a connection, which it then owns.
@@ -105,11 +105,12 @@ func (c *Conn) sendBuffer(ctx context.Context, buf sideway.RemoteBuffer) error {
 	return send(ctx, c, buf)
 }
 
-// inTurn makes sure that the sides never both write, which would block on a connection with no buffer.
-func (c *Conn) inTurn(speak, listen func() error) error {
-	first, second := listen, speak
+// inTurn sends and receives, in that order on the listening side and in the other on the dialing
+// side. If both sides wrote at once, they would block on a connection that has no buffer.
+func (c *Conn) inTurn(send, receive func() error) error {
+	first, second := receive, send
 	if c.listening {
-		first, second = speak, listen
+		first, second = send, receive
 	}
 	if err := first(); err != nil {
 		return err
@@ -117,16 +118,17 @@ func (c *Conn) inTurn(speak, listen func() error) error {
 	return second()
 }
 
-// call runs one exchange. A failure leaves the sides out of step, so it ends the Conn.
+// call runs one exchange. After a failure the two sides no longer agree on which frame comes next,
+// so it tells the peer why, and closes the Conn.
 func (c *Conn) call(op string, exchange func() error) error {
 	if c == nil || c.conn == nil {
 		return errors.New("connecter: the Conn has no connection; get one from Dial or Accept")
 	}
 	wrap := func(err error) error { return errors.Wrapf(err, "connecter: cannot %s %v", op, c.conn.RemoteAddr()) }
-	if !c.busy.TryLock() {
+	if !c.callMu.TryLock() {
 		return wrap(errors.New("another call is in progress; a Conn takes one at a time"))
 	}
-	defer c.busy.Unlock()
+	defer c.callMu.Unlock()
 	switch {
 	case c.failed != nil:
 		return wrap(errors.Wrap(c.failed, "an earlier failure closed the connection"))
@@ -136,44 +138,49 @@ func (c *Conn) call(op string, exchange func() error) error {
 	err := exchange()
 	if err != nil {
 		c.failed = err
-		c.tell(err)
+		c.sendReason(err)
 		_ = c.Close()
 	}
 	return wrap(err)
 }
 
-// tell sends the reason for a failure, if the peer can still hear it.
-func (c *Conn) tell(reason error) {
-	if c.torn || c.closed.Load() {
+// sendReason sends an error frame, if the connection can still carry one.
+func (c *Conn) sendReason(reason error) {
+	if c.partialWrite || c.closed.Load() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), farewell)
+	ctx, cancel := context.WithTimeout(context.Background(), reasonTimeout)
 	defer cancel()
-	if frame, err := encodeFrame(notice{Error: new(printable(reason.Error()))}); err == nil {
-		_ = c.write(ctx, frame)
+	frame, err := encodeFrame(statusFrame{Error: new(printable(reason.Error()))})
+	if err == nil {
+		_ = c.write(ctx, frame) // the call has failed in any case
 	}
 }
 
+// send writes one frame.
 func send[T any](ctx context.Context, c *Conn, v T) error {
 	frame, err := encodeFrame(v)
 	if err != nil {
 		return err
 	}
-	if err = c.write(ctx, frame); err == nil || ctx.Err() != nil || errors.Is(err, os.ErrDeadlineExceeded) {
+	err = c.write(ctx, frame)
+	if err == nil || ctx.Err() != nil || errors.Is(err, os.ErrDeadlineExceeded) {
 		return err
 	}
 	// A peer that gave up and closed has left its reason, which says more than "broken pipe".
-	ctx, cancel := context.WithTimeout(ctx, farewell)
+	ctx, cancel := context.WithTimeout(ctx, reasonTimeout)
 	defer cancel()
-	if _, reason := receive[notice](ctx, c, kindReady); errors.As(reason, new(*PeerError)) {
+	_, reason := receive[statusFrame](ctx, c, kindReady)
+	if errors.As(reason, new(*PeerError)) {
 		return reason
 	}
 	return err
 }
 
+// receive reads one frame, which must be of the wanted kind.
 func receive[T any](ctx context.Context, c *Conn, want kind) (v T, err error) {
 	var body []byte
-	err = c.wait(ctx, func() (err error) {
+	err = c.doIO(ctx, func() (err error) {
 		body, err = readFrame(c.conn)
 		return err
 	})
@@ -182,25 +189,26 @@ func receive[T any](ctx context.Context, c *Conn, want kind) (v T, err error) {
 	}
 	v, err = decodeFrame[T](body, want)
 	if errors.As(err, new(*PeerError)) {
-		_ = c.Close() // it needs no answer
+		_ = c.Close() // so that call sends no reason back
 	}
 	return v, err
 }
 
 func (c *Conn) write(ctx context.Context, frame []byte) error {
-	return c.wait(ctx, func() error {
+	return c.doIO(ctx, func() error {
 		n, err := c.conn.Write(frame)
-		c.torn = err != nil && n > 0
+		c.partialWrite = err != nil && n > 0
 		return errors.WithStack(err)
 	})
 }
 
-// wait runs I/O until the context ends or Config.Timeout has passed.
-func (c *Conn) wait(ctx context.Context, io func() error) error {
+// doIO runs a read or write. When the context ends or Config.Timeout has passed, it interrupts that
+// by setting a deadline in the past.
+func (c *Conn) doIO(ctx context.Context, io func() error) error {
 	if ctx.Err() != nil {
-		return whyEnded(ctx)
+		return contextError(ctx)
 	}
-	ctx, cancel := c.cfg.limit(ctx)
+	ctx, cancel := c.cfg.withTimeout(ctx)
 	defer cancel()
 	interrupted := make(chan struct{})
 	stop := context.AfterFunc(ctx, func() {
@@ -214,7 +222,7 @@ func (c *Conn) wait(ctx context.Context, io func() error) error {
 		<-interrupted
 		_ = c.conn.SetDeadline(time.Time{})
 		if err != nil {
-			return whyEnded(ctx)
+			return contextError(ctx)
 		}
 	}
 	if err != nil && c.closed.Load() {

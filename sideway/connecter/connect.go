@@ -1,5 +1,16 @@
 package connecter
 
+// A queue pair is set up in four frames:
+//
+//  1. The listener moves its QP to INIT, and proposes its address with every GID that it could use.
+//  2. The dialer chooses a GID for each side, takes its QP to RTS, and answers with its address
+//     and that choice.
+//  3. The listener takes its QP to RTS, and says that it is ready.
+//  4. The dialer says that it is ready.
+//
+// A plain peer, one that sends only rrddmma's fields, has no choice of GIDs and no frames 3 and 4.
+// This file sends and receives the frames, and handshake.go moves the QP.
+
 import (
 	"cmp"
 	"context"
@@ -81,21 +92,21 @@ func (c *Conn) ConnectUD(ctx context.Context, qp sideway.UDReset, opts Options) 
 // It must have come up through Prepare or Connect. The QP is never changed: it keeps its
 // source GID, which the peer must match.
 func (c *Conn) Introduce(ctx context.Context, qp *sideway.QP) (Link, error) {
-	return c.connect(ctx, &handshake{qp: qp, shared: true})
+	return c.connect(ctx, &handshake{qp: qp, introducing: true})
 }
 
 func (c *Conn) connect(ctx context.Context, h *handshake) (Link, error) {
 	err := c.call(opConnect, func() error {
-		exchange := c.answer
+		exchange := c.exchangeAsDialer
 		if c.listening {
-			exchange = c.propose
+			exchange = c.exchangeAsListener
 		}
 		err := exchange(ctx, h)
 		if err == nil && !h.Plain {
-			err = c.confirm(ctx)
+			err = c.exchangeReady(ctx)
 		}
 		if err != nil {
-			h.undo()
+			h.rollBack()
 		}
 		return err
 	})
@@ -105,9 +116,9 @@ func (c *Conn) connect(ctx context.Context, h *handshake) (Link, error) {
 	return h.Link, nil
 }
 
-// propose is the listener's part: it offers its addresses, and takes the one that the dialer chose.
-func (c *Conn) propose(ctx context.Context, h *handshake) error {
-	if err := h.begin(); err != nil {
+// exchangeAsListener sends frame 1, reads frame 2, and connects from the GID that the dialer chose.
+func (c *Conn) exchangeAsListener(ctx context.Context, h *handshake) error {
+	if err := h.prepare(); err != nil {
 		return err
 	}
 	proposal := frameOf(h.Local, h.port)
@@ -121,12 +132,13 @@ func (c *Conn) propose(ctx context.Context, h *handshake) error {
 	if err != nil {
 		return err
 	}
-	if h.Remote, h.Plain, err = answer.address(h.Local); err != nil {
+	h.Remote, h.Plain, err = answer.address(h.Local)
+	if err != nil {
 		return err
 	}
 	chosen := offer{h.Local.GID, h.Local.GIDType}
 	switch {
-	case h.Plain:
+	case h.Plain: // it knows only of our first GID
 	case answer.Chosen == nil:
 		return badFrame("the peer's answer lacks peer_gid; one side must be the Server and the other the Client")
 	case *answer.Version > version:
@@ -136,49 +148,52 @@ func (c *Conn) propose(ctx context.Context, h *handshake) error {
 	}
 	for _, source := range h.sources {
 		if offerOf(source) == chosen {
-			return h.finish(source)
+			return h.connect(source)
 		}
 	}
 	return badFrame("the peer chose %v, which was not offered", chosen)
 }
 
-// answer is the dialer's part. It connects before it answers, since a plain peer may send at once.
-func (c *Conn) answer(ctx context.Context, h *handshake) error {
+// exchangeAsDialer reads frame 1 and sends frame 2. It connects before it answers, since a plain
+// peer may send at once.
+func (c *Conn) exchangeAsDialer(ctx context.Context, h *handshake) error {
 	// A failure of our own is told only after the proposal, when the listener reads. But a device
 	// that can never connect this way says so at once.
-	ours := h.begin()
-	if errors.Is(ours, errors.ErrUnsupported) {
-		return ours
+	prepareErr := h.prepare()
+	if errors.Is(prepareErr, errors.ErrUnsupported) {
+		return prepareErr
 	}
 	proposal, err := receive[qpFrame](ctx, c, kindQP)
-	if err := cmp.Or(ours, err); err != nil {
+	if err := cmp.Or(prepareErr, err); err != nil {
 		return err
 	}
-	if h.Remote, h.Plain, err = proposal.address(h.Local); err != nil {
-		return err
-	}
-	source, err := h.choose(proposal.Offers)
+	h.Remote, h.Plain, err = proposal.address(h.Local)
 	if err != nil {
 		return err
 	}
-	if err := h.finish(source); err != nil {
+	source, err := h.chooseGIDs(proposal.Offers)
+	if err != nil {
+		return err
+	}
+	if err := h.connect(source); err != nil {
 		return err
 	}
 	answer := frameOf(h.Local, h.port)
 	answer.Chosen = &h.Remote.GID
 	if h.Plain {
-		// rrddmma takes the port number that it gets for its own port's.
-		answer.extension, answer.Port = extension{}, proposal.Port
+		// rrddmma uses the port number that it receives as that of its own port.
+		answer.Port = proposal.Port
+		answer.extension = extension{}
 	}
 	return send(ctx, c, answer)
 }
 
-// confirm says "ready" both ways.
-func (c *Conn) confirm(ctx context.Context) error {
+// exchangeReady sends and reads frames 3 and 4.
+func (c *Conn) exchangeReady(ctx context.Context) error {
 	return c.inTurn(
-		func() error { return send(ctx, c, notice{Ready: true}) },
+		func() error { return send(ctx, c, statusFrame{Ready: true}) },
 		func() error {
-			_, err := receive[notice](ctx, c, kindReady)
+			_, err := receive[statusFrame](ctx, c, kindReady)
 			return err
 		})
 }

@@ -43,7 +43,7 @@ func dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
 	}
 	c := Client(conn, cfg)
 	if secure, ok := c.conn.(*tls.Conn); ok {
-		if err := c.wait(ctx, secure.Handshake); err != nil {
+		if err := c.doIO(ctx, secure.Handshake); err != nil {
 			_ = conn.Close()
 			return nil, errors.Wrap(err, "TLS handshake")
 		}
@@ -53,19 +53,20 @@ func dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
 
 func dialUntilDone(ctx context.Context, address string, cfg Config) (net.Conn, error) {
 	var last error
-	for retry := (backoff{}); ; {
-		attempt, cancel := cfg.limit(ctx)
+	var retry backoff
+	for {
+		attempt, cancel := cfg.withTimeout(ctx)
 		conn, err := new(net.Dialer).DialContext(attempt, "tcp", address)
 		cancel()
 		if err == nil {
 			return conn, nil
 		}
-		// The attempt that the context cut short says less than the one before it.
+		// An attempt that the context cut short says less than the one before it, so keep that one's error.
 		if last == nil || ctx.Err() == nil && !errors.Is(err, context.DeadlineExceeded) {
 			last = err
 		}
 		if !retry.pause(ctx.Done()) {
-			return nil, errors.WithStack(fmt.Errorf("%w; is the listener running? Last attempt: %w", whyEnded(ctx), last))
+			return nil, errors.WithStack(fmt.Errorf("%w; is the listener running? Last attempt: %w", contextError(ctx), last))
 		}
 	}
 }
@@ -73,7 +74,7 @@ func dialUntilDone(ctx context.Context, address string, cfg Config) (net.Conn, e
 // backoff spaces attempts out, from 5 ms to 200 ms apart.
 type backoff struct{ delay time.Duration }
 
-// pause reports false if done is closed first.
+// pause sleeps until the next attempt. It reports false if done is closed first.
 func (b *backoff) pause(done <-chan struct{}) bool {
 	b.delay = min(max(2*b.delay, 5*time.Millisecond), 200*time.Millisecond)
 	select {

@@ -17,6 +17,8 @@
 // The frames are those of the Rust library rrddmma, with more fields, so either side may
 // be a program that uses it.
 //
+// iWARP devices cannot be connected this way. Use package cm for them.
+//
 // # Errors
 //
 // A call that fails tells the peer why, and closes the Conn. The peer's call returns a

@@ -48,17 +48,17 @@ func printable(text string) string {
 	return text
 }
 
-// silence is the error of a wait that ran into Config.Timeout.
-type silence time.Duration
+// timeoutError is the error of a wait that ran into Config.Timeout.
+type timeoutError time.Duration
 
-func (s silence) Error() string {
-	return fmt.Sprintf("the peer was silent for %v; check that it makes the matching call, with TLS on both sides or neither, or raise Config.Timeout", time.Duration(s))
+func (e timeoutError) Error() string {
+	return fmt.Sprintf("the peer was silent for %v; check that it makes the matching call, with TLS on both sides or neither, or raise Config.Timeout", time.Duration(e))
 }
 
-func (silence) Unwrap() error { return os.ErrDeadlineExceeded }
+func (timeoutError) Unwrap() error { return os.ErrDeadlineExceeded }
 
-// whyEnded returns an error that matches both the context's Err and its cause.
-func whyEnded(ctx context.Context) error {
+// contextError returns an error that matches both the context's Err and its cause.
+func contextError(ctx context.Context) error {
 	cause := context.Cause(ctx)
 	if errors.Is(cause, ctx.Err()) || errors.Is(cause, os.ErrDeadlineExceeded) {
 		return errors.WithStack(cause)

@@ -24,8 +24,8 @@ const (
 	kindReady  kind = `"ready"`
 )
 
-// notice is a frame that says ready or error.
-type notice struct {
+// statusFrame says that the sender is ready, or why it has failed.
+type statusFrame struct {
 	Ready bool    `json:"ready,omitempty"`
 	Error *string `json:"error,omitempty"`
 }
@@ -42,27 +42,28 @@ func encodeFrame[T any](v T) ([]byte, error) {
 // readFrame returns a frame's body, and reads no byte past it.
 func readFrame(r io.Reader) ([]byte, error) {
 	var header [headerLen]byte
-	if n, err := io.ReadFull(r, header[:]); err != nil {
-		if n == 0 && errors.Is(err, io.EOF) {
-			return nil, errors.Wrap(err, "the peer closed the connection")
-		}
-		return nil, cutShort(err)
+	n, err := io.ReadFull(r, header[:])
+	if n == 0 && errors.Is(err, io.EOF) {
+		return nil, errors.Wrap(err, "the peer closed the connection")
+	}
+	if err != nil {
+		return nil, truncatedFrame(err)
 	}
 	size := binary.LittleEndian.Uint64(header[:])
 	if size > maxFrame {
-		if bytes.HasPrefix(header[:], []byte{0x16, 0x03}) {
+		if bytes.HasPrefix(header[:], []byte{0x16, 0x03}) { // the start of a TLS handshake record
 			return nil, badFrame("the peer speaks TLS; set Config.TLS on both sides or on neither")
 		}
 		return nil, badFrame("it announces %d bytes, but the limit is %d; is the peer a connecter?", size, maxFrame)
 	}
 	body := make([]byte, size)
 	if _, err := io.ReadFull(r, body); err != nil {
-		return nil, cutShort(err)
+		return nil, truncatedFrame(err)
 	}
 	return body, nil
 }
 
-func cutShort(err error) error {
+func truncatedFrame(err error) error {
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
 		return errors.Wrap(io.ErrUnexpectedEOF, "the peer closed the connection in the middle of a frame")
 	}
@@ -84,10 +85,10 @@ func decodeFrame[T any](body []byte, want kind) (v T, err error) {
 	return v, nil
 }
 
-// kindOf goes by the fields, since rrddmma's frames have no tag.
+// kindOf tells the kind of a frame by its fields, since rrddmma's frames have no tag.
 func kindOf(body []byte) (kind, error) {
 	var fields struct {
-		notice
+		statusFrame
 		Num  json.RawMessage `json:"num"`
 		Addr json.RawMessage `json:"addr"`
 	}

@@ -78,7 +78,7 @@ func FuzzFrameReader(f *testing.F) {
 		require.LessOrEqual(t, len(body), maxFrame)
 		require.Equal(t, withHeader(body), stream[:len(stream)-r.Len()])
 
-		_, err = decodeFrame[notice](body, kindReady)
+		_, err = decodeFrame[statusFrame](body, kindReady)
 		ok(err)
 		if buf, err := decodeFrame[sideway.RemoteBuffer](body, kindBuffer); ok(err) {
 			require.NoError(t, buf.Err())
@@ -91,7 +91,7 @@ func FuzzFrameReader(f *testing.F) {
 		if !ok(err) {
 			return
 		}
-		_, _, err = match(gid.Table{{Port: 1, GID: sample.GID, Type: sample.GIDType}}, frame.Offers)
+		_, _, err = matchOffer(gid.Table{{Port: 1, GID: sample.GID, Type: sample.GIDType}}, frame.Offers)
 		ok(err)
 		// What was accepted survives being sent on.
 		encoded, err := encodeFrame(frameOf(addr, 1))

@@ -11,67 +11,76 @@ import (
 	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
-// handshake is the queue pair's side of one Connect. It does no I/O.
+// handshake moves the queue pair during one Connect. It does no I/O.
 type handshake struct {
 	Link
-	qp     *sideway.QP
-	opts   Options
-	shared bool // a UD queue pair that serves others too, and must not change
+	qp          *sideway.QP
+	opts        Options
+	introducing bool // the call is Introduce, whose UD queue pair serves others too and must not change
 
-	moved   bool // we have changed the QP's state
-	posted  bool // BeforeReady has been called
 	port    uint8
 	sources gid.Table // the GIDs that the QP may send from, best first
+
+	// These tell rollBack what there is to undo.
+	mayHaveMoved      bool
+	calledBeforeReady bool
 }
 
-// begin gives the QP a first address, and finds the others that it could take.
-func (h *handshake) begin() error {
+// prepare gives the QP a first address, and finds the other GIDs that it could take.
+func (h *handshake) prepare() error {
 	attrs, err := h.qp.Query()
 	if err != nil {
 		return err
 	}
 	transport := h.qp.Transport()
 	switch {
-	case h.shared && (transport != qpstate.UD || attrs.State != qpstate.RTS):
+	case h.introducing && (transport != qpstate.UD || attrs.State != qpstate.RTS):
 		return errors.Errorf("QP %d is %v in %v, but Introduce takes UD in RTS; use Connect", h.qp.Num(), transport, attrs.State)
-	case h.shared:
+	case h.introducing:
 		h.Local, err = h.qp.Address()
-		h.port, h.sources = attrs.Port, gid.Table{{Port: attrs.Port, GID: h.Local.GID, Type: h.Local.GIDType}}
+		h.port = attrs.Port
+		h.sources = gid.Table{{Port: attrs.Port, GID: h.Local.GID, Type: h.Local.GIDType}}
 		return err
 	case transport == qpstate.UD && attrs.State != qpstate.Reset:
 		return errors.Errorf("UD queue pair %d is in %v, not in RESET; for one that is up already, use Introduce", h.qp.Num(), attrs.State)
 	}
-	h.moved = attrs.State == qpstate.Reset || attrs.State == qpstate.Init
-	if h.Local, err = h.qp.Prepare(h.opts.ConnectOptions); err != nil {
+	h.mayHaveMoved = attrs.State == qpstate.Reset || attrs.State == qpstate.Init
+	h.Local, err = h.qp.Prepare(h.opts.ConnectOptions)
+	if err != nil {
 		return err
 	}
-	if attrs, err = h.qp.Query(); err != nil {
+	attrs, err = h.qp.Query()
+	if err != nil {
 		return err
 	}
 	table, err := h.qp.PD().Device().QueryGIDs(attrs.Port)
-	h.port, h.sources = attrs.Port, ranked(table, h.opts.GIDFilters)
+	h.port = attrs.Port
+	h.sources = rankSources(table, h.opts.GIDFilters)
 	return err
 }
 
-// choose is the dialer's choice of both sides' GIDs. It puts the peer's in Remote.
-func (h *handshake) choose(offers []offer) (gid.Entry, error) {
+// chooseGIDs runs on the dialer. It returns the GID that we send from, and puts the peer's in Remote.
+func (h *handshake) chooseGIDs(offers []offer) (gid.Entry, error) {
 	if h.Plain {
 		return h.sources.Select(gid.ForPeer(h.Remote.GID)) // its RoCE version is unknown
 	}
 	if len(offers) == 0 {
 		offers = []offer{{h.Remote.GID, h.Remote.GIDType}}
 	}
-	source, chosen, err := match(h.sources, offers)
-	h.Remote.GID, h.Remote.GIDType = chosen.GID, chosen.Type
+	source, chosen, err := matchOffer(h.sources, offers)
+	h.Remote.GID = chosen.GID
+	h.Remote.GIDType = chosen.Type
 	return source, err
 }
 
-// finish takes the QP from begin to where it can send to Remote.
-func (h *handshake) finish(source gid.Entry) (err error) {
+// connect takes a prepared QP to where it can send to Remote, from the GID source.
+func (h *handshake) connect(source gid.Entry) (err error) {
 	want := h.Local
-	want.GID, want.GIDType = source.GID, source.Type
+	want.GID = source.GID
+	want.GIDType = source.Type
 	if h.Plain {
-		if want, err = h.fitPlain(want); err != nil {
+		want, err = h.adaptToPlainPeer(want)
+		if err != nil {
 			return err
 		}
 	}
@@ -81,7 +90,7 @@ func (h *handshake) finish(source gid.Entry) (err error) {
 		}
 	}
 	if h.opts.BeforeReady != nil {
-		h.posted = true
+		h.calledBeforeReady = true
 		if err := h.opts.BeforeReady(h.qp); err != nil {
 			return err
 		}
@@ -93,10 +102,10 @@ func (h *handshake) finish(source gid.Entry) (err error) {
 	return h.qp.Connect(h.Remote)
 }
 
-// fitPlain gives our address the values that a plain peer assumes, unless the caller ruled them out.
-func (h *handshake) fitPlain(addr sideway.QPAddress) (sideway.QPAddress, error) {
+// adaptToPlainPeer gives our address the values that a plain peer assumes, unless the caller ruled them out.
+func (h *handshake) adaptToPlainPeer(addr sideway.QPAddress) (sideway.QPAddress, error) {
 	if addr.Transport == qpstate.UD {
-		if addr.QKey != plainQKey && (h.shared || h.opts.QKey != 0) {
+		if addr.QKey != plainQKey && (h.introducing || h.opts.QKey != 0) {
 			return addr, errors.Errorf("our Q_Key is %v, but a peer with rrddmma's plain frames sends with %v; set QKey to that", addr.QKey, plainQKey)
 		}
 		addr.QKey = plainQKey
@@ -110,10 +119,15 @@ func (h *handshake) fitPlain(addr sideway.QPAddress) (sideway.QPAddress, error) 
 	return addr, nil
 }
 
+// prepareAgain gives the QP another address than its first, when the exchange has called for that.
 func (h *handshake) prepareAgain(want sideway.QPAddress, source gid.Entry) (err error) {
 	opts := h.opts.ConnectOptions
-	opts.Port, opts.PSN, opts.QKey, opts.GIDFilters = h.port, &want.PSN, want.QKey, byAddress(source)
-	if h.Local, err = h.qp.Prepare(opts); err != nil {
+	opts.Port = h.port
+	opts.PSN = &want.PSN
+	opts.QKey = want.QKey
+	opts.GIDFilters = filtersFor(source)
+	h.Local, err = h.qp.Prepare(opts)
+	if err != nil {
 		return err
 	}
 	if h.Local != want {
@@ -122,8 +136,8 @@ func (h *handshake) prepareAgain(want sideway.QPAddress, source gid.Entry) (err 
 	return nil
 }
 
-// byAddress finds an entry again, in whichever slot it is by then.
-func byAddress(e gid.Entry) []gid.Filter {
+// filtersFor returns filters that select an entry by its address, since its slot may have changed.
+func filtersFor(e gid.Entry) []gid.Filter {
 	addr := e.GID.Addr()
 	filters := []gid.Filter{gid.InSubnet(netip.PrefixFrom(addr, addr.BitLen())), gid.OfType(e.Type)}
 	if e.Netdev != "" {
@@ -132,12 +146,13 @@ func byAddress(e gid.Entry) []gid.Filter {
 	return filters
 }
 
-// undo puts the QP out of the peer's reach. It can fail only on a QP or device that is gone.
-func (h *handshake) undo() {
+// rollBack moves the QP to RESET after a failure, so that the peer cannot reach it. That can fail
+// only if the QP or the device is gone.
+func (h *handshake) rollBack() {
 	if h.Destination.AH != nil {
 		_ = h.Destination.AH.Close()
 	}
-	if h.moved && !h.keepsInit() {
+	if h.mayHaveMoved && !h.keepsInit() {
 		_ = h.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Reset))
 	}
 }
@@ -145,7 +160,7 @@ func (h *handshake) undo() {
 // keepsInit reports whether the QP must stay in INIT to be fit for another try, as on a device
 // that has no way back from RESET. No peer can reach it there.
 func (h *handshake) keepsInit() bool {
-	if h.posted || !bridge.QuirksOf(h.qp.PD().Device()).NoInitAfterReset {
+	if h.calledBeforeReady || !bridge.QuirksOf(h.qp.PD().Device()).NoInitAfterReset {
 		return false
 	}
 	state, err := h.qp.QueryState()

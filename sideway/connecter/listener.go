@@ -21,7 +21,7 @@ type Listener struct {
 	closeOnce sync.Once
 	closing   chan struct{}
 	ended     chan struct{} // closed when run has returned
-	err       error         // why it did
+	err       error         // why run has returned
 }
 
 // Listen is Config.Listen with the zero Config.
@@ -34,7 +34,7 @@ func (cfg Config) Listen(ctx context.Context, address string) (*Listener, error)
 	host, port, err := readAddress(ctx, address)
 	if err == nil {
 		var plain net.ListenConfig
-		plain.SetMultipathTCP(false) // whose sockets lose the zone of their address
+		plain.SetMultipathTCP(false) // since such sockets lose the zone of their address
 		inner, err = plain.Listen(ctx, "tcp", net.JoinHostPort(host, strconv.Itoa(port)))
 	}
 	if err != nil {
@@ -50,13 +50,15 @@ func NewListener(inner net.Listener, cfg Config) *Listener {
 	return l
 }
 
-// run accepts on Accept's behalf, since a net.Listener takes no context.
+// run accepts connections and passes them to Accept. It is a goroutine of its own because a
+// net.Listener takes no context.
 func (l *Listener) run() {
 	defer close(l.ended)
 	l.err = net.ErrClosed
-	for retry := (backoff{}); ; {
+	var retry backoff
+	for {
 		conn, err := l.inner.Accept()
-		var passing interface{ Temporary() bool }
+		var temporary interface{ Temporary() bool }
 		switch {
 		case err == nil:
 			retry = backoff{}
@@ -66,7 +68,7 @@ func (l *Listener) run() {
 				_ = conn.Close()
 				return
 			}
-		case errors.As(err, &passing) && passing.Temporary(): // such as running out of descriptors
+		case errors.As(err, &temporary) && temporary.Temporary(): // such as running out of descriptors
 			if !retry.pause(l.closing) {
 				return
 			}
@@ -92,7 +94,7 @@ func (l *Listener) Accept(ctx context.Context) (*Conn, error) {
 		case <-ctx.Done():
 		}
 	}
-	return nil, errors.Wrap(whyEnded(ctx), "connecter: cannot accept")
+	return nil, errors.Wrap(contextError(ctx), "connecter: cannot accept")
 }
 
 // Serve calls handle for each client, on a goroutine of its own, and closes the Conn when

@@ -20,9 +20,10 @@ func offerOf(e gid.Entry) offer { return offer{e.GID, e.Type} }
 
 func (o offer) String() string { return fmt.Sprintf("%v (%v)", o.GID, o.Type) }
 
-// ranked returns the entries that pass the filters, best first.
-func ranked(table gid.Table, filters []gid.Filter) (best gid.Table) {
-	for table = slices.Clone(table); len(best) < maxOffers; {
+// rankSources returns the entries that pass the filters, best first.
+func rankSources(table gid.Table, filters []gid.Filter) (best gid.Table) {
+	table = slices.Clone(table)
+	for len(best) < maxOffers {
 		next, err := table.Select(filters...)
 		if err != nil {
 			break // none is left
@@ -33,16 +34,19 @@ func ranked(table gid.Table, filters []gid.Filter) (best gid.Table) {
 	return best
 }
 
-// match chooses a source and an offer of the same RoCE version and IP family.
-func match(sources gid.Table, offers []offer) (source gid.Entry, chosen offer, err error) {
+// matchOffer chooses a source and an offer of the same RoCE version and IP family.
+func matchOffer(sources gid.Table, offers []offer) (source gid.Entry, chosen offer, err error) {
 	var lowest []int
 	for _, o := range offers {
 		e, err := sources.Select(gid.OfType(o.Type), gid.ForPeer(o.GID))
 		if err != nil {
 			continue
 		}
-		if c := cost(e, o); lowest == nil || slices.Compare(c, lowest) < 0 {
-			source, chosen, lowest = e, o, c
+		cost := pairCost(e, o)
+		if lowest == nil || slices.Compare(cost, lowest) < 0 {
+			source = e
+			chosen = o
+			lowest = cost
 		}
 	}
 	if lowest == nil {
@@ -54,8 +58,9 @@ func match(sources gid.Table, offers []offer) (source gid.Entry, chosen offer, e
 	return source, chosen, nil
 }
 
-// cost ranks a pair: RoCE v2 first, then by how likely it is that a route joins the two.
-func cost(e gid.Entry, o offer) []int {
+// pairCost ranks a source and an offer, lowest first: RoCE v2 comes before v1, and then the pairs
+// come in the order of how likely it is that a route joins the two.
+func pairCost(e gid.Entry, o offer) []int {
 	var v1, distance int
 	if o.Type == gid.RoCEv1 {
 		v1 = 1

@@ -14,7 +14,8 @@ import (
 	"github.com/rdma/rdma/sideway"
 )
 
-// version is that of our extension. Later ones only add to it, and the dialer answers with
+// version is that of our extension to rrddmma's frame.
+// Later ones only add to it, and the dialer answers with
 // the lower of the two.
 const version = 1
 
@@ -65,7 +66,7 @@ func frameOf(addr sideway.QPAddress, port uint8) qpFrame {
 	}}
 }
 
-// missing names the required fields that are absent. plain says that all of ours are.
+// missing names the required fields that are absent. The frame is plain if it has no field of our extension.
 func (f *qpFrame) missing() (names []string, plain bool) {
 	need := func(name string, present bool) {
 		if !present {
@@ -95,18 +96,22 @@ func (f *qpFrame) address(local sideway.QPAddress) (addr sideway.QPAddress, plai
 	if len(missing) > 0 {
 		return addr, plain, badFrame("the peer's queue pair lacks %s", strings.Join(missing, ", "))
 	}
-	addr = sideway.QPAddress{QPNum: *f.Num, LID: *f.LID}
+	addr = sideway.QPAddress{QPNum: *f.Num, LID: *f.LID, Transport: local.Transport, PSN: plainPSN, MTU: local.MTU}
 	if f.GID != nil {
 		addr.GID = f.GID.GID
 	}
 	switch {
 	case !plain:
-		addr.Transport, addr.PSN, addr.MTU = *f.Transport, *f.PSN, *f.MTU
-		addr.GIDType, addr.ReadDepth, addr.QKey = *f.GIDType, *f.ReadDepth, *f.QKey
+		addr.Transport = *f.Transport
+		addr.PSN = *f.PSN
+		addr.MTU = *f.MTU
+		addr.GIDType = *f.GIDType
+		addr.ReadDepth = *f.ReadDepth
+		addr.QKey = *f.QKey
 	case local.Transport == qpstate.RC:
-		addr.Transport, addr.PSN, addr.MTU, addr.ReadDepth = qpstate.RC, plainPSN, local.MTU, plainReadDepth
+		addr.ReadDepth = plainReadDepth
 	case local.Transport == qpstate.UD:
-		addr.Transport, addr.PSN, addr.MTU, addr.QKey = qpstate.UD, plainPSN, local.MTU, plainQKey
+		addr.QKey = plainQKey
 	default:
 		return addr, plain, errors.Errorf("the peer sends rrddmma's plain frames, and rrddmma has no %v; use RC or UD", local.Transport)
 	}
@@ -119,7 +124,8 @@ func (f *qpFrame) address(local sideway.QPAddress) (addr sideway.QPAddress, plai
 	return addr, plain, nil
 }
 
-// problem finds values that no queue pair has. Those that only our port can judge are left to sideway.
+// problem describes a value that no queue pair can have, or returns "". Package sideway checks
+// the values that depend on our port.
 func (f *qpFrame) problem(addr sideway.QPAddress) string {
 	switch {
 	case f.Version != nil && *f.Version < 1:
