@@ -38,7 +38,8 @@ func run(ctx context.Context, args []string, out io.Writer) (err error) {
 	}
 	var cfg rsocket.Config
 	if device.None() {
-		if cfg.Device, err = device.Fallback(os.Stderr); err != nil {
+		cfg.Device, err = device.Fallback(os.Stderr)
+		if err != nil {
 			return err
 		}
 		defer cfg.Device.Close()

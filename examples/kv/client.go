@@ -41,7 +41,7 @@ func (c *client) put(ctx context.Context, key string, value []byte) error {
 	return err
 }
 
-// get looks again if it has read a slot while the server was changing it.
+// get finds a value with RDMA reads. It tries again if it has read a slot while the server was changing it.
 func (c *client) get(ctx context.Context, key string) (value []byte, err error) {
 	read := reader(func(offset, length int) ([]byte, error) {
 		p := make([]byte, length)
@@ -49,7 +49,8 @@ func (c *client) get(ctx context.Context, key string) (value []byte, err error) 
 	})
 	const tries = 10
 	for range tries {
-		if _, value, err = read.find(key); !errors.Is(err, errTorn) {
+		_, value, err = read.find(key)
+		if !errors.Is(err, errTorn) {
 			break
 		}
 	}

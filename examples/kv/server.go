@@ -44,7 +44,7 @@ func serve(ctx context.Context, dev *sideway.Device, address string, out, log io
 		switch {
 		case err == nil:
 		case ctx.Err() != nil:
-			return nil // the way to stop it
+			return nil // an interrupt is the way to stop the server
 		case listener.Err() != nil:
 			return err
 		default:
@@ -92,7 +92,8 @@ func (s *server) put(entry []byte) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	table := s.table.Bytes()
-	slot, _, err := reader(func(offset, length int) ([]byte, error) { return table[offset:][:length], nil }).find(key)
+	local := reader(func(offset, length int) ([]byte, error) { return table[offset:][:length], nil })
+	slot, _, err := local.find(key)
 	isNew := errors.Is(err, errNotFound)
 	switch {
 	case err != nil && !isNew:

@@ -61,7 +61,8 @@ func (read reader) find(key string) (int, []byte, error) {
 		if err != nil {
 			return 0, nil, err
 		}
-		offset, length := binary.BigEndian.Uint32(slot), binary.BigEndian.Uint32(slot[4:])
+		offset := binary.BigEndian.Uint32(slot)
+		length := binary.BigEndian.Uint32(slot[4:])
 		switch {
 		case length == 0:
 			return at, nil, errNotFound
@@ -72,7 +73,8 @@ func (read reader) find(key string) (int, []byte, error) {
 		if err != nil {
 			return 0, nil, err
 		}
-		if found, value, err := parseEntry(entry); err != nil || found == key {
+		found, value, err := parseEntry(entry)
+		if err != nil || found == key {
 			return at, value, err
 		}
 	}

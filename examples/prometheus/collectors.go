@@ -85,7 +85,9 @@ func (c portCollector) collectPort(port uint8, metrics chan<- prometheus.Metric)
 	if err != nil {
 		return err
 	}
-	device, number, active := c.dev.Name(), strconv.Itoa(int(port)), 0.0
+	device := c.dev.Name()
+	number := strconv.Itoa(int(port))
+	active := 0.0
 	if attrs.State == sideway.PortActive {
 		active = 1
 	}

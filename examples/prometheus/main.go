@@ -1,6 +1,6 @@
 // Command prometheus is an echo service that an operator can see into. It serves rsocket streams
-// and endpoint messages, exports their statistics and the ports' counters at /metrics, and logs what
-// has no caller to tell. It is a module of its own, so that the library does not depend on Prometheus.
+// and endpoint messages, exports their statistics and the ports' counters at /metrics, and logs the
+// failures that no call returns. It is a module of its own, so that the library does not depend on Prometheus.
 //
 //	cd examples/prometheus
 //	SIDEWAY_DEVICE=soft0 go run . -stream 127.0.0.1:7471 -messages 127.0.0.1:7472
@@ -81,7 +81,7 @@ func run(ctx context.Context, at addresses, out io.Writer) error {
 	return nil
 }
 
-// echoStreams leaves failures to the logger, which has heard of each.
+// echoStreams does not report failures, since the listener's logger has done so.
 func echoStreams(l *rsocket.Listener) {
 	for {
 		conn, err := l.Accept()

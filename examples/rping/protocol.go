@@ -12,10 +12,14 @@ import (
 	"github.com/rdma/rdma/sideway/cm"
 )
 
-// One ping is two exchanges. The client sends the place of its text, and the server reads the text
-// and answers. The client then sends the place of an empty buffer, and the server writes the text there
-// and answers. Every message is a place: address, key and length, big-endian. An answer's is not read.
-const placeSize = 16
+// One ping is two exchanges:
+//
+//  1. The client sends the remote buffer that holds its text. The server reads the text, and answers.
+//  2. The client sends an empty remote buffer. The server writes the text there, and answers.
+//
+// Every message describes a remote buffer: address, key and length, big-endian. In an answer these
+// are not used. Each side has a receive posted before the other may send, as iWARP requires.
+const messageSize = 16
 
 // conn is an id with one message buffer for each direction.
 type conn struct {
@@ -28,27 +32,28 @@ func prepare(id *cm.ID) (conn, error) {
 	if _, err := id.CreateQP(cm.QPConfig{}); err != nil {
 		return conn{}, err
 	}
-	mr, err := id.RegisterMessages(make([]byte, 2*placeSize))
+	mr, err := id.RegisterMessages(make([]byte, 2*messageSize))
 	if err != nil {
 		return conn{}, err
 	}
-	c := conn{id, mr.Range(0, placeSize), mr.Range(placeSize, placeSize)}
+	c := conn{id, mr.Range(0, messageSize), mr.Range(messageSize, messageSize)}
 	return c, c.PostRecv(0, c.in)
 }
 
-// complete waits for the request whose post returned err.
-func (c conn) complete(ctx context.Context, err error) error {
-	if err == nil {
-		_, err = c.WaitSend(ctx)
+// complete waits for the completion of a request, unless its post has failed with postErr.
+func (c conn) complete(ctx context.Context, postErr error) error {
+	if postErr != nil {
+		return postErr
 	}
+	_, err := c.WaitSend(ctx)
 	return err
 }
 
-func (c conn) send(ctx context.Context, place sideway.RemoteBuffer) error {
+func (c conn) send(ctx context.Context, remote sideway.RemoteBuffer) error {
 	out := c.out.Bytes()
-	binary.BigEndian.PutUint64(out, place.Addr())
-	binary.BigEndian.PutUint32(out[8:], uint32(place.Key()))
-	binary.BigEndian.PutUint32(out[12:], uint32(place.Len()))
+	binary.BigEndian.PutUint64(out, remote.Addr())
+	binary.BigEndian.PutUint32(out[8:], uint32(remote.Key()))
+	binary.BigEndian.PutUint32(out[12:], uint32(remote.Len()))
 	return c.complete(ctx, c.PostSend(0, c.out))
 }
 
@@ -57,12 +62,14 @@ func (c conn) receive(ctx context.Context) (sideway.RemoteBuffer, error) {
 	if err != nil {
 		return sideway.RemoteBuffer{}, err
 	}
-	if done.Len() != placeSize {
-		return sideway.RemoteBuffer{}, fmt.Errorf("got a message of %d bytes, not %d; is the peer an rping?", done.Len(), placeSize)
+	if done.Len() != messageSize {
+		return sideway.RemoteBuffer{}, fmt.Errorf("got a message of %d bytes, not %d; is the peer an rping?", done.Len(), messageSize)
 	}
 	in := c.in.Bytes()
-	place := sideway.NewRemoteBuffer(binary.BigEndian.Uint64(in), int(binary.BigEndian.Uint32(in[12:])), sideway.RKey(binary.BigEndian.Uint32(in[8:])))
-	return place, c.PostRecv(0, c.in)
+	addr := binary.BigEndian.Uint64(in)
+	key := sideway.RKey(binary.BigEndian.Uint32(in[8:]))
+	length := int(binary.BigEndian.Uint32(in[12:]))
+	return sideway.NewRemoteBuffer(addr, length, key), c.PostRecv(0, c.in)
 }
 
 func (o options) ping(ctx context.Context, cfg cm.Config, address string) error {
@@ -121,7 +128,7 @@ func (o options) show(label string, text []byte) {
 	}
 }
 
-// printable keeps a peer's control characters from the terminal.
+// printable replaces control characters, so that a peer cannot send any to the terminal.
 func printable(r rune) rune {
 	if r < ' ' || r > '~' {
 		return '?'
@@ -183,7 +190,8 @@ func (o options) answer(ctx context.Context, id *cm.ID) error {
 	if err != nil {
 		return err
 	}
-	for err = id.Accept(ctx, cm.Params{}); err == nil; {
+	err = id.Accept(ctx, cm.Params{})
+	for err == nil {
 		err = o.answerPing(ctx, c, text)
 	}
 	if errors.Is(err, cm.ErrDisconnected) {

@@ -19,10 +19,10 @@ import (
 // The client sends its address, the server answers with its own once it is ready, and the
 // client says "done". Each is a C string; an address is LID:QPN:PSN:GID in hex.
 const (
-	addressFormat = "%04x:%06x:%06x:%x\x00"
-	addressLen    = 4 + 1 + 6 + 1 + 6 + 1 + 32 + 1
-	done          = "done\x00"
-	patience      = 30 * time.Second
+	addressFormat   = "%04x:%06x:%06x:%x\x00"
+	addressLen      = 4 + 1 + 6 + 1 + 6 + 1 + 32 + 1
+	done            = "done\x00"
+	exchangeTimeout = 30 * time.Second
 )
 
 // Exchange swaps addresses with the peer over TCP, prints both, and has connect take the
@@ -37,12 +37,12 @@ func (o *Options) Exchange(ctx context.Context, local sideway.QPAddress, connect
 	}
 	printAddress("local address: ", local, separator)
 
-	conn, err := o.meet(ctx)
+	conn, err := o.openTCP(ctx)
 	if err != nil {
 		return err
 	}
 	defer conn.Close()
-	if err := conn.SetDeadline(time.Now().Add(patience)); err != nil {
+	if err := conn.SetDeadline(time.Now().Add(exchangeTimeout)); err != nil {
 		return err
 	}
 	if o.isClient() {
@@ -71,8 +71,8 @@ func (o *Options) Exchange(ctx context.Context, local sideway.QPAddress, connect
 	return nil
 }
 
-// meet dials the server, or waits for one client.
-func (o *Options) meet(ctx context.Context) (net.Conn, error) {
+// openTCP dials the server, or waits for one client.
+func (o *Options) openTCP(ctx context.Context) (net.Conn, error) {
 	address := net.JoinHostPort(o.Host, strconv.Itoa(int(o.TCPPort)))
 	if o.isClient() {
 		conn, err := new(net.Dialer).DialContext(ctx, "tcp", address)
@@ -112,7 +112,8 @@ func readAddress(r io.Reader, local sideway.QPAddress) (sideway.QPAddress, error
 	if err != nil || len(rawGID) != len(remote.GID) {
 		return sideway.QPAddress{}, fmt.Errorf("the peer sent %q, which is not LID:QPN:PSN:GID; is it a pingpong?", text)
 	}
-	if remote.GID = gid.GID(rawGID); remote.GID.IsZero() && local.GIDType != gid.IB {
+	remote.GID = gid.GID(rawGID)
+	if remote.GID.IsZero() && local.GIDType != gid.IB {
 		return sideway.QPAddress{}, errors.New("the peer sent no GID, which RoCE needs; start it with -g and a slot of its GID table")
 	}
 	return remote, nil

@@ -42,7 +42,8 @@ func (o *Options) NewGame(qp *sideway.QP, header int, access sideway.Access) (*G
 		return nil, err
 	}
 	g := &Game{opts: o, cq: qp.RecvCQ(), receives: qp.RecvBatch(), inline: o.Size <= qp.Capacity().MaxInlineData}
-	g.In, g.Out = mr.Range(0, slot), mr.Range(header, o.Size) // the server sends from where it received
+	g.In = mr.Range(0, slot)
+	g.Out = mr.Range(header, o.Size) // the server sends from where it received
 	if o.isClient() {
 		g.Out = mr.Range(slot, o.Size)
 		copy(g.Out.Bytes(), o.message())
@@ -61,6 +62,7 @@ func (o *Options) message() []byte {
 	return message
 }
 
+// refill posts receives until --rx-depth of them are posted.
 func (g *Game) refill() error {
 	for ; g.posted < g.opts.RecvDepth; g.posted++ {
 		g.receives.Recv(recvID, g.In)
@@ -73,18 +75,20 @@ func (g *Game) refill() error {
 func (g *Game) Play(ctx context.Context, send func(id uint64) sideway.Request, post func() error) error {
 	var (
 		done           [2]sideway.Completion
-		at             [2]sideway.Ticks
+		stamps         [2]sideway.Ticks
 		started        int // sends posted
 		sent, received int // requests completed
-		serve          int // the client is one send ahead
+		lead           int // how many sends this side may be ahead of its receives
 	)
 	if g.opts.isClient() {
-		serve = 1
+		lead = 1
 	}
-	start, rounds := time.Now(), g.opts.Iterations
+	start := time.Now()
+	rounds := g.opts.Iterations
 	for sent < rounds || received < rounds {
-		if started == sent && started < min(received+serve, rounds) {
-			if request := send(sendID); g.inline {
+		if started == sent && started < min(received+lead, rounds) {
+			request := send(sendID)
+			if g.inline {
 				request.Inline()
 			}
 			if err := post(); err != nil {
@@ -92,7 +96,7 @@ func (g *Game) Play(ctx context.Context, send func(id uint64) sideway.Request, p
 			}
 			started++
 		}
-		n, err := g.next(ctx, done[:], at[:])
+		n, err := g.next(ctx, done[:], stamps[:])
 		if err != nil {
 			return err
 		}
@@ -105,7 +109,7 @@ func (g *Game) Play(ctx context.Context, send func(id uint64) sideway.Request, p
 				continue
 			}
 			received++
-			if err := g.arrived(&done[i], at[i]); err != nil {
+			if err := g.arrived(&done[i], stamps[i]); err != nil {
 				return err
 			}
 		}
@@ -117,15 +121,15 @@ func (g *Game) Play(ctx context.Context, send func(id uint64) sideway.Request, p
 	return nil
 }
 
-// next takes completions. Unless it is to sleep, there may be none.
-func (g *Game) next(ctx context.Context, done []sideway.Completion, at []sideway.Ticks) (n int, err error) {
+// next takes completions. With --events it waits for one; otherwise it may return none.
+func (g *Game) next(ctx context.Context, done []sideway.Completion, stamps []sideway.Ticks) (n int, err error) {
 	switch {
 	case g.opts.Events && g.Timestamps:
-		return g.cq.WaitTimestamps(ctx, done, at)
+		return g.cq.WaitTimestamps(ctx, done, stamps)
 	case g.opts.Events:
 		return g.cq.Wait(ctx, done)
 	case g.Timestamps:
-		n, err = g.cq.PollTimestamps(done, at)
+		n, err = g.cq.PollTimestamps(done, stamps)
 	default:
 		n, err = g.cq.Poll(done)
 	}
@@ -135,19 +139,22 @@ func (g *Game) next(ctx context.Context, done []sideway.Completion, at []sideway
 	return n, err
 }
 
-func (g *Game) arrived(c *sideway.Completion, at sideway.Ticks) error {
+// arrived accounts for a completed receive.
+func (g *Game) arrived(c *sideway.Completion, stamp sideway.Ticks) error {
 	if g.opts.Check && c.Len() != g.In.Len() {
 		return fmt.Errorf("a message is %d bytes short; give both sides the same --size", g.In.Len()-c.Len())
 	}
-	g.gaps.add(at)
-	if g.posted--; g.posted <= 1 {
+	g.gaps.add(stamp)
+	g.posted--
+	if g.posted <= 1 {
 		return g.refill()
 	}
 	return nil
 }
 
 func (g *Game) report(elapsed time.Duration) {
-	rounds, seconds := g.opts.Iterations, elapsed.Seconds()
+	rounds := g.opts.Iterations
+	seconds := elapsed.Seconds()
 	total := 2 * int64(g.opts.Size) * int64(rounds)
 	fmt.Printf("%d bytes in %.2f seconds = %.2f Mbit/sec\n", total, seconds, float64(total)*8/1e6/seconds)
 	fmt.Printf("%d iters in %.2f seconds = %.2f usec/iter\n", rounds, seconds, seconds*1e6/float64(rounds))
@@ -158,9 +165,12 @@ func (g *Game) report(elapsed time.Duration) {
 
 // check compares every byte of the last message.
 func (g *Game) check() (err error) {
-	got, want, size := g.In.Bytes()[g.In.Len()-g.opts.Size:], g.opts.message(), os.Getpagesize()
+	got := g.In.Bytes()[g.In.Len()-g.opts.Size:]
+	want := g.opts.message()
+	size := os.Getpagesize()
 	for start := 0; start < len(want); start += size {
-		if end := min(start+size, len(want)); !bytes.Equal(got[start:end], want[start:end]) {
+		end := min(start+size, len(want))
+		if !bytes.Equal(got[start:end], want[start:end]) {
 			fmt.Printf("invalid data in page %d\n", start/size)
 			err = errors.New("the data is not what a client with --chk sends; does the client have that flag?")
 		}
@@ -174,13 +184,15 @@ type gaps struct {
 	first, last, shortest, longest sideway.Ticks
 }
 
-func (g *gaps) add(at sideway.Ticks) {
+func (g *gaps) add(stamp sideway.Ticks) {
 	if g.seen == 0 {
-		g.first, g.shortest = at, math.MaxUint64
+		g.first = stamp
+		g.shortest = math.MaxUint64
 	} else {
-		g.shortest, g.longest = min(g.shortest, at-g.last), max(g.longest, at-g.last)
+		g.shortest = min(g.shortest, stamp-g.last)
+		g.longest = max(g.longest, stamp-g.last)
 	}
-	g.last = at
+	g.last = stamp
 	g.seen++
 }
 

@@ -42,7 +42,8 @@ func (o *Options) Command(name string, run func(context.Context) error) *cobra.C
 		SilenceErrors: true,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if len(args) > 0 {
-				if o.Host = strings.Trim(args[0], "[] "); o.Host == "" {
+				o.Host = strings.Trim(args[0], "[] ")
+				if o.Host == "" {
 					return errors.New("the host is empty; name the server, or leave it out to be the server")
 				}
 			}

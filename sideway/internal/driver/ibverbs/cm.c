@@ -17,18 +17,18 @@ void sw_cm_destroy_channel(struct sw_rdma_event_channel *channel)
 	sw_cm.rdma_destroy_event_channel(channel);
 }
 
-static void copy_place(struct sw_rdma_cm_id *id, struct sw_cm_place *place)
+static void copy_route(struct sw_rdma_cm_id *id, struct sw_cm_route *route)
 {
-	memcpy(&place->local, &id->route.addr.src_storage, sizeof(place->local));
-	memcpy(&place->remote, &id->route.addr.dst_storage, sizeof(place->remote));
+	memcpy(&route->local, &id->route.addr.src_storage, sizeof(route->local));
+	memcpy(&route->remote, &id->route.addr.dst_storage, sizeof(route->remote));
 	if (id->verbs) {
-		memcpy(place->name, id->verbs->device->name, sizeof(place->name));
-		place->guid = sw_get_device_guid(id->verbs->device);
-		place->port = id->port_num;
+		memcpy(route->name, id->verbs->device->name, sizeof(route->name));
+		route->guid = sw_get_device_guid(id->verbs->device);
+		route->port = id->port_num;
 	}
 }
 
-static void copy_params(struct sw_rdma_cm_event *event, struct sw_cm_copy *copy)
+static void copy_params(struct sw_rdma_cm_event *event, struct sw_cm_event *copy)
 {
 	if (event->id->ps == SW_RDMA_PS_UDP) {
 		copy->conn.private_data = event->param.ud.private_data;
@@ -40,34 +40,37 @@ static void copy_params(struct sw_rdma_cm_event *event, struct sw_cm_copy *copy)
 		copy->conn = event->param.conn;
 	}
 	if (event->event == SW_RDMA_CM_EVENT_MULTICAST_JOIN || event->event == SW_RDMA_CM_EVENT_MULTICAST_ERROR) {
-		copy->group = copy->conn.private_data; /* which here is what the join was given */
+		copy->group = copy->conn.private_data; /* here the token that the join was given */
 		copy->conn.private_data_len = 0;
 	}
 	if (copy->conn.private_data_len)
 		memcpy(copy->data, (const void *)copy->conn.private_data, copy->conn.private_data_len);
 }
 
-/* The id cannot be destroyed between the get and the ack, and may be at any time after. */
-int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_copy *copy)
+/*
+ * Reads one event, copies all that Go needs of it, and acknowledges it. The event's id cannot be
+ * destroyed before the acknowledgement, and may be at any time after it.
+ */
+int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_event *copy)
 {
 	struct sw_rdma_cm_event *event;
 	int status = STATUS(sw_cm.rdma_get_cm_event(channel, &event));
 
 	if (status)
 		return status;
-	*copy = (struct sw_cm_copy){.token = event->id->context, .type = event->event, .status = event->status};
+	*copy = (struct sw_cm_event){.token = event->id->context, .type = event->event, .status = event->status};
 	copy_params(event, copy);
 	switch (event->event) {
 	case SW_RDMA_CM_EVENT_CONNECT_REQUEST:
 		copy->request = event->id; /* which has inherited its listener's token */
-		copy_place(event->id, &copy->place);
+		copy_route(event->id, &copy->route);
 		/* fall through */
 	case SW_RDMA_CM_EVENT_CONNECT_RESPONSE:
 		if (sw_cm.rdma_get_remote_ece && event->id->ps != SW_RDMA_PS_UDP)
 			sw_cm.rdma_get_remote_ece(event->id, &copy->ece);
 		break;
 	case SW_RDMA_CM_EVENT_ADDR_RESOLVED:
-		copy_place(event->id, &copy->place);
+		copy_route(event->id, &copy->route);
 		break;
 	case SW_RDMA_CM_EVENT_ADDR_ERROR:
 	case SW_RDMA_CM_EVENT_ROUTE_ERROR:
@@ -116,12 +119,12 @@ int sw_cm_set_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece ece)
 	return sw_cm.ibv_set_ece ? STATUS(sw_cm.ibv_set_ece(qp, &ece)) : EOPNOTSUPP;
 }
 
-int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_place *place)
+int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_route *route)
 {
 	int status = STATUS(sw_cm.rdma_bind_addr(id, (struct sockaddr *)&address));
 
 	if (!status)
-		copy_place(id, place);
+		copy_route(id, route);
 	return status;
 }
 

@@ -12,8 +12,8 @@ extern struct sw_cm_table sw_cm;
 /* An address of either family; sockaddr_in6 is the longer. */
 typedef struct sockaddr_in6 sw_cm_address;
 
-/* Where an id stands. The name is empty until an address has tied it to one. */
-struct sw_cm_place {
+/* The device, port and addresses of an id. The name is empty until an address has tied the id to a device. */
+struct sw_cm_route {
 	char name[64];
 	uint64_t guid;
 	uint8_t port;
@@ -21,14 +21,14 @@ struct sw_cm_place {
 	sw_cm_address remote;
 };
 
-/* A copy of an event, which stays good when its id is destroyed. */
-struct sw_cm_copy {
+/* A copy of an event, which stays valid when its id is destroyed. */
+struct sw_cm_event {
 	uintptr_t token;	       /* the id's, or for a request the listener's */
 	struct sw_rdma_cm_id *request; /* the new id */
 	uintptr_t group;	       /* the token of a multicast group */
 	uint32_t type;
 	int status;
-	struct sw_cm_place place;
+	struct sw_cm_route route;
 	struct sw_rdma_conn_param conn; /* for a datagram id, only the length and qp_num */
 	struct sw_ibv_ah_attr address;
 	uint32_t qkey;
@@ -38,14 +38,14 @@ struct sw_cm_copy {
 
 struct sw_rdma_event_channel *sw_cm_create_channel(void);
 void sw_cm_destroy_channel(struct sw_rdma_event_channel *channel);
-int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_copy *copy);
+int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_event *copy);
 struct sw_rdma_cm_id *sw_cm_create_id(struct sw_rdma_event_channel *channel, uintptr_t token, unsigned space);
 int sw_cm_destroy_id(struct sw_rdma_cm_id *id);
 int sw_cm_set_option(struct sw_rdma_cm_id *id, int option, int value);
 int sw_cm_set_ece(struct sw_rdma_cm_id *id, struct sw_ibv_ece ece);
 int sw_cm_query_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece *ece);
 int sw_cm_set_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece ece);
-int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_place *place);
+int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_route *route);
 int sw_cm_listen(struct sw_rdma_cm_id *id);
 int sw_cm_resolve_addr(struct sw_rdma_cm_id *id, sw_cm_address dest, int timeout_ms);
 int sw_cm_resolve_route(struct sw_rdma_cm_id *id, int timeout_ms);

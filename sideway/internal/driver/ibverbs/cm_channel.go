@@ -2,6 +2,13 @@
 
 package ibverbs
 
+// All the ids of a process share one event channel of librdmacm. One goroutine, the watcher, waits
+// for its descriptor in Go's poller, copies and acknowledges each event, and calls the callback of
+// the event's id. The channel is opened with the first id, and closed with the last.
+//
+// An event names its id by a token, a number that is never used twice. A pointer would not do:
+// by the time that Go looks it up, the id may be closed, and a new one may have its address.
+
 // #include "cm.h"
 import "C"
 
@@ -71,20 +78,22 @@ var loadCM = untilLoaded(func() error {
 type cmChannel struct {
 	c       *C.struct_sw_rdma_event_channel
 	watcher *watcher
-	event   C.struct_sw_cm_copy // the watcher's
-	failure syscall.Errno       // the watcher's: why it could not read an event
+
+	// Only the watcher uses these.
+	event   C.struct_sw_cm_event
+	failure syscall.Errno // why it could not read an event
 
 	// reading keeps new ids away while librdmacm reads an event. It asks the kernel about the
 	// event's id by number. If that id is being destroyed and a new one has got its number,
 	// librdmacm takes the new one's answer, which names no device, and crashes.
 	reading sync.RWMutex
 
-	// Under cmState.mu. Events name ids and groups by token, never by address: an address may
-	// be another's by the time that Go looks it up.
+	// These are by token, and guarded by cmState.mu.
 	ids    map[C.uintptr_t]*cmID
 	groups map[C.uintptr_t]netip.Addr
 }
 
+// cmState has the channel that new ids join, which is nil while there are no ids.
 var cmState struct {
 	mu        sync.Mutex
 	channel   *cmChannel
@@ -101,12 +110,13 @@ func (CM) NewID(space driver.PortSpace, onEvent func(driver.CMEvent)) (driver.CM
 	id.c, err = C.sw_cm_create_id(id.channel.c, id.token, C.uint(space))
 	id.channel.reading.RUnlock()
 	if id.c == nil {
-		id.forget()
+		id.unregister()
 		return nil, refusal(err)
 	}
 	return id, nil
 }
 
+// reserveID registers an id that librdmacm does not know yet, which keeps the channel open for it.
 func reserveID(onEvent func(driver.CMEvent)) (*cmID, error) {
 	if err := loadCM(); err != nil {
 		return nil, err
@@ -120,7 +130,7 @@ func reserveID(onEvent func(driver.CMEvent)) (*cmID, error) {
 		}
 		cmState.channel = ch
 	}
-	id := cmState.channel.add()
+	id := cmState.channel.register()
 	id.onEvent = onEvent
 	return id, nil
 }
@@ -131,7 +141,8 @@ func openCMChannel() (*cmChannel, error) {
 		return nil, diagnoseCM(refusal(err))
 	}
 	ch := &cmChannel{c: c, ids: map[C.uintptr_t]*cmID{}, groups: map[C.uintptr_t]netip.Addr{}}
-	if ch.watcher, err = watch(&c.fd, ch.drain, ch.broken); err != nil {
+	ch.watcher, err = watch(&c.fd, ch.readEvents, ch.failAll)
+	if err != nil {
 		C.sw_cm_destroy_channel(c)
 		return nil, err
 	}
@@ -149,22 +160,22 @@ func diagnoseCM(err error) error {
 	return err
 }
 
-// add needs cmState.mu.
-func (ch *cmChannel) add() *cmID {
+// register gives a new id its token. The caller holds cmState.mu.
+func (ch *cmChannel) register() *cmID {
 	cmState.lastToken++
 	id := &cmID{channel: ch, token: cmState.lastToken}
 	ch.ids[id.token] = id
 	return id
 }
 
-// forget drops the id from the channel, and closes that after its last.
-func (id *cmID) forget() {
+// unregister drops the id from its channel, and closes the channel if it was the last.
+func (id *cmID) unregister() {
 	ch := id.channel
 	cmState.mu.Lock()
 	delete(ch.ids, id.token)
 	last := len(ch.ids) == 0
 	if last {
-		ch.retire()
+		ch.stopSharing()
 	}
 	cmState.mu.Unlock()
 	if last {
@@ -173,14 +184,15 @@ func (id *cmID) forget() {
 	}
 }
 
-// retire makes later ids open a new channel. It needs cmState.mu.
-func (ch *cmChannel) retire() {
+// stopSharing makes later ids open a new channel. The caller holds cmState.mu.
+func (ch *cmChannel) stopSharing() {
 	if cmState.channel == ch {
 		cmState.channel = nil
 	}
 }
 
-func (ch *cmChannel) drain() error {
+// readEvents dispatches events until there are no more.
+func (ch *cmChannel) readEvents() error {
 	for {
 		ch.reading.Lock()
 		err := errnoOf(C.sw_cm_next_event(ch.c, &ch.event))
@@ -197,24 +209,26 @@ func (ch *cmChannel) drain() error {
 	}
 }
 
-// broken ends every id, as none will get another event.
-func (ch *cmChannel) broken() {
+// failAll ends every id of a channel that can no longer be read.
+func (ch *cmChannel) failAll() {
 	cmState.mu.Lock()
 	defer cmState.mu.Unlock()
-	ch.retire()
+	ch.stopSharing()
 	for _, id := range ch.ids {
 		id.onEvent(driver.CMEvent{Type: driver.CMDeviceRemoval, Errno: cmp.Or(ch.failure, syscall.EIO)})
 	}
 }
 
-func (ch *cmChannel) dispatch(e *C.struct_sw_cm_copy) {
+// dispatch passes an event to its id, and registers the new id of a request.
+func (ch *cmChannel) dispatch(e *C.struct_sw_cm_event) {
 	event := eventFromC(e)
 	cmState.mu.Lock()
 	id := ch.ids[e.token]
 	event.Group = ch.groups[e.group]
 	if id != nil && e.request != nil {
-		request := ch.add()
-		request.c, e.request.context = e.request, request.token
+		request := ch.register()
+		request.c = e.request
+		request.c.context = request.token // it had its listener's
 		event.Request = request
 	}
 	cmState.mu.Unlock()
@@ -226,10 +240,10 @@ func (ch *cmChannel) dispatch(e *C.struct_sw_cm_copy) {
 	}
 }
 
-func eventFromC(e *C.struct_sw_cm_copy) driver.CMEvent {
+func eventFromC(e *C.struct_sw_cm_event) driver.CMEvent {
 	event := driver.CMEvent{
 		Type:  driver.CMEventType(e._type),
-		Route: routeFromC(&e.place),
+		Route: routeFromC(&e.route),
 		Params: driver.CMParams{
 			ResponderResources: uint8(e.conn.responder_resources),
 			InitiatorDepth:     uint8(e.conn.initiator_depth),

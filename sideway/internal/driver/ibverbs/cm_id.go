@@ -35,12 +35,12 @@ func (id *cmID) SetOption(option driver.CMOption, value int) error {
 }
 
 func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
-	var place C.struct_sw_cm_place
+	var route C.struct_sw_cm_route
 	address, err := sockaddrToC(addr)
 	if err == nil {
-		err = errnoOf(C.sw_cm_bind(id.c, address, &place))
+		err = errnoOf(C.sw_cm_bind(id.c, address, &route))
 	}
-	return routeFromC(&place), err
+	return routeFromC(&route), err
 }
 
 func (id *cmID) Listen() error { return errnoOf(C.sw_cm_listen(id.c)) }
@@ -76,7 +76,8 @@ func paramsToC(p driver.CMParams) C.struct_sw_rdma_conn_param {
 	}
 }
 
-// privateData has a type: of an unsafe.Pointer, cgo would check all the object that it lies in.
+// privateData returns a typed pointer. Given an unsafe.Pointer, cgo would check the whole object
+// that the data lies in for Go pointers.
 func privateData(data []byte) *C.uint8_t { return (*C.uint8_t)(unsafe.SliceData(data)) }
 
 func (id *cmID) Connect(p driver.CMParams) error {
@@ -111,14 +112,15 @@ func (id *cmID) Join(group netip.Addr, sendOnly bool) error {
 		id.groups = map[netip.Addr]C.uintptr_t{}
 	}
 	id.groups[group] = token
-	if err = errnoOf(C.sw_cm_join(id.c, address, C.int(flag(sendOnly)), token)); err != nil {
-		id.forgetGroup(group)
+	err = errnoOf(C.sw_cm_join(id.c, address, C.int(flag(sendOnly)), token))
+	if err != nil {
+		id.unregisterGroup(group)
 	}
 	return err
 }
 
 func (id *cmID) Leave(group netip.Addr) error {
-	defer id.forgetGroup(group)
+	defer id.unregisterGroup(group)
 	address, err := sockaddrToC(netip.AddrPortFrom(group, 0))
 	if err != nil {
 		return err
@@ -126,45 +128,53 @@ func (id *cmID) Leave(group netip.Addr) error {
 	return errnoOf(C.sw_cm_leave(id.c, address))
 }
 
-func (id *cmID) forgetGroup(group netip.Addr) {
+func (id *cmID) unregisterGroup(group netip.Addr) {
 	cmState.mu.Lock()
 	defer cmState.mu.Unlock()
 	delete(id.channel.groups, id.groups[group])
 	delete(id.groups, group)
 }
 
-// Close may wait in C for an event that the watcher is copying at this moment, and for nothing else.
+// Close may wait in C for an event that the watcher is copying at this moment. On iWARP it also
+// waits until a request that the id has sent is answered or times out.
 func (id *cmID) Close() error {
-	defer id.forget()
+	defer id.unregister()
 	return errnoOf(C.sw_cm_destroy_id(id.c))
 }
 
-func routeFromC(place *C.struct_sw_cm_place) driver.CMRoute {
+func routeFromC(route *C.struct_sw_cm_route) driver.CMRoute {
 	return driver.CMRoute{
-		Device: C.GoString(&place.name[0]),
-		GUID:   uint64(place.guid),
-		Port:   uint8(place.port),
-		Local:  sockaddrFromC(&place.local),
-		Remote: sockaddrFromC(&place.remote),
+		Device: C.GoString(&route.name[0]),
+		GUID:   uint64(route.guid),
+		Port:   uint8(route.port),
+		Local:  sockaddrFromC(&route.local),
+		Remote: sockaddrFromC(&route.remote),
 	}
 }
 
-// An IPv4 socket address has its four bytes where an IPv6 one has its flow label.
-
+// sockaddrToC fills in an IPv6 socket address for either family. An IPv4 one has its four bytes where
+// that has its flow label.
 func sockaddrToC(addr netip.AddrPort) (c C.sw_cm_address, err error) {
-	raw, ip := (*syscall.RawSockaddrInet6)(unsafe.Pointer(&c)), addr.Addr()
+	raw := (*syscall.RawSockaddrInet6)(unsafe.Pointer(&c))
+	ip := addr.Addr()
 	raw.Port = bits.ReverseBytes16(addr.Port())
 	if ip.Is4() {
-		raw.Family, raw.Flowinfo = syscall.AF_INET, binary.NativeEndian.Uint32(ip.AsSlice())
+		raw.Family = syscall.AF_INET
+		raw.Flowinfo = binary.NativeEndian.Uint32(ip.AsSlice())
 		return c, nil
 	}
-	raw.Family, raw.Addr = syscall.AF_INET6, ip.As16()
+	raw.Family = syscall.AF_INET6
+	raw.Addr = ip.As16()
 	raw.Scope_id, err = zoneIndex(ip.Zone())
 	return c, err
 }
 
 func zoneIndex(zone string) (uint32, error) {
-	if index, err := strconv.ParseUint(zone, 10, 32); err == nil || zone == "" {
+	if zone == "" {
+		return 0, nil
+	}
+	index, err := strconv.ParseUint(zone, 10, 32)
+	if err == nil {
 		return uint32(index), nil
 	}
 	link, err := net.InterfaceByName(zone)
