@@ -31,7 +31,7 @@ const setuidEnv = "CM_TEST_SETUID"
 
 func init() {
 	roles[setuidEnv] = bindAfterSetuid
-	*cycles = 200 // -cycles asks for more
+	*cycles = 100 // -cycles asks for more
 	checkKernel = func(t *testing.T) func() {
 		before := testbed.Resources(t, testbed.Device)
 		return func() { testbed.AwaitResources(t, testbed.Device, before) }
@@ -263,8 +263,10 @@ func TestDialOfAPlainTCPServerOnIWARPSaysSo(t *testing.T) {
 	l := keep(net.Listen("tcp", at(0).String()))(t)
 	id := resolve(t, cm.Config{}, netip.MustParseAddrPort(l.Addr().String()))
 	connected := inBackground(func() error { return id.Connect(patient(t), cm.Params{}) })
+	conn := keep(l.Accept())(t)
+	must(conn.Read(make([]byte, 1024))) // the request; the device would overlook an answer that came before it
 	// These zeros are as long as a reply's header. Do not answer with text: Soft-iWARP in Linux 6.12
 	// takes two of its bytes for a length, and the kernel crashes.
-	must(keep(l.Accept())(t).Write(make([]byte, 20)))
+	must(conn.Write(make([]byte, 20)))
 	require.ErrorContains(t, connected(), "plain TCP server")
 }

@@ -70,7 +70,6 @@ func (id *ID) PostSend(request uint64, buf sideway.Buffer) error {
 }
 
 // PostRead posts one read of the peer's memory into buf.
-// On Soft-RoCE, heed the warning at sideway.RCBatch.Read.
 func (id *ID) PostRead(request uint64, buf sideway.Buffer, from sideway.RemoteBuffer) error {
 	return id.post(func(b *sideway.Batch) { b.Read(request, buf, from) })
 }
