@@ -8,6 +8,7 @@ import (
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // watchKernel returns a check that the kernel holds as many objects as now.
@@ -17,6 +18,7 @@ func watchKernel(t *testing.T, dev *sideway.Device) (check func()) {
 }
 
 func TestTwoDevicesConnectAcrossALink(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
 	link := testbed.NewLink(t)
 	devA, devB := must(sideway.Open(link.A.Device)), must(sideway.Open(link.B.Device))
 	defer devA.Close()
