@@ -66,7 +66,7 @@ func missingSetters() (cases []misuse) {
 	return cases
 }
 
-// A copy shares its descriptors, but not the note of how they are linked.
+// A copy shares its work requests, but not the record of how they are linked.
 func TestVetReportsACopiedBatch(t *testing.T) {
 	source, kinds := "package misuse\nimport \"github.com/rdma/rdma/sideway\"\n", []string{"RCBatch", "UCBatch", "UDBatch", "Batch", "RecvBatch"}
 	for _, kind := range kinds {

@@ -69,7 +69,7 @@ type origin uint8
 
 const (
 	allocated origin = iota // the library's, which never unmaps it while a request can use it
-	borrowed                // the caller's, who may unmap it after Close
+	borrowed                // the caller's, who may unmap it after Close; also any MR at a chosen address
 	unchecked               // the caller's, and perhaps not readable by the CPU at all
 )
 

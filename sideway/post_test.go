@@ -188,7 +188,7 @@ func TestRequestThatWouldWedgeTheQueueIsRefused(t *testing.T) {
 		_, err := s.PostAndPoll(done)
 		return err
 	}
-	// Only a batch with a buffer takes the routine way.
+	// Only a batch with a buffer takes the fast path.
 	for _, buf := range []sideway.Buffer{{}, a.mr.Range(0, 1)} {
 		for _, post := range []func() error{s.Post, postAndPoll} {
 			for range a.qp.Capacity().MaxSendWR - 1 {

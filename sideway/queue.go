@@ -26,8 +26,8 @@ import (
 //   - Any other MR: nothing. Post refuses one that is closed, and if Close comes later, the device
 //     fails the request for its key.
 //
-// Locks are taken in this order: QP.mu or SRQ.depthMu, the send queue's, the receive queue's, CQ.mu,
-// PD.windowsMu.
+// Locks are taken in this order: QP.mu or SRQ.depthMu, the send queue's, the receive queue's,
+// CQ.mu or MW.control, PD.windowsMu.
 
 // workQueue is the state that send and receive queues have in common. Its lock also makes
 // concurrent posts take turns in Go, where they would otherwise spin in the provider.

@@ -29,8 +29,8 @@ import (
 // path, so a new check belongs there. Stage 1 sets a flag (batchFlags, in batch.go) for anything
 // that stage 2 must look at more closely.
 //
-// Locking: a post holds the send queue's lock, which keeps Close and RESET away, and no other.
-// PostAndPoll holds the CQ's lock instead. queue.go has the order of all the locks.
+// Locking: a post holds the send queue's lock, which keeps Close and RESET away. Its fast path takes
+// no other, and that of PostAndPoll takes only the CQ's. queue.go has the order of all the locks.
 
 // RCBatch collects requests for an RC queue pair, and posts them in one call to the
 // device. Each is signaled unless told otherwise, and its mistakes are reported by Post.
