@@ -56,7 +56,11 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 // machine's addresses and sees where that leads, which is right for partitions and bonds too.
 func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
 	if software, ok := m.CM.(interface{ IPoIB(port uint8) netip.Addr }); ok {
-		return software.IPoIB(port), nil
+		addr := software.IPoIB(port)
+		if !addr.IsValid() {
+			return addr, withHint(syscall.EADDRNOTAVAIL, hint)
+		}
+		return addr, nil
 	}
 	probe, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
 	if err != nil {

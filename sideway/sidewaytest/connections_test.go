@@ -121,3 +121,20 @@ func TestASilentDeviceAnswersNoDial(t *testing.T) {
 		require.ErrorIs(t, dial(time.Minute), syscall.ECONNREFUSED)
 	}
 }
+
+func TestAnAbandonedDialOnIWARPIsNoLeak(t *testing.T) {
+	near, far := twoDevices(t, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+	far.SetSilent(true)
+	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Millisecond)
+	defer cancel()
+	to := netip.AddrPortFrom(sidewaytest.Address(t, far.Device), 7471)
+	_, err := cm.Config{Device: near.Device}.Dial(ctx, to.String(), cm.Params{})
+	require.ErrorIs(t, err, context.DeadlineExceeded)
+}
+
+func TestAnIWARPPortMayHaveNoAddress(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP})
+	require.NoError(t, dev.SetGIDs(1, nil))
+	_, err := cm.PortAddr(dev.Device, 1)
+	require.ErrorIs(t, err, syscall.EADDRNOTAVAIL)
+}
