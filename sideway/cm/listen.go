@@ -90,7 +90,7 @@ func (id *ID) Bind(addr netip.AddrPort) error {
 
 func (id *ID) bind(addr netip.AddrPort) error {
 	if !addr.IsValid() {
-		return errors.New("the address is the zero value; for any address use 0.0.0.0 or ::")
+		return errors.New("the address is the zero value; use 0.0.0.0 or :: for any address")
 	}
 	ip := addr.Addr()
 	needsIPv4Listener := false
