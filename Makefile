@@ -107,6 +107,7 @@ fuzz: ## FUZZ of every fuzz test, all at once
 test-rxe-65: deps rxevm rdma-core-65 ## the verbs on rxe0 under rdma-core 65, which flush needs; needs micromamba, and is not part of make test
 	CGO_CFLAGS="-O2 -I$(RDMA_CORE_65)/include" go test -count=1 -tags abi -run ABI $(TESTFLAGS) ./sideway/internal/driver/ibverbs
 	RDMA_CORE="$(RDMA_CORE_65)" SETUPS=6.12 go test -count=1 -vet=off -tags rxe -exec "'$(CURDIR)/.ci/each-setup'" $(TESTFLAGS) ./sideway
+	RDMA_CORE="$(RDMA_CORE_65)" SETUPS=6.12 go test -count=1 -vet=off -tags rxe -exec "'$(CURDIR)/.ci/each-setup'" -run MayFlush $(TESTFLAGS) ./sideway/cm
 
 proptest-long: deps rxevm mlx5model ## over 100,000 transitions and 10,000 programs against the model and each of KERNELS, from a random seed
 	SETUPS='$(MODEL_SETUPS)' go test -count=1 -timeout 0 -v -tags model -exec "'$(CURDIR)/.ci/each-setup'" ./proptest \

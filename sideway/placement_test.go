@@ -227,3 +227,24 @@ func TestUnsignaledSendIsRefusedBeforeTheDriverOfEFA(t *testing.T) {
 	a.mustPost(func(s *sideway.Batch) { s.SendTo(3, a.mr.Range(0, 8), peer) })
 	a.sent(3, sideway.OpSend)
 }
+
+func TestAtomicWritesAndFlushesKeepTheirOrderUnderLoss(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})
+	s := flushable()
+	s.dev = dev.Device
+	s.opts.Timeout = new(qpstate.Timeout(8))
+	a, b := s.pair(t)
+	require.NoError(t, dev.SetLoss(1, 0.05, 1))
+	for round := range uint64(100) {
+		data := a.fill(0, 8)
+		a.mustPost(func(s *sideway.Batch) {
+			s.AtomicWrite(1, b.mr.Remote(), round).Unsignaled()
+			s.AtomicWrite(2, b.mr.Remote().Range(8, 8), round).Unsignaled()
+			s.Write(3, data, b.mr.Remote()).Unsignaled()
+			s.Flush(4, b.mr.Remote(), sideway.FlushGlobal)
+		})
+		a.sent(4, sideway.OpFlush)
+		require.Equal(t, data.Bytes(), b.bytes(0, 8), "the write came after the atomic write")
+		require.Equal(t, round, binary.NativeEndian.Uint64(b.bytes(8, 8)))
+	}
+}
