@@ -13,6 +13,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/fastsync"
+	"github.com/rdma/rdma/sideway/internal/driver/iwarp"
 )
 
 // This file has the state that a post reads, and the locks that keep it valid meanwhile.
@@ -68,6 +69,9 @@ func (q *workQueue) checkAlive(epoch uint64) error {
 func (q *workQueue) postError(op string, err error) error {
 	if errors.Is(err, syscall.ENOMEM) {
 		return fmt.Errorf("sideway: cannot %s: the %w at %d requests; poll completions first, or build it deeper", op, ErrQueueFull, q.depth)
+	}
+	if errors.As(err, new(iwarp.Refusal)) {
+		return refuse(op, err)
 	}
 	return q.pd.dev.failed(op, err, "", nil)
 }

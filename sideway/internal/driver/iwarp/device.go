@@ -11,13 +11,25 @@
 // Locks are taken in this order: the send queue's, the receive queue's, a CQ's, a PD's.
 package iwarp
 
-import "github.com/rdma/rdma/sideway/internal/driver"
+import (
+	"errors"
+
+	"github.com/rdma/rdma/sideway/internal/driver"
+)
 
 // Device is an iWARP device. It cannot connect without its connection manager.
 type Device interface {
 	driver.Device
 	driver.CMDevice
 }
+
+// Refusal is the error for a request that this package keeps from the device, which cannot do it.
+type Refusal string
+
+func (r Refusal) Error() string { return string(r) }
+
+// Unwrap returns errors.ErrUnsupported.
+func (Refusal) Unwrap() error { return errors.ErrUnsupported }
 
 // Wrap returns the device to use in place of inner.
 func Wrap(inner Device, quirks driver.Quirks) Device {

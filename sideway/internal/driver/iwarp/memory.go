@@ -1,7 +1,6 @@
 package iwarp
 
 import (
-	"errors"
 	"fmt"
 	"sync"
 	"unsafe"
@@ -83,7 +82,7 @@ func (p *pd) openForRead(sges []driver.SGE) ([]*readKey, error) {
 }
 
 // A dma-buf cannot be registered again, since its descriptor may be closed by then.
-var errReadIntoDMABuf = fmt.Errorf("%w: on iWARP a dma-buf can be read into only if it is registered with RemoteWrite", errors.ErrUnsupported)
+const errReadIntoDMABuf Refusal = "on iWARP a dma-buf can be read into only if it is registered with RemoteWrite"
 
 // newReadKey returns nil for a buffer that needs none.
 func (p *pd) newReadKey(sge driver.SGE) (*readKey, error) {

@@ -7,12 +7,7 @@ package iwarp
 // So package cm has each side register a few bytes that hold nothing, and tells the QP where both
 // are. An empty read then goes to the device as a read of one of those bytes.
 
-import (
-	"errors"
-	"fmt"
-
-	"github.com/rdma/rdma/sideway/internal/driver"
-)
+import "github.com/rdma/rdma/sideway/internal/driver"
 
 // Probe is the read that stands in for an empty one.
 type Probe struct {
@@ -33,8 +28,7 @@ func (q *qp) SetProbe(probe Probe) { q.probe.Store(&probe) }
 
 func (q *qp) HasProbe() bool { return q.probe.Load() != nil }
 
-var errNoProbe = fmt.Errorf("%w: on this device an empty read needs a peer that also uses package cm; read at least one byte",
-	errors.ErrUnsupported)
+const errNoProbe Refusal = "on this device an empty read needs a peer that also uses package cm; read at least one byte"
 
 // replaceEmptyRead turns the latest request, an empty read, into the probe if the QP has one.
 func (q *qp) replaceEmptyRead(wr *driver.SendWR) error {

@@ -132,7 +132,8 @@ func (q *queue) flush() {
 	})
 }
 
-// drop forgets the requests of a QP that has been reset or destroyed. They give no completion.
+// drop forgets the requests of a QP that has been reset or destroyed. Those that the device has
+// completed or flushed by then stay in the CQ, and the others give no completion.
 func (q *queue) drop() {
 	q.cq.update(q.cq.collect)
 	q.withdraw(q.depth - q.room())
