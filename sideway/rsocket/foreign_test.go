@@ -7,6 +7,7 @@ import (
 	"math"
 	"syscall"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -243,6 +244,26 @@ func TestCloseTellsWhatHasArrivedAndThenEnds(t *testing.T) {
 	require.NoError(t, conn.Close())
 	require.Equal(t, opCredit|(f.credits+1), f.next())
 	require.EqualValues(t, uint32(opControl), f.next())
+}
+
+// A dialer that keeps its QP to itself gets no greeting from package cm, as a C one gets none.
+func TestSideThatAcceptsOnIWARPWaitsASecondForACDialerToSendFirst(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		cfg := calm
+		cfg.Device = sidewaytest.NewDevice(t, sidewaytest.Shape{Profile: sidewaytest.IWARP}).Device
+		l := listen(t, cfg)
+		f := newForeigner(t, must(cm.Config{Device: cfg.Device}.Resolve(t.Context(), l.Addr().String())))
+		check(f.qp.Modify(must(f.id.QPAttributes(qpstate.Init))))
+		f.postRecv()
+		f.postRecv()
+		check(f.id.Connect(t.Context(), cm.Params{}.PrivateData(f.hello()).QPNum(f.qp.Num())))
+		start := time.Now()
+		must(accept(t, l).Write([]byte("first")))
+		f.next() // the second half
+		require.EqualValues(t, 5, f.next())
+		require.WithinDuration(t, start.Add(time.Second), time.Now(), 10*time.Millisecond)
+		require.Equal(t, "first", string(f.mr.Bytes()[:5]))
+	})
 }
 
 func TestWrongGreetingIsRejected(t *testing.T) {

@@ -9,19 +9,27 @@ package rsocket
 //     read follows each message but a credit, and the read's completion stands for the message's.
 //     That is not safe with a C peer. There, Close waits until the peer has disconnected.
 //  3. The side that accepts must not send first. Package cm sees to that if the dialer uses it too.
-//     Otherwise we post nothing until the dialer's first message, which C sends in its first call.
+//     Otherwise we post nothing until the dialer's first message, which C sends in its first call,
+//     or until dialerTimeout has passed.
 //  4. A send that finds no receive ends the connection, so more credits are left unused.
 
 import (
 	"encoding/binary"
 	"errors"
 	"syscall"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/bridge"
 )
 
-const wordSize = 4
+const (
+	wordSize = 4
+	// dialerTimeout is how long the side that accepts waits for a C dialer's first message. The
+	// dialer is ready by then. It may be idle, or Soft-iWARP may have overlooked its message, as it
+	// does with data that arrives while its accept call is still running, until more arrives.
+	dialerTimeout = time.Second
+)
 
 // iwarpState is what a connection has only on iWARP. It needs the connection's lock.
 type iwarpState struct {
@@ -78,6 +86,17 @@ func (c *Conn) startIWARP(peer hello, side role) {
 	// The other half of the peer's receives is for our credit messages. Half is also the most that
 	// can be spared, since the peer grants more only after that many data messages.
 	c.out.spareCredits = peer.credits / 2
+}
+
+// stopWaitingForDialer lets the side that accepts send, though the dialer has not.
+func (c *Conn) stopWaitingForDialer() {
+	c.transport.Lock()
+	defer c.transport.Unlock()
+	if c.maxPosted == 0 {
+		c.maxPosted = c.iwarp.maxPosted
+		c.transmit(atOnce)
+		c.transport.Wake()
+	}
 }
 
 // addIWARPMessage is addMessage on iWARP. Only the last work request of a message is signaled.

@@ -21,9 +21,15 @@ import (
 	"github.com/rdma/rdma/sideway/rsocket/internal/cecho"
 )
 
+// dialerNeedsKeepAlive reports whether a C dialer must send keepalives. Soft-iWARP overlooks data that
+// arrives while its accept call is still running, until more arrives (siw_accept).
+func dialerNeedsKeepAlive() bool { return testbed.IWARP() }
+
 func init() {
 	for role, listens := range map[string]bool{"C server": true, "C client": false} {
-		roles[role] = func(j job) { check(cecho.Run(listens, netip.MustParseAddrPort(j.Address), j.Buffer, j.Count)) }
+		roles[role] = func(j job) {
+			check(cecho.Run(listens, netip.MustParseAddrPort(j.Address), j.Buffer, j.Count, !listens && dialerNeedsKeepAlive()))
+		}
 	}
 }
 

@@ -40,6 +40,9 @@ func (w workload) startRstreamServer(t testing.TB, more string) (*testbed.Peer, 
 }
 
 func (w workload) startRstreamClient(t testing.TB, addr netip.AddrPort, more string) *testbed.Peer {
+	if dialerNeedsKeepAlive() {
+		more += " -k 1"
+	}
 	args := w.rstreamArgs(addr.Port(), "-s "+addr.Addr().String()+" "+more)
 	return testbed.Start(t, "stdbuf", append([]string{"-oL", "rstream"}, args...)...)
 }

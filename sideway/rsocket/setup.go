@@ -6,6 +6,7 @@ package rsocket
 import (
 	"cmp"
 	"context"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine"
@@ -122,6 +123,9 @@ func (c *Conn) start(peer hello, side role) error {
 	}
 	c.transport.Lock()
 	defer c.transport.Unlock()
+	if c.maxPosted == 0 {
+		time.AfterFunc(dialerTimeout, c.stopWaitingForDialer) // see iwarp.go
+	}
 	c.transmit(whenDue) // This offers the second half of our ring. The hello has offered the first.
 	return nil
 }

@@ -27,15 +27,18 @@ const char *cpeer_open(struct cpeer *p, const char *device, int gid_index)
 	if (ibv_query_port(p->context, PORT, &port))
 		return "ibv_query_port";
 	p->lid = port.lid;
-	if (!(p->pd = ibv_alloc_pd(p->context)))
+	p->pd = ibv_alloc_pd(p->context);
+	if (!p->pd)
 		return "ibv_alloc_pd";
-	if (!(p->cq = ibv_create_cq(p->context, 2 * DEPTH, NULL, NULL, 0)))
+	p->cq = ibv_create_cq(p->context, 2 * DEPTH, NULL, NULL, 0);
+	if (!p->cq)
 		return "ibv_create_cq";
 	struct ibv_qp_init_attr shape = {
 		.qp_type = IBV_QPT_RC, .send_cq = p->cq, .recv_cq = p->cq, .sq_sig_all = 1,
 		.cap = {.max_send_wr = DEPTH, .max_recv_wr = DEPTH, .max_send_sge = 1, .max_recv_sge = 1},
 	};
-	return (p->qp = ibv_create_qp(p->pd, &shape)) ? NULL : "ibv_create_qp";
+	p->qp = ibv_create_qp(p->pd, &shape);
+	return p->qp ? NULL : "ibv_create_qp";
 }
 
 const char *cpeer_connect(struct cpeer *p, const uint8_t gid[16], uint16_t lid, uint32_t qp_num, uint32_t psn)

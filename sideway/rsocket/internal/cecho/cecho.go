@@ -6,7 +6,7 @@ package cecho
 /*
 #cgo LDFLAGS: -lrdmacm
 #include <stdint.h>
-int cecho_run(int listens, uint32_t host, uint16_t port, int buffer, int queue);
+int cecho_run(int listens, uint32_t host, uint16_t port, int buffer, int queue, int keepalive);
 */
 import "C"
 
@@ -17,15 +17,19 @@ import (
 
 // Run listens on an IPv4 address or dials it, and echoes one connection in pieces of odd sizes.
 // At the end of the stream it half-closes, and then closes. Its buffers have so many bytes,
-// and its queues so many entries.
-func Run(listens bool, addr netip.AddrPort, buffer, queue int) error {
-	var flag C.int
-	if listens {
-		flag = 1
-	}
+// and its queues so many entries. With keepAlive it sends an empty write each second.
+func Run(listens bool, addr netip.AddrPort, buffer, queue int, keepAlive bool) error {
 	host := binary.BigEndian.Uint32(addr.Addr().AsSlice())
-	if rc, err := C.cecho_run(flag, C.uint32_t(host), C.uint16_t(addr.Port()), C.int(buffer), C.int(queue)); rc != 0 {
+	failed, err := C.cecho_run(cBool(listens), C.uint32_t(host), C.uint16_t(addr.Port()), C.int(buffer), C.int(queue), cBool(keepAlive))
+	if failed != 0 {
 		return err
 	}
 	return nil
+}
+
+func cBool(b bool) C.int {
+	if b {
+		return 1
+	}
+	return 0
 }
