@@ -93,12 +93,10 @@ test-rxe: deps rxevm ## the tests in the virtual machine: on rxe0 under each of 
 test-cgocheck: deps mlx5model ## the tests on the model, on both data paths, with Go's full checks of cgo pointers; not part of make test
 	export GOEXPERIMENT=cgocheck2; $(call on_setups,roce direct,model,-p 4)
 
-# Under -asan the compiler moves to the heap whatever becomes an unsafe.Pointer, so the tests that count
-# allocations are left out. The model is loaded before the sanitizer's library, which must be told to accept that.
-ASAN := -asan -skip 'NotAllocate|AllocatesNothing|AllocateNothing|NoAllocation|WithoutAllocating|NoDataPathAllocates'
+# The model is loaded before the sanitizer's library, which must be told to accept that.
 test-asan: deps mlx5model ## the tests on soft0 and the model under AddressSanitizer; not part of make test
-	$(call each,SIDEWAY_DEVICE=soft0 go test -count=1 -vet=off $(ASAN) $(TESTFLAGS) $$("$(CURDIR)/.ci/device-packages" ''))
-	export ASAN_OPTIONS=verify_asan_link_order=0; $(call on_setups,roce direct,model,$(ASAN) -p 4)
+	$(call each,SIDEWAY_DEVICE=soft0 go test -count=1 -vet=off -asan $(TESTFLAGS) $$("$(CURDIR)/.ci/device-packages" '') $$(go list ./... | grep /driver/))
+	export ASAN_OPTIONS=verify_asan_link_order=0; $(call on_setups,roce direct,model,-asan -p 4)
 
 FUZZ ?= 10m
 fuzz: ## FUZZ of every fuzz test, all at once

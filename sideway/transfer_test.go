@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
@@ -318,7 +319,7 @@ func TestDataPathDoesNotAllocate(t *testing.T) {
 			failure = err
 		}
 	}
-	allocs := testing.AllocsPerRun(200, func() {
+	alloctest.RequireNone(t, 200, func() {
 		recvs.Recv(1, b.mr.Range(0, 64)).Add(b.mr.Range(64, 64))
 		note(recvs.Post())
 		sends.Write(2, a.mr.Range(0, 3000), b.mr.Remote().Range(1000, 3000)).Unsignaled()
@@ -334,7 +335,6 @@ func TestDataPathDoesNotAllocate(t *testing.T) {
 		note(done[0].Err())
 	})
 	require.NoError(t, failure)
-	require.Zero(t, allocs)
 }
 
 func TestBindThatIsNotPostedLeavesTheWindowAsItWas(t *testing.T) {

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
@@ -217,14 +218,14 @@ func TestShortFormsDoNotAllocate(t *testing.T) {
 	client, server := pair(t)
 	local, target := must(client.RegisterMessages(make([]byte, 8))), must(server.RegisterWrite(make([]byte, 8)))
 	ctx := context.Background()
-	assert.Zero(t, testing.AllocsPerRun(200, func() {
+	alloctest.RequireNone(t, 200, func() {
 		check(server.PostRecv(1, target.All()))
 		check(client.PostSend(2, local.All()))
 		check(client.PostWrite(3, local.All(), target.Remote()))
 		must(server.WaitRecv(ctx))
 		must(client.WaitSend(ctx))
 		must(client.WaitSend(ctx))
-	}))
+	})
 }
 
 func TestDisconnectBeforeThePeerIsReadyEndsAcceptAndStillReachesThePeer(t *testing.T) {

@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
@@ -106,7 +107,7 @@ func TestMediumMessagesNeedNoRegistrationAndNoAllocation(t *testing.T) {
 			_, err := q.Wait(ctx, done)
 			failed = errors.Join(failed, err, done[0].Err)
 		}
-		require.Zero(t, testing.AllocsPerRun(20, exchange), "%d bytes", size)
+		alloctest.RequireNone(t, 20, exchange)
 		require.NoError(t, failed)
 		requireBytes(t, want, got)
 	}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
@@ -323,10 +324,10 @@ func TestGrantWithAWindowAllocatesNothing(t *testing.T) {
 	a, _ := pairOf(t, cfg, cfg)
 	ctx, block := enginetest.Context(t), registered(t, a, []byte{1})
 	var failed error
-	require.Zero(t, testing.AllocsPerRun(100, func() {
+	alloctest.RequireNone(t, 100, func() {
 		g, err := a.Grant(ctx, block, sideway.RemoteRead)
 		failed = errors.Join(failed, err, g.Revoke())
-	}))
+	})
 	require.NoError(t, failed)
 }
 

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
@@ -50,7 +51,7 @@ func TestSmallMessagesAllocateNothing(t *testing.T) {
 			failed = errors.Join(failed, err, done[0].Err)
 		}
 	}
-	require.Zero(t, testing.AllocsPerRun(200, exchange))
+	alloctest.RequireNone(t, 200, exchange)
 	require.NoError(t, failed)
 }
 

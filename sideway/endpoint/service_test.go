@@ -14,6 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway/cm"
 	"github.com/rdma/rdma/sideway/endpoint"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
@@ -46,11 +47,11 @@ func TestPartsAreSentWithNoAllocationAndCountAgainstTheLimit(t *testing.T) {
 	a, b := pairOf(t, endpoint.Config{MaxMessageSize: 100}, endpoint.Config{})
 	header, body, got := make([]byte, 8), make([]byte, 92), make([]byte, 100)
 	var failed error
-	require.Zero(t, testing.AllocsPerRun(50, func() {
+	alloctest.RequireNone(t, 50, func() {
 		failed = errors.Join(failed, a.SendParts(ctx, header, body))
 		_, err := b.Recv(ctx, got)
 		failed = errors.Join(failed, err)
-	}))
+	})
 	require.NoError(t, failed)
 	require.ErrorIs(t, a.SendParts(ctx, header, body, header[:1]), endpoint.ErrTooLarge)
 }

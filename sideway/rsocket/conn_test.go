@@ -16,6 +16,7 @@ import (
 	"golang.org/x/net/nettest"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/engine/enginetest"
 	"github.com/rdma/rdma/sideway/rsocket"
@@ -251,7 +252,7 @@ func TestSteadyStateAllocatesNothing(t *testing.T) {
 				}
 				check(exchange(client, p, 4, write, io.ReadFull))
 			}
-			require.Zero(t, testing.AllocsPerRun(scaled(500, 30), round), "size %d, deadlines %t", size, deadlines)
+			alloctest.RequireNone(t, scaled(500, 30), round)
 		}
 	}
 	require.NoError(t, errors.Join(client.Close(), echoed()))

@@ -8,6 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
@@ -18,7 +19,6 @@ func TestTransferAllocatesNothing(t *testing.T) {
 	r := newRig(t, cfg, cfg, 256<<10)
 	ctx, blocks := t.Context(), r.all()
 	var err error
-	allocations := testing.AllocsPerRun(200, func() { err = errors.Join(err, r.peer.Write(ctx, blocks), r.peer.Read(ctx, blocks)) })
+	alloctest.RequireNone(t, 200, func() { err = errors.Join(err, r.peer.Write(ctx, blocks), r.peer.Read(ctx, blocks)) })
 	require.NoError(t, err)
-	require.Zero(t, allocations)
 }

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/mtu"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
@@ -156,7 +157,7 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 			}
 			return cmp.Or(server.awaitPeer(ctx), server.postOne(), client.awaitPeer(ctx))
 		}
-		require.Zero(t, testing.AllocsPerRun(20, func() {
+		alloctest.RequireNone(t, 20, func() {
 			if test.Latency {
 				m.elapsed = 0
 				must(m.timeExchanges(func(bool) error { return client.postOne() }, awaitPeer))
@@ -167,7 +168,7 @@ func TestLoopsDoNotAllocate(t *testing.T) {
 				server.received = 0
 				must(0, server.receiveUpTo(ctx, count))
 			}
-		}), test)
+		})
 	}
 }
 

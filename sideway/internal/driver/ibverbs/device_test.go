@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -166,13 +167,13 @@ func TestArmedCQNotifiesWithoutAllocating(t *testing.T) {
 		qp := r.looped(r.qpConfig(qpstate.RC))
 		list := &driver.SendList{WRs: []driver.SendWR{r.request(1, driver.OpWrite, 0)}}
 		done, completed := make([]driver.Completion, 1), 0
-		require.Zero(t, testing.AllocsPerRun(50, func() {
+		alloctest.RequireNone(t, 50, func() {
 			_ = r.cq.Arm(false)
 			_, _ = qp.PostSend(list)
 			<-r.notified
 			n, _ := r.cq.Poll(done)
 			completed += n
-		}))
+		})
 		require.Equal(t, 51, completed)
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -155,7 +156,8 @@ func TestSteadyTrafficDoesNotAllocate(t *testing.T) {
 			loop.request(Request{Op: driver.OpSend, Spans: []Span{word}, Quiet: true}),
 		} {
 			list, q, receiver := a.list(r), a.qps[r.Num], back.qp()
-			require.Zero(t, testing.AllocsPerRun(50, func() {
+			t.Log("request", i)
+			alloctest.RequireNone(t, 50, func() {
 				if r.Quiet {
 					must(receiver.PostRecv(&receive))
 				}
@@ -164,7 +166,7 @@ func TestSteadyTrafficDoesNotAllocate(t *testing.T) {
 				for must(a.cq.Poll(done)) == 0 {
 					runtime.Gosched()
 				}
-			}), "request %d", i)
+			})
 			require.Equal(t, driver.Success, done[0].Status)
 		}
 	})

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
@@ -264,10 +265,10 @@ func TestBindThatIsNotTakenLeavesTheKey(t *testing.T) {
 func TestTransitionsDoNotAllocate(t *testing.T) {
 	qp, _ := openCore(t).looped(false)
 	attrs := &qpstate.Attributes{State: qpstate.RTS}
-	require.Zero(t, testing.AllocsPerRun(10, func() {
+	alloctest.RequireNone(t, 10, func() {
 		must(0, qp.Modify(attrs, qpstate.MaskState))
 		must(qp.QueryState())
-	}))
+	})
 }
 
 func TestBrokenDeviceHidesNoOther(t *testing.T) {

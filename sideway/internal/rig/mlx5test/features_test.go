@@ -11,6 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/rdma/rdma/ah"
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/rig/mlx5test"
@@ -150,7 +151,7 @@ func requireNoAllocation(t *testing.T, want int, post func() error, poll func([]
 	t.Helper()
 	mlx5test.Pause(t)
 	done := make([]sideway.Completion, 32)
-	require.Zero(t, testing.AllocsPerRun(20, func() {
+	alloctest.RequireNone(t, 20, func() {
 		must(0, post())
 		mlx5test.Step(t)
 		if got := must(poll(done)); got != want {
@@ -159,7 +160,7 @@ func requireNoAllocation(t *testing.T, want int, post func() error, poll func([]
 		for i := range want {
 			must(0, done[i].Err())
 		}
-	}))
+	})
 }
 
 func TestNoDataPathAllocates(t *testing.T) {
