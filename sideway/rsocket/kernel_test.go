@@ -82,6 +82,7 @@ func TestStoppedCPeerIsNotDeadButAKilledOneIs(t *testing.T) {
 }
 
 func TestCloseDoesNotVouchForBytesThatACPeerNeverGot(t *testing.T) {
+	testbed.RequireVM(t) // whose routes send a C dialer over the link
 	link := testbed.NewLink(t)
 	l := listenAt(t, calm, netip.AddrPortFrom(link.B.Addr, 0).String())
 	testbed.StartCommand(t, job{Role: "C client", Address: l.Addr().String(), Buffer: rsocket.DefaultBuffer, Count: 384}.command())

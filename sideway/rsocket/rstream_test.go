@@ -135,6 +135,7 @@ func TestRstreamVerifiesOurData(t *testing.T) {
 // On iWARP a send completes while its bytes are still in the local TCP, which drops them if the
 // peer sends anything after we have disconnected.
 func TestCloseRightAfterTheLastWriteLosesNothingForACPeer(t *testing.T) {
+	testbed.RequireVM(t) // whose routes send a C dialer over the link
 	link := testbed.NewLink(t)
 	w := workload{size: 100001, count: 1, rounds: 1, buffer: rsocket.DefaultBuffer}
 	l := listenAt(t, calm, netip.AddrPortFrom(link.B.Addr, 0).String())
