@@ -32,7 +32,7 @@ const (
 	flagLateChange                        // a Request was modified after the next was added, or after Post
 	flagCheckMRs                          // the batch uses several MRs, or one whose memory is the caller's
 	flagUnsignaled                        // a request is unsignaled
-	flagGuards                            // the batch has guards or window requests
+	flagGuards                            // Post must keep an MW or MR open (see guard), or record a bind or invalidation
 	flagManyAHs                           // the batch uses several AHs
 	flagShortRecv                         // a UD receive may have no room for the header
 	flagRest                              // the requests are those that a full queue did not take
@@ -47,21 +47,24 @@ func (*noCopy) Unlock() {}
 
 // batchBase is embedded in sendBatch and RecvBatch.
 //
-// A batch is in one of four states, which two pointers to itself tell apart. With pointers, the fast
-// paths rule out the last three states in one comparison.
+// A batch is in one of four states. Two pointers to the batch itself tell them apart, and not a
+// number, because only its address shows that a batch has been copied. The fast paths thus rule out
+// the last three states in one comparison.
 //
-//	State                  origin         ready
+//	State                  original       selfIfReady
 //	ready for requests     itself         itself
-//	holds the rest         itself         nil      a full queue took only some of the requests
-//	a copy                 the original   not itself
+//	holds the rest         itself         nil
+//	a copy                 another batch  another batch, or nil
 //	a zero value           nil            nil
+//
+// "The rest" are the requests that a full queue did not take, which the batch keeps for PostRest.
 //
 // A copy is refused because it shares the lists of its original, but not their lengths, so
 // either could post or overwrite the other's requests.
 type batchBase struct {
 	_ noCopy
 
-	ready *batchBase
+	selfIfReady *batchBase
 
 	// The cached MR, and copies of its address, length and key. With no MR, size is 0.
 	mr       *MR
@@ -72,30 +75,31 @@ type batchBase struct {
 	firstSGE int // the index from which the batch's SGEs lie in the cached MR
 
 	// firstSerial is the serial number of the batch's first request. No number is used twice, so a
-	// Request can tell whether it is still the last one.
+	// Request can tell whether it is still the last one. One number is skipped whenever the batch is
+	// emptied, or the last request before that would pass for the last one of the empty batch.
 	firstSerial uint64
 	earlierMRs  []*MR // the MRs of the SGEs before firstSGE, in the order of their use
 	pd          *PD
 	err         error // the first mistake, which Post reports
 
-	origin *batchBase
+	original *batchBase
 }
 
 func (b *batchBase) init(pd *PD) {
 	b.pd = pd
-	b.origin = b
+	b.original = b
 	b.markReady()
 }
 
-func (b *batchBase) isReady() bool { return b.ready == b }
-func (b *batchBase) markReady()    { b.ready = b }
+func (b *batchBase) isReady() bool { return b.selfIfReady == b }
+func (b *batchBase) markReady()    { b.selfIfReady = b }
 
 // holdsRest reports whether the batch holds the requests that a full queue did not take.
-func (b *batchBase) holdsRest() bool { return b.origin == b && b.ready == nil }
+func (b *batchBase) holdsRest() bool { return b.original == b && b.selfIfReady == nil }
 
 // checkUsable refuses a copy and a zero value, from which nothing can ever be posted.
 func (b *batchBase) checkUsable() error {
-	switch b.origin {
+	switch b.original {
 	case b:
 		return nil
 	case nil:
@@ -119,8 +123,11 @@ func (b *batchBase) cachedSGE(buf Buffer) driver.SGE {
 // take a length of 0 to mean 2 GiB.
 func (b *batchBase) appendSGE(sges *[]driver.SGE, buf Buffer, deviceWrites bool) (added bool, err error) {
 	if !b.inCachedMR(buf) {
-		if err := b.checkBuffer(buf); err != nil || buf.length == 0 {
+		if err := b.checkBuffer(buf); err != nil {
 			return false, err
+		}
+		if buf.length == 0 {
+			return false, nil
 		}
 		b.cacheMR(buf.mr, len(*sges))
 	}
@@ -222,7 +229,7 @@ func (b *batchBase) clearFlags() {
 // "holds the rest". It returns the SGEs without those that were posted, and forgets the MRs that only
 // those used, since the caller may now close them.
 func (b *batchBase) keepRest(numRequests int, sges []driver.SGE, postedSGEs int) []driver.SGE {
-	b.ready = nil
+	b.selfIfReady = nil
 	b.flags |= flagRest
 	b.firstSerial += uint64(numRequests) + 1
 	b.listCachedMR(len(sges))

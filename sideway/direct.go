@@ -97,7 +97,8 @@ func (c directChoice) resolve(dev *Device) (bool, error) {
 }
 
 func (d *Device) checkDirect() error {
-	if source, ok := d.drv.(mlx5.Device); ok {
+	source, ok := d.drv.(mlx5.Device)
+	if ok {
 		return source.CheckDirect()
 	}
 	return errors.New("it is a software device, and only mlx5 devices (ConnectX-4 and later) have such rings")
@@ -177,7 +178,8 @@ func (qp *QP) purgeRings() {
 // addressVectorOf returns the address of an AH's mlx5_wqe_av, which the direct path copies into each
 // datagram. It is 0 on other devices.
 func addressVectorOf(drv driver.AH) uintptr {
-	if source, ok := drv.(mlx5.AHSource); ok {
+	source, ok := drv.(mlx5.AHSource)
+	if ok {
 		return source.AddressVector()
 	}
 	return 0

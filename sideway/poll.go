@@ -201,7 +201,8 @@ func (qp *QP) onCompletion(c *Completion) bool {
 	if qp.recv.slots != nil {
 		qp.recv.slots.free()
 	}
-	if key, invalidated := c.Invalidated(); invalidated {
+	key, invalidated := c.Invalidated()
+	if invalidated {
 		qp.invalidatedByPeer(key)
 	}
 	return true
@@ -332,7 +333,8 @@ func (cq *CQ) wait(ctx context.Context, done []Completion, at []Ticks) (int, err
 	cq.waiters.join()
 	defer cq.waiters.leave()
 	for {
-		if n, err := cq.pollOrArm(done, at); n > 0 || err != nil {
+		n, err := cq.pollOrArm(done, at)
+		if n > 0 || err != nil {
 			return n, err
 		}
 		if err := cq.waiters.sleep(ctx); err != nil {
@@ -346,7 +348,8 @@ func (cq *CQ) wait(ctx context.Context, done []Completion, at []Ticks) (int, err
 func (cq *CQ) pollOrArm(done []Completion, at []Ticks) (int, error) {
 	cq.mu.Lock()
 	defer cq.mu.Unlock()
-	if n, err := cq.pollLocked(done, at); n > 0 || err != nil {
+	n, err := cq.pollLocked(done, at)
+	if n > 0 || err != nil {
 		return n, err
 	}
 	if err := cq.armLocked(); err != nil {

@@ -35,7 +35,7 @@ import (
 type workQueue struct {
 	mu           fastsync.Mutex
 	ready        bool   // the queue is open, and its QP is in a state that takes requests
-	epoch        uint64 // the QP's epoch; a batch from an earlier one is refused
+	epoch        uint64 // how many RESETs the QP has been through; a batch from before the last one is refused
 	closed       error  // set by Close
 	neverFlushes bool   // see QP.neverFlushesIn
 
@@ -83,7 +83,7 @@ type sendQueue struct {
 	slots       *sendSlots // if the queue's slots are counted, this is the sender
 	cq          *CQ
 	unsignaled  int // the number of requests posted since the last signaled one
-	signalEvery int // at least one in this many requests must be signaled
+	signalEvery int // at least one in this many requests must be signaled: the depth, or 1 with the quirk NoUnsignaled
 	limits      sendLimits
 
 	// usesCQLock says that the CQ's lock protects the queue for now, so that PostAndPoll needs only

@@ -29,7 +29,7 @@ type RecvBatch struct {
 	list driver.RecvList
 	batchBase
 	queue  *recvQueue
-	epoch  uint64 // the QP's epoch when the batch was made
+	epoch  uint64 // how many RESETs the QP had been through when the batch was made
 	minLen int    // the least length of a receive
 	_      cacheLine
 }
@@ -47,6 +47,7 @@ func (q *recvQueue) newBatch(epoch uint64) *RecvBatch {
 // bytes of buf take the header. A mistake is reported by Post.
 func (b *RecvBatch) Recv(id uint64, buf Buffer) RecvRequest {
 	l := &b.list
+	// The fast path need not set MR.received, since Add did that when it cached the MR.
 	// One unsigned comparison rules out both a length below minLen and one near 2 GiB or above.
 	if !b.isReady() || !b.inCachedMR(buf) || buf.mr.access&LocalWrite == 0 ||
 		uint(buf.length-b.minLen) >= maxRequestLen-ah.GRHLen ||
@@ -162,8 +163,11 @@ func (b *RecvBatch) Post() error {
 
 // checkAll checks the receives in full. It needs no lock.
 func (b *RecvBatch) checkAll() error {
-	if err := b.checkRequests(len(b.list.SGEs)); err != nil || b.flags&flagShortRecv == 0 {
+	if err := b.checkRequests(len(b.list.SGEs)); err != nil {
 		return err
+	}
+	if b.flags&flagShortRecv == 0 {
+		return nil
 	}
 	sges := b.list.SGEs
 	for _, wr := range b.list.WRs {
@@ -235,7 +239,7 @@ func (b *RecvBatch) Len() int {
 func (b *RecvBatch) Discard() {
 	if b.checkUsable() != nil {
 		// A copy drops the slices that it shares with its original. Post goes on refusing it.
-		*b = RecvBatch{batchBase: batchBase{origin: b.origin}}
+		*b = RecvBatch{batchBase: batchBase{original: b.original}}
 		return
 	}
 	b.truncate()

@@ -66,7 +66,7 @@ type reliableBatch struct{ connectedBatch }
 type sendBatch struct {
 	list driver.SendList
 	batchBase
-	ops     opcodes // the operations that the QP can do without a destination
+	ops     opcodes // the operations that add may take; none on UD, whose sends go through sendTo
 	immOps  opcodes // the operations that may have immediate data
 	fastOps opcodes // those of ops that the access rights of the cached MR allow
 
@@ -77,8 +77,8 @@ type sendBatch struct {
 	localLen, remoteLen int
 
 	queue  *sendQueue
-	epoch  uint64   // the QP's epoch when the batch was made
-	guards []*guard // of the windows and MRs that the provider reads while it posts
+	epoch  uint64   // how many RESETs the QP had been through when the batch was made
+	guards []*guard // these keep open the MWs and MRs that the provider reads while it posts
 
 	ah         *AH   // the AH of the last datagram, kept from one post to the next
 	earlierAHs []*AH // the batch's other AHs, in the order of their use
@@ -967,5 +967,5 @@ func (b *sendBatch) reset() {
 // detach makes a copy of a batch drop the slices that it shares with its original, so that it
 // cannot overwrite them. Post goes on refusing the copy.
 func (b *sendBatch) detach() {
-	*b = sendBatch{batchBase: batchBase{origin: b.origin, firstSerial: b.firstSerial + uint64(len(b.list.WRs)) + 1}}
+	*b = sendBatch{batchBase: batchBase{original: b.original, firstSerial: b.firstSerial + uint64(len(b.list.WRs)) + 1}}
 }

@@ -19,7 +19,8 @@ import (
 //
 //   - The device frees a slot as soon as its request finishes, so a full queue would not keep
 //     the CQ from overrunning.
-//   - The QP is extended, and the ibv_wr_* calls must never get a request that may not fit.
+//   - The QP posts through the ibv_wr_* calls (QPBuilder.Extended), which must never get a request
+//     that may not fit.
 //   - The device may never flush a request that is posted in ERR, so Drain cannot use a marker,
 //     and must know how many requests are outstanding.
 //
@@ -83,13 +84,13 @@ func (qp *QP) freeSlots() {
 // is for. The caller's id cannot, since ids need not differ, and a failed completion does not even
 // say which queue it is from. So the device gets an id of ours, and the poll puts the caller's back.
 type sendSlots struct {
-	device   driver.Sender
+	drv      driver.Sender
 	depth    uint32
-	idPrefix uint64 // the random high bits of our ids
-	slots    []slot // by sequence number; the length is a power of two
-	posted   uint32 // the sequence number of the next request
-	polled   uint32 // the sequence number of the oldest request that holds a slot
-	stopped  atomic.Bool
+	idPrefix uint64           // the random high bits of our ids
+	slots    []slot           // by sequence number; the length is a power of two
+	posted   uint32           // the sequence number of the next request
+	polled   uint32           // the sequence number of the oldest request that holds a slot
+	stopped  atomic.Bool      // see QP.stopCounting
 	flushing atomic.Bool      // the QP has been told to move to ERR
 	parts    *driver.SendList // the list that the device gets if reads are split, and else nil
 }
@@ -108,10 +109,10 @@ const (
 	idPrefixMask = ^uint64(firstPartBit | sequenceMask)
 )
 
-func newSendSlots(device driver.Sender, depth int, splitsReads bool) *sendSlots {
+func newSendSlots(drv driver.Sender, depth int, splitsReads bool) *sendSlots {
 	depth = min(depth, sequenceMask)
 	s := &sendSlots{
-		device:   device,
+		drv:      drv,
 		depth:    uint32(depth),
 		idPrefix: rand.Uint64() & idPrefixMask,
 		slots:    make([]slot, 1<<bits.Len(uint(depth-1))),
@@ -132,7 +133,7 @@ func (s *sendSlots) inUse() uint32 { return (s.posted - atomic.LoadUint32(&s.pol
 // PostSend posts the requests for which there are slots.
 func (s *sendSlots) PostSend(list *driver.SendList) (posted int, err error) {
 	if s.stopped.Load() {
-		return s.device.PostSend(list)
+		return s.drv.PostSend(list)
 	}
 	all := list.WRs
 	fitting := all[:min(len(all), int(s.depth-s.inUse()))]
@@ -149,7 +150,7 @@ func (s *sendSlots) PostSend(list *driver.SendList) (posted int, err error) {
 	} else {
 		list.WRs = fitting
 		list.Fits = true
-		posted, err = s.device.PostSend(list)
+		posted, err = s.drv.PostSend(list)
 		list.WRs = all
 		list.Fits = false
 	}
@@ -204,21 +205,21 @@ func (s *sendSlots) completeSuccesses(done []Completion) int {
 // recvSlots is a driver.Receiver that counts the slots of a receive queue or an SRQ. Each receive
 // has exactly one completion, so a plain count is enough.
 type recvSlots struct {
-	device  driver.Receiver
+	drv     driver.Receiver
 	depth   int32
 	inUse   atomic.Int32
-	stopped atomic.Bool
+	stopped atomic.Bool // see QP.stopCounting
 }
 
 func (q *recvQueue) countSlots() {
-	q.slots = &recvSlots{device: q.receiver, depth: int32(q.depth)}
+	q.slots = &recvSlots{drv: q.receiver, depth: int32(q.depth)}
 	q.receiver = q.slots
 }
 
 // PostRecv posts the receives for which there are slots.
 func (s *recvSlots) PostRecv(list *driver.RecvList) (int, error) {
 	if s.stopped.Load() {
-		return s.device.PostRecv(list)
+		return s.drv.PostRecv(list)
 	}
 	all := list.WRs
 	fitting := min(len(all), int(s.depth-s.inUse.Load()))
@@ -227,7 +228,7 @@ func (s *recvSlots) PostRecv(list *driver.RecvList) (int, error) {
 	}
 	s.inUse.Add(int32(fitting)) // first, since a completion may be polled before the post returns
 	list.WRs = all[:fitting]
-	posted, err := s.device.PostRecv(list)
+	posted, err := s.drv.PostRecv(list)
 	list.WRs = all
 	if posted < fitting {
 		s.inUse.Add(int32(posted - fitting))
@@ -284,7 +285,7 @@ func (s *sendSlots) postSplit(wrs []driver.SendWR, sges []driver.SGE) (int, erro
 			splitLastRead(parts, length)
 		}
 	}
-	taken, err := s.device.PostSend(parts)
+	taken, err := s.drv.PostSend(parts)
 	posted := 0
 	for i := range taken {
 		if parts.WRs[i].ID&firstPartBit == 0 {

@@ -4,7 +4,7 @@ package cm
 //
 //  1. ResolveAddr finds the device that leads to the peer's IP address.
 //  2. ResolveRoute finds the path to the peer.
-//  3. Connect makes a QP in INIT, if the id has none, and sends the request.
+//  3. Connect makes a QP in INIT if the id has none (prepareMessage, in params.go), and sends the request.
 //  4. The peer's reply arrives. finishConnect moves the QP to RTR and RTS, and tells the peer that
 //     it is ready. With Params.QPNum the caller does that, and calls Establish.
 //

@@ -230,8 +230,9 @@ func (id *ID) isClosed() bool {
 	return id.closed
 }
 
-// do is the frame of nearly every method. It runs f under callMu, if the id has not ended and is in
-// one of the allowed states, and makes an Error of a failure. With no states given, all are allowed.
+// do runs the body f of nearly every method under callMu, and makes an Error of a failure. The states
+// that follow f in a call are those in which the method may begin, and not those that it leads to. With
+// none given, all are allowed. An id that has ended is refused in any case.
 func (id *ID) do(op string, f func() error, allowed ...idState) error {
 	id.callMu.Lock()
 	defer id.callMu.Unlock()

@@ -17,7 +17,7 @@ import (
 // as that of Soft-RoCE does when it sends on a link that is down.
 var answerLimit = 2 * time.Minute
 
-// runAsync begins a step of the event style.
+// runAsync begins a step of the event style, in which the program takes the event from a Channel.
 func (id *ID) runAsync(op string, start func() error) error {
 	if id.blocking {
 		return id.wrapError(op, errors.New("the id has no Channel for the event; use the method without Start, or Channel.NewID"))
@@ -39,8 +39,11 @@ func (id *ID) runBlocking(ctx context.Context, op string, start func() error, is
 	if err := ctx.Err(); err != nil {
 		return Event{}, id.wrapError(op, err)
 	}
-	if err := throttle.Do(ctx, id.Device(), start); err != nil || isLast == nil {
+	if err := throttle.Do(ctx, id.Device(), start); err != nil {
 		return Event{}, id.wrapError(op, err)
+	}
+	if isLast == nil {
+		return Event{}, nil
 	}
 	ctx, cancel := id.withAnswerLimit(ctx, op)
 	defer cancel()

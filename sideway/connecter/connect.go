@@ -8,7 +8,9 @@ package connecter
 //  3. The listener takes its QP to RTS, and says that it is ready.
 //  4. The dialer says that it is ready.
 //
-// A plain peer, one that sends only rrddmma's fields, has no choice of GIDs and no frames 3 and 4.
+// A plain peer is one that sends only the fields of the Rust library rrddmma, whose frames ours extend.
+// With such a peer there is no choice of GIDs, and there are no frames 3 and 4.
+//
 // This file sends and receives the frames, and handshake.go moves the QP.
 
 import (

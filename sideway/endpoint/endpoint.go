@@ -1,5 +1,14 @@
 package endpoint
 
+// These words are used throughout the package:
+//
+//   - A frame is one RDMA send. It holds records, each of which is a message, a part of one, or a control
+//     record such as the answer to a rendezvous request.
+//   - A credit is room at the peer. There are three kinds: for frames, for the bytes of messages that have
+//     no receive yet, and for notices.
+//   - A notice is the value of Op.Notify, which tells the peer that a read or write has ended.
+//   - A task is one of the program's operations while it is in progress.
+//
 // How an endpoint works, and where to read on:
 //
 //   - connect.go and listener.go set a connection up, and shutdown.go ends it.
@@ -9,6 +18,8 @@ package endpoint
 //     credits allow.
 //   - receive.go takes the peer's frames apart, and matches their messages with receives.
 //   - rma.go posts RDMA reads and writes.
+//   - queues.go has the queues and counters on which the program gets its completions and events. The
+//     QP's own queues are in frames.go (sendQueue) and receive.go (receiver).
 //   - buffers.go grows and shrinks the frames, memory.go registers memory, and wire.go has the wire format.
 //
 // One lock, that of the engine's connection, guards all that changes. Nothing blocks while it holds the lock:
@@ -205,7 +216,7 @@ func (e *Endpoint) progress() {
 	case e.phase == ended:
 		e.announceEnd()
 	case !e.canPost():
-	// The connection is not up yet, or it is failing.
+		// The connection is not up yet, or it is failing.
 	case e.out.hasWork() || e.rma.queue.head != nil || e.shutdown.hasWork() || e.resize.state == sizeSwitching:
 		e.transmit()
 	default:

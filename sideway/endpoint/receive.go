@@ -29,7 +29,7 @@ type receiver struct {
 	switchAt uint64
 	posted   uint64  // how many receives were ever posted
 	received uint64  // how many frames were ever received
-	granted  credits // what the peer may still send
+	granted  credits // the credits that the peer was granted and has not spent yet
 	owed     credits // room that was made, of which the peer has not been told
 	violated bool    // the peer has broken the protocol, so its further frames are ignored
 }

@@ -78,8 +78,8 @@ type task struct {
 	source source // the bytes of a send that have not been copied yet
 	block  int    // the next block of a read or write
 	offset int    // the next byte in that block
-	// serial numbers the reads and writes in the order in which they were begun. A send has the
-	// serial of the last write before it, which it must not overtake.
+	// In a read or write, serial is its number in the order in which those were begun. In a send, it is
+	// the number of the last write before it, which the send must not overtake.
 	serial uint64
 
 	// These are for a receive of a SharedReceiver.

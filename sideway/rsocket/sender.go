@@ -128,7 +128,7 @@ func (s *sender) updateLimit() {
 func (s *sender) pause() { s.limit.Store(0) }
 
 // stop fixes the length of the stream. A writer adds to taken and then reads merging, while stop
-// clears merging and then reads taken. So either the writer's bytes are target of that length, or the
+// clears merging and then reads taken. So either the writer's bytes are part of that length, or the
 // writer takes the lock and learns that they are not.
 func (s *sender) stop(why error) {
 	if s.stopped == nil {

@@ -1,6 +1,7 @@
 package transfer
 
-// This file spreads transfers over the paths.
+// This file spreads transfers over the paths. A path is a pair of NICs (peer.go), and a link is the connection
+// that a path has at the moment (link.go). A slice is a part of a transfer that one path carries in one go.
 //
 //  1. split puts a transfer's blocks into groups, by the NICs that their memory prefers, and enqueue queues
 //     the groups.
@@ -300,7 +301,7 @@ func (p *Peer) postSlice(g *group, path *path, size int, now time.Time) {
 	}
 }
 
-// collect takes the completions of all the peer's links.
+// takeCompletions takes the completions of all the peer's links.
 func (p *Peer) takeCompletions(ctx context.Context) {
 	done := make([]endpoint.Completion, 64)
 	for {
@@ -323,8 +324,8 @@ func (p *Peer) takeCompletions(ctx context.Context) {
 	}
 }
 
-// sliceFailed fails the link of a slice. After a write it also has the link fenced, since some of the data
-// may still land.
+// sliceFailed fails the link of a slice. After a write some of the data may still land, so the peer must
+// also be asked to close its end of the link. That request is called a fence, and is not the fence of verbs.
 func (p *Peer) sliceFailed(s *slice, err error) {
 	s.link.fail(err)
 	// The cause may be a region that the peer has closed, so the next look-up must be a new one.

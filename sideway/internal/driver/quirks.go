@@ -38,7 +38,7 @@ type Quirks struct {
 	// RefusesSendsBeforeRTS: a QP that has never been in RTS answers each send with ENOMEM,
 	// even in ERR.
 	RefusesSendsBeforeRTS bool
-	// ReadsFirstElement: a request with no buffers still uses the first element of its list.
+	// ReadsFirstElement: a request with no buffers still uses the first SGE of its list.
 	ReadsFirstElement bool
 	// CutsReads: a read whose answer meets a late acknowledgement is given up, but completes
 	// with success. The QP then stops.
@@ -137,7 +137,8 @@ type Quirks struct {
 	// RefusesOneRingOffset: a queue whose ring the kernel has put at the mmap offset 0x90000 is
 	// refused with EINVAL, because the provider takes that offset to mean "none".
 	RefusesOneRingOffset bool
-	// BrokenBuilders: ibv_wr_complete finishes only the last request of a list.
+	// BrokenBuilders: the provider's ibv_wr_* calls are of no use, since ibv_wr_complete finishes
+	// only the last request of a list.
 	BrokenBuilders bool
 	// BrokenListSetters: the ibv_wr_* setters that take a list send wrong lengths (before
 	// rdma-core 64, and no call tells the version).

@@ -116,7 +116,8 @@ type template struct {
 // templates has no entries for inline requests. writeAny looks those up without the Inline flag.
 var templates [256]template
 
-// templateIndex fits a byte for every request, so a look-up needs no bounds check.
+// templateIndex fits a byte, so a look-up needs no bounds check. That holds while both the opcodes
+// and the flags stay below 16.
 func templateIndex(op driver.SendOp, flags driver.SendFlags) uint8 {
 	return uint8(op)<<4 + uint8(flags)
 }
