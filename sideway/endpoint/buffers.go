@@ -210,7 +210,7 @@ func (e *Endpoint) askResize(size int) {
 }
 
 func (e *Endpoint) putResize(size int) {
-	if e.shutdown.local < localFlushing {
+	if e.shutdown.local < localLastFrameDue {
 		e.resize.state = sizeAsked
 		e.resize.nextSize = size
 		e.out.control.push(control{typ: recordResize, size: size})
@@ -235,7 +235,7 @@ func (e *Endpoint) handleResized(size, fromFrame uint64) error {
 // padFrames uses up the peer's receives of the former size, and then ends the change.
 func (e *Endpoint) padFrames() {
 	g, tx := &e.resize, &e.tx
-	if g.state != sizeSwitching || e.shutdown.local >= localFlushing {
+	if g.state != sizeSwitching || e.shutdown.local >= localLastFrameDue {
 		return
 	}
 	for tx.sent < g.switchAt {

@@ -90,7 +90,7 @@ func (t *task) canDetach() bool {
 func (e *Endpoint) detach(t *task) error {
 	t.stopCancelTimer()
 	t.caller = callerDetached
-	e.posts++
+	e.liveUnawaited++
 	t.bytes = nil
 	if t.kind == KindSend {
 		// The peer may have begun to receive the message, and then needs the rest.

@@ -59,11 +59,11 @@ type Endpoint struct {
 	maxMessage  int // likewise
 	stopConnect context.CancelFunc
 
-	pool      taskPool
-	live      taskList // every task that has not been reported yet
-	transmits int      // how many live tasks are sends, reads or writes
-	posts     int      // how many live tasks have no caller that waits for them
-	byID      cancelIndex
+	pool          taskPool
+	live          taskList // every task that has not been reported yet
+	liveTransmits int      // how many live tasks are sends, reads or writes
+	liveUnawaited int      // how many live tasks have no caller that waits for them
+	byID          cancelIndex
 
 	out      outbox      // messages and control records that wait for a frame
 	tx       transmitter // frames on their way out

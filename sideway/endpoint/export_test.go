@@ -74,7 +74,7 @@ func StateOf(e *Endpoint) State {
 	e.conn.Lock()
 	defer e.conn.Unlock()
 	s := State{
-		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.transmits, Windows: len(e.mem.messageWindows),
+		Requests: e.sq.posted(), DataRoom: e.sq.dataRoom(), Transmits: e.liveTransmits, Windows: len(e.mem.messageWindows),
 		FrameSize: e.tx.frameSize(), Resizing: e.resize.state != sizeSteady || e.resize.answerDue || e.mem.running,
 	}
 	s.SendQueue = e.conn.QP().Capacity().MaxSendWR

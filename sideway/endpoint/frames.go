@@ -122,7 +122,7 @@ func (e *Endpoint) flush() {
 		e.postBatch()
 	}
 	// A held frame, a posted operation and a shared receive all wait for completions while no caller polls.
-	e.conn.Attend(tx.open.hasMessage || e.posts > 0 || e.bindings.Shared != nil)
+	e.conn.ArmPromptly(tx.open.hasMessage || e.liveUnawaited > 0 || e.bindings.Shared != nil)
 }
 
 // beforeWait prepares for a caller to block. It sends a frame that is held, since the caller may be waiting

@@ -10,7 +10,13 @@ package endpoint
 // A side that gets an end record takes the same steps, but first abandons the sends that would need a
 // receive, since the peer may never begin another. Any other end of the connection is an error.
 //
-// CloseSend ends only the messages of one direction, with an EOF record behind the last of them.
+// Three other records belong here:
+//
+//   - EOF: CloseSend ends only the messages of one direction, with this record behind the last of them.
+//   - Closed: Close has been called while sends, reads or writes are unfinished, so the end record must
+//     wait. This tells the peer meanwhile that no more receives will be begun.
+//   - Abandon: this follows the peer's closed or end record, and tells it to drop those of our rendezvous
+//     requests that no receive has taken.
 
 import (
 	"cmp"
@@ -27,11 +33,11 @@ import (
 type localState uint8
 
 const (
-	localOpen      localState = iota
-	localFinishing            // either side wants the end, so nothing new is begun
-	localFlushing             // all is finished, and the last frame is being sent
-	localFlushed              // that frame waits for its acknowledgement
-	localEndQueued            // the end record is in the open frame
+	localOpen          localState = iota
+	localFinishing                // either side wants the end, so nothing new is begun
+	localLastFrameDue             // all is finished, and the frame of step 2 is being sent
+	localLastFrameSent            // that frame waits for its acknowledgement
+	localEndQueued                // the end record is in the open frame
 	localEndSent
 )
 
@@ -96,8 +102,8 @@ func (x *shutdownState) isComplete(completed uint64) bool {
 // frameSent notes the id of a frame whose completion the shutdown must wait for.
 func (x *shutdownState) frameSent(id uint64) {
 	switch x.local {
-	case localFlushing:
-		x.local = localFlushed
+	case localLastFrameDue:
+		x.local = localLastFrameSent
 		x.awaited = id
 	case localEndQueued:
 		x.local = localEndSent
@@ -171,7 +177,7 @@ func (e *Endpoint) Shutdown(ctx context.Context) error {
 	}
 	err := e.endAndWait(ctx)
 	err = cmp.Or(err, e.takeLoss())
-	neverConnected := e.maxMessage == 0
+	neverConnected := e.maxMessage == 0 // it is set when the two sides have exchanged their limits
 	e.conn.Unlock()
 	if neverConnected {
 		return e.free(e.closeConn)
@@ -269,22 +275,22 @@ func (x *shutdownState) hasWork() bool {
 func (e *Endpoint) putShutdownRecords() {
 	x := &e.shutdown
 	// The end record must wait for our sends. The peer is told now, or its sends might wait for ever for our receives.
-	if x.close == closeCalled && e.transmits > 0 {
+	if x.close == closeCalled && e.liveTransmits > 0 {
 		_, ok := e.putUrgent(recordClosed, 0)
 		if ok {
 			x.close = closeSent
 		}
 	}
-	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.transmits > 0 {
+	if e.out.hasMessages() || !e.putAbandon() || !e.putEOF() || e.liveTransmits > 0 {
 		return
 	}
 	// The peer may disconnect before the end record is acknowledged, so that record cannot show that
 	// the last messages have arrived. The completion of one more frame, empty if need be, does.
 	if x.local == localFinishing && e.reserve(0) {
-		x.local = localFlushing
+		x.local = localLastFrameDue
 		e.tx.signalNext = true
 	}
-	if x.local == localFlushed && e.sq.completed >= x.awaited {
+	if x.local == localLastFrameSent && e.sq.completed >= x.awaited {
 		_, ok := e.putUrgent(recordEnd, 0)
 		if ok {
 			x.local = localEndQueued
@@ -296,7 +302,7 @@ func (e *Endpoint) putShutdownRecords() {
 // putEOF puts the record that CloseSend has asked for into a frame, and reports false if that must wait.
 func (e *Endpoint) putEOF() bool {
 	x := &e.shutdown
-	if x.sends != sendsClosing || x.local >= localFlushing {
+	if x.sends != sendsClosing || x.local >= localLastFrameDue {
 		return true
 	}
 	_, ok := e.putUrgent(recordEOF, 0)

@@ -131,10 +131,10 @@ func (e *Endpoint) begin(t *task) {
 func (e *Endpoint) addLive(t *task) {
 	e.live.push(t)
 	if t.caller != callerWaits {
-		e.posts++
+		e.liveUnawaited++
 	}
 	if !t.kind.receives() {
-		e.transmits++
+		e.liveTransmits++
 	}
 }
 
@@ -176,10 +176,10 @@ func (e *Endpoint) report(t *task) {
 	e.byID.remove(t)
 	e.live.remove(t)
 	if t.caller != callerWaits {
-		e.posts--
+		e.liveUnawaited--
 	}
 	if !t.kind.receives() {
-		e.transmits--
+		e.liveTransmits--
 	}
 	if t.err == nil || t.moved() > 0 {
 		e.count(t.kind, t.size)

@@ -69,7 +69,7 @@ func (c *Conn) transmit(when urgency) {
 	c.transport.Stall(c.out.stalled())
 	// What is left waits for a completion, which must be handled even if no caller polls.
 	dataWaits := c.out.merging.Load() || c.out.unsent() > 0 && !c.peerClosed
-	c.transport.Attend(dataWaits || c.posted == c.maxPosted)
+	c.transport.ArmPromptly(dataWaits || c.posted == c.maxPosted)
 }
 
 // flush sends the bytes that are being merged, and lets the next write go out at once.

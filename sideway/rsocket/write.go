@@ -186,7 +186,7 @@ func (c *Conn) commit(n int, small bool) error {
 func (c *Conn) merge() {
 	out := &c.out
 	out.merging.Store(true)
-	c.transport.Attend(true)
+	c.transport.ArmPromptly(true)
 	if time.Since(out.lastPost) < burstGap {
 		// Polling is left to the connection's goroutine. Some devices complete a message during its
 		// post, so a writer that polled for itself would never merge.

@@ -77,7 +77,7 @@ type Conn struct {
 	err              error
 	handler          Handler
 	inHandler        bool // Handler.Completed is running
-	attended         bool // as set by Attend
+	armsPromptly     bool // as set by ArmPromptly
 	completions      [pollBatch]sideway.Completion
 	earlyCompletions []sideway.Completion // polled by Accept, and kept for Start
 	parked           []*waiter

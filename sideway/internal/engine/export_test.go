@@ -38,8 +38,8 @@ func (c *Conn) IgnoreNotifications() (restore func()) {
 	return func() { c.pollers.Add(-1) }
 }
 
-// PoseAsAttendedAndUnarmed makes a caller that leaves arm the CQ, and poll it once more.
-func (c *Conn) PoseAsAttendedAndUnarmed() {
-	c.attended = true
+// PoseAsPromptAndUnarmed makes a caller that leaves arm the CQ, and poll it once more.
+func (c *Conn) PoseAsPromptAndUnarmed() {
+	c.armsPromptly = true
 	c.armed.Store(false)
 }

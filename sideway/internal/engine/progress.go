@@ -7,7 +7,7 @@ package engine
 //     for its next call, and puts the connection on the device's unarmedList.
 //  2. A timer goes through that list every 500 µs. If no caller is polling just then, the
 //     connection's goroutine polls the CQ and arms it.
-//  3. The CQ is armed at once when a caller parks, or while the protocol asks for that with Attend.
+//  3. The CQ is armed at once when a caller parks, or while the protocol asks for that with ArmPromptly.
 //  4. The CQ's notification wakes the first parked caller, which then polls for itself. If no
 //     caller is parked, it wakes the connection's goroutine.
 //
@@ -39,14 +39,14 @@ func (c *Conn) Poll() bool {
 	return found
 }
 
-// Attend turns prompt handling of completions on or off. While it is on, the CQ is armed whenever
-// no caller polls it, and not up to armDelay later. A protocol turns it on while it has work that
-// the next completion will release, and for which no caller may be waiting. It needs the lock.
-func (c *Conn) Attend(on bool) {
-	if on && !c.attended && !c.inHandler && c.unwatched() {
+// ArmPromptly sets whether the CQ is armed as soon as no caller polls it, and not up to armDelay
+// later. A protocol turns that on while it has work that the next completion will release, and for
+// which no caller may be waiting. It needs the lock.
+func (c *Conn) ArmPromptly(on bool) {
+	if on && !c.armsPromptly && !c.inHandler && c.unarmedAndUnpolled() {
 		c.Kick()
 	}
-	c.attended = on
+	c.armsPromptly = on
 }
 
 // Kick wakes the connection's goroutine to poll, which leaves the caller free to queue more work
@@ -78,8 +78,8 @@ func (c *Conn) notify() {
 	}
 }
 
-// unwatched reports whether a completion would go unnoticed: the CQ is neither armed nor being polled.
-func (c *Conn) unwatched() bool { return !c.armed.Load() && c.pollers.Load() == 0 }
+// unarmedAndUnpolled reports whether a completion would go unnoticed.
+func (c *Conn) unarmedAndUnpolled() bool { return !c.armed.Load() && c.pollers.Load() == 0 }
 
 // callerLeaves is called when a caller has polled for the last time in its call.
 func (c *Conn) callerLeaves() {
@@ -89,10 +89,10 @@ func (c *Conn) callerLeaves() {
 	c.armIfNeeded()
 }
 
-// armIfNeeded arms an unwatched CQ, unless that can be left to the device's timer.
+// armIfNeeded arms a CQ that is neither armed nor being polled, unless that can be left to the device's timer.
 func (c *Conn) armIfNeeded() {
-	leftToTimer := c.onUnarmedList.Load() && !c.attended && len(c.parked) == 0
-	if leftToTimer || c.state != running || !c.unwatched() {
+	leftToTimer := c.onUnarmedList.Load() && !c.armsPromptly && len(c.parked) == 0
+	if leftToTimer || c.state != running || !c.unarmedAndUnpolled() {
 		return
 	}
 	c.armed.Store(true)

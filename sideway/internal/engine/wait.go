@@ -39,12 +39,12 @@ var (
 	processors atomic.Int32
 )
 
-var epoch = time.Now()
+var clockStart = time.Now()
 
 func countProcessors() { processors.Store(int32(runtime.GOMAXPROCS(0))) }
 
 // clock returns the monotonic time. It is cheaper than time.Now, which reads the wall clock too.
-func clock() time.Duration { return time.Since(epoch) }
+func clock() time.Duration { return time.Since(clockStart) }
 
 // Condition is what a caller waits for. Ready is called with the lock held, on any goroutine.
 // A wait does not end with the connection unless Ready then returns true.

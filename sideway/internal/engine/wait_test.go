@@ -82,11 +82,11 @@ func TestCQIsArmedSoonAfterABusySpellOfAnyLength(t *testing.T) {
 	}
 }
 
-func TestAttendedCompletionsAreTakenAtOnce(t *testing.T) {
+func TestArmPromptlyTakesCompletionsAtOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		p := newOwnPair(t, engine.Config{})
 		p.leaveUnarmed()
-		p.client.locked(func() { p.client.Attend(true) })
+		p.client.locked(func() { p.client.ArmPromptly(true) })
 		for want := 2; want < 5; want++ {
 			p.server.locked(p.server.send)
 			synctest.Wait()
@@ -245,7 +245,7 @@ func (m *lateMessage) Ready() bool {
 	if !m.looked {
 		m.looked = true
 		m.server.locked(m.server.send)
-		m.client.PoseAsAttendedAndUnarmed()
+		m.client.PoseAsPromptAndUnarmed()
 	}
 	return ready
 }

@@ -15,7 +15,7 @@ type qp struct {
 	pd       *pd
 	sends    queue
 	receives queue
-	inReset  atomic.Bool
+	inReset  atomic.Bool   // the device reports INIT for a QP in RESET, so this tells the two apart
 	port     atomic.Uint32 // as it was last set
 	exposed  atomic.Bool   // Raw has been called, so others may post to it
 	probe    atomic.Pointer[Probe]
@@ -152,6 +152,7 @@ func (q *qp) addSend(wr driver.SendWR, sges []driver.SGE) (err error) {
 	out.SGEs = append(out.SGEs, sges...)
 	switch {
 	case wr.Op != driver.OpRead || q.sends.flushed:
+		// Only a read that will reach the device needs a probe or keys.
 	case len(sges) == 0:
 		r.emptyRead = true
 		err = q.replaceEmptyRead(&wr)

@@ -35,14 +35,18 @@ type queue struct {
 type request struct {
 	id        uint64 // the caller's
 	signaled  bool
-	keys      []*readKey
-	emptyRead bool // the device may have been given a probe in its place
+	keys      []*readKey // through which the peer writes the answer to a read; see memory.go
+	emptyRead bool       // the device may have been given a probe in its place
 	ended     bool
 	result    completion
 }
 
 func (q *queue) init(p *pd, c *cq, qpNum uint32, depth int, inOrder bool) {
-	q.pd, q.cq, q.qpNum, q.depth, q.inOrder = p, c, qpNum, depth, inOrder
+	q.pd = p
+	q.cq = c
+	q.qpNum = qpNum
+	q.depth = depth
+	q.inOrder = inOrder
 	q.requests = make([]request, 1<<bits.Len(uint(max(depth, 1)-1)))
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -90,7 +94,8 @@ func (q *queue) complete(c completion) {
 		return // flush has ended it already
 	}
 	r := q.request(sequence)
-	r.ended, r.result = true, c
+	r.ended = true
+	r.result = c
 	if q.inOrder {
 		for earlier := q.oldest; earlier != sequence; earlier++ {
 			q.request(earlier).ended = true
@@ -136,7 +141,8 @@ func (q *queue) flush() {
 // completed or flushed by then stay in the CQ, and the others give no completion.
 func (q *queue) drop() {
 	q.cq.update(q.cq.collect)
-	q.withdraw(q.depth - q.room())
+	outstanding := q.depth - q.room()
+	q.withdraw(outstanding)
 }
 
 func (q *queue) close() {

@@ -3,7 +3,7 @@ package soft
 // This file is the send half of a QP, which the specification calls the requester. A send goes
 // through these steps, all under the lock of the send queue:
 //
-//  1. PostSend (post.go) copies the work request into the queue, and calls processSends.
+//  1. PostSend (post.go) copies the work request into the queue, and calls processSendsAndUnlock.
 //  2. start checks the request locally and gives it its PSNs, once its fence and the read depth allow.
 //  3. transmit builds its next packet. A QP of this process executes the packet at once
 //     (responder.go) and returns a reply. For another process the packet goes into a link (link.go),
@@ -177,7 +177,7 @@ func (q *qp) processSends() {
 		switch {
 		case w.status != driver.Success:
 			if sq.sent > 0 {
-				return
+				return // its failure is reported once the requests before it have completed
 			}
 		case isLocal(w.Op):
 			sq.sent++
@@ -284,9 +284,9 @@ func (q *qp) retire() {
 func (q *qp) failSend(status driver.Status) {
 	q.rq.mu.Lock()
 	defer q.rq.mu.Unlock()
-	fitted := q.completeSend(status)
+	overran := !q.completeSend(status)
 	switch {
-	case !fitted:
+	case overran:
 		q.failOnOverrun(&q.sq.deferred)
 	case q.transport == qpstate.RC:
 		q.enterError(&q.sq.deferred)
@@ -415,7 +415,7 @@ func (q *qp) deliver(w *sendWQE, p *packet, peer *qp, limit uint32, lose loss) b
 	}
 	sq.offset += p.size
 	if p.last() {
-		sq.sent = sq.sent + 1
+		sq.sent++
 		sq.offset = 0
 		sq.counts[sentPackets] += uint64(packets(p.total, p.mtu))
 	}
