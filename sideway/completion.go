@@ -124,7 +124,8 @@ func (c Completion) String() string {
 	if c.Len() > 0 {
 		text += fmt.Sprintf(", %d bytes", c.Len())
 	}
-	if imm, ok := c.Imm(); ok {
+	imm, ok := c.Imm()
+	if ok {
 		text += fmt.Sprintf(", immediate %#x", imm)
 	}
 	return text

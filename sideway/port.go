@@ -35,7 +35,8 @@ func (s PortState) MarshalText() ([]byte, error) { return []byte(s.String()), ni
 
 // nameOf gives an enum's name, or its number if a newer device has brought a new one.
 func nameOf[E ~uint8 | ~uint32](value E, names map[E]string) string {
-	if name, ok := names[value]; ok {
+	name, ok := names[value]
+	if ok {
 		return name
 	}
 	return fmt.Sprintf("unknown (%d)", uint32(value))

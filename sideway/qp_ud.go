@@ -101,7 +101,8 @@ func (qp *QP) AttachMulticast(group gid.GID, lid ah.LID) error {
 		return refuse(op, qp.pd.dev.lacks("multicast"))
 	}
 	g := multicastGroup{group, lid}
-	if _, attached := qp.groups[g]; attached {
+	_, attached := qp.groups[g]
+	if attached {
 		return nil
 	}
 	if err := qp.drv.AttachMulticast(group, lid); err != nil {
@@ -123,7 +124,8 @@ func (qp *QP) DetachMulticast(group gid.GID, lid ah.LID) error {
 	}
 	defer qp.unlock()
 	g := multicastGroup{group, lid}
-	if _, attached := qp.groups[g]; !attached {
+	_, attached := qp.groups[g]
+	if !attached {
 		return refusef(opDetach, "QP %d is not attached to %v", qp.num, g)
 	}
 	return qp.detach(g)

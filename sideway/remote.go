@@ -78,7 +78,8 @@ func (r RemoteBuffer) MarshalJSON() ([]byte, error) {
 // UnmarshalJSON reads the form of MarshalJSON, and needs all three fields.
 func (r *RemoteBuffer) UnmarshalJSON(data []byte) error {
 	var fields *remoteJSON
-	if err := json.Unmarshal(data, &fields); err != nil || fields == nil {
+	err := json.Unmarshal(data, &fields)
+	if err != nil || fields == nil {
 		return err
 	}
 	if fields.Addr == nil || fields.Len == nil || fields.Key == nil {

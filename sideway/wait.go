@@ -51,7 +51,8 @@ func (b *waitQueue) sleep(ctx context.Context) error {
 // It is for the few things for which no device reliably gives an event.
 func pollUntil(ctx context.Context, done func() (bool, error)) error {
 	for pause := 20 * time.Microsecond; ; pause = min(2*pause, 10*time.Millisecond) {
-		if ok, err := done(); ok || err != nil {
+		ok, err := done()
+		if ok || err != nil {
 			return err
 		}
 		select {

@@ -55,7 +55,8 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 // interfaceAddr finds the address of a port whose GIDs hold none. It binds each of this
 // machine's addresses and sees where that leads, which is right for partitions and bonds too.
 func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
-	if software, ok := m.CM.(interface{ IPoIB(port uint8) netip.Addr }); ok {
+	software, ok := m.CM.(interface{ IPoIB(port uint8) netip.Addr })
+	if ok {
 		addr := software.IPoIB(port)
 		if !addr.IsValid() {
 			return addr, withHint(syscall.EADDRNOTAVAIL, hint)

@@ -96,7 +96,8 @@ func (e *Event) source() *ID {
 func (ch *Channel) push(event Event) {
 	ch.mu.Lock()
 	defer ch.mu.Unlock()
-	if _, member := ch.ids[event.source()]; member {
+	_, member := ch.ids[event.source()]
+	if member {
 		ch.ids[event.source()]++
 		ch.events = append(ch.events, event)
 		ch.wake()

@@ -97,7 +97,8 @@ var rejectTexts = map[RejectReason]string{
 }
 
 func (r RejectReason) String() string {
-	if text, ok := rejectTexts[r]; ok {
+	text, ok := rejectTexts[r]
+	if ok {
 		return text
 	}
 	return fmt.Sprintf("reason %d", uint16(r))

@@ -195,7 +195,8 @@ func (id *ID) setUpProbe() error {
 		RemoteKey:  uint32(g.peer.Key()),
 	}
 	return bridge.UseQP(id.QP(), func(drv driver.QP) error {
-		if prober, ok := drv.(iwarp.Prober); ok {
+		prober, ok := drv.(iwarp.Prober)
+		if ok {
 			prober.SetProbe(probe)
 		}
 		return nil

@@ -51,7 +51,8 @@ func (m manager) hasIWARP() bool {
 func (id *ID) connectIWARP(request driver.CMParams) error {
 	drv := id.drv
 	connect := func() error { return drv.Connect(request) }
-	if qp := id.QP(); qp != nil {
+	qp := id.QP()
+	if qp != nil {
 		var err error
 		request.PrivateData, err = id.offerGreeting(request.PrivateData, MaxConnectData)
 		if err != nil {

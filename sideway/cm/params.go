@@ -133,7 +133,8 @@ func (id *ID) prepareMessage(params Params, maxData int, request *Peer) (driver.
 			return message, err
 		}
 	}
-	if qp := id.QP(); qp != nil {
+	qp := id.QP()
+	if qp != nil {
 		if params.qpNum.or(qp.Num()) != qp.Num() {
 			return message, errors.New("QPNum names another QP than the id's own; leave it out")
 		}

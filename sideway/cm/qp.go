@@ -88,7 +88,8 @@ func (q *managedQP) close() error {
 
 // QP returns the id's queue pair, or nil. Its Query tells what the two sides agreed on.
 func (id *ID) QP() *sideway.QP {
-	if q := id.qp.Load(); q != nil {
+	q := id.qp.Load()
+	if q != nil {
 		return q.qp
 	}
 	return nil
@@ -97,7 +98,8 @@ func (id *ID) QP() *sideway.QP {
 // PD returns the protection domain of the id's QP. Before there is one, it returns the PD that
 // a QP would get by default: that of Config.QP, or else one that it makes and that the id closes.
 func (id *ID) PD() (pd *sideway.PD, err error) {
-	if qp := id.QP(); qp != nil {
+	qp := id.QP()
+	if qp != nil {
 		return qp.PD(), nil
 	}
 	err = id.do("get PD", func() error {
@@ -108,7 +110,8 @@ func (id *ID) PD() (pd *sideway.PD, err error) {
 }
 
 func (id *ID) requireDevice() (*sideway.Device, error) {
-	if dev := id.Device(); dev != nil {
+	dev := id.Device()
+	if dev != nil {
 		return dev, nil
 	}
 	return nil, errors.New("the id has no device yet; resolve an address, or bind to one of a device")
@@ -213,7 +216,8 @@ func (id *ID) AttachQP(qp *sideway.QP) error {
 		if qp == nil || qp.PD() == nil {
 			return errors.New("the QP is nil or a zero value; check the error of its Build")
 		}
-		if want := id.cfg.PortSpace.transport(); qp.Transport() != want {
+		want := id.cfg.PortSpace.transport()
+		if qp.Transport() != want {
 			return fmt.Errorf("the QP is %v, but the %v port space takes %v", qp.Transport(), id.cfg.PortSpace, want)
 		}
 		if err := id.checkNewQP(qp.PD().Device()); err != nil {

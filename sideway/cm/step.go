@@ -51,7 +51,8 @@ func (id *ID) runBlocking(ctx context.Context, op string, start func() error, is
 		event, err := id.channel.next(ctx)
 		switch {
 		case err != nil:
-			if noAnswer, ok := errors.AsType[noAnswerError](context.Cause(ctx)); ok {
+			noAnswer, ok := errors.AsType[noAnswerError](context.Cause(ctx))
+			if ok {
 				err = noAnswer
 			}
 			id.callMu.Lock()
@@ -71,7 +72,8 @@ func eventIs(types ...EventType) func(Event) bool {
 
 // withAnswerLimit gives a context that has no deadline one of answerLimit.
 func (id *ID) withAnswerLimit(ctx context.Context, op string) (context.Context, context.CancelFunc) {
-	if _, hasDeadline := ctx.Deadline(); hasDeadline {
+	_, hasDeadline := ctx.Deadline()
+	if hasDeadline {
 		return ctx, func() {}
 	}
 	limit := answerLimit

@@ -38,7 +38,8 @@ func (id *ID) requireQP(op string) (*managedQP, error) {
 	if err := id.Err(); err != nil {
 		return nil, err
 	}
-	if q := id.qp.Load(); q != nil {
+	q := id.qp.Load()
+	if q != nil {
 		return q, nil
 	}
 	return nil, id.wrapError(op, errors.New("the id has no QP; call CreateQP first"))
@@ -129,7 +130,8 @@ func (id *ID) wait(ctx context.Context, cqOf func(*sideway.QP) *sideway.CQ) (sid
 		_, err = id.waitOnCQ(ctx, cq, done[:])
 	}
 	if err != nil {
-		if ended := id.Err(); ended != nil && ctx.Err() == nil {
+		ended := id.Err()
+		if ended != nil && ctx.Err() == nil {
 			err = ended
 		}
 		return sideway.Completion{}, err

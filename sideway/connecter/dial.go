@@ -42,7 +42,8 @@ func dial(ctx context.Context, address string, cfg Config) (*Conn, error) {
 		cfg.TLS.ServerName, _, _ = strings.Cut(host, "%") // a certificate names no zone
 	}
 	c := Client(conn, cfg)
-	if secure, ok := c.conn.(*tls.Conn); ok {
+	secure, ok := c.conn.(*tls.Conn)
+	if ok {
 		if err := c.doIO(ctx, secure.Handshake); err != nil {
 			_ = conn.Close()
 			return nil, errors.Wrap(err, "TLS handshake")

@@ -115,7 +115,8 @@ func (f *qpFrame) address(local sideway.QPAddress) (addr sideway.QPAddress, plai
 	default:
 		return addr, plain, errors.Errorf("the peer sends rrddmma's plain frames, and rrddmma has no %v; use RC or UD", local.Transport)
 	}
-	if problem := f.problem(addr); problem != "" {
+	problem := f.problem(addr)
+	if problem != "" {
 		return addr, plain, badFrame("the peer's %s", problem)
 	}
 	if addr.Transport != local.Transport {

@@ -71,7 +71,8 @@ var (
 func CanProbe(qp QP) bool {
 	can := true
 	err := UseQP(qp, func(drv driver.QP) error {
-		if prober, onIWARP := drv.(iwarp.Prober); onIWARP {
+		prober, onIWARP := drv.(iwarp.Prober)
+		if onIWARP {
 			can = prober.HasProbe()
 		}
 		return nil

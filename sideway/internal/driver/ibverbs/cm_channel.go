@@ -257,7 +257,8 @@ func eventFromC(e *C.struct_sw_cm_event) driver.CMEvent {
 		Address: addressFromC(&e.address),
 		QKey:    uint32(e.qkey),
 	}
-	if n := e.conn.private_data_len; n > 0 {
+	n := e.conn.private_data_len
+	if n > 0 {
 		event.Params.PrivateData = C.GoBytes(unsafe.Pointer(&e.data), C.int(n))
 	}
 	if e.status < 0 {

@@ -127,7 +127,8 @@ func (d *device) released(status C.int) error {
 
 // attributes returns the last answer of Query, and calls Query only if there is none.
 func (d *device) attributes() (driver.DeviceAttributes, error) {
-	if known := d.known.Load(); known != nil {
+	known := d.known.Load()
+	if known != nil {
 		return *known, nil
 	}
 	return d.Query()

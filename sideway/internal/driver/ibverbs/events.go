@@ -76,7 +76,8 @@ func (d *device) watchEvents(onEvent func(driver.EventType, uint8)) (err error) 
 	}
 	drain := func() error {
 		for {
-			if status := C.sw_next_event(d.context, &event); status != 0 {
+			status := C.sw_next_event(d.context, &event)
+			if status != 0 {
 				return errnoUnlessEmpty(status)
 			}
 			kind := driver.EventType(event.kind)
@@ -128,7 +129,8 @@ func (c *channel) drain() error {
 	for {
 		status := C.sw_next_notifications(addressOf(c.raw), &c.pending)
 		for _, o := range c.pending.owners[:c.pending.count] {
-			if notify := c.listeners.find(o); notify != nil {
+			notify := c.listeners.find(o)
+			if notify != nil {
 				notify()
 			}
 		}

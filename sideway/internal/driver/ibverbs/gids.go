@@ -46,7 +46,8 @@ func (d *device) readGIDs(port uint8) (gid.Table, error) {
 		if e.port_num != C.uint32_t(port) || entry.IsEmpty() {
 			continue
 		}
-		if _, known := names[e.ndev_ifindex]; !known {
+		_, known := names[e.ndev_ifindex]
+		if !known {
 			names[e.ndev_ifindex] = interfaceName(e.ndev_ifindex)
 		}
 		entry.Netdev = d.visibleNetdev(entry, names[e.ndev_ifindex])
@@ -85,7 +86,8 @@ func (d *device) visibleNetdev(entry gid.Entry, ours string) string {
 	if ours == "" {
 		return ""
 	}
-	if theirs := d.sysfs().netdev(entry.Port, entry.Index); theirs != "" && theirs != ours {
+	theirs := d.sysfs().netdev(entry.Port, entry.Index)
+	if theirs != "" && theirs != ours {
 		return ""
 	}
 	return ours

@@ -66,7 +66,8 @@ func dlopen(file string) (unsafe.Pointer, error) {
 	name := C.CString(file)
 	defer C.free(unsafe.Pointer(name))
 	var text [512]C.char
-	if handle := C.sw_open_library(name, &text[0], C.size_t(len(text))); handle != nil {
+	handle := C.sw_open_library(name, &text[0], C.size_t(len(text)))
+	if handle != nil {
 		return handle, nil
 	}
 	reason := C.GoString(&text[0])
@@ -178,7 +179,8 @@ var loadVerbs = untilLoaded(func() error {
 
 // errnoOf turns the status of a C wrapper into an error.
 func errnoOf(status C.int) error {
-	switch errno := syscall.Errno(status); errno {
+	errno := syscall.Errno(status)
+	switch errno {
 	case 0:
 		return nil
 	case syscall.ENOSYS, syscall.EPROTONOSUPPORT, kernelNotSupported:
@@ -193,7 +195,8 @@ const kernelNotSupported syscall.Errno = 524
 
 // refusal returns the error of a wrapper that returned NULL. Its argument is the second result of the cgo call.
 func refusal(errno error) error {
-	if number, ok := errors.AsType[syscall.Errno](errno); ok {
+	number, ok := errors.AsType[syscall.Errno](errno)
+	if ok {
 		return errnoOf(C.int(max(int32(number), -int32(number)))) // some providers store it negated
 	}
 	return syscall.EINVAL // bnxt_re sets no errno when it refuses a size

@@ -109,7 +109,8 @@ func (d *device) CheckDirect() error {
 	if context.flags&C.SW_MLX5DV_CONTEXT_FLAGS_CQE_V1 == 0 {
 		return errors.New("its completions are not of version 1; update its firmware")
 	}
-	if size, set := providerEnv("MLX5_CQE_SIZE"); set && size != "64" {
+	size, set := providerEnv("MLX5_CQE_SIZE")
+	if set && size != "64" {
 		return fmt.Errorf("MLX5_CQE_SIZE is %q, and only completions of 64 bytes are known; unset it", size)
 	}
 	return checkNoSignatures()
@@ -122,7 +123,8 @@ func (d *device) describesRings() bool {
 
 func checkNoSignatures() error {
 	for _, name := range []string{"MLX5_QP_SIGNATURE", "MLX5_SRQ_SIGNATURE"} {
-		if _, set := providerEnv(name); set {
+		_, set := providerEnv(name)
+		if set {
 			return fmt.Errorf("%s is set, which changes the layout of requests; unset it", name)
 		}
 	}
@@ -196,7 +198,8 @@ func (q *qp) blueFlame() mlx5.BlueFlame {
 	if q.domain.td == nil || (isShutUp && shutUp != "0") {
 		return mlx5.BlueFlameNever
 	}
-	if prefer, _ := providerEnv("MLX5_POST_SEND_PREFER_BF"); prefer == "0" {
+	prefer, _ := providerEnv("MLX5_POST_SEND_PREFER_BF")
+	if prefer == "0" {
 		return mlx5.BlueFlameInline
 	}
 	return mlx5.BlueFlameAlways

@@ -53,7 +53,8 @@ func (p *pd) RegisterMR(config driver.MRConfig) (driver.MR, error) {
 	var raw *C.struct_sw_ibv_mr
 	length := C.size_t(config.Len)
 	access := C.uint(config.Access)
-	if buf := config.DMABuf; buf != nil {
+	buf := config.DMABuf
+	if buf != nil {
 		raw, err = C.sw_reg_dmabuf_mr(p.raw, C.uint64_t(buf.Offset), length, C.uint64_t(buf.IOVA), C.int(buf.FD), access)
 	} else {
 		raw, err = C.sw_reg_mr(p.raw, C.uintptr_t(uintptr(config.Addr)), length, C.uint64_t(config.Start()), access)

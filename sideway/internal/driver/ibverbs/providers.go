@@ -130,7 +130,8 @@ func loadProvidersIn(dir string) (providers, error) {
 			continue
 		}
 		path := filepath.Join(dir, file.Name())
-		if _, known := loadedProviders.Load(path); !known {
+		_, known := loadedProviders.Load(path)
+		if !known {
 			_, err := dlopen(path)
 			if Exhausted(err) {
 				return found, err

@@ -94,7 +94,8 @@ func (s sysfs) gids(port uint8, ethernet bool) (gid.Table, error) {
 			if readAttribute(s.port(port), "gid_attrs/types", slot.Name()) == "RoCE v2" {
 				entry.Type = gid.RoCEv2
 			}
-			if name := s.netdev(port, index); hasInterface(name) {
+			name := s.netdev(port, index)
+			if hasInterface(name) {
 				entry.Netdev = name
 			}
 		}

@@ -111,7 +111,8 @@ func (cq *CQ) Arm(solicitedOnly bool) error {
 // Add makes the CQ take the completions of a QP.
 func (cq *CQ) Add(qp *QP) {
 	// The NIC may have given this QP the number of a destroyed QP that has not been removed yet.
-	if old := cq.qps.Get(qp.Send.num); old != nil && old != qp {
+	old := cq.qps.Get(qp.Send.num)
+	if old != nil && old != qp {
 		cq.Remove(old)
 	}
 	cq.qps.Put(qp.Send.num, qp)

@@ -31,7 +31,8 @@ func (cq *CQ) PollTimestamps(done []driver.Completion, ticks []uint64) (int, err
 		}
 
 		var taken int
-		switch opcode := t.opcode(); {
+		opcode := t.opcode()
+		switch {
 		case qp == nil || t&formatBits != 0:
 			return cq.skipUnreadable(n)
 		case opcode == cqeSent:

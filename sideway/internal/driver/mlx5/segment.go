@@ -42,7 +42,8 @@ func (s *segment) setScatterList(sges []driver.SGE, room uint32) {
 	for i := range sges {
 		s.after(uint32(i)).setData(&sges[i])
 	}
-	if used := uint32(len(sges)); used < room {
+	used := uint32(len(sges))
+	if used < room {
 		s.after(used).set(invalidLKey, 0)
 	}
 }

@@ -96,7 +96,8 @@ func (l *cmLink) send(m *cmMessage) {
 // write ignores a closed socket. The reader will notice that, after it has handled what the peer had sent.
 func (l *cmLink) write(m *cmMessage) {
 	_ = l.conn.SetWriteDeadline(time.Now().Add(cmWriteTimeout))
-	if err := m.write(l.conn); errors.Is(err, os.ErrDeadlineExceeded) {
+	err := m.write(l.conn)
+	if errors.Is(err, os.ErrDeadlineExceeded) {
 		_ = l.conn.Close()
 	}
 }

@@ -62,7 +62,8 @@ func blocksWith(dir, suffix string) []block {
 	var found []block
 	for _, f := range files {
 		var b block
-		if _, err := fmt.Sscanf(f.Name(), "qp%3x."+suffix, &b); err == nil && b.shared() {
+		_, err := fmt.Sscanf(f.Name(), "qp%3x."+suffix, &b)
+		if err == nil && b.shared() {
 			found = append(found, b)
 		}
 	}
