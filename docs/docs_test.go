@@ -100,6 +100,21 @@ func TestTroubleshootingQuotesRealMessages(t *testing.T) {
 	}
 }
 
+// A page may give a source file's whole path, or only the end of it.
+func TestSourceFilesThatPagesNameExist(t *testing.T) {
+	var paths strings.Builder
+	for _, extension := range []string{".go", ".c", ".h"} {
+		for path := range files(t, extension) {
+			fmt.Fprintln(&paths, filepath.ToSlash(path))
+		}
+	}
+	for page, text := range files(t, ".md") {
+		for _, m := range regexp.MustCompile("`([\\w/]+\\.(?:go|c|h))`").FindAllStringSubmatch(text, -1) {
+			assert.True(t, strings.Contains(paths.String(), "/"+m[1]+"\n"), "%s names %s, which does not exist", page, m[1])
+		}
+	}
+}
+
 func TestLinksLeadSomewhere(t *testing.T) {
 	pages := files(t, ".md")
 	for page, text := range pages {
