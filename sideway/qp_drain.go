@@ -46,8 +46,11 @@ func (qp *QP) Drain(ctx context.Context) error { return qp.handle().drain(ctx) }
 func (h handle) drain(ctx context.Context) error {
 	qp := h.qp
 	epoch, err := h.moveToErr()
-	if err != nil || epoch.port == 0 {
-		return err // in RESET, nothing is posted
+	if err != nil {
+		return err
+	}
+	if epoch.port == 0 {
+		return nil // a QP gets its port on leaving RESET, and before that nothing can be posted
 	}
 	if drainsByCount(&qp.pd.dev.quirks) && !qp.send.slots.stopped.Load() {
 		return h.drainByCount(ctx)

@@ -71,7 +71,8 @@ func (d *Device) checkTransportRules(t qpstate.Transition) error {
 	return nil
 }
 
-// writeUnseen is bridge.WriteUnseen, with which package cm sends iWARP's first message.
+// writeUnseen is bridge.WriteUnseen, with which package cm sends iWARP's first message. It posts a write
+// whose completion no caller sees, and waits until that has come or the QP has left RTS.
 func (qp *QP) writeUnseen(ctx context.Context, buf Buffer, to RemoteBuffer) error {
 	cq := qp.sendCQ
 	marker := cq.expectMarker(qp)
@@ -82,8 +83,11 @@ func (qp *QP) writeUnseen(ctx context.Context, buf Buffer, to RemoteBuffer) erro
 		return err
 	}
 	return pollUntil(ctx, func() (bool, error) {
-		if err := cq.pollIntoBacklog(); err != nil || !cq.awaitsMarker(marker) {
+		if err := cq.pollIntoBacklog(); err != nil {
 			return true, err
+		}
+		if !cq.awaitsMarker(marker) {
+			return true, nil
 		}
 		state, err := qp.QueryState()
 		return state != qpstate.RTS, err

@@ -132,8 +132,8 @@ func (g *resizer) bufferSizeFor(payload int) int {
 	return min(1<<bits.Len(uint(payload-1))+frameOverhead, g.limit)
 }
 
-// wantFrames records that n bytes were sent that would have gone best in frames with room for payload bytes,
-// and grows the frames when that has happened often enough.
+// wantFrames is called after n bytes were sent, for which frames with room for payload bytes would have
+// been best. If the frames are smaller, it counts those bytes, and grows the frames at growAfter of them.
 func (e *Endpoint) wantFrames(payload, n int) {
 	if payload+frameOverhead > e.tx.frameSize() && e.resize.isDue(payload, n, e.tx.frameSize()) {
 		e.grow(payload, e.askResize)
@@ -205,11 +205,12 @@ func (e *Endpoint) switchSendBuffers(s *slab) {
 // askResize asks the peer for receives of a larger size.
 func (e *Endpoint) askResize(size int) {
 	if size > e.tx.peerSize {
-		e.putResize(size)
+		e.queueResize(size)
 	}
 }
 
-func (e *Endpoint) putResize(size int) {
+// queueResize queues a request for receives of that size, unless the shutdown has reached its last frame.
+func (e *Endpoint) queueResize(size int) {
 	if e.shutdown.local < localLastFrameDue {
 		e.resize.state = sizeAsked
 		e.resize.nextSize = size
@@ -269,7 +270,7 @@ func (e *Endpoint) shrinkIfUnused() {
 	base := baseFrameSize(e.peer.frames)
 	if tx.peerSize > base {
 		tx.peerSize = base
-		e.putResize(base)
+		e.queueResize(base)
 	}
 }
 

@@ -105,7 +105,8 @@ func (c *Conn) portIsDown() bool {
 func (c *Conn) idError() error {
 	if c.onIWARP() && c.qp != nil {
 		// There, closing the device destroys the QP, which brings a disconnect event as the peer's would.
-		if _, err := c.qp.QueryState(); errors.Is(err, net.ErrClosed) {
+		_, err := c.qp.QueryState()
+		if errors.Is(err, net.ErrClosed) {
 			return err
 		}
 	}
