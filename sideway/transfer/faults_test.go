@@ -16,6 +16,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 	"pgregory.net/rapid"
 
@@ -178,6 +179,32 @@ func TestClosingARegionStopsATransferBeforeItsKeysDie(t *testing.T) {
 	require.ErrorIs(t, written(), ErrNoRegion)
 	require.EqualValues(t, posted, r.moved())
 	require.Zero(t, r.peer.Stats()[0].Failures)
+}
+
+// The transfer looks its keys up while only path 0 is up, moves to path 1, and then loses path 0.
+func TestClosingARegionStopsATransferThatHasMovedToANewLink(t *testing.T) {
+	r := newSoftRig(t, 2, 128<<20, 0)
+	r.setSpeeds(t, 200) // so that the transfer outlasts the test
+	require.NoError(t, r.local.Prefer(r.nearDevs[1].Name()))
+	require.NoError(t, r.farDevs[1].SetLink(1, false))
+	r.peer.mu.Lock()
+	r.peer.paths[1].link.fail(errFenced)
+	r.peer.mu.Unlock()
+	eventually(t, func() bool { return r.peer.Stats()[1].Failures == 1 })
+
+	written := start(func() error { return r.peer.Write(t.Context(), r.all()) })
+	eventually(t, func() bool { return r.peer.Stats()[0].InFlight > 0 })
+	require.NoError(t, r.farDevs[1].SetLink(1, true))
+	eventually(t, func() bool {
+		stats := r.peer.Stats()
+		return stats[0].InFlight == 0 && stats[1].InFlight > 0
+	})
+	r.inboundOn(0).close(errFenced)
+
+	require.NoError(t, r.remote.Close())
+	assert.Zero(t, r.peer.Stats()[1].InFlight, "slices still carry the closed region's key")
+	require.ErrorIs(t, written(), ErrNoRegion)
+	require.EqualValues(t, 1, r.peer.Stats()[1].Failures, "a healthy path was closed")
 }
 
 func TestNoticeWhoseAnswerIsLostArrivesOnce(t *testing.T) {

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 
@@ -16,7 +17,7 @@ import (
 // none of its slices carries them.
 //
 // A link that is made later gets no such note. So a Peer also forgets all keys whenever one of its links
-// comes or goes.
+// comes or goes, and a transfer that is under way looks its keys up again before it uses a new link.
 
 // remoteRegion is what an agent tells its peers of a region.
 type remoteRegion struct {
@@ -119,6 +120,35 @@ func (p *Peer) handleRevoke(r *request) reply {
 	p.mu.Unlock()
 	_ = p.await(context.Background(), p.revokedHaveDrained) // every slice ends, so this cannot fail
 	return reply{}
+}
+
+var errNewLink = errors.New("a path has come up")
+
+// expireKeys sends every transfer back to its look-up, because a link has come up on which the owner would
+// not revoke the keys that it holds. It needs the lock.
+func (p *Peer) expireKeys() {
+	for t := range p.active {
+		t.revoked = true
+		if t.moving && t.failure == nil {
+			p.stopTransfer(t, errNewLink)
+		}
+	}
+}
+
+// takeKnownKeys gives a transfer the regions that are known, and returns the names of the others.
+// Their look-up must go into known.
+func (p *Peer) takeKnownKeys(t *transfer) (unknown []id, known map[id]*remoteRegion) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.active[t] = true
+	t.revoked = false
+	for d := range t.remotes {
+		t.remotes[d] = p.regions[d.region]
+		if t.remotes[d] == nil {
+			unknown = append(unknown, d.region)
+		}
+	}
+	return unknown, p.regions
 }
 
 // revokedHaveDrained reports whether no transfer that was stopped by a revoke has a slice in flight. It needs

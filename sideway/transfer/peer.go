@@ -260,6 +260,7 @@ func (p *Peer) setState(path *path, l *link, err error) {
 	if l != nil {
 		path.meter.reset(time.Now())
 		path.largeSlices = largeUntried
+		p.expireKeys()
 	}
 	if errors.Is(err, ErrRestarted) && !p.anyUp() {
 		p.end(err)

@@ -47,7 +47,8 @@ type transfer struct {
 	needsFence bool    // one of its writes has failed since the last fence
 	wroteOn    []*link // the links that have carried its writes
 
-	// revoked is set when the peer is closing a region whose keys it may hold. It always needs Peer.mu.
+	// revoked is set when it must look its keys up again before it posts more: the peer is closing one of its
+	// regions, or a link has come up. It always needs Peer.mu.
 	revoked bool
 }
 
@@ -238,18 +239,9 @@ func uncertain(ctx context.Context, outcome, cause error) error {
 
 // prepare is step 2. Usually the regions are known and no link has failed, so it asks the peer nothing.
 func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time) error {
-	var unknown []id
+	unknown, _ := p.takeKnownKeys(t)
 	p.mu.Lock()
-	p.active[t] = true
-	t.revoked = false
-	known := p.regions
 	up := p.anyUp()
-	for d := range t.remotes {
-		t.remotes[d] = known[d.region]
-		if known[d.region] == nil {
-			unknown = append(unknown, d.region)
-		}
-	}
 	p.mu.Unlock()
 	if !up || len(unknown) > 0 || len(p.unfencedLinks()) > 0 {
 		bounded, cancel := p.withTimeout(ctx, lastProgress)
@@ -259,6 +251,7 @@ func (p *Peer) prepare(ctx context.Context, t *transfer, lastProgress time.Time)
 			err = p.fence(bounded)
 		}
 		if err == nil {
+			unknown, known := p.takeKnownKeys(t) // again, since a link may have come up meanwhile
 			err = p.lookUp(bounded, t, unknown, known)
 		}
 		if err != nil {
