@@ -56,6 +56,26 @@ func TestDeviceDescribesItself(t *testing.T) {
 	require.Equal(t, sideway.PKey(0xffff), must(dev.QueryPKeys(1))[0])
 }
 
+// Many tests skip by these answers, so a wrong one would silence them instead of failing them.
+func TestDeviceReportsTheTransportOfItsSetUp(t *testing.T) {
+	if !testbed.InVM() && !testbed.OnModel() {
+		t.Skip("only the virtual machine and the model know their transport without asking the device")
+	}
+	want := sideway.TransportRoCE
+	switch {
+	case testbed.IWARP():
+		want = sideway.TransportIWARP
+	case testbed.InfiniBand():
+		want = sideway.TransportInfiniBand
+	}
+	require.Equal(t, want, sidewaytest.Open(t).Transport())
+	for _, ability := range []sidewaytest.Ability{
+		sidewaytest.UC, sidewaytest.UD, sidewaytest.Atomics, sidewaytest.Windows, sidewaytest.ImmediateData, sidewaytest.QPReuse,
+	} {
+		require.Equal(t, !testbed.IWARP(), sidewaytest.Has(t, ability), ability)
+	}
+}
+
 func TestCountersRiseWithTraffic(t *testing.T) {
 	a, b := setup{}.pair(t)
 	if onIWARP(a.pd.Device()) && len(must(a.pd.Device().QueryCounters(1))) == 0 {
