@@ -42,10 +42,12 @@ func Open(name string) (*Device, error) {
 
 func open(device *C.struct_ibv_device) (d *Device, err error) {
 	d = new(Device)
-	if d.context, err = C.ibv_open_device(device); d.context == nil {
+	d.context, err = C.ibv_open_device(device)
+	if d.context == nil {
 		return nil, fmt.Errorf("ibv_open_device: %w", err)
 	}
-	if d.pd, err = C.ibv_alloc_pd(d.context); d.pd != nil {
+	d.pd, err = C.ibv_alloc_pd(d.context)
+	if d.pd != nil {
 		d.cq, err = C.ibv_create_cq(d.context, 1, nil, nil, 0)
 	}
 	if d.cq == nil {

@@ -52,7 +52,6 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/driver/mlx5"
 )
 
@@ -95,7 +94,7 @@ func (d *device) CheckDirect() error {
 	switch {
 	case err != nil:
 		return err
-	case attrs.Provider != driver.ProviderMLX5:
+	case !attrs.Provider.Quirks().HasMLX5DV:
 		return fmt.Errorf("its provider is %s, and only mlx5 devices (ConnectX-4 and later) have such rings", attrs.Provider)
 	case !mlx5.Supported:
 		return fmt.Errorf("its barriers exist for amd64 and arm64, but not for %s", runtime.GOARCH)
