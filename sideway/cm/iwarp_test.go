@@ -84,7 +84,11 @@ func TestAReadDoesNotOpenItsMRToThePeer(t *testing.T) {
 	must(client.WaitSend(patient(t)))
 
 	require.NoError(t, server.PostWrite(2, must(server.RegisterMessages([]byte("evil"))).All(), near.Remote()))
-	require.Eventually(t, func() bool { return must(server.QP().QueryState()) == qpstate.Err }, patience, patience/6000)
+	if onIWARP(server) { // where the write may succeed, and the connection then ends
+		require.Eventually(t, func() bool { return must(server.QP().QueryState()) == qpstate.Err }, patience, patience/6000)
+	} else {
+		assert.Equal(t, sideway.StatusRemoteAccessError, sidewaytest.Next(t, server.QP().SendCQ()).Status())
+	}
 	assert.Equal(t, "read", string(near.Bytes()))
 }
 
