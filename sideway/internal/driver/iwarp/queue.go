@@ -98,10 +98,19 @@ func (q *queue) complete(c completion) {
 	r.result = c
 	if q.inOrder {
 		for earlier := q.oldest; earlier != sequence; earlier++ {
-			q.request(earlier).ended = true
+			q.endSkipped(q.request(earlier))
 		}
 	}
 	q.retire()
+}
+
+// endSkipped ends a request that has had no completion, though a later one has. A device skips a
+// signaled one only when its QP has failed, so that one must not pass for a success.
+func (q *queue) endSkipped(r *request) {
+	r.ended = true
+	if r.signaled {
+		r.result.Outcome = driver.Outcome{Status: driver.Flushed, QPNum: q.qpNum}
+	}
 }
 
 func (q *queue) retire() {
