@@ -83,7 +83,7 @@ type Features struct {
 	MemoryWindows  bool // of type 2
 	OnDemandPaging bool
 	Timestamps     bool // on completions
-	ImmediateData  bool // on sends and writes
+	ImmediateData  bool // on sends and writes; but on iWARP, Chelsio's and Intel's NICs refuse it on sends
 	AtomicWrite    bool // RC queue pairs can post AtomicWrite
 	Flush          bool // RC queue pairs can post Flush and FlushRegion
 	FlushAccess    bool // an MR can let peers flush it, which needs no support from the provider

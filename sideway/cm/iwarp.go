@@ -138,7 +138,11 @@ func (id *ID) recordIWARPEvent(e *driver.CMEvent) {
 		}
 	case driver.CMRejected:
 		e.Reason = driver.RejectByPeer
-		if e.Errno == syscall.ECONNREFUSED && len(params.PrivateData) == 0 {
+		noListener := syscall.ECONNREFUSED
+		if bridge.QuirksOf(id.Device()).SwapsRefusals {
+			noListener = syscall.ECONNRESET
+		}
+		if e.Errno == noListener && len(params.PrivateData) == 0 {
 			e.Reason = driver.RejectNoListener
 		}
 		params.PrivateData = padded(params.PrivateData, MaxRejectData)

@@ -71,6 +71,11 @@ type Quirks struct {
 	RefusesFencedReads bool
 	// InvalidatesRemoteKey: a send with invalidate takes its key from the field of a write's remote key.
 	InvalidatesRemoteKey bool
+	// NoSendImmediate: a write may have immediate data, but a send with it fails with EINVAL.
+	NoSendImmediate bool
+	// ClosesToInit: a QP whose connection is closed is flushed, but does not enter ERR. It is in SQD
+	// or SQE until TCP has closed, and refuses the move to ERR meanwhile. Then it is in INIT.
+	ClosesToInit bool
 
 	// Memory.
 
@@ -101,7 +106,7 @@ type Quirks struct {
 
 	// NoInitAfterReset: on RoCE, a QP that has been moved to RESET never reaches INIT again.
 	NoInitAfterReset bool
-	// IgnoresReset: a move to RESET succeeds, and changes nothing.
+	// IgnoresReset: a move to RESET may succeed, but does not make the QP usable again.
 	IgnoresReset bool
 	// NeedsRepeatedReset: after one move to RESET, the slots of dropped sends would run as
 	// blank requests on the next connection (Linux 6.12).
@@ -129,6 +134,9 @@ type Quirks struct {
 	// SwapsReadDepths: the event of a new connection, and a query of its QP, have the two read depths
 	// the wrong way round.
 	SwapsReadDepths bool
+	// SwapsRefusals: on iWARP a dial ends with ECONNREFUSED if the peer rejects it, and with
+	// ECONNRESET if nobody listens. Other devices have it the other way round.
+	SwapsRefusals bool
 
 	// The provider's library.
 
@@ -166,6 +174,10 @@ var quirks = map[Provider]Quirks{
 		ReadsFirstElement:    true,
 		MisreportsWindows:    true,
 		NoInitAfterReset:     true,
+		// These matter only when it is set to iWARP.
+		NoSendImmediate: true,
+		SwapsReadDepths: true,
+		SwapsRefusals:   true,
 	},
 	ProviderBnxtRE: {RefusesPostInErr: true, MisreportsWindows: true, BrokenBuilders: true, NoCQResize: true},
 	ProviderEFA:    {RefusesPostInErr: true, NoCQResize: true, MayLackChannels: true, NoRC: true, NoUnsignaled: true},
@@ -174,7 +186,15 @@ var quirks = map[Provider]Quirks{
 	ProviderHNS:    {CopiesOnPoll: true, NoCQResize: true},
 	ProviderIonic:  {NoCQResize: true},
 	ProviderQEDR:   {NoCQResize: true},
-	ProviderCxgb4:  {NoCQResize: true},
+	ProviderCxgb4: {
+		NoCQResize:        true,
+		RefusesPostInErr:  true,
+		ReadsFirstElement: true,
+		NoSendImmediate:   true,
+		ClosesToInit:      true,
+		IgnoresReset:      true,
+		SwapsRefusals:     true,
+	},
 	ProviderSIW: {
 		NoCQResize:           true,
 		PostsByWrite:         true,

@@ -6,7 +6,8 @@
 //   - Requests complete in order, and those that are posted in ERR are flushed, even where the
 //     device's quirks say otherwise (queue.go).
 //   - An empty read shows that the peer has all that was sent before it, on every device (probe.go).
-//   - A new QP is in RESET, though the device calls that INIT (qp.go).
+//   - A new QP is in RESET, though the device calls that INIT. One whose connection has ended is
+//     in ERR, whatever the device calls that (qp.go).
 //
 // Locks are taken in this order: the send queue's, the receive queue's, a CQ's, a PD's.
 package iwarp

@@ -16,6 +16,7 @@ type qp struct {
 	sends    queue
 	receives queue
 	inReset  atomic.Bool   // the device reports INIT for a QP in RESET, so this tells the two apart
+	leftInit atomic.Bool   // it has been seen connected or closing; see Quirks.ClosesToInit
 	port     atomic.Uint32 // as it was last set
 	exposed  atomic.Bool   // Raw has been called, so others may post to it
 	probe    atomic.Pointer[Probe]
@@ -54,12 +55,13 @@ func (q *qp) isExposed(of *queue) bool { return q.exposed.Load() || of.cq.expose
 
 // Query returns only the attributes that iWARP has. In the others, siw leaves stale kernel memory.
 func (q *qp) Query() (qpstate.Attributes, error) {
+	wasConnected := q.leftInit.Load()
 	all, err := q.QP.Query()
 	if q.pd.quirks.SwapsReadDepths {
 		all.MaxReadAtomic, all.MaxDestReadAtomic = all.MaxDestReadAtomic, all.MaxReadAtomic
 	}
 	return qpstate.Attributes{
-		State:             q.stateFor(all.State),
+		State:             q.stateFor(all.State, wasConnected),
 		Access:            all.Access,
 		Port:              uint8(q.port.Load()),
 		PathMTU:           all.PathMTU,
@@ -70,16 +72,42 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 }
 
 func (q *qp) QueryState() (qpstate.State, error) {
+	wasConnected := q.leftInit.Load()
 	state, err := q.QP.QueryState()
-	return q.stateFor(state), err
+	return q.stateFor(state, wasConnected), err
 }
 
-// stateFor translates the state that the device reports.
-func (q *qp) stateFor(reported qpstate.State) qpstate.State {
-	if reported == qpstate.Init && q.inReset.Load() {
+// stateFor translates the state that the device reports. wasConnected is leftInit from before the
+// query, since another query may see RTS between this one's INIT and its translation.
+func (q *qp) stateFor(reported qpstate.State, wasConnected bool) qpstate.State {
+	switch {
+	case reported == qpstate.Init && q.inReset.Load():
 		return qpstate.Reset
+	case !q.pd.quirks.ClosesToInit:
+	case reported == qpstate.SQD, reported == qpstate.SQE:
+		q.leftInit.Store(true)
+		return qpstate.Err
+	case reported == qpstate.RTS:
+		q.leftInit.Store(true)
+	case reported == qpstate.Init && wasConnected:
+		return qpstate.Err
 	}
 	return reported
+}
+
+// modifyDevice is the device's Modify. But it takes a QP that is closing, and so has stopped, as being in ERR.
+func (q *qp) modifyDevice(attrs *qpstate.Attributes, mask qpstate.Mask) error {
+	err := q.QP.Modify(attrs, mask)
+	toErr := mask.Has(qpstate.MaskState) && attrs.State == qpstate.Err
+	if !toErr || !q.pd.quirks.ClosesToInit || !errors.Is(err, syscall.EINVAL) {
+		return err
+	}
+	state, queryErr := q.QP.QueryState() // which also has the provider flush the QP
+	if queryErr != nil || state == qpstate.RTS {
+		return err
+	}
+	q.leftInit.Store(true)
+	return nil
 }
 
 func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
@@ -91,7 +119,7 @@ func (q *qp) Modify(attrs *qpstate.Attributes, mask qpstate.Mask) error {
 		each.posting.Lock()
 		defer each.posting.Unlock()
 	}
-	if err := q.QP.Modify(attrs, mask); err != nil {
+	if err := q.modifyDevice(attrs, mask); err != nil {
 		return err
 	}
 	if mask.Has(qpstate.MaskPort) {
@@ -145,12 +173,16 @@ func (q *qp) PostSend(list *driver.SendList) (int, error) {
 	return posted, firstFailure(err, stopped, posted < len(list.WRs))
 }
 
+const errSendImmediate Refusal = "on iWARP this device has no send with immediate data; put the value in the message"
+
 // addSend remembers a request, and puts it on the device's list in a form that the device gets right.
 func (q *qp) addSend(wr driver.SendWR, sges []driver.SGE) (err error) {
 	out, quirks := &q.sendList, q.pd.quirks
 	r := request{id: wr.ID, signaled: wr.Flags&driver.Signaled != 0}
 	out.SGEs = append(out.SGEs, sges...)
 	switch {
+	case wr.Op == driver.OpSendImm && quirks.NoSendImmediate:
+		err = errSendImmediate
 	case wr.Op != driver.OpRead || q.sends.flushed:
 		// Only a read that will reach the device needs a probe or keys.
 	case len(sges) == 0:

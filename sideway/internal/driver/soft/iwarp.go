@@ -13,6 +13,10 @@ package soft
 //  4. When a QP enters ERR or is closed, its connection ends. When a connection ends, both ids
 //     get the event "disconnected", and both QPs enter ERR.
 //
+// The Chelsio profile differs as cxgb4 does. A QP whose connection is closed is flushed, but does not
+// report ERR. It is in SQD while TCP closes, where it refuses the move to ERR, and then in INIT. Here
+// the side that disconnects stays in SQD, and its peer is in INIT at once, so that tests meet both.
+//
 // Packets travel as they do on RoCE. The port keeps a GID table and a P_Key for that purpose,
 // where the GIDs stand for the addresses of its interface, but it reports neither.
 //
@@ -175,6 +179,9 @@ func (id *cmID) acceptIWARP(p driver.CMParams) (*cmMessage, error) {
 func (id *cmID) establishIWARP(data []byte, initiatorDepth, responderResources uint8) {
 	id.setState(cmEstablished)
 	params := driver.CMParams{PrivateData: data, InitiatorDepth: responderResources, ResponderResources: initiatorDepth}
+	if id.dev.nic.chelsio { // which does not swap them
+		params.InitiatorDepth, params.ResponderResources = initiatorDepth, responderResources
+	}
 	id.onEvent(driver.CMEvent{Type: driver.CMEstablished, Params: params})
 }
 
@@ -183,8 +190,27 @@ func (id *cmID) disconnectIWARP() *cmMessage {
 	if id.state != cmEstablished {
 		return nil
 	}
+	id.closeChelsioQP(qpstate.SQD)
 	id.endIWARP(driver.CMEvent{Type: driver.CMDisconnected})
 	return id.message(cmDisconnect)
+}
+
+// closeChelsioQP has the id's QP, which is about to be flushed, report that state in place of ERR.
+func (id *cmID) closeChelsioQP(shown qpstate.State) {
+	q := id.qp
+	if q == nil || !id.dev.nic.chelsio {
+		return
+	}
+	q.node.drainLinks()
+	q.lock()
+	if q.state() == qpstate.RTS {
+		q.connection = nil
+		q.enterError(&q.sq.deferred)
+		q.shownForErr = shown
+		q.providerState = qpstate.Err
+	}
+	q.rq.mu.Unlock()
+	q.processSendsAndUnlock()
 }
 
 // endIWARP flushes the QP, and gives the id its last event.
@@ -207,6 +233,10 @@ func (id *cmID) qpStopped() {
 // receiveIWARP handles a message from the peer. Any but a reply means that TCP's connection has ended.
 func (id *cmID) receiveIWARP(m *cmMessage) {
 	data := m.params().PrivateData
+	noListener, rejected := syscall.ECONNREFUSED, syscall.ECONNRESET
+	if id.dev.nic.chelsio {
+		noListener, rejected = rejected, noListener
+	}
 	switch {
 	case id.state == cmRequestSent && m.Kind == cmReply:
 		id.peer = m.Side
@@ -215,12 +245,13 @@ func (id *cmID) receiveIWARP(m *cmMessage) {
 		}
 	case id.state == cmRequestSent && m.Reason == driver.RejectNoListener:
 		id.releaseQP(false) // TCP never connected, so the QP can be used again
-		id.endIWARP(driver.CMEvent{Type: driver.CMRejected, Errno: syscall.ECONNREFUSED})
+		id.endIWARP(driver.CMEvent{Type: driver.CMRejected, Errno: noListener})
 	case id.state == cmRequestSent:
-		id.endIWARP(driver.CMEvent{Type: driver.CMRejected, Errno: syscall.ECONNRESET, Params: driver.CMParams{PrivateData: data}})
+		id.endIWARP(driver.CMEvent{Type: driver.CMRejected, Errno: rejected, Params: driver.CMParams{PrivateData: data}})
 	case id.state == cmRequestReceived:
 		id.setState(cmEnded) // there is no event; Accept and Reject will fail
 	case id.state == cmEstablished:
+		id.closeChelsioQP(qpstate.Init)
 		id.endIWARP(driver.CMEvent{Type: driver.CMDisconnected})
 	}
 }

@@ -32,6 +32,10 @@ const (
 	IWARP              Profile = "iwarp"
 )
 
+// Chelsio is the iWARP profile with the ways in which cxgb4 ends a connection or a dial. It models
+// no more of that NIC, so it is for this module's tests, and Profiles does not list it.
+const Chelsio Profile = "chelsio"
+
 // Profiles lists the profiles by name.
 func Profiles() []Profile { return slices.Sorted(maps.Keys(nics)) }
 
@@ -61,7 +65,8 @@ type nic struct {
 
 	postInErr postInErr
 
-	iwarp bool // see iwarp.go
+	iwarp   bool // see iwarp.go
+	chelsio bool // likewise
 
 	fullUntilRTS     bool // the send queue is "full" until the QP has been in RTS
 	onlySignaled     bool // a send may have no flags but Signaled, which it needs, and Inline
@@ -126,6 +131,9 @@ func (p Profile) nic() (*nic, error) {
 	name := Profile(strings.ToLower(strings.TrimSpace(string(p))))
 	if name == "" {
 		return plainNIC, nil
+	}
+	if name == Chelsio {
+		return chelsio(), nil
 	}
 	found := nics[name]
 	if found != nil {
@@ -273,6 +281,16 @@ func softIWARP() *nic {
 		noSRQQuery: true,
 		noCQResize: true,
 	}
+}
+
+func chelsio() *nic {
+	n := softIWARP()
+	n.provider = driver.ProviderCxgb4
+	n.vendorID = 0x1425
+	n.minRecvSGE = 0
+	n.postInErr = refusedInErr
+	n.chelsio = true
+	return n
 }
 
 // powerOfTwo returns the least power of two that is at least n, or 0 for 0.

@@ -36,6 +36,9 @@ type qp struct {
 	windows atomic.Int32
 
 	connection *cmID // on iWARP, the id that the QP is tied to; guarded by rq.mu
+	// shownForErr is the state that a Chelsio QP reports once its connection has been closed, or
+	// else RESET. It is guarded by rq.mu.
+	shownForErr qpstate.State
 
 	// These are written under both locks.
 	attr   qpstate.Attributes // its state and PSNs are not kept up to date
@@ -164,6 +167,9 @@ func (q *qp) Query() (qpstate.Attributes, error) {
 	q.providerState = q.state()
 	attr := q.attr
 	attr.State = q.state()
+	if q.shownForErr != qpstate.Reset {
+		attr.State = q.shownForErr
+	}
 	attr.CurrentState = q.state()
 	attr.Draining = q.sq.draining && q.state() == qpstate.SQD
 	attr.SQPSN = qpstate.PSN(q.sq.psn)
@@ -208,6 +214,10 @@ func (q *qp) modify(attr *qpstate.Attributes, mask qpstate.Mask) error {
 	if q.dev.nic.iwarp && to != qpstate.Err {
 		return q.modifyIWARP(to)
 	}
+	if q.shownForErr == qpstate.SQD {
+		return syscall.EINVAL
+	}
+	q.shownForErr = qpstate.Reset
 	leaving := to == qpstate.Err || to == qpstate.Reset
 	if qpstate.Check(q.transport, from, to, mask) != nil ||
 		mask.Has(qpstate.MaskCurrentState) && attr.CurrentState != from ||

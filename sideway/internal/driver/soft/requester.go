@@ -225,7 +225,7 @@ func (q *qp) checkLocally(w *sendWQE) driver.Status {
 	case w.Op == driver.OpBind && !q.bind(&w.Bind):
 		return driver.WindowBindError
 	case w.Op == driver.OpLocalInvalidate && !q.invalidate(w.Imm, false),
-		w.Op == driver.OpRead && w.Flags&driver.Fence != 0 && q.dev.nic.iwarp, // as on siw
+		w.Op == driver.OpRead && w.Flags&driver.Fence != 0 && q.dev.nic.iwarp && !q.dev.nic.chelsio, // as on siw
 		q.transport == qpstate.UD && (w.to == nil || w.to.pd != q.pd):
 		return driver.LocalQPOperationError
 	case w.total > uint64(q.port.shape.MaxMessageSize),
