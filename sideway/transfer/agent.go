@@ -139,14 +139,39 @@ func (a *Agent) Close() (err error) {
 		for _, r := range regions {
 			err = errors.Join(err, r.Close())
 		}
+		err = errors.Join(err, a.closeNICs())
+	})
+	return err
+}
+
+// iwarpCloseWait is how long Close waits for the PDs and devices of an agent that has an iWARP NIC.
+const iwarpCloseWait = time.Second
+
+// closeNICs closes the PDs, and the devices that the agent has opened. On iWARP the kernel holds the
+// QP of a dial that was given up until the peer answers or TCP times out, and so its PD too. Then
+// they are left to close in the background.
+func (a *Agent) closeNICs() error {
+	var timeout <-chan time.Time
+	if slices.ContainsFunc(a.nics, (*nic).isIWARP) {
+		timeout = time.After(iwarpCloseWait)
+	}
+	closed := make(chan error, 1)
+	go func() {
+		var err error
 		for _, n := range a.nics {
 			err = errors.Join(err, n.pd.Close())
 		}
 		for _, dev := range a.opened {
 			err = errors.Join(err, dev.Close())
 		}
-	})
-	return err
+		closed <- err
+	}()
+	select {
+	case err := <-closed:
+		return err
+	case <-timeout:
+		return nil
+	}
 }
 
 // The pause between two tries at something that has failed starts at firstPause, and doubles up to lastPause.

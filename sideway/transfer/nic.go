@@ -36,6 +36,8 @@ type nic struct {
 	rateMbps int
 }
 
+func (n *nic) isIWARP() bool { return n.pd.Device().Transport() == sideway.TransportIWARP }
+
 // remoteNIC is what an agent tells its peers of a NIC.
 type remoteNIC struct {
 	Name     string         `json:"name"`

@@ -52,8 +52,7 @@ func (r *Region) checkReadTarget() error {
 	}
 	// iWARP delivers the data of a read as a remote write. Other memory is registered with that
 	// right for the length of each read, but a dma-buf cannot be registered again.
-	isIWARP := func(n *nic) bool { return n.pd.Device().Transport() == sideway.TransportIWARP }
-	if r.isDMABuf && access&sideway.RemoteWrite == 0 && slices.ContainsFunc(r.agent.nics, isIWARP) {
+	if r.isDMABuf && access&sideway.RemoteWrite == 0 && slices.ContainsFunc(r.agent.nics, (*nic).isIWARP) {
 		return fmt.Errorf("%w: %w: on iWARP a dma-buf is read into only if it is registered with sideway.RemoteWrite",
 			ErrBadBlock, errors.ErrUnsupported)
 	}
