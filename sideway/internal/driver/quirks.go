@@ -73,6 +73,9 @@ type Quirks struct {
 	InvalidatesRemoteKey bool
 	// NoSendImmediate: a write may have immediate data, but a send with it fails with EINVAL.
 	NoSendImmediate bool
+	// FusesWriteAndSend: a write and then a send of 16 bytes may become one request, which ignores
+	// the write's inline flag, and the send's fence and solicited flags.
+	FusesWriteAndSend bool
 	// ClosesToInit: a QP whose connection is closed is flushed, but does not enter ERR. It is in SQD
 	// or SQE until TCP has closed, and refuses the move to ERR meanwhile. Then it is in INIT.
 	ClosesToInit bool
@@ -191,6 +194,7 @@ var quirks = map[Provider]Quirks{
 		RefusesPostInErr:  true,
 		ReadsFirstElement: true,
 		NoSendImmediate:   true,
+		FusesWriteAndSend: true,
 		ClosesToInit:      true,
 		IgnoresReset:      true,
 		SwapsRefusals:     true,

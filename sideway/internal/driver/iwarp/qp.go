@@ -169,8 +169,43 @@ func (q *qp) PostSend(list *driver.SendList) (int, error) {
 		}
 		sges = sges[wr.NumSGE:]
 	}
-	posted, err := q.sends.post(len(out.WRs), func() (int, error) { return q.QP.PostSend(out) })
+	posted, err := q.sends.post(len(out.WRs), func() (int, error) { return q.postToDevice(out) })
 	return posted, firstFailure(err, stopped, posted < len(list.WRs))
+}
+
+// fusedSendLen is the length of the sends that Quirks.FusesWriteAndSend applies to.
+const fusedSendLen = 16
+
+// postToDevice posts a list, and cuts it wherever the device might fuse two requests.
+func (q *qp) postToDevice(list *driver.SendList) (posted int, err error) {
+	if !q.pd.quirks.FusesWriteAndSend {
+		return q.QP.PostSend(list)
+	}
+	wrs, sges := list.WRs, list.SGEs
+	defer func() { list.WRs, list.SGEs = wrs, sges }()
+	for firstSGE := 0; posted < len(wrs) && err == nil; {
+		wrCount, sgeCount := unfusedPrefix(wrs[posted:], sges[firstSGE:])
+		list.WRs = wrs[posted : posted+wrCount]
+		list.SGEs = sges[firstSGE : firstSGE+sgeCount]
+		list.Linked = 0
+		var n int
+		n, err = q.QP.PostSend(list)
+		posted += n
+		firstSGE += sgeCount
+	}
+	return posted, err
+}
+
+// unfusedPrefix counts the requests, and their buffers, before the first send that might be fused.
+func unfusedPrefix(wrs []driver.SendWR, sges []driver.SGE) (wrCount, sgeCount int) {
+	for i, wr := range wrs {
+		isSend := wr.Op == driver.OpSend || wr.Op == driver.OpSendInvalidate
+		if i > 0 && wrs[i-1].Op == driver.OpWrite && isSend && wr.NumSGE == 1 && sges[sgeCount].Len == fusedSendLen {
+			return i, sgeCount
+		}
+		sgeCount += int(wr.NumSGE)
+	}
+	return len(wrs), sgeCount
 }
 
 const errSendImmediate Refusal = "on iWARP this device has no send with immediate data; put the value in the message"
