@@ -24,7 +24,10 @@ func TestAShortageOfDescriptorsIsNoReasonToFallBack(t *testing.T) {
 		require.NoError(t, err, "%s", out)
 		return
 	}
-	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{}))
+	var limit syscall.Rlimit
+	require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
+	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Max: limit.Max}))
+	defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }() // the leak check of -asan opens files
 	_, err := sideway.Devices()
 	require.ErrorIs(t, err, syscall.EMFILE)
 	require.False(t, device.None())
