@@ -63,6 +63,14 @@ func (g *generator) connect() op {
 	if g.iwarp {
 		return g.dial()
 	}
+	// Connecting resets one side after the other. A short timeout could end the second side's sends
+	// between the two, or not, so a side that has sends is reset in a step of its own.
+	for s, own := range g.sides {
+		if g.timeout != 0 && own.state == qpstate.RTS && len(own.sends) > 0 {
+			g.dropQueues(side(s))
+			return modify{side(s), qpstate.Reset}
+		}
+	}
 	o := connect{link: link{
 		mtu:      pick(g.chooser, mtu.MTU256, mtu.MTU512, mtu.MTU1024),
 		rnrRetry: pick(g.chooser, 0, 2, qpstate.RNRRetryForever, qpstate.RNRRetryForever),

@@ -7,7 +7,12 @@ import "testing"
 // test instead, after the runs: there the compiler moves to the heap whatever becomes an unsafe.Pointer.
 func RequireNone(t testing.TB, runs int, f func()) {
 	t.Helper()
-	allocations := testing.AllocsPerRun(runs, f)
+	RequireZero(t, testing.AllocsPerRun(runs, f))
+}
+
+// RequireZero is RequireNone for a test that counts the allocations of a run itself.
+func RequireZero(t testing.TB, allocations float64) {
+	t.Helper()
 	switch {
 	case allocations == 0:
 	case sanitized:

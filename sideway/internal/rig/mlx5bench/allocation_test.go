@@ -6,8 +6,7 @@ import (
 	"fmt"
 	"testing"
 
-	"github.com/stretchr/testify/require"
-
+	"github.com/rdma/rdma/internal/alloctest"
 	"github.com/rdma/rdma/sideway/internal/rig/mlx5test"
 )
 
@@ -15,7 +14,7 @@ func TestEveryBenchmarkedLoopDoesItsWorkWithoutAllocating(t *testing.T) {
 	mlx5test.Require(t)
 	check := func(name string, j job, how impl) {
 		t.Run(fmt.Sprintf("%s/queue=%s/batch=%d/impl=%s", name, queueNames[j.Extended], j.Batch, how.name), func(t *testing.T) {
-			require.Zero(t, newFixture(t, j, how).allocations())
+			alloctest.RequireZero(t, newFixture(t, j, how).allocations())
 		})
 	}
 	jobs := map[string]job{
