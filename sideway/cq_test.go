@@ -10,6 +10,7 @@ import (
 	"syscall"
 	"testing"
 	"time"
+	"weak"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
@@ -312,4 +313,21 @@ func TestCallThatMeetsAFailedDeviceSaysSo(t *testing.T) {
 	cq := must(dev.CQBuilder().Build())
 	dev.FailNext(sidewaytest.Poll, syscall.EIO)
 	require.ErrorIs(t, errOf(cq.Poll(make([]sideway.Completion, 1))), sideway.ErrDeviceFailed)
+}
+
+// A closed QP leads to its CQs, and through OnNotify to all the buffers of a connection.
+func TestUnreadEventDoesNotKeepAClosedQPInMemory(t *testing.T) {
+	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{Lenient: true})
+	violate := func() *sideway.QP {
+		a, b := setup{dev: dev.Device}.pair(t)
+		a.mustPost(func(s *sideway.Batch) { s.Write(1, a.mr.Range(0, 1), sideway.NewRemoteBuffer(8, 8, 0x123400)) })
+		a.wasRefused(1)
+		for _, e := range []*side{a, b} {
+			require.NoError(t, errors.Join(e.pd.Close(), e.sendCQ.Close(), e.recvCQ.Close()))
+		}
+		return b.qp
+	}
+	forgotten, kept := weak.Make(violate()), violate()
+	require.Eventually(t, func() bool { runtime.GC(); return forgotten.Value() == nil }, 10*time.Second, 10*tick)
+	require.Same(t, kept, awaitEvent(t, dev.Device, sideway.EventQPAccessError).QP)
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"sync"
+	"weak"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 )
@@ -83,7 +84,8 @@ func (e Event) String() string {
 const maxEvents = 4096
 
 // NextEvent waits for the device's next asynchronous event. Each event goes to one
-// caller. Reading them is optional: the latest 4,096 are kept.
+// caller. Reading them is optional: the latest 4,096 are kept. An event is dropped once its
+// object has been closed and the program no longer refers to it.
 func (d *Device) NextEvent(ctx context.Context) (Event, error) {
 	if d == nil || d.drv == nil {
 		return Event{}, refuse("wait for event", errUnmade)
@@ -122,37 +124,54 @@ func (d *Device) onEvent(event driver.EventType, port uint8) {
 type eventQueue struct {
 	waiters waitQueue
 	mu      sync.Mutex
-	events  []Event
+	events  []queuedEvent
 	closed  bool
+}
+
+// queuedEvent is an Event that does not keep its object in memory. A closed QP leads to all the buffers
+// of its connection, and most programs never read their events. An open object is kept by its device.
+type queuedEvent struct {
+	eventType EventType
+	port      uint8
+	hasObject bool
+	qp        weak.Pointer[QP]
+	cq        weak.Pointer[CQ]
+	srq       weak.Pointer[SRQ]
+}
+
+func (e Event) hasObject() bool { return e.QP != nil || e.CQ != nil || e.SRQ != nil }
+
+func (e Event) queued() queuedEvent {
+	return queuedEvent{e.Type, e.Port, e.hasObject(), weak.Make(e.QP), weak.Make(e.CQ), weak.Make(e.SRQ)}
+}
+
+// event reports false if the event's object is gone.
+func (q queuedEvent) event() (Event, bool) {
+	e := Event{Type: q.eventType, Port: q.port, QP: q.qp.Value(), CQ: q.cq.Value(), SRQ: q.srq.Value()}
+	return e, e.hasObject() == q.hasObject
 }
 
 func (q *eventQueue) push(event Event) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if len(q.events) == maxEvents {
-		q.shift()
+		q.events = q.events[1:]
 	}
-	q.events = append(q.events, event)
+	q.events = append(q.events, event.queued())
 	q.waiters.wake()
 }
 
 func (q *eventQueue) pop() (event Event, ok bool, err error) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	switch {
-	case q.closed:
+	if q.closed {
 		return Event{}, false, refuse("wait for an event", kindDevice.closed())
-	case len(q.events) == 0:
-		return Event{}, false, nil
 	}
-	return q.shift(), true, nil
-}
-
-func (q *eventQueue) shift() Event {
-	event := q.events[0]
-	q.events[0] = Event{} // so that the array does not keep its object alive
-	q.events = q.events[1:]
-	return event
+	for !ok && len(q.events) > 0 {
+		event, ok = q.events[0].event()
+		q.events = q.events[1:]
+	}
+	return event, ok, nil
 }
 
 func (q *eventQueue) close() {
