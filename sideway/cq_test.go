@@ -228,7 +228,12 @@ func TestOverrunFailsWaiters(t *testing.T) {
 	}
 	require.ErrorIs(t, err, sideway.ErrOverrun)
 	requireWords(t, err, "lost completions", "larger")
-	require.ErrorIs(t, errOf(a.sendCQ.Poll(make([]sideway.Completion, 1))), sideway.ErrOverrun)
+
+	// The device may still be completing the later writes, and Poll gives those first.
+	for n := 1; n > 0; {
+		n, err = a.sendCQ.Poll(make([]sideway.Completion, 1))
+	}
+	require.ErrorIs(t, err, sideway.ErrOverrun)
 }
 
 func TestOneQPsFailureDoesNotFailASharedCQ(t *testing.T) {
