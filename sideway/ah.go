@@ -89,7 +89,10 @@ func (d *Device) addressHints(addr ah.Address) hints {
 	if !addr.Global {
 		return hints{}
 	}
-	table, _ := d.QueryGIDs(addr.Port)
+	table, err := d.QueryGIDs(addr.Port)
+	if err != nil {
+		return hints{}
+	}
 	source, filled := table.Lookup(addr.Port, addr.SourceGIDIndex)
 	if !filled {
 		gone := fmt.Sprintf("GID slot %d has just been emptied; choose the source again", addr.SourceGIDIndex)

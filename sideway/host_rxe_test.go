@@ -6,35 +6,21 @@ package sideway_test
 
 import (
 	"os"
-	"os/exec"
 	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-// inOwnProcess runs the test again in a new process, and reports whether this is that process.
-func inOwnProcess(t *testing.T, env ...string) bool {
-	const child = "SIDEWAY_TEST_CHILD"
-	if os.Getenv(child) != "" {
-		return true
-	}
-	cmd := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$", "-test.v")
-	cmd.Env = append(append(os.Environ(), child+"=1"), env...)
-	out, err := cmd.CombinedOutput()
-	require.NoError(t, err, "%s", out)
-	require.Contains(t, string(out), "--- PASS")
-	return false
-}
-
 func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 	testbed.RequireVM(t)
-	if !inOwnProcess(t, "RDMAV_FORK_SAFE=1") {
+	if !testbed.InOwnProcess(t, "RDMAV_FORK_SAFE=1") {
 		return
 	}
 	require.NoError(t, os.WriteFile("/proc/sys/vm/nr_hugepages", []byte("2"), 0))
@@ -57,7 +43,7 @@ func TestHugePagesCanBeRegisteredInForkSafeMode(t *testing.T) {
 func TestPostAfterSetuidNamesIt(t *testing.T) {
 	sidewaytest.Needs(t, sidewaytest.ManualConnect) // an id of package cm cannot be closed after Setuid
 	testbed.RequireVM(t)
-	if !inOwnProcess(t) {
+	if !testbed.InOwnProcess(t) {
 		return
 	}
 	a, b := setup{}.pair(t)
@@ -102,46 +88,44 @@ func TestConnectSurvivesItsAddressBeingAddedAgain(t *testing.T) {
 	exchange(t, a, b)
 }
 
-// withFreeDescriptors calls f while the process can open only so many more files.
-func withFreeDescriptors(t *testing.T, free int, f func() error) error {
-	var limit syscall.Rlimit
-	require.NoError(t, syscall.Getrlimit(syscall.RLIMIT_NOFILE, &limit))
-	require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &syscall.Rlimit{Cur: 64, Max: limit.Max}))
-	defer func() { require.NoError(t, syscall.Setrlimit(syscall.RLIMIT_NOFILE, &limit)) }()
-	var taken []int
-	for {
-		fd, err := syscall.Dup(0)
-		if err != nil {
-			break
-		}
-		taken = append(taken, fd)
-	}
-	for _, fd := range taken[:free] {
-		require.NoError(t, syscall.Close(fd))
-	}
-	for _, fd := range taken[free:] {
-		defer syscall.Close(fd)
-	}
-	return f()
-}
-
 func TestFirstUseWithFewDescriptorsSaysSoAndRecovers(t *testing.T) {
 	testbed.RequireVM(t)
 	for free, name := range []string{"none", "one", "two", "three"} {
 		t.Run(name, func(t *testing.T) {
-			if !inOwnProcess(t) {
+			if !testbed.InOwnProcess(t) {
 				return
 			}
-			err := withFreeDescriptors(t, free, func() error { return errOf(sideway.Devices()) })
+			err := testbed.WithFreeDescriptors(t, free, func() error { return errOf(sideway.Devices()) })
 			if err != nil || free == 0 {
 				require.ErrorIs(t, err, syscall.EMFILE)
 				require.NotErrorIs(t, err, sideway.ErrNoDevice)
 			}
 			openNamed(t, testbed.Device)
 			// By name, and with the library loaded.
-			require.ErrorIs(t, withFreeDescriptors(t, min(free, 1), func() error { return errOf(sideway.Open(testbed.Device)) }), syscall.EMFILE)
+			require.ErrorIs(t, testbed.WithFreeDescriptors(t, min(free, 1), func() error { return errOf(sideway.Open(testbed.Device)) }), syscall.EMFILE)
 		})
 	}
+}
+
+func TestGIDsAndCountersReadWithFewDescriptorsAreRightOrSaySo(t *testing.T) {
+	testbed.RequireVM(t)
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	dev := openNamed(t, testbed.Device)
+	var got gid.Table
+	testbed.RequireShortageIsNamed(t, func() (err error) {
+		got, err = dev.QueryGIDs(1)
+		return err
+	})
+	require.Equal(t, must(dev.QueryGIDs(1)), got)
+
+	var counters map[string]uint64
+	testbed.RequireShortageIsNamed(t, func() (err error) {
+		counters, err = dev.QueryCounters(1)
+		return err
+	})
+	require.Len(t, counters, len(must(dev.QueryCounters(1))))
 }
 
 // cover hides a folder behind an empty one until the test ends.
@@ -152,7 +136,7 @@ func cover(t *testing.T, dir string) {
 
 func TestProviderIsFoundWithoutItsConfiguration(t *testing.T) {
 	testbed.RequireVM(t)
-	if inOwnProcess(t) {
+	if testbed.InOwnProcess(t) {
 		cover(t, "/etc/libibverbs.d")
 		openNamed(t, testbed.Device)
 	}

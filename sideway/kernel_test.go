@@ -56,7 +56,7 @@ func TestOpenPassesOverADeviceThatIsDownAndExplainsAHiddenOne(t *testing.T) {
 }
 
 func TestLockedMemoryLimitComesWithItsRemedies(t *testing.T) {
-	if !inOwnProcess(t) {
+	if !testbed.InOwnProcess(t) {
 		return
 	}
 	pd := must(sidewaytest.Open(t).AllocPD())

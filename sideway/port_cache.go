@@ -6,6 +6,7 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
 // portFactsMaxAge bounds how long the cache can miss a change that raises no event, such as a smaller MTU.
@@ -72,6 +73,11 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 		return err
 	}
 	gids, err := d.QueryGIDs(port)
+	if facts != nil && ibverbs.Exhausted(err) {
+		// A server goes on connecting when it has no descriptor left. A change of the table
+		// raises an event, so the cached one still holds.
+		gids, err = facts.gids, nil
+	}
 	if err != nil {
 		return err
 	}

@@ -12,6 +12,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
 // PortAddr returns an IP address that leads to a device's port, to listen on or to dial from. On
@@ -45,8 +46,8 @@ func portAddr(dev *sideway.Device, port uint8, filters []gid.Filter) (netip.Addr
 	case entry.Type == gid.IB:
 		return m.interfaceAddr(port, "on InfiniBand the connection manager needs an IPoIB address, and the port has none; "+
 			"run `modprobe ib_ipoib`, give its interface (such as ib0) an address, and set that up")
-	case entry.Netdev == "" && !m.soft && !m.leadsTo(addr, port):
-		return netip.Addr{}, withHint(syscall.EADDRNOTAVAIL, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
+	case entry.Netdev == "" && !m.soft:
+		return m.firstLeadingTo(port, []netip.Addr{addr}, fmt.Sprintf("the interface that has %v is not in this network namespace; "+
 			"use the host's network, or move in a macvlan or a virtual function of that interface", entry.GID.Addr()))
 	}
 	return addr, nil
@@ -63,29 +64,45 @@ func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
 		}
 		return addr, nil
 	}
-	probe, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
+	locals, err := localAddrs()
 	if err != nil {
 		return netip.Addr{}, err
 	}
-	defer probe.Close() // it keeps the event channel open between the ids of leadsTo
-	for _, local := range localAddrs() {
-		addr := withZone(local.addr, local.link)
-		if m.leadsTo(addr, port) {
+	addrs := make([]netip.Addr, len(locals))
+	for i, local := range locals {
+		addrs[i] = withZone(local.addr, local.link)
+	}
+	return m.firstLeadingTo(port, addrs, hint)
+}
+
+// firstLeadingTo returns the first address that ties an id to that port of the manager's device.
+// The hint is for the error if none does.
+func (m manager) firstLeadingTo(port uint8, addrs []netip.Addr, hint string) (netip.Addr, error) {
+	keeper, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
+	if err != nil {
+		return netip.Addr{}, err
+	}
+	defer keeper.Close() // it keeps the event channel open between the ids of routeOf
+	for _, addr := range addrs {
+		route, err := m.routeOf(addr)
+		if ibverbs.Exhausted(err) {
+			return netip.Addr{}, err
+		}
+		if err == nil && isDevice(m.device, route) && route.Port == port {
 			return addr, nil
 		}
 	}
 	return netip.Addr{}, withHint(syscall.EADDRNOTAVAIL, hint)
 }
 
-// leadsTo reports whether an id that is bound to addr is tied to that port of the manager's device.
-func (m manager) leadsTo(addr netip.Addr, port uint8) bool {
+// routeOf returns where an id that is bound to addr is tied.
+func (m manager) routeOf(addr netip.Addr) (driver.CMRoute, error) {
 	id, err := m.NewID(driver.PortSpaceTCP, func(driver.CMEvent) {})
 	if err != nil {
-		return false
+		return driver.CMRoute{}, err
 	}
 	defer id.Close()
-	route, err := id.Bind(netip.AddrPortFrom(addr, 0))
-	return err == nil && isDevice(m.device, route) && route.Port == port
+	return id.Bind(netip.AddrPortFrom(addr, 0))
 }
 
 // localAddr is an address of one of this machine's interfaces.
@@ -96,11 +113,17 @@ type localAddr struct {
 }
 
 // localAddrs lists the addresses of this machine, with IPv4 first and link-local ones last.
-// What cannot be read is left out.
-func localAddrs() (all []localAddr) {
-	links, _ := net.Interfaces()
+func localAddrs() ([]localAddr, error) {
+	links, err := net.Interfaces()
+	if err != nil {
+		return nil, err
+	}
+	var all []localAddr
 	for _, link := range links {
-		addrs, _ := link.Addrs()
+		addrs, err := link.Addrs()
+		if err != nil {
+			return nil, err
+		}
 		for _, addr := range addrs {
 			prefix, err := netip.ParsePrefix(addr.String())
 			if err == nil {
@@ -114,17 +137,18 @@ func localAddrs() (all []localAddr) {
 			cmp.Compare(a.addr.BitLen(), b.addr.BitLen()),
 		)
 	})
-	return all
+	return all, nil
 }
 
 // interfaceOf returns the name of an interface that has addr, or "" if none does.
-func interfaceOf(addr netip.Addr) string {
-	for _, local := range localAddrs() {
+func interfaceOf(addr netip.Addr) (string, error) {
+	locals, err := localAddrs()
+	for _, local := range locals {
 		if local.addr == addr.WithZone("") {
-			return local.link
+			return local.link, nil
 		}
 	}
-	return ""
+	return "", err
 }
 
 func needsZone(addr netip.Addr) bool { return addr.Is6() && addr.IsLinkLocalUnicast() }
@@ -157,7 +181,7 @@ func (id *ID) findZone(listener netip.Addr) {
 		zone = id.interfaceOfGID()
 	}
 	if zone == "" {
-		zone = interfaceOf(route.Local.Addr())
+		zone, _ = interfaceOf(route.Local.Addr()) // the connection works without a zone
 	}
 	id.mu.Lock()
 	defer id.mu.Unlock()

@@ -130,7 +130,11 @@ func (id *ID) resolveAddr(source, dest netip.AddrPort) error {
 func (id *ID) bindSource(source, dest netip.AddrPort) error {
 	local := id.LocalAddr()
 	if !local.IsValid() && !source.IsValid() && needsZone(dest.Addr()) && id.manager.hasIWARP() {
-		source = linkLocalSource(dest.Addr().Zone())
+		var err error
+		source, err = linkLocalSource(dest.Addr().Zone())
+		if err != nil {
+			return err
+		}
 	}
 	switch {
 	case !dest.IsValid():

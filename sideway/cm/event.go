@@ -89,7 +89,7 @@ type Event struct {
 	// Group is set with MulticastJoin and MulticastError.
 	Group netip.Addr
 
-	errno syscall.Errno // of an AddrError or RouteError; deliver explains it, which is too slow for onEvent
+	cause error // of an AddrError or RouteError; deliver explains it, which is too slow for onEvent
 }
 
 // onEvent is the driver's callback.
@@ -118,7 +118,7 @@ func (id *ID) recordEvent(e *driver.CMEvent) {
 	case RouteResolved:
 		id.state = stateRouteResolved
 	case AddrError, RouteError:
-		event.errno = cmp.Or(e.Errno, syscall.EHOSTUNREACH)
+		event.cause = cmp.Or[error](e.Cause, cmp.Or(e.Errno, syscall.EHOSTUNREACH))
 	case ConnectResponse:
 		id.stopAnswerTimer()
 		id.peer = peerOf(e)
@@ -208,9 +208,9 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 		}
 		id.setState(stateAddrResolved)
 	case AddrError:
-		event.Err = id.abort(opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.errno))
+		event.Err = id.abort(opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.cause))
 	case RouteError:
-		event.Err = id.abort(opResolve, id.explainRoute(event.errno))
+		event.Err = id.abort(opResolve, id.explainRoute(event.cause))
 	case ConnectResponse:
 		return id.deliverResponse(ctx, event), nil
 	case MulticastJoin, MulticastError:

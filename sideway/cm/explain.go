@@ -11,6 +11,8 @@ import (
 	"syscall"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/driver"
+	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
 func withHint(err error, hint string) error { return fmt.Errorf("%w: %s", err, hint) }
@@ -37,8 +39,17 @@ func explainAccess(err error) error {
 func (m manager) explainBind(local netip.AddrPort, err error) error {
 	addr := local.Addr()
 	// The kernel says EADDRNOTAVAIL both for a foreign address and for a port that a wildcard holds.
-	taken := errors.Is(err, syscall.EADDRNOTAVAIL) && (m.soft || addr.IsUnspecified() || addr.IsLoopback() || interfaceOf(addr) != "")
+	taken := errors.Is(err, syscall.EADDRNOTAVAIL)
+	if taken && !m.soft && !addr.IsUnspecified() && !addr.IsLoopback() {
+		link, unknown := interfaceOf(addr)
+		if unknown != nil {
+			return withHint(err, fmt.Sprintf("the cause is not known (%v)", unknown))
+		}
+		taken = link != ""
+	}
 	switch {
+	case errors.Is(err, driver.ErrCMCannotOpen):
+		return err
 	case taken || errors.Is(err, syscall.EADDRINUSE):
 		return withHint(syscall.EADDRINUSE, "another id holds the port, or on iWARP a TCP socket; close it or choose another")
 	case errors.Is(err, syscall.EACCES) && local.Port() > 0 && local.Port() < 1024:
@@ -52,6 +63,8 @@ func (m manager) explainBind(local netip.AddrPort, err error) error {
 // explainResolve adds cause and remedy to a failure to find the way to dest.
 func (m manager) explainResolve(dest netip.Addr, err error) error {
 	switch {
+	case errors.Is(err, driver.ErrCMCannotOpen), ibverbs.Exhausted(err):
+		return err
 	case !m.soft && (dest.IsLoopback() || dest.IsUnspecified()) && !errors.Is(err, syscall.ETIMEDOUT):
 		return withHint(err, fmt.Sprintf("%v does not lead to an RDMA device; %s", dest, m.suggestAddress()))
 	case errors.Is(err, syscall.ENODEV) && m.soft:

@@ -202,11 +202,12 @@ func (id *ID) bindIPv4Too(port uint16) (err error) {
 
 // linkLocalSource returns the link-local address of an interface, or the zero value. The source that
 // the kernel would choose has no zone, and iWARP cannot bind its TCP socket to that.
-func linkLocalSource(zone string) netip.AddrPort {
-	for _, local := range localAddrs() {
+func linkLocalSource(zone string) (netip.AddrPort, error) {
+	locals, err := localAddrs()
+	for _, local := range locals {
 		if needsZone(local.addr) && (zone == local.link || zone == strconv.Itoa(local.index)) {
-			return netip.AddrPortFrom(local.addr.WithZone(zone), 0)
+			return netip.AddrPortFrom(local.addr.WithZone(zone), 0), nil
 		}
 	}
-	return netip.AddrPort{}
+	return netip.AddrPort{}, err
 }

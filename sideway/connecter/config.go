@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"net"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -59,9 +60,14 @@ func checkZone(host string) error {
 	if ip.Zone() == "" {
 		return errors.New("a link-local address needs its interface, as in [fe80::1%eth0]:13337")
 	}
-	_, nameErr := net.InterfaceByName(ip.Zone())
-	_, numberErr := strconv.ParseUint(ip.Zone(), 10, 32)
-	if nameErr != nil && numberErr != nil {
+	if _, err := strconv.ParseUint(ip.Zone(), 10, 32); err == nil {
+		return nil
+	}
+	links, err := net.Interfaces()
+	if err != nil {
+		return errors.Wrapf(err, "look for interface %s", spell.Quote(ip.Zone()))
+	}
+	if !slices.ContainsFunc(links, func(link net.Interface) bool { return link.Name == ip.Zone() }) {
 		return errors.Errorf("there is no interface %s; write a zone and a port as in [fe80::1%%eth0]:13337", spell.Quote(ip.Zone()))
 	}
 	return nil

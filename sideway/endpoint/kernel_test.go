@@ -4,6 +4,7 @@ package endpoint_test
 
 import (
 	"context"
+	"errors"
 	"net/netip"
 	"syscall"
 	"testing"
@@ -157,4 +158,21 @@ func TestCloseWithWindowsBoundOnTheKernel(t *testing.T) {
 	require.NoError(t, a.Close())
 	require.Error(t, next(t, q).Err)
 	require.NoError(t, pool.Close())
+}
+
+// On a device that takes less inline data than we want, the search for its limit needs a descriptor too.
+func TestDialWithFewDescriptorsSaysSo(t *testing.T) {
+	testbed.RequireVM(t) // the model passes its doorbell pages as descriptors, which a NIC does not
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	l := listen(t, endpoint.Config{})
+	require.NoError(t, l.Close())
+	testbed.RequireShortageIsNamed(t, func() error {
+		_, err := endpoint.Dial(t.Context(), l.Addr().String())
+		if errors.Is(err, syscall.ECONNREFUSED) {
+			return nil // the dial has got all that it needs on this side
+		}
+		return err
+	})
 }

@@ -1,6 +1,7 @@
 package driver
 
 import (
+	"fmt"
 	"net/netip"
 	"syscall"
 	"time"
@@ -8,6 +9,10 @@ import (
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/qpstate"
 )
+
+// ErrCMCannotOpen is the error of an address that leads to a device which the connection manager cannot open.
+var ErrCMCannotOpen = fmt.Errorf("%w: the address leads to an RDMA device that this process cannot open; "+
+	"`sideway doctor` says why", syscall.ENODEV)
 
 // CMDevice is a Device that has a connection manager.
 type CMDevice interface {
@@ -160,6 +165,7 @@ type CMEvent struct {
 	Type   CMEventType
 	Errno  syscall.Errno // a negative status; with CMDeviceRemoval, why no more events can be read
 	Reason int           // a positive status
+	Cause  error         // with CMAddrError, in place of Errno, if the driver knows more
 	Route  CMRoute       // with CMAddrResolved and CMConnectRequest
 	Params CMParams
 	ECE    ECE // the peer's, with CMConnectRequest and CMConnectResponse

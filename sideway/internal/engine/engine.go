@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"log/slog"
 	"maps"
 	"math/bits"
@@ -9,6 +10,7 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"time"
 
 	"github.com/rdma/rdma/sideway"
@@ -58,17 +60,17 @@ func (e *engine) buildQP(b sideway.QPBuilder, wanted int) (*sideway.QP, error) {
 	var refusal error
 	if !e.limitsInline.Load() {
 		qp, err := b.MaxInlineData(wanted).Build()
-		if err == nil {
-			return qp, nil
+		if !errors.Is(err, syscall.EINVAL) {
+			return qp, err
 		}
 		refusal = err
 	}
 	inline, err := bridge.InlineUpTo(e.dev, wanted)
 	switch {
-	case refusal != nil && (err != nil || inline == wanted):
-		return nil, refusal // the inline size was not the reason
 	case err != nil:
 		return nil, err
+	case refusal != nil && inline == wanted:
+		return nil, refusal // the inline size was not the reason
 	}
 	e.limitsInline.Store(true)
 	return b.MaxInlineData(inline).Build()

@@ -120,7 +120,10 @@ func (c *Conn) findPath() path {
 		return p
 	}
 	p.mtu = attrs.PathMTU
-	table, _ := c.Device().QueryGIDs(c.Port()) // without it, the GID stays zero
+	table, err := c.Device().QueryGIDs(c.Port())
+	if err != nil {
+		return p // the GID is zero for now, and the next call tries again
+	}
 	for _, entry := range table {
 		if entry.Index == attrs.AddressVector.SourceGIDIndex {
 			p.gid = entry.GID

@@ -75,8 +75,10 @@ int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_event *
 	case SW_RDMA_CM_EVENT_ADDR_ERROR:
 	case SW_RDMA_CM_EVENT_ROUTE_ERROR:
 		/* This is how the library reports a failure of its own; the kernel's are -errno. */
-		if (copy->status == -1 && errno)
+		if (copy->status == -1 && errno) {
 			copy->status = -errno;
+			copy->cannot_open = errno == ENODEV;
+		}
 		break;
 	}
 	sw_cm.rdma_ack_cm_event(event);
@@ -119,12 +121,12 @@ int sw_cm_set_qp_ece(struct sw_ibv_qp *qp, struct sw_ibv_ece ece)
 	return sw_cm.ibv_set_ece ? STATUS(sw_cm.ibv_set_ece(qp, &ece)) : EOPNOTSUPP;
 }
 
+/* The route has a local address if the kernel has bound the id, even if the library failed after that. */
 int sw_cm_bind(struct sw_rdma_cm_id *id, sw_cm_address address, struct sw_cm_route *route)
 {
 	int status = STATUS(sw_cm.rdma_bind_addr(id, (struct sockaddr *)&address));
 
-	if (!status)
-		copy_route(id, route);
+	copy_route(id, route);
 	return status;
 }
 

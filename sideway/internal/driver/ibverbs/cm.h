@@ -28,6 +28,7 @@ struct sw_cm_event {
 	uintptr_t group;	       /* the token of a multicast group */
 	uint32_t type;
 	int status;
+	int cannot_open; /* the kernel found the device, and librdmacm could not open it */
 	struct sw_cm_route route;
 	struct sw_rdma_conn_param conn; /* for a datagram id, only the length and qp_num */
 	struct sw_ibv_ah_attr address;
@@ -36,6 +37,7 @@ struct sw_cm_event {
 	uint8_t data[256];
 };
 
+void sw_cm_correct_sort(void *handle);
 struct sw_rdma_event_channel *sw_cm_create_channel(void);
 void sw_cm_destroy_channel(struct sw_rdma_event_channel *channel);
 int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_event *copy);

@@ -44,7 +44,7 @@ var loadCM = untilLoaded(func() error {
 	}
 	const v1 = "RDMACM_1.0"
 	t := &C.sw_cm
-	return lib.resolve([]symbol{
+	err = lib.resolve([]symbol{
 		{&t.rdma_create_event_channel, "rdma_create_event_channel", v1, false},
 		{&t.rdma_destroy_event_channel, "rdma_destroy_event_channel", v1, false},
 		{&t.rdma_get_cm_event, "rdma_get_cm_event", v1, false},
@@ -72,6 +72,11 @@ var loadCM = untilLoaded(func() error {
 		{&t.ibv_query_ece, "ibv_query_ece", "IBVERBS_1.10", true},
 		{&t.ibv_set_ece, "ibv_set_ece", "IBVERBS_1.10", true},
 	})
+	if err != nil {
+		return err
+	}
+	C.sw_cm_correct_sort(lib.handle)
+	return nil
 })
 
 // cmChannel is the one event channel of all the process's ids, open while there are any.
@@ -151,6 +156,9 @@ func openCMChannel() (*cmChannel, error) {
 
 func diagnoseCM(err error) error {
 	const node = "/dev/infiniband/rdma_cm"
+	if shortage := checkSpareDescriptors(listingDescriptors); shortage != nil {
+		return shortage // librdmacm reports it as one of the errnos below
+	}
 	switch {
 	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENODEV):
 		return missing("%s is missing: run `modprobe rdma_ucm`, or pass it to the container", node)
@@ -158,6 +166,12 @@ func diagnoseCM(err error) error {
 		return &problem{"this user may not open " + node + ": give it mode 0666, or allow it in the container", syscall.EACCES}
 	}
 	return err
+}
+
+// whyCMCannotOpen explains librdmacm's ENODEV for a device that the kernel has tied an id to.
+// librdmacm opens each device for itself, and does not say why that failed.
+func whyCMCannotOpen() error {
+	return cmp.Or(checkSpareDescriptors(listingDescriptors), driver.ErrCMCannotOpen)
 }
 
 // register gives a new id its token. The caller holds cmState.mu.
@@ -261,9 +275,12 @@ func eventFromC(e *C.struct_sw_cm_event) driver.CMEvent {
 	if n > 0 {
 		event.Params.PrivateData = C.GoBytes(unsafe.Pointer(&e.data), C.int(n))
 	}
-	if e.status < 0 {
+	switch {
+	case e.cannot_open != 0:
+		event.Cause = whyCMCannotOpen()
+	case e.status < 0:
 		event.Errno = syscall.Errno(-e.status)
-	} else {
+	default:
 		event.Reason = int(e.status)
 	}
 	return event

@@ -7,6 +7,7 @@ import "C"
 
 import (
 	"encoding/binary"
+	"errors"
 	"math/bits"
 	"net"
 	"net/netip"
@@ -35,12 +36,17 @@ func (id *cmID) SetOption(option driver.CMOption, value int) error {
 }
 
 func (id *cmID) Bind(addr netip.AddrPort) (driver.CMRoute, error) {
-	var route C.struct_sw_cm_route
 	address, err := sockaddrToC(addr)
-	if err == nil {
-		err = errnoOf(C.sw_cm_bind(id.c, address, &route))
+	if err != nil {
+		return driver.CMRoute{}, err
 	}
-	return routeFromC(&route), err
+	var raw C.struct_sw_cm_route
+	err = errnoOf(C.sw_cm_bind(id.c, address, &raw))
+	route := routeFromC(&raw)
+	if errors.Is(err, syscall.ENODEV) && route.Local.IsValid() {
+		return route, whyCMCannotOpen()
+	}
+	return route, err
 }
 
 func (id *cmID) Listen() error { return errnoOf(C.sw_cm_listen(id.c)) }
@@ -178,6 +184,9 @@ func zoneIndex(zone string) (uint32, error) {
 		return uint32(index), nil
 	}
 	link, err := net.InterfaceByName(zone)
+	if errnoIn(err) != 0 { // a name that no interface has gives no errno
+		return 0, err
+	}
 	if err != nil {
 		return 0, &problem{"there is no interface " + strconv.Quote(zone) + ": see `ip link`", syscall.ENXIO}
 	}

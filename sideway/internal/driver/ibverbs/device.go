@@ -243,4 +243,9 @@ func (d *device) QueryPKey(port uint8, index int) (uint16, error) {
 	return uint16(pkey), err
 }
 
-func (d *device) Counters(port uint8) (map[string]uint64, error) { return d.sysfs().counters(port) }
+func (d *device) Counters(port uint8) (map[string]uint64, error) {
+	if err := checkSpareDescriptors(1); err != nil {
+		return nil, err // the port would seem to have no counters
+	}
+	return d.sysfs().counters(port)
+}

@@ -137,7 +137,7 @@ func (h host) whyNotOpened(name string, errno error) error {
 func (h host) checkNode(name string) error {
 	uverbs := h.nodeName(name)
 	if uverbs == "" {
-		if err := checkSpareDescriptors(); err != nil {
+		if err := checkSpareDescriptors(listingDescriptors); err != nil {
 			return err
 		}
 		if _, err := os.Stat(h.class("infiniband_verbs")); err != nil {

@@ -11,6 +11,7 @@
 //   - Nothing waits in C. A goroutine for each event descriptor parks in Go's poller (watch.go),
 //     and passes the events to their objects' callbacks (events.go).
 //   - providers.go lists the devices, and diagnose.go explains why one is missing.
+//   - cm_channel.go and cm_id.go are the connection manager, and cm_sort.c corrects a fault of librdmacm.
 //
 // A new verb needs its declaration in abi.h, its symbol in library.go, and a wrapper in verbs.c.
 // A new QP attribute needs a line in each of the two conversions of attributes.go.

@@ -23,6 +23,9 @@ import (
 )
 
 func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
+	if err := checkSpareDescriptors(1); err != nil {
+		return nil, err // every interface would seem to be in another namespace
+	}
 	table, err := d.readGIDs(port)
 	hideForeign(table, readInterface)
 	return table, err

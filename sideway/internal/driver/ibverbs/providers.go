@@ -19,8 +19,6 @@ import (
 	"regexp"
 	"sync"
 	"unsafe"
-
-	"golang.org/x/sys/unix"
 )
 
 // deviceList is the library's list of devices, which must be freed.
@@ -62,7 +60,7 @@ func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
 		return err
 	}
 	if len(list.devices) < offered {
-		if err := checkSpareDescriptors(); err != nil {
+		if err := checkSpareDescriptors(listingDescriptors); err != nil {
 			return err
 		}
 		found, err := loadProviders()
@@ -82,23 +80,6 @@ func withDevices(use func([]*C.struct_sw_ibv_device) error) error {
 			list.err, thisHost().class("infiniband_verbs", "abi_version"))
 	}
 	return use(list.devices)
-}
-
-// listingDescriptors is more than libibverbs holds open at once while it lists devices.
-const listingDescriptors = 4
-
-// checkSpareDescriptors returns the shortage, if any, that would make libibverbs miss a device.
-func checkSpareDescriptors() error {
-	for range listingDescriptors {
-		fd, err := unix.Open("/", unix.O_PATH|unix.O_CLOEXEC, 0)
-		if Exhausted(err) {
-			return err
-		}
-		if err == nil {
-			defer unix.Close(fd)
-		}
-	}
-	return nil
 }
 
 // providers is the result of loading the installed providers.
