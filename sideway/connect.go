@@ -132,6 +132,9 @@ func (qp *QP) choosePreparation(opts ConnectOptions) (prep *preparation, err err
 		opts.Port = cmp.Or(opts.Port, qp.epoch.port)
 	}
 	err = dev.withActivePort(opts.Port, func(p *portFacts) (err error) {
+		if p.cannotChoose != nil {
+			return p.cannotChoose
+		}
 		prep, err = p.localAddress(opts.GIDFilters)
 		if err == nil {
 			prep.pkeyIndex, err = dev.choosePKeyIndex(p, &opts)
@@ -295,6 +298,9 @@ func (p *portFacts) currentEntry(source gid.Entry) (gid.Entry, error) {
 		if isSame && (e.Index == source.Index || e.Netdev == source.Netdev) {
 			return e, nil
 		}
+	}
+	if p.cannotChoose != nil {
+		return source, p.cannotChoose
 	}
 	return source, fmt.Errorf("the GID table has changed: port %d no longer has %v, which Prepare chose; add that address again, "+
 		"or Prepare again and tell the peer; filled slots: %v", p.Num, source.GID, p.gids)

@@ -8,10 +8,13 @@ import (
 	"os"
 	"syscall"
 	"testing"
+	"time"
+	"unsafe"
 
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sys/unix"
 
+	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
 	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway"
@@ -126,6 +129,57 @@ func TestGIDsAndCountersReadWithFewDescriptorsAreRightOrSaySo(t *testing.T) {
 		return err
 	})
 	require.Len(t, counters, len(must(dev.QueryCounters(1))))
+}
+
+// Without the interfaces' names, a pod could take its neighbour's address.
+func TestNoSourceGIDIsChosenWithoutADescriptor(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.ManualConnect)
+	testbed.RequireVM(t)
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	dev := openNamed(t, testbed.Device)
+	pd := must(dev.AllocPD())
+	cq := must(dev.CQBuilder().Build())
+	qp := must(pd.QPBuilder().SendCQ(cq).RecvCQ(cq).Build())
+	toItself := must(ah.NewAddressHandleAttribute().Port(1).DestGID(must(dev.QueryGIDs(1))[testbed.GIDIndex].GID).Build())
+	time.Sleep(1100 * time.Millisecond) // the device reads its port again after a second
+	for _, choose := range []func() error{
+		func() error { return errOf(qp.Prepare(sideway.ConnectOptions{})) },
+		func() error { return errOf(pd.CreateAH(toItself)) },
+	} {
+		require.ErrorIs(t, testbed.WithFreeDescriptors(t, 0, choose), syscall.EMFILE)
+	}
+}
+
+// forbidNetlink makes every thread's socket(AF_NETLINK) fail, as a service's RestrictAddressFamilies does.
+func forbidNetlink(t *testing.T) {
+	const load, equals, answer = unix.BPF_LD | unix.BPF_W | unix.BPF_ABS, unix.BPF_JMP | unix.BPF_JEQ, unix.BPF_RET
+	const callNumber, firstArgument = 0, 16 // the offsets in struct seccomp_data
+	filter := []unix.SockFilter{
+		{Code: load, K: callNumber},
+		{Code: equals, K: unix.SYS_SOCKET, Jf: 3},
+		{Code: load, K: firstArgument},
+		{Code: equals, K: unix.AF_NETLINK, Jf: 1},
+		{Code: answer, K: unix.SECCOMP_RET_ERRNO | uint32(unix.EAFNOSUPPORT)},
+		{Code: answer, K: unix.SECCOMP_RET_ALLOW},
+	}
+	program := unix.SockFprog{Len: uint16(len(filter)), Filter: &filter[0]}
+	_, _, errno := unix.Syscall(unix.SYS_SECCOMP, unix.SECCOMP_SET_MODE_FILTER, unix.SECCOMP_FILTER_FLAG_TSYNC, uintptr(unsafe.Pointer(&program)))
+	require.Zero(t, errno)
+}
+
+func TestADeviceThatNeedsNetlinkSaysSo(t *testing.T) {
+	testbed.RequireVM(t)
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	forbidNetlink(t)
+	if testbed.IWARP() {
+		requireWords(t, errOf(sideway.Open(testbed.Device)), "may not use netlink", "RestrictAddressFamilies")
+		return
+	}
+	openNamed(t, testbed.Device) // Soft-RoCE's provider also knows its devices by name
 }
 
 // cover hides a folder behind an empty one until the test ends.

@@ -126,6 +126,15 @@ func (d *Device) QueryPort(port uint8) (PortAttributes, error) {
 
 // QueryGIDs returns the filled slots of a port's GID table. Its Select picks a source GID.
 func (d *Device) QueryGIDs(port uint8) (gid.Table, error) {
+	table, err := d.readGIDs(port)
+	if err != nil {
+		return nil, err
+	}
+	return table, nil
+}
+
+// readGIDs is QueryGIDs, but with an error it also returns what the driver could read.
+func (d *Device) readGIDs(port uint8) (gid.Table, error) {
 	const op = "query GIDs"
 	if err := d.enterPort(op, port); err != nil {
 		return nil, err
@@ -133,7 +142,7 @@ func (d *Device) QueryGIDs(port uint8) (gid.Table, error) {
 	defer d.obj.leave()
 	table, err := d.drv.QueryGIDs(port)
 	if err != nil {
-		return nil, d.failed(op, err, sentPort(port), nil)
+		return table, d.failed(op, err, sentPort(port), nil)
 	}
 	addSubnets(table)
 	return table, nil

@@ -6,7 +6,6 @@ import (
 
 	"github.com/rdma/rdma/ah"
 	"github.com/rdma/rdma/gid"
-	"github.com/rdma/rdma/sideway/internal/driver/ibverbs"
 )
 
 // portFactsMaxAge bounds how long the cache can miss a change that raises no event, such as a smaller MTU.
@@ -19,6 +18,10 @@ type portFacts struct {
 	gids             gid.Table
 	defaultPKeyIndex uint16
 	readAt           time.Time
+
+	// cannotChoose is the shortage of descriptors that left gids without their interfaces. A source GID
+	// that is given can still be checked, so a server at its limit goes on accepting connections.
+	cannotChoose error
 }
 
 // portCache keeps the latest portFacts of each port, since querying them would double the cost of a
@@ -72,22 +75,22 @@ func (d *Device) withPort(port uint8, check func(*portFacts) error) error {
 	if err != nil {
 		return err
 	}
-	gids, err := d.QueryGIDs(port)
-	if facts != nil && ibverbs.Exhausted(err) {
-		// A server goes on connecting when it has no descriptor left. A change of the table
-		// raises an event, so the cached one still holds.
-		gids, err = facts.gids, nil
-	}
-	if err != nil {
+	gids, err := d.readGIDs(port)
+	if err != nil && len(gids) == 0 {
 		return err
 	}
-	facts = &portFacts{PortAttributes: attrs, gids: gids, defaultPKeyIndex: d.defaultPKeyIndex(&attrs), readAt: time.Now()}
-	d.ports.put(facts, generation)
+	facts = &portFacts{PortAttributes: attrs, gids: gids, cannotChoose: err, defaultPKeyIndex: d.defaultPKeyIndex(&attrs), readAt: time.Now()}
+	if err == nil {
+		d.ports.put(facts, generation)
+	}
 	return check(facts)
 }
 
 // resolve checks an address against the port, and fills in what the caller left unset.
 func (p *portFacts) resolve(addr ah.Address) (ah.Address, error) {
+	if addr.Global && !addr.SourceGIDSet && p.cannotChoose != nil {
+		return ah.Address{}, p.cannotChoose
+	}
 	return addr.Resolve(ah.PortFacts{
 		Num: p.Num, Ethernet: p.LinkLayer == Ethernet, NoLIDs: p.LinkLayer == OtherLink, GRHRequired: p.GRHRequired, GIDs: p.gids,
 	})

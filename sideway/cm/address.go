@@ -2,6 +2,7 @@ package cm
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -65,8 +66,11 @@ func (m manager) interfaceAddr(port uint8, hint string) (netip.Addr, error) {
 		return addr, nil
 	}
 	locals, err := localAddrs()
-	if err != nil {
+	if ibverbs.Exhausted(err) {
 		return netip.Addr{}, err
+	}
+	if err != nil {
+		return netip.Addr{}, withHint(syscall.EADDRNOTAVAIL, fmt.Sprintf("this machine's addresses cannot be listed (%v); allow this process to use netlink", err))
 	}
 	addrs := make([]netip.Addr, len(locals))
 	for i, local := range locals {
@@ -85,8 +89,9 @@ func (m manager) firstLeadingTo(port uint8, addrs []netip.Addr, hint string) (ne
 	defer keeper.Close() // it keeps the event channel open between the ids of routeOf
 	for _, addr := range addrs {
 		route, err := m.routeOf(addr)
-		if ibverbs.Exhausted(err) {
-			return netip.Addr{}, err
+		// These two say nothing about the address. Any other failure means that it is not this device's.
+		if ibverbs.Exhausted(err) || errors.Is(err, syscall.EACCES) {
+			return netip.Addr{}, explainAccess(err)
 		}
 		if err == nil && isDevice(m.device, route) && route.Port == port {
 			return addr, nil

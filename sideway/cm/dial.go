@@ -129,9 +129,9 @@ func (id *ID) resolveAddr(source, dest netip.AddrPort) error {
 // bindSource checks the two addresses of ResolveAddr, and binds the id to the source if there is one.
 func (id *ID) bindSource(source, dest netip.AddrPort) error {
 	local := id.LocalAddr()
-	if !local.IsValid() && !source.IsValid() && needsZone(dest.Addr()) && id.manager.hasIWARP() {
+	if !local.IsValid() && !source.IsValid() && needsZone(dest.Addr()) {
 		var err error
-		source, err = linkLocalSource(dest.Addr().Zone())
+		source, err = id.manager.linkLocalSource(dest.Addr().Zone())
 		if err != nil {
 			return err
 		}

@@ -48,8 +48,6 @@ func (m manager) explainBind(local netip.AddrPort, err error) error {
 		taken = link != ""
 	}
 	switch {
-	case errors.Is(err, driver.ErrCMCannotOpen):
-		return err
 	case taken || errors.Is(err, syscall.EADDRINUSE):
 		return withHint(syscall.EADDRINUSE, "another id holds the port, or on iWARP a TCP socket; close it or choose another")
 	case errors.Is(err, syscall.EACCES) && local.Port() > 0 && local.Port() < 1024:

@@ -39,6 +39,7 @@ func init() { roles[replugEnv] = listenWhileDevicesReturn }
 // when the distant one is removed. Each thread allocates from its own arena, so the child arranges
 // that a distant thread is the first to see one of the devices.
 func TestOtherDevicesStayUsableWhenOneIsRemovedAndAddedAgain(t *testing.T) {
+	testbed.RequireVM(t)
 	link := testbed.NewLink(t)
 	t.Setenv("MALLOC_ARENA_MAX", "64")
 	t.Setenv(endsEnv, string(must(json.Marshal([]testbed.End{link.A, link.B}))))
@@ -156,8 +157,9 @@ func TestAListenerAcceptsWithNoDescriptorLeft(t *testing.T) {
 	if !testbed.InOwnProcess(t) {
 		return
 	}
-	pair(t)
-	time.Sleep(1100 * time.Millisecond) // the device reads its port again after a second
+	pair(t) // these ids keep the device and its completion channel open
+	// The device reads its port again after a second, as it does after every event.
+	time.Sleep(1100 * time.Millisecond)
 	require.NoError(t, testbed.WithFreeDescriptors(t, 0, func() error {
 		client, server := pair(t)
 		carry(t, client, server, "with no descriptor")
@@ -165,8 +167,35 @@ func TestAListenerAcceptsWithNoDescriptorLeft(t *testing.T) {
 	}))
 }
 
+func TestAListenerOnEveryAddressMadeWithFewDescriptorsTakesIPv4(t *testing.T) {
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	listen(t, cm.Config{}) // this id keeps the event channel open
+	var l *cm.Listener
+	testbed.RequireShortageIsNamed(t, func() (err error) {
+		l, err = cm.Listen(":0")
+		return err
+	})
+	defer l.Close()
+	server, connected := request(t, l, resolve(t, cm.Config{}, at(l.Addr().Port())), cm.Params{})
+	require.NoError(t, server.Accept(patient(t), cm.Params{}))
+	require.NoError(t, connected())
+}
+
+func TestABindThatFailsInLibrdmacmEndsTheID(t *testing.T) {
+	if !testbed.InOwnProcess(t) {
+		return
+	}
+	id := keep(cm.Config{}.NewID())(t)
+	require.ErrorIs(t, testbed.WithFreeDescriptors(t, 0, func() error { return id.Bind(at(0)) }), syscall.EMFILE)
+	require.ErrorIs(t, id.Err(), syscall.EMFILE)
+	require.NoError(t, keep(cm.Config{}.NewID())(t).Bind(at(0)))
+}
+
 // A container may be given the node of the connection manager, and not that of the device.
 func TestAnAddressOfADeviceThatCannotBeOpenedSaysSo(t *testing.T) {
+	testbed.RequireVM(t)
 	if !testbed.InOwnProcess(t) {
 		return
 	}

@@ -39,9 +39,9 @@ func isIWARP(dev *sideway.Device) bool {
 func (id *ID) onIWARP() bool { return isIWARP(id.Device()) }
 
 // hasIWARP reports whether one of the devices that the manager's ids may use is an iWARP device.
-func (m manager) hasIWARP() bool {
+func (m manager) hasIWARP() (bool, error) {
 	if m.device != nil {
-		return isIWARP(m.device)
+		return isIWARP(m.device), nil
 	}
 	return ibverbs.HasIWARP()
 }
@@ -200,14 +200,22 @@ func (id *ID) bindIPv4Too(port uint16) (err error) {
 	return err
 }
 
-// linkLocalSource returns the link-local address of an interface, or the zero value. The source that
-// the kernel would choose has no zone, and iWARP cannot bind its TCP socket to that.
-func linkLocalSource(zone string) (netip.AddrPort, error) {
+// linkLocalSource returns the link-local address of an interface if an iWARP device may need it, and
+// otherwise the zero value. The source that the kernel would choose has no zone, and iWARP cannot
+// bind its TCP socket to that. It fails only with a shortage.
+func (m manager) linkLocalSource(zone string) (netip.AddrPort, error) {
+	needed, err := m.hasIWARP()
+	if !needed {
+		return netip.AddrPort{}, err
+	}
 	locals, err := localAddrs()
+	if ibverbs.Exhausted(err) {
+		return netip.AddrPort{}, err
+	}
 	for _, local := range locals {
 		if needsZone(local.addr) && (zone == local.link || zone == strconv.Itoa(local.index)) {
 			return netip.AddrPortFrom(local.addr.WithZone(zone), 0), nil
 		}
 	}
-	return netip.AddrPort{}, err
+	return netip.AddrPort{}, nil
 }

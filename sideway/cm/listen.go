@@ -93,14 +93,15 @@ func (id *ID) bind(addr netip.AddrPort) error {
 		return errors.New("the address is the zero value; use 0.0.0.0 or :: for any address")
 	}
 	ip := addr.Addr()
-	needsIPv4Listener := false
-	if ip.Is6() && ip.IsUnspecified() {
-		needsIPv4Listener = !id.cfg.IPv6Only && id.cfg.PortSpace == TCP && id.manager.hasIWARP()
-		if err := id.drv.SetOption(driver.OptionIPv6Only, boolToInt(id.cfg.IPv6Only || needsIPv4Listener)); err != nil {
-			return err
-		}
+	needsIPv4Listener, err := id.chooseFamilies(ip)
+	if err != nil {
+		return err
 	}
 	route, err := id.drv.Bind(addr)
+	if err != nil && route.Local.IsValid() {
+		// librdmacm failed after the kernel had bound the id, so a second try would be refused.
+		return id.abort("bind", newError("bind", addr, err))
+	}
 	if err != nil {
 		return id.manager.explainBind(addr, err)
 	}
@@ -124,6 +125,21 @@ func (id *ID) bind(addr netip.AddrPort) error {
 		return id.abort("bind", err)
 	}
 	return nil
+}
+
+// chooseFamilies sets which IP families an id takes if it is about to be bound to every IPv6 address.
+// It reports whether IPv4 needs a listener of its own, as it does on iWARP.
+func (id *ID) chooseFamilies(ip netip.Addr) (needsIPv4Listener bool, err error) {
+	if !ip.Is6() || !ip.IsUnspecified() {
+		return false, nil
+	}
+	if !id.cfg.IPv6Only && id.cfg.PortSpace == TCP {
+		needsIPv4Listener, err = id.manager.hasIWARP()
+		if err != nil {
+			return false, err
+		}
+	}
+	return needsIPv4Listener, id.drv.SetOption(driver.OptionIPv6Only, boolToInt(id.cfg.IPv6Only || needsIPv4Listener))
 }
 
 // Listen makes a bound id of the event style give a ConnectRequest for each request. Up to backlog

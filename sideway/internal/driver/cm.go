@@ -52,6 +52,7 @@ const (
 type CMID interface {
 	SetOption(option CMOption, value int) error
 	SetECE(ECE) error
+	// If Bind fails and yet returns a local address, the id is bound, and of no further use.
 	Bind(netip.AddrPort) (CMRoute, error)
 	// Listen needs a bound id. Every request is a CMConnectRequest; the backlog is the caller's.
 	Listen() error

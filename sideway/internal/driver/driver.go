@@ -47,7 +47,8 @@ type Device interface {
 	Query() (DeviceAttributes, error)
 	QueryPort(port uint8) (PortAttributes, error)
 	// QueryGIDs returns the filled slots. Netdev is empty where the interface is not
-	// visible; Subnet is left to sideway.
+	// visible; Subnet is left to sideway. If it fails for want of a descriptor, it still
+	// returns the slots that it could read, which then have no Netdev.
 	QueryGIDs(port uint8) (gid.Table, error)
 	QueryPKey(port uint8, index int) (uint16, error)
 	// Counters returns the port's counters under their sysfs names.

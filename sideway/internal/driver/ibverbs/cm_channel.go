@@ -156,10 +156,11 @@ func openCMChannel() (*cmChannel, error) {
 
 func diagnoseCM(err error) error {
 	const node = "/dev/infiniband/rdma_cm"
-	if shortage := checkSpareDescriptors(listingDescriptors); shortage != nil {
-		return shortage // librdmacm reports it as one of the errnos below
-	}
+	// librdmacm may report a shortage as any of these errnos but EACCES.
+	shortage := checkSpareDescriptors(listingDescriptors)
 	switch {
+	case shortage != nil && !errors.Is(err, syscall.EACCES):
+		return shortage
 	case errors.Is(err, syscall.ENOENT), errors.Is(err, syscall.ENODEV):
 		return missing("%s is missing: run `modprobe rdma_ucm`, or pass it to the container", node)
 	case errors.Is(err, syscall.EACCES), errors.Is(err, syscall.EPERM):

@@ -16,6 +16,7 @@
 #include <dlfcn.h>
 #include <link.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -38,7 +39,7 @@ static void sort_devices(void *list, size_t count, size_t size, int (*faulty)(co
 static int in_segment(const struct dl_phdr_info *library, uint32_t type, const void *address)
 {
 	for (int i = 0; i < library->dlpi_phnum; i++) {
-		const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
+		const Elf64_Phdr *segment = &library->dlpi_phdr[i];
 		uintptr_t start = library->dlpi_addr + segment->p_vaddr;
 
 		if (segment->p_type == type && (uintptr_t)address - start < segment->p_memsz)
@@ -61,30 +62,62 @@ static void redirect(const struct dl_phdr_info *library, void **reference)
 		mprotect(page, page_size, PROT_READ);
 }
 
-/* The loader has stored the address of qsort in librdmacm's writable data, where we look for it. */
-static int redirect_qsort(struct dl_phdr_info *library, size_t size, void *real_qsort)
+/* Returns the value of an entry of a library's dynamic section, or 0 if it has none. */
+static uintptr_t dynamic_value(const struct dl_phdr_info *library, int64_t tag)
+{
+	for (int i = 0; i < library->dlpi_phnum; i++) {
+		if (library->dlpi_phdr[i].p_type != PT_DYNAMIC)
+			continue;
+		for (const Elf64_Dyn *entry = (void *)(library->dlpi_addr + library->dlpi_phdr[i].p_vaddr); entry->d_tag != DT_NULL; entry++) {
+			if (entry->d_tag == tag)
+				return entry->d_un.d_val;
+		}
+	}
+	return 0;
+}
+
+/* Returns the table that such an entry points to. Some loaders add the library's base to it, and some do not. */
+static const void *dynamic_table(const struct dl_phdr_info *library, int64_t tag)
+{
+	uintptr_t address = dynamic_value(library, tag);
+
+	return (void *)(address < library->dlpi_addr ? address + library->dlpi_addr : address);
+}
+
+/* Redirects the references to qsort in one table of relocations, which is named by its two tags. */
+static void redirect_in_table(const struct dl_phdr_info *library, int64_t table_tag, int64_t size_tag)
+{
+	const Elf64_Rela *relocations = dynamic_table(library, table_tag);
+	const Elf64_Sym *symbols = dynamic_table(library, DT_SYMTAB);
+	const char *names = dynamic_table(library, DT_STRTAB);
+	size_t count = dynamic_value(library, size_tag) / sizeof(*relocations);
+
+	for (size_t i = 0; i < count; i++) {
+		const Elf64_Sym *symbol = &symbols[ELF64_R_SYM(relocations[i].r_info)];
+
+		if (strcmp(names + symbol->st_name, "qsort") == 0)
+			redirect(library, (void **)(library->dlpi_addr + relocations[i].r_offset));
+	}
+}
+
+/* dl_iterate_phdr calls this for each loaded library, until it returns 1. */
+static int correct_if_librdmacm(struct dl_phdr_info *library, size_t size, void *unused)
 {
 	if (!in_segment(library, PT_LOAD, sw_cm.rdma_bind_addr))
 		return 0;
-	for (int i = 0; i < library->dlpi_phnum; i++) {
-		const ElfW(Phdr) *segment = &library->dlpi_phdr[i];
-		void **words = (void **)(library->dlpi_addr + segment->p_vaddr);
-
-		if (segment->p_type != PT_LOAD || !(segment->p_flags & PF_W))
-			continue;
-		for (size_t k = 0; k < segment->p_memsz / sizeof(*words); k++) {
-			if (words[k] == real_qsort)
-				redirect(library, &words[k]);
-		}
-	}
+	if (dynamic_value(library, DT_PLTREL) == DT_RELA)
+		redirect_in_table(library, DT_JMPREL, DT_PLTRELSZ);
+	redirect_in_table(library, DT_RELA, DT_RELASZ); /* where a build with -fno-plt has it */
 	return 1;
 }
 
+/*
+ * Version 52 mended the comparison, but added no symbol to tell it by. So the sort is replaced, to no
+ * effect, in the next few versions too. Those from the first with rdma_resolve_addrinfo on are left
+ * alone, since they may come to have other uses for qsort.
+ */
 void sw_cm_correct_sort(void *handle)
 {
-	void *real_qsort = dlsym(RTLD_DEFAULT, "qsort");
-
-	/* A library that has this function is newer than 52. It sorts rightly, and may have other uses for qsort. */
-	if (real_qsort && !dlsym(handle, "rdma_resolve_addrinfo"))
-		dl_iterate_phdr(redirect_qsort, real_qsort);
+	if (!dlsym(handle, "rdma_resolve_addrinfo"))
+		dl_iterate_phdr(correct_if_librdmacm, NULL);
 }

@@ -34,13 +34,16 @@ func List() ([]driver.DeviceInfo, error) {
 	return infos, err
 }
 
-// HasIWARP reports whether any of those devices is an iWARP device.
-func HasIWARP() (found bool) {
-	_ = withDevices(func(devices []*C.struct_sw_ibv_device) error { // without a list there is no such device
+// HasIWARP reports whether any of those devices is an iWARP device. It fails only with a shortage.
+func HasIWARP() (found bool, err error) {
+	err = withDevices(func(devices []*C.struct_sw_ibv_device) error {
 		found = slices.ContainsFunc(devices, isIWARP)
 		return nil
 	})
-	return found
+	if Exhausted(err) {
+		return false, err
+	}
+	return found, nil // without a list there is no such device
 }
 
 func isIWARP(raw *C.struct_sw_ibv_device) bool { return raw.transport_type == C.SW_IBV_TRANSPORT_IWARP }

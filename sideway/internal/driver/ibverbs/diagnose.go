@@ -115,11 +115,23 @@ func (h host) whyHidden(name string) error {
 	case len(found.broken) > 0:
 		return missing("no provider that loads accepts %s%s, and %d installed ones do not load (%v): install providers of the same release as libibverbs, and the libraries that they need",
 			name, kind, len(found.broken), found.broken[0])
+	case len(found.loaded) > 0 && forbidsNetlink():
+		return missing("this process may not use netlink, without which some providers do not recognise their device, and none accepts %s%s: "+
+			"allow AF_NETLINK, as in a service's RestrictAddressFamilies=", name, kind)
 	case len(found.loaded) > 0:
 		return missing("none of the installed providers (%s) accepts %s%s: install a newer rdma-core, or the vendor's provider for this device and kernel driver",
 			strings.Join(found.loaded, ", "), name, kind)
 	}
 	return missing("libibverbs has no provider for %s%s: install ibverbs-providers (Debian, Ubuntu), libibverbs (RHEL, Fedora) or the vendor's package", name, kind)
+}
+
+// forbidsNetlink reports whether a sandbox keeps this process from the kernel's RDMA netlink.
+func forbidsNetlink() bool {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, unix.NETLINK_RDMA)
+	if err == nil {
+		_ = unix.Close(fd) // nothing was written
+	}
+	return errors.Is(err, syscall.EAFNOSUPPORT) || errors.Is(err, os.ErrPermission)
 }
 
 // whyNotOpened explains the errno of a failed open, where it can.

@@ -13,6 +13,7 @@ package ibverbs
 import "C"
 
 import (
+	"cmp"
 	"net"
 	"net/netip"
 	"slices"
@@ -23,12 +24,10 @@ import (
 )
 
 func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
-	if err := checkSpareDescriptors(1); err != nil {
-		return nil, err // every interface would seem to be in another namespace
-	}
+	shortage := checkSpareDescriptors(1) // with none, every interface seems to be in another namespace
 	table, err := d.readGIDs(port)
 	hideForeign(table, readInterface)
-	return table, err
+	return table, cmp.Or(shortage, err)
 }
 
 // readGIDs reads the table. An entry gets a Netdev if this network namespace has an interface

@@ -36,4 +36,4 @@ func notBuilt(goos, goarch string) error {
 }
 
 // HasIWARP reports false: this build has no core.
-func HasIWARP() bool { return false }
+func HasIWARP() (bool, error) { return false, nil }
