@@ -123,6 +123,10 @@ func TestGIDsAndCountersReadWithFewDescriptorsAreRightOrSaySo(t *testing.T) {
 	})
 	require.Equal(t, must(dev.QueryGIDs(1)), got)
 
+	if testbed.IWARP() { // whose GIDs, like InfiniBand's, have no interface to look up
+		require.NoError(t, testbed.WithFreeDescriptors(t, 0, func() error { return errOf(dev.QueryGIDs(1)) }))
+	}
+
 	var counters map[string]uint64
 	testbed.RequireShortageIsNamed(t, func() (err error) {
 		counters, err = dev.QueryCounters(1)

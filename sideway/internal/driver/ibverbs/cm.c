@@ -77,7 +77,7 @@ int sw_cm_next_event(struct sw_rdma_event_channel *channel, struct sw_cm_event *
 		/* This is how the library reports a failure of its own; the kernel's are -errno. */
 		if (copy->status == -1 && errno) {
 			copy->status = -errno;
-			copy->cannot_open = errno == ENODEV;
+			copy->cannot_open = errno == ENODEV && event->event == SW_RDMA_CM_EVENT_ADDR_ERROR;
 		}
 		break;
 	}

@@ -21,11 +21,12 @@ type host struct {
 	sys       string
 	dev       string
 	providers func() (providers, error)
+	noNetlink func() bool
 }
 
 // thisHost finds sysfs where libibverbs does.
 func thisHost() host {
-	return host{sys: cmp.Or(os.Getenv("SYSFS_PATH"), "/sys"), dev: "/dev", providers: loadProviders}
+	return host{sys: cmp.Or(os.Getenv("SYSFS_PATH"), "/sys"), dev: "/dev", providers: loadProviders, noNetlink: forbidsNetlink}
 }
 
 // class returns a path under /sys/class.
@@ -115,7 +116,7 @@ func (h host) whyHidden(name string) error {
 	case len(found.broken) > 0:
 		return missing("no provider that loads accepts %s%s, and %d installed ones do not load (%v): install providers of the same release as libibverbs, and the libraries that they need",
 			name, kind, len(found.broken), found.broken[0])
-	case len(found.loaded) > 0 && forbidsNetlink():
+	case len(found.loaded) > 0 && h.noNetlink():
 		return missing("this process may not use netlink, without which some providers do not recognise their device, and none accepts %s%s: "+
 			"allow AF_NETLINK, as in a service's RestrictAddressFamilies=", name, kind)
 	case len(found.loaded) > 0:

@@ -43,6 +43,7 @@ func fakeHost(t *testing.T, entries ...string) host {
 		sys:       filepath.Join(root, "sys"),
 		dev:       filepath.Join(root, "dev"),
 		providers: func() (providers, error) { return loadProvidersIn(filepath.Join(root, "providers")) },
+		noNetlink: func() bool { return false },
 	}
 }
 

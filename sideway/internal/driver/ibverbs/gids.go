@@ -27,6 +27,9 @@ func (d *device) QueryGIDs(port uint8) (gid.Table, error) {
 	shortage := checkSpareDescriptors(1) // with none, every interface seems to be in another namespace
 	table, err := d.readGIDs(port)
 	hideForeign(table, readInterface)
+	if len(table) > 0 && table[0].Type == gid.IB {
+		return table, nil // only the GIDs of a RoCE port have interfaces
+	}
 	return table, cmp.Or(shortage, err)
 }
 
