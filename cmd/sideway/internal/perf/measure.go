@@ -13,6 +13,12 @@ import (
 // warmUpMessages is the count of the untimed round, which grows the batches and takes the page faults.
 const warmUpMessages = 16
 
+// Each size has these two rounds. Their numbers are part of the data, so that stale bytes are noticed.
+const (
+	warmUpRound = 1
+	timedRound  = 2
+)
+
 // Result is the outcome for one size. Its data has been verified.
 type Result struct {
 	Size int `json:"bytes"`
@@ -99,10 +105,10 @@ func (s *session) measure(ctx context.Context, size int) (result Result, err err
 	if err := s.setUp(ctx, w); err != nil {
 		return result, err
 	}
-	if _, err := s.round(ctx, w, 1, s.newMeter(size, s.warmUpCount(size), 0)); err != nil {
+	if _, err := s.round(ctx, w, warmUpRound, s.newMeter(size, s.warmUpCount(size), 0)); err != nil {
 		return result, err
 	}
-	return s.round(ctx, w, 2, s.newMeter(size, s.plan.Iterations, s.plan.Duration))
+	return s.round(ctx, w, timedRound, s.newMeter(size, s.plan.Iterations, s.plan.Duration))
 }
 
 // setUp opens a workload, and connects it to the peer's.

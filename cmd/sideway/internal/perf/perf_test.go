@@ -128,6 +128,15 @@ func TestInlineIsTriedByDefaultAndRequiredWhenAsked(t *testing.T) {
 	require.ErrorContains(t, s.Loopback(bounded(t), planOf("send_lat", func(p *Plan) { p.Sizes, p.Inline = []int{64}, 64 })), "nline")
 }
 
+// If every fifth of the warm-up's 16 answers were signaled, its last would not be. The device
+// fails the test if the buffer is filled for the next round before that answer has completed.
+func TestAnAnswersBufferIsNotFilledAgainBeforeItCompletes(t *testing.T) {
+	for _, test := range []string{"send_lat", "write_lat"} {
+		s := Side{Device: sidewaytest.NewDevice(t, sidewaytest.Shape{}).Device}
+		require.Len(t, loopback(t, s, planOf(test, func(p *Plan) { p.Sizes, p.SignalEvery = []int{1024}, 5 })), 1)
+	}
+}
+
 func TestAPostListIsOneCall(t *testing.T) {
 	sidewaytest.Needs(t, sidewaytest.ManualConnect) // cm posts requests of its own on iWARP
 	dev := sidewaytest.NewDevice(t, sidewaytest.Shape{})

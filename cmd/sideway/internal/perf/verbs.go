@@ -58,6 +58,7 @@ type verbsTest struct {
 
 	filled       []bool // which slots have taken a receive in this round
 	received     int64  // messages in this round
+	warmingUp    bool   // this is the first round
 	writeCounter writeCounter
 }
 
@@ -230,11 +231,12 @@ func (v *verbsTest) prepare(round int) {
 	fill(v.source.Bytes(), round)
 	clear(v.filled)
 	v.received = 0
+	v.warmingUp = round == warmUpRound
 	if v.op == Atomic {
 		clear(v.mr.Bytes())
 	}
 	if v.isPingPong() {
-		return // the last round may have left unsignaled requests, so the counts run on
+		return // the client may not have polled its last completion yet, so the counts run on
 	}
 	for i := range v.qps {
 		q := &v.qps[i]
@@ -254,7 +256,7 @@ func (v *verbsTest) initiate(ctx context.Context, m *meter) (roundCounts, error)
 func (v *verbsTest) respond(ctx context.Context, peer *peerMessage) (lost int64, err error) {
 	switch {
 	case v.isPingPong():
-		err = v.echo(peer.waiting)
+		return 0, v.echo(ctx, peer)
 	case v.op == Send:
 		return v.receiveAll(ctx, peer)
 	case v.soft() && !v.inProcess: // the software device serves requests fastest while its process polls

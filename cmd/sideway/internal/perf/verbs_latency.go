@@ -5,6 +5,8 @@ import (
 	"sync/atomic"
 	"unsafe"
 
+	"github.com/pkg/errors"
+
 	"github.com/rdma/rdma/sideway"
 )
 
@@ -29,7 +31,7 @@ func (v *verbsTest) postOne() error {
 		v.writeCounter.sent = nextCount(v.writeCounter.sent)
 		v.source.Bytes()[v.size-1] = v.writeCounter.sent
 	}
-	signaled := q.unsignaled+1 == min(latencySignalEvery, v.signalEvery) || v.plan.Test.isReadOrAtomic()
+	signaled := q.unsignaled+1 == min(latencySignalEvery, v.signalEvery) || v.plan.Test.isReadOrAtomic() || v.warmingUp
 	v.addRequest(q, signaled)
 	return q.sends.Post()
 }
@@ -88,8 +90,17 @@ func (v *verbsTest) peerHasWritten() bool {
 	return false
 }
 
-// echo answers each message, until the context ends.
-func (v *verbsTest) echo(ctx context.Context) error {
+// echo answers each message, until the peer has finished the round.
+func (v *verbsTest) echo(ctx context.Context, peer *peerMessage) error {
+	err := v.answerAll(peer.waiting)
+	if !errors.Is(err, errPeerDone) {
+		return err
+	}
+	return v.awaitSignaled(ctx)
+}
+
+// answerAll answers each message, until the context ends.
+func (v *verbsTest) answerAll(ctx context.Context) error {
 	for ctx.Err() == nil {
 		if err := v.awaitPeer(ctx); err != nil {
 			return err
@@ -99,4 +110,22 @@ func (v *verbsTest) echo(ctx context.Context) error {
 		}
 	}
 	return context.Cause(ctx)
+}
+
+// awaitSignaled waits until the signaled answers have completed. In the warm-up that is all of them,
+// since their buffer is the device's until then, and is about to be filled for the timed round.
+func (v *verbsTest) awaitSignaled(ctx context.Context) error {
+	q := &v.qps[0]
+	for q.completed < q.posted-q.unsignaled {
+		done, err := v.poller.poll(ctx)
+		if err != nil {
+			return err
+		}
+		for i := range done {
+			if done[i].Opcode() != sideway.OpRecv {
+				v.recordSend(done[i].ID)
+			}
+		}
+	}
+	return nil
 }
