@@ -51,8 +51,17 @@ func execute(ctx context.Context, out io.Writer, args ...string) error {
 
 // startServer returns the server's port, and the wait for its further output and its error.
 func startServer(t *testing.T, ctx context.Context, args ...string) (string, func() (string, error)) {
+	return startServerBy(t, ctx, func(serve func()) { serve() }, args...)
+}
+
+// startServerBy is startServer with a function that runs the server on its goroutine.
+func startServerBy(t *testing.T, ctx context.Context, run func(serve func()), args ...string) (string, func() (string, error)) {
 	r, w := io.Pipe()
-	go func() { w.CloseWithError(execute(ctx, w, append([]string{"-s", "-p", "0"}, args...)...)) }()
+	go func() {
+		var err error
+		run(func() { err = execute(ctx, w, append([]string{"-s", "-p", "0"}, args...)...) })
+		w.CloseWithError(err)
+	}()
 	out := bufio.NewReader(r)
 	line, err := out.ReadString('\n')
 	require.NoError(t, err)

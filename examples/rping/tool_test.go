@@ -3,23 +3,35 @@
 package main
 
 import (
-	"errors"
 	"fmt"
 	"io"
-	"os/exec"
 	"strings"
-	"syscall"
 	"testing"
-	"time"
 
-	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/rdma/rdma/internal/testbed"
 	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
-func cRping(t *testing.T, args ...string) *exec.Cmd {
-	return exec.CommandContext(t.Context(), "rping", append([]string{"-v", "-V", "-C", "20", "-a", host(t)}, args...)...)
+// cRping starts the C program for 20 pings. With -V a client prints only those that came back unchanged.
+func cRping(t *testing.T, args ...string) *testbed.Peer {
+	return testbed.Start(t, "stdbuf", append([]string{"-oL", "rping", "-v", "-V", "-C", "20", "-a", host(t)}, args...)...)
+}
+
+// requirePings requires that the C program printed all of its pings, and ended with no failure of theirs.
+//
+// Before rdma-core 59, rping ends by closing its event channel under the thread that reads it. If
+// that thread is between two reads, it exits with 255 in place of the result. The channel is closed
+// only after the last ping and the disconnect, so the output has the result.
+func requirePings(t *testing.T, rping *testbed.Peer) {
+	t.Helper()
+	code := rping.ExitCode()
+	out := rping.Output()
+	require.Equal(t, 20, strings.Count(out, "ping data: rdma-ping-"), out)
+	require.NotContains(t, out, "failed")
+	closedUnderItsThread := code == 255 && strings.Contains(out, "rdma_get_cm_event: Bad file descriptor")
+	require.True(t, code == 0 || closedUnderItsThread, "rping exited with %d:\n%s", code, out)
 }
 
 func TestServerAnswersTheCClient(t *testing.T) {
@@ -28,29 +40,21 @@ func TestServerAnswersTheCClient(t *testing.T) {
 		variants = append(variants, []string{"-q"}) // with which it moves its QP to RTR and RTS itself
 	}
 	for _, args := range variants {
-		port, wait := startServer(t, t.Context())
-		out, err := cRping(t, append(args, "-c", "-p", port)...).CombinedOutput()
-		require.NoError(t, err, "%s", out)
-		assert.Equal(t, 20, strings.Count(string(out), "ping data: rdma-ping-"))
-		_, err = wait()
+		port, wait := startServerBy(t, t.Context(), testbed.AvoidAcceptRace(t))
+		requirePings(t, cRping(t, append(args, "-c", "-p", port)...))
+		_, err := wait()
 		require.NoError(t, err)
 	}
 }
 
 func TestClientPingsTheCServer(t *testing.T) {
 	for i, size := range []string{"64", "65535"} {
-		port := fmt.Sprint(7174 + i)
-		var out strings.Builder
-		server := cRping(t, "-s", "-p", port, "-S", size)
-		server.Stdout = &out
-		require.NoError(t, server.Start())
-		var err error
-		require.Eventually(t, func() bool { // until it listens
-			err = execute(t.Context(), io.Discard, "-cV", "-C", "20", "-a", host(t), "-p", port, "-S", size)
-			return !errors.Is(err, syscall.ECONNREFUSED)
-		}, time.Minute, 20*time.Millisecond)
-		require.NoError(t, err)
-		require.NoError(t, server.Wait())
-		assert.Equal(t, 20, strings.Count(out.String(), "server ping data: rdma-ping-"))
+		port := uint16(7174 + i)
+		server := cRping(t, "-s", "-p", fmt.Sprint(port), "-S", size)
+		server.AwaitCM(port)
+		server.AvoidAcceptRace()
+		err := execute(t.Context(), io.Discard, "-cV", "-C", "20", "-a", host(t), "-p", fmt.Sprint(port), "-S", size)
+		require.NoError(t, err, "the server said: %s", server.Output())
+		requirePings(t, server)
 	}
 }

@@ -28,7 +28,9 @@ func udPingpong(t *testing.T, link *testbed.Link) (server, client *testbed.Peer)
 // rping makes that many verified exchanges over the link, of at least seven packets each.
 func rping(t *testing.T, link *testbed.Link, count int) {
 	args := []string{"-V", "-C", strconv.Itoa(count), "-a", link.B.Addr.String(), "-p", "7175"}
-	testbed.Start(t, "rping", append(args, "-s")...).AwaitCM(7175)
+	server := testbed.Start(t, "rping", append(args, "-s")...)
+	server.AwaitCM(7175)
+	server.AvoidAcceptRace()
 	client := testbed.Start(t, "stdbuf", append([]string{"-oL", "rping", "-c", "-v"}, args...)...)
 	client.AwaitOutput("rdma-ping-" + strconv.Itoa(count-1) + ":")
 }
@@ -76,6 +78,7 @@ func TestConnectionManagerCrossesTheLinkWithNoSourceBound(t *testing.T) {
 	link := testbed.NewLink(t)
 	server := testbed.Start(t, "rping", "-s", "-a", link.B.Addr.String(), "-p", "7174")
 	server.AwaitCM(7174)
+	server.AvoidAcceptRace()
 	client := testbed.Start(t, "stdbuf", "-oL", "rping", "-c", "-v", "-a", link.B.Addr.String(), "-p", "7174")
 	client.AwaitOutput("rdma-ping-2:")
 	assert.Equal(t, 1, testbed.Resources(t, link.A.Device).CMIDs, "the client is on the other end")
@@ -118,7 +121,17 @@ func TestResourcesFollowAPeerUntilItsTestEnds(t *testing.T) {
 func TestAwaitCMSeesAWildcardListener(t *testing.T) {
 	server := testbed.Start(t, "rdma_server", "-p", "7471")
 	server.AwaitCM(7471)
+	server.AvoidAcceptRace()
 	assert.Contains(t, testbed.Run(t, "rdma_client", "-s", testbed.Addr.String(), "-p", "7471"), "end 0")
+	server.Wait()
+}
+
+func TestAvoidAcceptRaceHoldsWhenTheRaceIsProvoked(t *testing.T) {
+	testbed.ProvokeAcceptRace(t)
+	server := testbed.Start(t, "nice", "-n", "19", "rdma_server", "-p", "7473")
+	server.AwaitCM(7473)
+	server.AvoidAcceptRace()
+	assert.Contains(t, testbed.Run(t, "rdma_client", "-s", testbed.Addr.String(), "-p", "7473"), "end 0")
 	server.Wait()
 }
 

@@ -141,6 +141,10 @@ func (p *Peer) AwaitTCP(port uint16) {
 // AwaitCM waits until a port of the RDMA connection manager has a listener.
 func (p *Peer) AwaitCM(port uint16) {
 	p.t.Helper()
+	if IWARP() {
+		p.AwaitTCP(port) // the id is shown as listening before its socket is
+		return
+	}
 	type id struct {
 		State  string `json:"state"`
 		Source string `json:"src-addr"`

@@ -210,3 +210,21 @@ func TestAnAddressOfADeviceThatCannotBeOpenedSaysSo(t *testing.T) {
 		require.ErrorContains(t, err, "an RDMA device that this process cannot open")
 	}
 }
+
+func TestAGreetingThatOvertakesTheAcceptIsSentAgain(t *testing.T) {
+	testbed.ProvokeAcceptRace(t)
+	l := listen(t, cm.Config{})
+	for range 5 {
+		client := resolve(t, cm.Config{}, l.Addr())
+		server, connected := request(t, l, client, cm.Params{})
+		ctx := patient(t)
+		accepted := inBackground(func() error {
+			runtime.LockOSThread() // the thread ends with the goroutine, and its nice value with it
+			check(unix.Setpriority(unix.PRIO_PROCESS, unix.Gettid(), 19))
+			return server.Accept(ctx, cm.Params{})
+		})
+		require.NoError(t, accepted())
+		require.NoError(t, connected())
+		carry(t, client, server, "after a slow accept")
+	}
+}

@@ -37,6 +37,7 @@ func requireCMessage(t *testing.T, id *cm.ID, mr *sideway.MR) {
 func TestClientOfRdmaServer(t *testing.T) {
 	server := testbed.Start(t, "rdma_server", "-s", host.String(), "-p", "7471")
 	server.AwaitCM(7471)
+	server.AvoidAcceptRace()
 	id := resolve(t, cm.Config{}, at(7471))
 	mr := postCMessage(t, id)
 	require.NoError(t, id.Connect(patient(t), cm.Params{}))
@@ -51,7 +52,7 @@ func TestServerOfRdmaClient(t *testing.T) {
 	client := testbed.Start(t, "rdma_client", "-s", host.String(), "-p", fmt.Sprint(l.Addr().Port()))
 	id := keep(l.Next(patient(t)))(t)
 	mr := postCMessage(t, id)
-	require.NoError(t, id.Accept(patient(t), cm.Params{}))
+	testbed.AvoidAcceptRace(t)(func() { require.NoError(t, id.Accept(patient(t), cm.Params{})) })
 	requireCMessage(t, id, mr)
 	require.NoError(t, id.PostSend(2, mr.Range(cMessageSize, cMessageSize)))
 	// rdma_client exits only once its disconnect is answered.

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"net/netip"
+	"os/exec"
 	"slices"
 	"syscall"
 	"testing"
@@ -59,6 +60,18 @@ func TestEchoInCWithOddSizesAndHalfClose(t *testing.T) {
 			peer.Wait()
 		})
 	}
+}
+
+func TestTheKeepAliveFreesBytesThatOvertookACServersAccept(t *testing.T) {
+	testbed.ProvokeAcceptRace(t)
+	addr := freeAddr()
+	cmd := job{Role: "C server", Address: addr.String(), Buffer: rsocket.DefaultBuffer, Count: 384}.command()
+	slow := exec.Command("nice", append([]string{"-n", "19"}, cmd.Args...)...)
+	slow.Env = cmd.Env
+	testbed.StartCommand(t, slow).AwaitCM(addr.Port())
+	conn := dial(t, calm, addr.String())
+	require.NoError(t, conn.SetDeadline(time.Now().Add(patience)))
+	require.NoError(t, exchange(conn, []byte{1}, 1, write, io.ReadFull))
 }
 
 // A C program posts receives only within its calls, so a stopped one is the slowest of readers.
