@@ -47,6 +47,8 @@ func init() {
 		defer qp.unlock()
 		return qp.state == qpstate.Reset
 	}
+	bridge.AwaitsAnswers = func(qp bridge.QP) bool { return qp.(*QP).awaitsAnswers() }
+	bridge.DrainUntilReset = func(qp bridge.QP) func(context.Context) error { return qp.(*QP).handle().drain }
 	bridge.WriteUnseen = func(ctx context.Context, qp bridge.QP, from bridge.MR, offset, length int, addr uint64, rkey uint32) error {
 		buf := from.(*MR).Range(offset, length)
 		return qp.(*QP).writeUnseen(ctx, buf, NewRemoteBuffer(addr, buf.Len(), RKey(rkey)))

@@ -114,10 +114,7 @@ func (h handle) drainByCount(ctx context.Context) error {
 			return false, err
 		}
 		failure := errors.Join(qp.sendCQ.pollIntoBacklog(), qp.recvCQ.pollIntoBacklog())
-		qp.send.lock()
-		sends := int(qp.send.slots.inUse())
-		unsignaled := qp.send.unsignaled
-		qp.send.mu.Unlock()
+		sends, unsignaled := qp.sendsInUse()
 		if sends > unsignaled || (qp.srq == nil && qp.recv.slots.inUse.Load() > 0) {
 			return false, failure
 		}
@@ -126,6 +123,27 @@ func (h handle) drainByCount(ctx context.Context) error {
 		}
 		return sends == 0 || time.Since(signaledDone) >= unsignaledFlushTime, nil
 	})
+}
+
+// sendsInUse returns how many sends hold a slot on a QP that counts them, and how many of those
+// follow the last signaled one.
+func (qp *QP) sendsInUse() (sends, unsignaled int) {
+	qp.send.lock()
+	defer qp.send.mu.Unlock()
+	return int(qp.send.slots.inUse()), qp.send.unsignaled
+}
+
+// awaitsAnswers reports whether a signaled send has yet to complete, on a device where a move to ERR
+// could overtake its answer.
+func (qp *QP) awaitsAnswers() bool {
+	if !qp.pd.dev.quirks.AnswersLate || qp.send.slots.stopped.Load() {
+		return false
+	}
+	if qp.sendCQ.pollIntoBacklog() != nil {
+		return false
+	}
+	sends, unsignaled := qp.sendsInUse()
+	return sends > unsignaled
 }
 
 // drainSends drains the send queue by a marker. On UD that needs an address, though it is never sent.

@@ -22,13 +22,15 @@ import (
 //   - The QP posts through the ibv_wr_* calls (QPBuilder.Extended), which must never get a request
 //     that may not fit.
 //   - The device may never flush a request that is posted in ERR, so Drain cannot use a marker,
-//     and must know how many requests are outstanding.
+//     and must know how many requests are outstanding. So must package cm, where the device answers late.
 //
 // A post takes slots under its queue's lock, and a poll frees them under its CQ's lock. The counts
 // that both sides use are atomic.
 
 // countsSlots reports whether a device's QPs count the slots of both their queues.
-func countsSlots(quirks *driver.Quirks) bool { return quirks.FreesSlotsEarly || drainsByCount(quirks) }
+func countsSlots(quirks *driver.Quirks) bool {
+	return quirks.FreesSlotsEarly || quirks.AnswersLate || drainsByCount(quirks)
+}
 
 // countSlots puts the counters in front of a new QP's driver, if it needs them.
 func (qp *QP) countSlots(extended bool) {

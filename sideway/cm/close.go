@@ -12,14 +12,23 @@ package cm
 import (
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
+	"github.com/rdma/rdma/sideway/internal/bridge"
 )
+
+// lateAnswerLimit is how long after the peer's disconnect a device with the quirk AnswersLate may
+// take to complete the sends that the peer has answered. One that has no answer uses all of it.
+var lateAnswerLimit = 250 * time.Millisecond
 
 // Disconnect ends the connection: the id's QP goes to ERR, which flushes what is posted, and the peer
 // is told. It does not wait for the peer, and does nothing on an id that has ended. Wait for the
 // completions of sends first, or they may be lost. An Accept that waits fails with ErrDisconnected.
 func (id *ID) Disconnect() error {
+	if !id.lateAnswersDue().IsZero() {
+		return nil // the peer was first, so do not wait for callMu, which awaitLateAnswers may hold
+	}
 	err := id.do("disconnect from", func() error {
 		if id.isDatagram() {
 			return errors.New("an id in the UDP port space has no connection; close it")
@@ -82,6 +91,7 @@ func (id *ID) tearDown() {
 		id.sendDisconnect() // first, since the move to ERR may reset the TCP connection
 		q.moveToErr()
 	default:
+		id.awaitLateAnswers(q)
 		q.moveToErr()
 		id.sendDisconnect()
 	}
@@ -91,6 +101,21 @@ func (id *ID) tearDown() {
 		}
 	}
 	id.cancel(why)
+}
+
+// awaitLateAnswers gives the device time to complete the sends that the peer answered before it
+// disconnected. The limit runs from the event, so the waits of many ids do not add up. Close ends the wait.
+func (id *ID) awaitLateAnswers(q *managedQP) {
+	due := id.lateAnswersDue()
+	for q != nil && time.Now().Before(due) && !id.isClosed() && bridge.AwaitsAnswers(q.qp) {
+		time.Sleep(time.Millisecond)
+	}
+}
+
+func (id *ID) lateAnswersDue() time.Time {
+	id.mu.Lock()
+	defer id.mu.Unlock()
+	return id.answersDue
 }
 
 // sendDisconnect sends a disconnect request, or answers the peer's.

@@ -18,6 +18,7 @@ import (
 	"fmt"
 	"net/netip"
 	"syscall"
+	"time"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/throttle"
@@ -157,6 +158,9 @@ func (id *ID) recordEnd(e *driver.CMEvent) {
 		// data may have arrived, so Accept must succeed.
 		id.state = stateEstablished
 		id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
+	}
+	if e.Type == driver.CMDisconnected && id.err == nil {
+		id.answersDue = time.Now().Add(lateAnswerLimit)
 	}
 	id.endWithEvent(EventType(e.Type), op, why)
 }

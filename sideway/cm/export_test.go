@@ -14,6 +14,13 @@ func SetAnswerLimit(t testing.TB, limit time.Duration) {
 	t.Cleanup(func() { answerLimit = before })
 }
 
+// SetLateAnswerLimit changes, for one test, how long an id whose peer has disconnected waits for its sends.
+func SetLateAnswerLimit(t testing.TB, limit time.Duration) {
+	before := lateAnswerLimit
+	lateAnswerLimit = limit
+	t.Cleanup(func() { lateAnswerLimit = before })
+}
+
 // ShareAsSoft makes dev the software device of ids that are given none, as if another id held it.
 func ShareAsSoft(t testing.TB, dev *sideway.Device) {
 	s := &sharedDevice{key: deviceKey{name: sideway.SoftDevice}, dev: dev, refs: 1}

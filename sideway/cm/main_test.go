@@ -177,10 +177,12 @@ const (
 	doClose
 	doIgnore
 	doBurst // send burstSize one-byte messages and leave at once
+	doLeave // answer with a buffer to write, and leave as soon as a receive completes
 )
 
 const (
 	burstSize = 32
+	leaveSize = 1 << 20
 	readable  = "read me"
 )
 
@@ -214,6 +216,8 @@ func handle(ctx context.Context, id *cm.ID) error {
 		<-ctx.Done()
 	case doBurst:
 		return burst(ctx, id)
+	case doLeave:
+		return leave(ctx, id)
 	}
 	return nil
 }
@@ -241,6 +245,24 @@ func echo(ctx context.Context, id *cm.ID) error {
 		if err == nil {
 			err = id.PostRecv(0, mr.Range(0, 256))
 		}
+	}
+	return err
+}
+
+// leave polls, since that is the quickest way to learn of a message.
+func leave(ctx context.Context, id *cm.ID) error {
+	qp, err := id.CreateQP(cm.QPConfig{})
+	if err != nil {
+		return err
+	}
+	mr := must(id.RegisterWrite(make([]byte, leaveSize+1)))
+	err = id.PostRecv(0, mr.Range(leaveSize, 1))
+	if err == nil {
+		err = id.Accept(ctx, cm.Params{}.PrivateData(must(mr.Remote().Range(0, leaveSize).MarshalBinary())))
+	}
+	done := make([]sideway.Completion, 1)
+	for n := 0; n == 0 && err == nil; {
+		n, err = qp.RecvCQ().Poll(done)
 	}
 	return err
 }

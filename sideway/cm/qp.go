@@ -5,6 +5,7 @@ package cm
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -55,6 +56,8 @@ type managedQP struct {
 	qp    *sideway.QP
 	owned bool          // the id made the QP, and closes it
 	cqs   []*sideway.CQ // those that the id made
+
+	drain func(context.Context) error // it spares a QP that the caller has reset for another connection
 
 	// These are the batches of PostSend, PostRecv and the like, made on first use.
 	sendMu sync.Mutex
@@ -264,6 +267,7 @@ func (id *ID) initQP(q *managedQP) error {
 			return err
 		}
 	}
+	q.drain = bridge.DrainUntilReset(q.qp)
 	id.qp.Store(q)
 	return nil
 }

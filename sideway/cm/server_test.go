@@ -61,7 +61,7 @@ func testShortForms(t *testing.T, server netip.AddrPort) {
 	}
 	done, err := id.WaitSend(ctx)
 	require.Error(t, err)
-	assert.Equal(t, sideway.StatusRemoteAccessError, done.Status())
+	assert.Equal(t, sideway.StatusRemoteAccessError, done.Status(), err)
 }
 
 func testRejection(t *testing.T, server netip.AddrPort) {

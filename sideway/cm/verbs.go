@@ -7,6 +7,7 @@ import (
 	"context"
 	"errors"
 	"sync"
+	"time"
 
 	"github.com/rdma/rdma/sideway"
 )
@@ -156,7 +157,8 @@ func (id *ID) waitOnCQ(ctx context.Context, cq *sideway.CQ, done []sideway.Compl
 	defer stop()
 	n, err := cq.Wait(wait, done)
 	if err != nil && id.ctx.Err() != nil {
-		if n, _ := cq.Poll(done); n > 0 { // it arrived just before the id ended
+		id.awaitFlush(ctx)
+		if n, _ := cq.Poll(done); n > 0 {
 			return n, nil
 		}
 	}
@@ -164,4 +166,15 @@ func (id *ID) waitOnCQ(ctx context.Context, cq *sideway.CQ, done []sideway.Compl
 		err = ctx.Err()
 	}
 	return n, err
+}
+
+// flushLimit bounds the wait for a device that no longer flushes its queues.
+const flushLimit = 2 * time.Second
+
+// awaitFlush waits until every request on the QP of an id that has ended has completed. A device
+// goes on writing those completions after the move to ERR has returned.
+func (id *ID) awaitFlush(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, flushLimit)
+	defer cancel()
+	_ = id.qp.Load().drain(ctx) // the caller reports why the id has ended, which says more
 }

@@ -43,6 +43,9 @@ type Quirks struct {
 	// CutsReads: a read whose answer meets a late acknowledgement is given up, but completes
 	// with success. The QP then stops.
 	CutsReads bool
+	// AnswersLate: an acknowledgement or NAK waits for a kernel task, which a move to ERR can overtake.
+	// Its request is then flushed, though the peer has answered it.
+	AnswersLate bool
 	// RetriesForever: a retry count of 7 never runs out, and a lower one runs out under loss even
 	// while data gets through. The device cannot be left to notice a dead peer.
 	RetriesForever bool
@@ -225,6 +228,7 @@ var quirks = map[Provider]Quirks{
 		PauseNeedsDoorbell: true,
 		RetriesForever:     true,
 		CutsReads:          true,
+		AnswersLate:        true,
 		PostsByWrite:       true,
 		LooseWindows:       true,
 		UnderstatesSRQ:     true,

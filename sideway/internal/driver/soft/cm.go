@@ -170,6 +170,7 @@ func (id *cmID) route() driver.CMRoute {
 }
 
 func (id *cmID) Close() error {
+	id.dev.currentNode().drainLinks() // otherwise the disconnect could overtake our acknowledgements
 	n := id.node
 	_ = id.update(func() (*cmMessage, error) {
 		last := id.closingMessage()

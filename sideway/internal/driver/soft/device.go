@@ -218,6 +218,13 @@ func (c *context) Close() error {
 	return nil
 }
 
+// currentNode returns the device's node, which is nil unless the device is shared and open.
+func (d *Device) currentNode() *node {
+	d.openMu.Lock()
+	defer d.openMu.Unlock()
+	return d.node
+}
+
 func (c *context) Info() driver.DeviceInfo { return c.dev.info }
 
 func (c *context) Query() (driver.DeviceAttributes, error) {
