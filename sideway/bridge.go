@@ -47,8 +47,8 @@ func init() {
 		defer qp.unlock()
 		return qp.state == qpstate.Reset
 	}
-	bridge.AwaitsAnswers = func(qp bridge.QP) bool { return qp.(*QP).awaitsAnswers() }
-	bridge.DrainUntilReset = func(qp bridge.QP) func(context.Context) error { return qp.(*QP).handle().drain }
+	bridge.HandleOf = func(qp bridge.QP) bridge.Handle { return bridgeHandle{qp.(*QP).handle()} }
+	bridge.AwaitSends = func(ctx context.Context, qp bridge.QP) { qp.(*QP).awaitSends(ctx) }
 	bridge.WriteUnseen = func(ctx context.Context, qp bridge.QP, from bridge.MR, offset, length int, addr uint64, rkey uint32) error {
 		buf := from.(*MR).Range(offset, length)
 		return qp.(*QP).writeUnseen(ctx, buf, NewRemoteBuffer(addr, buf.Len(), RKey(rkey)))
@@ -72,4 +72,12 @@ func init() {
 		}
 		return open
 	}
+}
+
+// bridgeHandle is a bridge.Handle.
+type bridgeHandle struct{ handle }
+
+func (h bridgeHandle) ToErr() error {
+	_, err := h.moveTo(qpstate.Err)
+	return err
 }

@@ -133,17 +133,16 @@ func (qp *QP) sendsInUse() (sends, unsignaled int) {
 	return int(qp.send.slots.inUse()), qp.send.unsignaled
 }
 
-// awaitsAnswers reports whether a signaled send has yet to complete, on a device where a move to ERR
-// could overtake its answer.
-func (qp *QP) awaitsAnswers() bool {
-	if !qp.pd.dev.quirks.AnswersLate || qp.send.slots.stopped.Load() {
-		return false
-	}
-	if qp.sendCQ.pollIntoBacklog() != nil {
-		return false
-	}
-	sends, unsignaled := qp.sendsInUse()
-	return sends > unsignaled
+// awaitSends waits until the signaled sends of a QP that counts its slots have completed. It gives up
+// when the context ends or the CQ fails, and at once if Raw has turned the count off.
+func (qp *QP) awaitSends(ctx context.Context) {
+	_ = pollUntil(ctx, func() (bool, error) {
+		sends, unsignaled := qp.sendsInUse()
+		if sends <= unsignaled || qp.send.slots.stopped.Load() {
+			return true, nil
+		}
+		return false, qp.sendCQ.pollIntoBacklog()
+	})
 }
 
 // drainSends drains the send queue by a marker. On UD that needs an address, though it is never sent.

@@ -10,6 +10,7 @@ package cm
 // Close on an id that is still alive does all three.
 
 import (
+	"context"
 	"errors"
 	"sync"
 	"time"
@@ -23,12 +24,9 @@ import (
 var lateAnswerLimit = 250 * time.Millisecond
 
 // Disconnect ends the connection: the id's QP goes to ERR, which flushes what is posted, and the peer
-// is told. It does not wait for the peer, and does nothing on an id that has ended. Wait for the
+// is told. It does not wait for the peer, and is no error on an id that has ended. Wait for the
 // completions of sends first, or they may be lost. An Accept that waits fails with ErrDisconnected.
 func (id *ID) Disconnect() error {
-	if !id.lateAnswersDue().IsZero() {
-		return nil // the peer was first, so do not wait for callMu, which awaitLateAnswers may hold
-	}
 	err := id.do("disconnect from", func() error {
 		if id.isDatagram() {
 			return errors.New("an id in the UDP port space has no connection; close it")
@@ -40,10 +38,14 @@ func (id *ID) Disconnect() error {
 		}
 		return nil
 	}, stateEstablished, stateAccepting)
-	if id.Err() != nil {
-		return nil
+	if id.Err() == nil {
+		return err
 	}
-	return err
+	// If an event has ended the id, its QP may not be in ERR yet.
+	id.callMu.Lock()
+	defer id.callMu.Unlock()
+	id.tearDown()
+	return nil
 }
 
 // setErr records why the id ends, unless it has ended already, and returns the first such error.
@@ -73,6 +75,22 @@ func (id *ID) endWithEvent(eventType EventType, op string, why error) {
 	background.add(id, id.tearDown)
 }
 
+// endAfterLateAnswers is endWithEvent for a disconnect, on a device with the quirk AnswersLate. It
+// first gives the device time to complete the sends that the peer has answered. The caller holds id.mu.
+func (id *ID) endAfterLateAnswers(qp *sideway.QP) {
+	_ = id.setErr(opConnection, ErrDisconnected)
+	wait, cancel := context.WithTimeout(id.ctx, lateAnswerLimit) // Disconnect and Close end it too
+	go func() {
+		defer cancel()
+		bridge.AwaitSends(wait, qp)
+		id.mu.Lock()
+		defer id.mu.Unlock()
+		if !id.closed {
+			id.endWithEvent(Disconnected, opConnection, ErrDisconnected)
+		}
+	}()
+}
+
 // tearDown stops the QP of an id that has ended, and tells the peer. It does that once. Nobody
 // could act on a failure here: the device is gone, or the caller has closed the QP.
 // The caller holds id.callMu.
@@ -91,7 +109,6 @@ func (id *ID) tearDown() {
 		id.sendDisconnect() // first, since the move to ERR may reset the TCP connection
 		q.moveToErr()
 	default:
-		id.awaitLateAnswers(q)
 		q.moveToErr()
 		id.sendDisconnect()
 	}
@@ -101,21 +118,6 @@ func (id *ID) tearDown() {
 		}
 	}
 	id.cancel(why)
-}
-
-// awaitLateAnswers gives the device time to complete the sends that the peer answered before it
-// disconnected. The limit runs from the event, so the waits of many ids do not add up. Close ends the wait.
-func (id *ID) awaitLateAnswers(q *managedQP) {
-	due := id.lateAnswersDue()
-	for q != nil && time.Now().Before(due) && !id.isClosed() && bridge.AwaitsAnswers(q.qp) {
-		time.Sleep(time.Millisecond)
-	}
-}
-
-func (id *ID) lateAnswersDue() time.Time {
-	id.mu.Lock()
-	defer id.mu.Unlock()
-	return id.answersDue
 }
 
 // sendDisconnect sends a disconnect request, or answers the peer's.

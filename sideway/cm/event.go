@@ -18,8 +18,8 @@ import (
 	"fmt"
 	"net/netip"
 	"syscall"
-	"time"
 
+	"github.com/rdma/rdma/sideway/internal/bridge"
 	"github.com/rdma/rdma/sideway/internal/driver"
 	"github.com/rdma/rdma/sideway/internal/throttle"
 )
@@ -159,8 +159,10 @@ func (id *ID) recordEnd(e *driver.CMEvent) {
 		id.state = stateEstablished
 		id.channel.push(Event{Type: Established, ID: id, Peer: id.peer})
 	}
-	if e.Type == driver.CMDisconnected && id.err == nil {
-		id.answersDue = time.Now().Add(lateAnswerLimit)
+	qp := id.QP()
+	if e.Type == driver.CMDisconnected && id.err == nil && qp != nil && bridge.QuirksOf(id.Device()).AnswersLate {
+		id.endAfterLateAnswers(qp)
+		return
 	}
 	id.endWithEvent(EventType(e.Type), op, why)
 }

@@ -110,7 +110,6 @@ type ID struct {
 	closed      bool             // Close has been called, which also ends it
 	lastFailure error            // that of the latest call, for sendRefusal
 	answerTimer *time.Timer      // see startAnswerTimer
-	answersDue  time.Time        // see awaitLateAnswers; zero unless the peer's disconnect has ended the id
 	backlog     int              // the most that pending may hold
 	pending     map[*ID]struct{} // a listener's requests that Next has not returned yet
 }

@@ -5,7 +5,6 @@ package cm
 
 import (
 	"cmp"
-	"context"
 	"errors"
 	"fmt"
 	"sync"
@@ -53,11 +52,10 @@ func (c QPConfig) device() *sideway.Device {
 
 // managedQP is the QP that an id moves, and what came with it.
 type managedQP struct {
-	qp    *sideway.QP
-	owned bool          // the id made the QP, and closes it
-	cqs   []*sideway.CQ // those that the id made
-
-	drain func(context.Context) error // it spares a QP that the caller has reset for another connection
+	qp     *sideway.QP
+	owned  bool          // the id made the QP, and closes it
+	cqs    []*sideway.CQ // those that the id made
+	handle bridge.Handle // it spares a QP that the caller has reset for another connection
 
 	// These are the batches of PostSend, PostRecv and the like, made on first use.
 	sendMu sync.Mutex
@@ -70,7 +68,7 @@ type managedQP struct {
 // the device is gone.
 func (q *managedQP) moveToErr() {
 	if q != nil {
-		_ = q.qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Err))
+		_ = q.handle.ToErr()
 	}
 }
 
@@ -267,7 +265,7 @@ func (id *ID) initQP(q *managedQP) error {
 			return err
 		}
 	}
-	q.drain = bridge.DrainUntilReset(q.qp)
+	q.handle = bridge.HandleOf(q.qp)
 	id.qp.Store(q)
 	return nil
 }

@@ -38,6 +38,7 @@ func ping(t testing.TB, id *cm.ID) {
 }
 
 func testShortForms(t *testing.T, server netip.AddrPort) {
+	cm.SetLateAnswerLimit(t, patience) // so that the last status does not depend on the machine's speed
 	ctx := patient(t)
 	id := keep(cm.Dial(ctx, server.String()))(t)
 	assert.Equal(t, server, id.RemoteAddr())

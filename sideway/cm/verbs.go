@@ -176,5 +176,5 @@ const flushLimit = 2 * time.Second
 func (id *ID) awaitFlush(ctx context.Context) {
 	ctx, cancel := context.WithTimeout(ctx, flushLimit)
 	defer cancel()
-	_ = id.qp.Load().drain(ctx) // the caller reports why the id has ended, which says more
+	_ = id.qp.Load().handle.Drain(ctx) // the caller reports why the id has ended, which says more
 }

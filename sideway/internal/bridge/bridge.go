@@ -23,6 +23,12 @@ type QP interface {
 	Close() error
 }
 
+// Handle stops a QP, unless that has been through RESET since the handle was made.
+type Handle interface {
+	ToErr() error
+	Drain(context.Context) error
+}
+
 // Object is something that is still open on a device.
 type Object struct {
 	Kind    string
@@ -47,12 +53,11 @@ var (
 	// IsReset reports whether a *sideway.QP is open and in RESET. It does not ask the device, since
 	// a QP cannot leave that state by itself.
 	IsReset func(QP) bool
-	// AwaitsAnswers reports whether a *sideway.QP has signaled sends whose answer a move to ERR could
-	// overtake. That is never so on a device without the quirk AnswersLate.
-	AwaitsAnswers func(QP) bool
-	// DrainUntilReset returns the Drain of a *sideway.QP, which is refused once the QP has been through
-	// another RESET.
-	DrainUntilReset func(QP) func(context.Context) error
+	// HandleOf returns a handle of a *sideway.QP as it is now.
+	HandleOf func(QP) Handle
+	// AwaitSends waits until the signaled sends of a *sideway.QP have completed, or the context ends.
+	// Their completions can be polled as usual. The device must have the quirk AnswersLate.
+	AwaitSends func(context.Context, QP)
 	// WriteUnseen writes part of a *sideway.MR to the peer of a *sideway.QP, and waits until that has
 	// completed or the QP has stopped. No poll of the CQ shows the completion.
 	WriteUnseen func(ctx context.Context, qp QP, from MR, offset, length int, addr uint64, rkey uint32) error
