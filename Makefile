@@ -86,9 +86,10 @@ test-abi: deps ## the cgo core against the installed RDMA headers
 test-rxevm: deps ## rxevm itself
 	go test -count=1 -tags qemu $(TESTFLAGS) ./cmd/rxevm
 
+# go test counts a package's time on all the set-ups together, which on a busy machine exceeds its default limit.
 test-rxe: deps rxevm ## the tests in the virtual machine: on rxe0 under each of KERNELS, and on siw0
 	SETUPS='$(VM_SETUPS)' .ci/each-setup true </dev/null
-	$(call on_setups,$(VM_SETUPS),rxe,-p $(VMS))
+	$(call on_setups,$(VM_SETUPS),rxe,-p $(VMS) -timeout 20m)
 
 test-cgocheck: deps mlx5model ## the tests on the model, on both data paths, with Go's full checks of cgo pointers; not part of make test
 	export GOEXPERIMENT=cgocheck2; $(call on_setups,roce direct,model,-p 4)

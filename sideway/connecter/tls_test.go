@@ -36,12 +36,13 @@ func TestTLSKeepsStrangersOutAndLetsFriendsIn(t *testing.T) {
 	l := listen(t, cfg)
 	a, b := newEnds(t, qpstate.RC)
 	var server *connecter.Conn
+	serve := func() error {
+		server = must(l.Accept(ctx))
+		defer server.Close()
+		return a.connect(ctx, server)
+	}
 	attempt := func(cfg connecter.Config) (serverErr, clientErr error) {
-		wait := beside(func() error {
-			server = must(l.Accept(ctx))
-			defer server.Close()
-			return a.connect(ctx, server)
-		})
+		wait := beside(serve)
 		c, err := cfg.Dial(ctx, l.Addr().String())
 		if err == nil {
 			defer c.Close()
@@ -59,8 +60,11 @@ func TestTLSKeepsStrangersOutAndLetsFriendsIn(t *testing.T) {
 	require.Error(t, serverErr)
 	require.ErrorAs(t, clientErr, new(x509.UnknownAuthorityError))
 
-	_, clientErr = attempt(connecter.Config{Timeout: 30 * time.Millisecond})
-	requireWords(t, clientErr, "TLS on both sides")
+	// With so short a timeout, Dial could give an attempt up and leave a second connection to accept.
+	wait := beside(serve)
+	plain := connecter.Client(must(net.Dial("tcp", l.Addr().String())), connecter.Config{Timeout: 30 * time.Millisecond})
+	requireWords(t, b.connect(ctx, plain), "TLS on both sides")
+	require.Error(t, wait())
 
 	_, _ = attempt(cfg)
 	requireTalk(t, a, b)
