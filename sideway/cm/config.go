@@ -148,10 +148,22 @@ func (id *ID) applyOptions() error {
 		if !o.wanted {
 			continue
 		}
-		if err := id.drv.SetOption(o.option, o.value); err != nil {
+		if err := id.setOption(o.option, o.value); err != nil {
 			return err
 		}
 	}
+	return nil
+}
+
+// setOption sets an option of the driver's id, and remembers it for replaceDriverID.
+func (id *ID) setOption(option driver.CMOption, value int) error {
+	if err := id.drv.SetOption(option, value); err != nil {
+		return err
+	}
+	if id.options == nil {
+		id.options = map[driver.CMOption]int{}
+	}
+	id.options[option] = value
 	return nil
 }
 
@@ -169,20 +181,20 @@ func (id *ID) SetAckTimeout(timeout qpstate.Timeout) error {
 		if err := checkAckTimeout(timeout); err != nil {
 			return err
 		}
-		return id.drv.SetOption(driver.OptionAckTimeout, int(timeout))
+		return id.setOption(driver.OptionAckTimeout, int(timeout))
 	}, statesBeforeConnecting...)
 }
 
 // SetTOS is Config.TOS for one id, before it resolves its route.
 func (id *ID) SetTOS(tos uint8) error {
 	return id.do("set type of service", func() error {
-		return id.drv.SetOption(driver.OptionTOS, int(tos))
+		return id.setOption(driver.OptionTOS, int(tos))
 	}, stateAddrResolved, stateIdle, stateBound, stateResolvingAddr)
 }
 
 // SetReuseAddr is Config.ReuseAddr for one id, before it binds.
 func (id *ID) SetReuseAddr(on bool) error {
-	return id.do("set address reuse", func() error { return id.drv.SetOption(driver.OptionReuseAddr, boolToInt(on)) }, stateIdle)
+	return id.do("set address reuse", func() error { return id.setOption(driver.OptionReuseAddr, boolToInt(on)) }, stateIdle)
 }
 
 func boolToInt(on bool) int {

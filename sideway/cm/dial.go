@@ -115,6 +115,9 @@ func (id *ID) resolveAddr(source, dest netip.AddrPort) error {
 		if err := id.bindSource(source, dest); err != nil {
 			return err
 		}
+		if id.currentState() == stateIdle {
+			id.portTriesLeft = maxPortTries - 1
+		}
 		id.mu.Lock()
 		id.route.Remote = dest
 		id.mu.Unlock()

@@ -208,11 +208,7 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 	}
 	switch event.Type {
 	case AddrResolved:
-		if err := id.attachDevice(); err != nil {
-			event.Type = AddrError
-			event.Err = id.abort(opResolve, err)
-		}
-		id.setState(stateAddrResolved)
+		return id.deliverAddress(event), nil
 	case AddrError:
 		event.Err = id.abort(opResolve, id.manager.explainResolve(id.RemoteAddr().Addr(), event.cause))
 	case RouteError:
@@ -226,6 +222,24 @@ func (id *ID) deliver(ctx context.Context, event *Event) (bool, error) {
 		id.tearDown()
 	}
 	return true, nil
+}
+
+// deliverAddress is deliver for a resolved address. It opens the device that the address leads to.
+func (id *ID) deliverAddress(event *Event) bool {
+	var startedAgain bool
+	err := id.attachDevice()
+	if err == nil {
+		startedAgain, err = id.resolveFromAnotherPort()
+	}
+	if startedAgain {
+		return false
+	}
+	if err != nil {
+		event.Type = AddrError
+		event.Err = id.abort(opResolve, err)
+	}
+	id.setState(stateAddrResolved)
+	return true
 }
 
 // deliverResponse is deliver for the peer's reply. If the id has a QP, it completes the connection,

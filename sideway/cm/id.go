@@ -91,8 +91,10 @@ type ID struct {
 
 	// callMu guards these.
 	callMu        sync.Mutex
-	drv           driver.CMID // nil once it is closed
-	ipv4Listener  driver.CMID // a second one, for a listener on iWARP; see bindIPv4Too
+	drv           driver.CMID             // nil once it is closed
+	ipv4Listener  driver.CMID             // a second one, for a listener on iWARP; see bindIPv4Too
+	options       map[driver.CMOption]int // those that drv has been given
+	portTriesLeft int                     // see resolveFromAnotherPort; 0 if the id was bound before it resolved
 	deviceRefs    []*sharedDevice
 	ownPD         *sideway.PD
 	ownParams     optional[driver.CMParams] // what this side has told the peer

@@ -7,7 +7,7 @@ package cm
 //   - The side that dials gets an Established event with the peer's reply, where InfiniBand gives
 //     a ConnectResponse. A rejection has an errno and no reason. Private data is not padded.
 //   - A request cannot be taken back, so an id that is closed while it dials is freed later.
-//   - Ports are TCP's, and an IPv6 listener takes no IPv4 requests.
+//   - Ports are TCP's (port.go), and an IPv6 listener takes no IPv4 requests.
 //
 // The greeting, by which either side may send first, is in greeting.go.
 
@@ -178,15 +178,6 @@ func (id *ID) freeWhenAnswered(free func() error) error {
 	}
 	go func() { _ = freeAfterConnect() }() // there is nobody left to tell of a failure
 	return nil
-}
-
-// maxPortTries is how often Dial and Listen have the kernel choose a free port. It chooses among
-// the connection manager's ports, and iWARP may then find that one taken by a TCP socket.
-const maxPortTries = 8
-
-// localPortTakenInTCP reports whether a dial has failed on iWARP because a TCP socket has its local port.
-func (id *ID) localPortTakenInTCP(err error) bool {
-	return id.onIWARP() && (errors.Is(err, syscall.EADDRINUSE) || errors.Is(err, syscall.EADDRNOTAVAIL))
 }
 
 // bindIPv4Too gives an id that is bound to every IPv6 address a second id of the driver's, for

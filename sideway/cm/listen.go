@@ -40,7 +40,7 @@ func (c Config) Listen(ctx context.Context, address string) (*Listener, error) {
 	addr := infos[0].Source
 	for try := 1; ; try++ {
 		l, err := c.listenOn(addr)
-		// On iWARP, a TCP socket may have the free port that the kernel chose.
+		// On iWARP, a TCP socket may just have taken the free port that the kernel chose.
 		mayRetry := addr.Port() == 0 && try < maxPortTries
 		if !mayRetry || !errors.Is(err, syscall.EADDRINUSE) {
 			return l, err
@@ -97,7 +97,7 @@ func (id *ID) bind(addr netip.AddrPort) error {
 	if err != nil {
 		return err
 	}
-	route, err := id.drv.Bind(addr)
+	route, err := id.bindDriverID(addr)
 	if err != nil && route.Local.IsValid() {
 		// librdmacm failed after the kernel had bound the id, so a second try would be refused.
 		return id.abort("bind", newError("bind", addr, err))
@@ -139,7 +139,7 @@ func (id *ID) chooseFamilies(ip netip.Addr) (needsIPv4Listener bool, err error) 
 			return false, err
 		}
 	}
-	return needsIPv4Listener, id.drv.SetOption(driver.OptionIPv6Only, boolToInt(id.cfg.IPv6Only || needsIPv4Listener))
+	return needsIPv4Listener, id.setOption(driver.OptionIPv6Only, boolToInt(id.cfg.IPv6Only || needsIPv4Listener))
 }
 
 // Listen makes a bound id of the event style give a ConnectRequest for each request. Up to backlog

@@ -3,6 +3,7 @@
 package ibverbs
 
 import (
+	"net/netip"
 	"runtime"
 
 	"github.com/rdma/rdma/sideway/internal/driver"
@@ -34,6 +35,9 @@ func notBuilt(goos, goarch string) error {
 	}
 	return missing("RDMA devices need a 64-bit little-endian build, and this one is for %s", goarch)
 }
+
+// TCPPortTaken reports false: this build has no core, and so no use for TCP's ports.
+func TCPPortTaken(netip.AddrPort) bool { return false }
 
 // HasIWARP reports false: this build has no core.
 func HasIWARP() (bool, error) { return false, nil }
