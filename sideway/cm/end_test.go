@@ -8,7 +8,7 @@ import (
 	"github.com/rdma/rdma/qpstate"
 	"github.com/rdma/rdma/sideway"
 	"github.com/rdma/rdma/sideway/cm"
-	"github.com/rdma/rdma/sideway/internal/bridge"
+	"github.com/rdma/rdma/sideway/sidewaytest"
 )
 
 // dialLeaver connects to a server that closes as soon as a receive completes, and returns the
@@ -44,12 +44,8 @@ func TestASendThatArrivedSucceedsThoughThePeerClosesAtOnce(t *testing.T) {
 
 func TestEachRequestThatTheEndFlushesGivesItsCompletion(t *testing.T) {
 	const posted = 32
-	l := listen(t, cm.Config{})
 	for round := range 20 {
-		client := resolve(t, cm.Config{}, l.Addr())
-		server, connected := request(t, l, client, cm.Params{})
-		require.NoError(t, server.Accept(patient(t), cm.Params{}))
-		require.NoError(t, connected())
+		client, _ := pair(t)
 		mr := must(client.RegisterMessages(make([]byte, 1)))
 		for i := range uint64(posted) {
 			require.NoError(t, client.PostRecv(i, mr.All()))
@@ -69,11 +65,9 @@ func TestEachRequestThatTheEndFlushesGivesItsCompletion(t *testing.T) {
 }
 
 func TestWaitOnAnIDThatHasEndedSparesTheNextConnectionOfItsQP(t *testing.T) {
+	sidewaytest.Needs(t, sidewaytest.QPReuse)
 	l := listen(t, cm.Config{})
 	first := resolve(t, cm.Config{}, l.Addr())
-	if onIWARP(first) {
-		t.Skip("iWARP devices cannot use a QP again")
-	}
 	dev := first.Device()
 	cq := keep(dev.CQBuilder().Entries(16).Build())(t)
 	qp := keep(keep(dev.AllocPD())(t).QPBuilder().Transport(qpstate.RC).SendCQ(cq).RecvCQ(cq).MaxSendWR(2).MaxRecvWR(2).Build())(t)
@@ -84,9 +78,6 @@ func TestWaitOnAnIDThatHasEndedSparesTheNextConnectionOfItsQP(t *testing.T) {
 	require.NoError(t, first.Disconnect())
 
 	require.NoError(t, qp.Modify(qpstate.NewQueuePairAttribute().State(qpstate.Reset)))
-	if bridge.QuirksOf(dev).NoInitAfterReset {
-		t.Skip("this device cannot use a QP again")
-	}
 	require.NoError(t, resolve(t, cm.Config{}, l.Addr()).AttachQP(qp))
 	_, err := first.WaitRecv(patient(t))
 	require.ErrorIs(t, err, cm.ErrDisconnected)
